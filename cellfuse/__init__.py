@@ -1,0 +1,1 @@
+"""cellfuse: a compiler for recurrent ONNX models."""

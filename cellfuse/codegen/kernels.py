@@ -1,0 +1,211 @@
+"""The kernel IR: what a model computes, fused and indexed, before any target has scheduled it.
+
+A kernel evaluates scalar expressions at every point of its axes. A product, a convolution, a pooling and
+a reduction are all a `Fold` inside such an expression, so an LSTM step is one kernel over (row, unit)
+with four folds that share their axis. Loop order, tiling, vectors and threads are left to the targets.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from cellfuse.codegen.scalars import Buffer, Conditions, Fold, Load, Scalar, Substitution, walk
+from cellfuse.ir.graph import TensorType
+from cellfuse.ir.primitives import Bounded
+from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, product
+
+
+@dataclass(frozen=True, eq=False)
+class Store:
+    """`buffer[offset] = value`, where every condition in `when` holds."""
+
+    buffer: Buffer
+    offset: Dim
+    value: Scalar
+    when: Conditions = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Does its stores at every point of `axes`. At a point, all loads come before all stores.
+
+    Points are independent, except that those which differ only along `serial` axes may touch the same
+    element (a scatter that accumulates) and must run one after another, in order.
+    No axis has the extent 1, but a symbolic extent may be 0.
+    """
+
+    axes: tuple[Var, ...]
+    stores: tuple[Store, ...]
+    origins: tuple[str, ...] = ()  # the model's nodes that it computes
+    serial: tuple[Var, ...] = ()
+
+    @property
+    def points(self) -> Dim:
+        return product(axis.extent for axis in self.axes)
+
+    def scalars(self) -> list[Scalar]:
+        """Every scalar once, operands first, those inside offsets and conditions included."""
+        return walk([s.value for s in self.stores], [d for s in self.stores for d in (s.offset, *s.when)])
+
+    def loads(self) -> list[Load]:
+        return [scalar for scalar in self.scalars() if isinstance(scalar, Load)]
+
+    def folds(self) -> list[Fold]:
+        return [scalar for scalar in self.scalars() if isinstance(scalar, Fold)]
+
+    def rewritten(self, change: Substitution, axes: Sequence[Var] | None = None) -> Kernel:
+        stores = []
+        for store in self.stores:
+            when = change.conditions(store.when)
+            if when is not None:
+                buffer, offset = change.access(store.buffer, store.offset)
+                stores.append(Store(buffer, offset, change(store.value), when))
+        return Kernel(self.axes if axes is None else tuple(axes), tuple(stores), self.origins, self.serial)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """A running sum or product of `store.value` along `along`, at every point of `axes`."""
+
+    axes: tuple[Var, ...]
+    along: Var
+    store: Store  # its value holds no fold
+    function: str
+    exclusive: bool
+    origins: tuple[str, ...] = ()
+
+    @property
+    def kernel(self) -> Kernel:
+        """A kernel that touches the same memory."""
+        return Kernel((*self.axes, self.along), (self.store,), self.origins)
+
+
+@dataclass(frozen=True, eq=False)
+class Sort:
+    """Fills `order` (int64) with the `ArgSort` of `keys`. Both are row-major [rows, length]."""
+
+    keys: Buffer
+    order: Buffer
+    rows: Dim
+    length: Dim
+    descending: bool
+    origins: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """A scan: runs `setup` once, then `body` for each `step`.
+
+    `time` is the position in the sequences: `step`, or `length - 1 - step` in reverse. `remaining` is
+    `length - 1 - step`; the final state is stored where it is 0. `length` is `steps`, or the row's entry
+    in `lengths` (int64, within 0..steps), and a row takes no part once its steps are done.
+
+    `state` lists the buffers that only this loop touches. Each pair in `swaps` is a carry's current and
+    next value, which trade places after every step; a carry that is updated in place has no pair.
+
+    If `row` is set, rows are independent. `setup` and `body` then hold only kernels, each with `row` as
+    its first axis, and row `r` touches only the `r`-th equal share of each buffer in `state`.
+    A loop of one row has no `row`.
+    """
+
+    step: Var
+    time: Var
+    remaining: Var
+    reverse: bool
+    setup: tuple[Step, ...]
+    body: tuple[Step, ...]
+    state: tuple[Buffer, ...]
+    swaps: tuple[tuple[Buffer, Buffer], ...]
+    row: Var | None
+    lengths: Buffer | None
+    origins: tuple[str, ...] = ()
+
+    @property
+    def steps(self) -> Dim:
+        return self.step.extent
+
+    @property
+    def rows(self) -> Dim:
+        return self.row.extent if self.row else 1
+
+    def clock(self, length: Dim, step: Dim) -> dict[Var, Dim]:
+        """What to put for `time` and `remaining`, in a row of this length."""
+        return {self.time: length - 1 - step if self.reverse else step, self.remaining: length - 1 - step}
+
+
+@dataclass(frozen=True, eq=False)
+class Branch:
+    flag: Buffer  # one bool
+    if_true: tuple[Step, ...]
+    if_false: tuple[Step, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Repeat:
+    """Runs `body` as long as `flag`, one bool that the body updates, is true."""
+
+    flag: Buffer
+    body: tuple[Step, ...]
+
+
+Step: TypeAlias = Kernel | Prefix | Sort | Loop | Branch | Repeat
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A whole model. Inputs and outputs are row-major and belong to the caller."""
+
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
+    output_types: tuple[TensorType, ...]
+    symbols: tuple[Symbol, ...]
+    steps: tuple[Step, ...]
+    checks: tuple[Bounded, ...] = ()  # `Checked.check` is a position in this
+
+    def output_shapes(self, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
+        return [tuple(evaluate(size, sizes) for size in type_.shape) for type_ in self.output_types]
+
+
+def nested(step: Step) -> tuple[Step, ...]:
+    match step:
+        case Loop():
+            return step.setup + step.body
+        case Branch():
+            return step.if_true + step.if_false
+        case Repeat():
+            return step.body
+    return ()
+
+
+def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
+    for step in steps:
+        yield step
+        yield from all_steps(nested(step))
+
+
+def touched(steps: Iterable[Step]) -> tuple[dict[Buffer, None], dict[Buffer, None]]:
+    """The buffers that the steps read and those that they write, each as an ordered set."""
+    reads: list[Buffer] = []
+    writes: list[Buffer] = []
+    for step in all_steps(steps):
+        match step.kernel if isinstance(step, Prefix) else step:
+            case Kernel() as kernel:
+                reads += [load.buffer for load in kernel.loads()]
+                writes += [store.buffer for store in kernel.stores]
+            case Sort(keys, order):
+                reads.append(keys)
+                writes.append(order)
+            case Loop(lengths=Buffer() as buffer) | Branch(flag=buffer) | Repeat(flag=buffer):
+                reads.append(buffer)
+    return dict.fromkeys(reads), dict.fromkeys(writes)
+
+
+def tabulate(load: Load, index: Mapping[Var, np.ndarray]) -> np.ndarray:
+    """What a load of a constant gives where its variables take these arrays' values, for packing weights."""
+    assert load.buffer.data is not None and not load.mask
+    shape = np.broadcast_shapes(*(values.shape for values in index.values()))
+    return load.buffer.data[np.broadcast_to(evaluate(load.offset, index), shape)]

@@ -1,0 +1,33 @@
+"""The exceptions that users see, with the command line's exit code for each."""
+
+
+class CellfuseError(Exception):
+    """Base of every error that cellfuse raises on purpose."""
+
+    exit_code = 5
+
+
+class InputError(CellfuseError):
+    """Bad flags or input values."""
+
+    exit_code = 2
+
+
+class ModelError(CellfuseError):
+    """The model is unreadable or invalid."""
+
+    exit_code = 3
+
+
+class UnsupportedError(CellfuseError):
+    """The model is valid, but uses something that cellfuse does not implement."""
+
+    exit_code = 4
+
+
+class BackendError(CellfuseError):
+    """No GPU, out of memory, or nothing meaningful could be compared."""
+
+
+class InternalError(CellfuseError):
+    """A broken invariant: a fault in cellfuse itself."""

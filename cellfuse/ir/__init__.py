@@ -1,0 +1,1 @@
+"""The tensor IR: sizes, primitives, builders, the reference interpreter and passes."""

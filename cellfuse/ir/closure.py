@@ -1,0 +1,111 @@
+"""Building loops and branches from Python functions that freely use values from outside."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from cellfuse.ir import ops
+from cellfuse.ir.control import Cond, Scan, While
+from cellfuse.ir.folding import apply, as_array
+from cellfuse.ir.graph import Graph, Node, TensorType, Value, originating_from, reachable, watermark
+from cellfuse.ir.primitives import Const, Iota, Parameter, Sizes, View
+from cellfuse.ir.symbolic import Dim
+
+Values = Sequence[Value]
+
+
+def rebuild(nodes: Sequence[Node], mapping: dict[Value, Value]) -> dict[Value, Value]:
+    """Applies `nodes` afresh, each to the images of its operands. Extends and returns `mapping`."""
+    for node in nodes:
+        if not isinstance(node.op, Parameter):
+            with originating_from(node.origin):
+                results = apply(node.op, [mapping.get(value, value) for value in node.inputs])
+            mapping.update(zip(node.outputs, results, strict=True))
+    return mapping
+
+
+def call(graph: Graph, arguments: Values) -> list[Value]:
+    """Inlines a graph: its results, as new nodes on top of `arguments`."""
+    mapping = rebuild(graph.nodes, dict(zip(graph.parameters, arguments, strict=True)))
+    return [mapping[value] for value in graph.results]
+
+
+def _close(inside: set[Node], results: Values) -> tuple[list[Value], list[Value], list[Value]]:
+    """Cuts the nodes `inside` out: gives the values they use, a parameter for each, and the new results.
+
+    Views and constants cost nothing, so they are copied in rather than passed.
+    """
+    nodes: set[Node] = set()
+    captured: dict[Value, None] = {}
+    pending = list(results)
+    while pending:
+        value = pending.pop()
+        if value.node not in inside and not isinstance(value.op, View | Const | Sizes | Iota):
+            captured[value] = None
+        elif value.node not in nodes:
+            nodes.add(value.node)
+            pending.extend(value.inputs)
+    outer = sorted(captured, key=lambda value: (value.node.serial, value.index))
+    parameters = [ops.parameter(value.type) for value in outer]
+    mapping = rebuild(sorted(nodes, key=lambda node: node.serial), dict(zip(outer, parameters, strict=True)))
+    return outer, parameters, [mapping.get(value, value) for value in results]
+
+
+def dependents(sources: Values, results: Values) -> set[Node]:
+    """The nodes between `sources` and `results`, the sources' own included."""
+    found = {value.node for value in sources}
+    for node in reachable(results, after=min((node.serial for node in found), default=watermark())):
+        if any(value.node in found for value in node.inputs):
+            found.add(node)
+    return found
+
+
+def _loop_body(parameters: Values, results: Values) -> tuple[list[Value], Graph]:
+    """Whatever does not depend on the parameters stays outside, and is computed once."""
+    consts, const_parameters, results = _close(dependents(parameters, results), results)
+    return consts, Graph((*const_parameters, *parameters), tuple(results))
+
+
+def scan(
+    step: Callable[[Values, Values], tuple[Values, Values]],
+    carries: Values,
+    xs: Values,
+    *,
+    steps: Dim | None = None,
+    reverse: bool = False,
+    lengths: Value | None = None,
+) -> tuple[list[Value], list[Value]]:
+    """Builds a `Scan` of `step(carries, xs) -> (carries, ys)`. Gives the final carries and the stacked ys.
+
+    `lengths` must have been checked to lie in 0..steps.
+    """
+    steps = xs[0].shape[0] if steps is None else steps
+    carry_parameters = [ops.parameter(carry.type) for carry in carries]
+    x_parameters = [ops.parameter(TensorType(x.dtype, x.shape[1:])) for x in xs]
+    new_carries, ys = step(carry_parameters, x_parameters)
+    if steps == 0:
+        return list(carries), [ops.full((0, *y.shape), 0, y.dtype) for y in ys]
+    consts, body = _loop_body(carry_parameters + x_parameters, [*new_carries, *ys])
+    op = Scan(body, len(consts), len(carries), steps, reverse, ragged=lengths is not None)
+    results = apply(op, [*consts, *carries, *xs, *([] if lengths is None else [lengths])])
+    return list(results[: len(carries)]), list(results[len(carries) :])
+
+
+def while_loop(step: Callable[[Values], Values], carries: Values) -> list[Value]:
+    """Builds a `While` of `step(carries) -> carries`, which runs as long as the first carry is true."""
+    parameters = [ops.parameter(carry.type) for carry in carries]
+    consts, body = _loop_body(parameters, step(parameters))
+    return list(apply(While(body, len(consts)), [*consts, *carries]))
+
+
+def cond(predicate: Value, if_true: Callable[[], Values], if_false: Callable[[], Values]) -> list[Value]:
+    """Builds a `Cond`, or just the branch taken if the predicate is known."""
+    if (known := as_array(predicate)) is not None:
+        return list(if_true() if known else if_false())
+    start = watermark()
+    true_results = if_true()
+    both = [*true_results, *if_false()]
+    outer, parameters, both = _close(set(reachable(both, after=start)), both)
+    count = len(true_results)
+    op = Cond(Graph(tuple(parameters), tuple(both[:count])), Graph(tuple(parameters), tuple(both[count:])))
+    return list(apply(op, [predicate, *outer]))

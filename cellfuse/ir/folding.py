@@ -1,0 +1,180 @@
+"""Applying a primitive. What is known at compile time, constants and sizes alike, is computed here."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cellfuse.ir import scope, symbolic
+from cellfuse.ir.graph import BOOL, INT64, Node, Op, Value
+from cellfuse.ir.primitives import (
+    Bounded,
+    Broadcast,
+    Cast,
+    Concat,
+    Const,
+    Elementwise,
+    Gather,
+    Iota,
+    Parameter,
+    Reduce,
+    Sizes,
+    View,
+)
+from cellfuse.ir.symbolic import Dim, Expr
+
+MAX_FOLDED_GROWTH = 1 << 18  # elements by which a folded constant may exceed its operands
+MAX_SIZES = 256  # elements in a tensor of symbolic sizes
+
+
+def const(array: Any, dtype: np.dtype | type | None = None) -> Value:
+    """A constant. The array must not change afterwards."""
+    return Node(Const(np.asarray(array, dtype)), ()).outputs[0]
+
+
+def sizes(values: Any, dtype: np.dtype = INT64) -> Value:
+    """A tensor of sizes, from one size or nested lists of them. Constant if none is symbolic."""
+    array = np.array(values, object)
+    flat = tuple(value if isinstance(value, Expr) else int(value) for value in array.flat)
+    if not any(isinstance(value, Expr) for value in flat):
+        return const(np.array(flat, INT64).astype(dtype).reshape(array.shape))
+    return Node(Sizes(flat, array.shape, dtype), ()).outputs[0]
+
+
+def as_array(value: Value) -> np.ndarray | None:
+    """The contents of a constant, or of a broadcast of one, without copying."""
+    match value:
+        case Value(Const(array)):
+            return array
+        case Value(Broadcast() as op, [Value(Const(array))]) if isinstance(value.size, int):
+            return op.evaluate(array)
+    return None
+
+
+def as_scalar(value: Value) -> Any:
+    """The one number that fills the whole tensor, or None."""
+    while isinstance(value.op, View):
+        (value,) = value.inputs
+    if not isinstance(value.op, Const) or not value.op.array.size:
+        return None
+    array = value.op.array
+    first = array.flat[0]
+    if array.flat[-1].tobytes() != first.tobytes() or array.tobytes() != first.tobytes() * array.size:
+        return None
+    return first
+
+
+def as_sizes(value: Value) -> np.ndarray | None:
+    """An object array of `int` and `Expr`, for a small tensor of whole numbers known from shapes."""
+    if not isinstance(value.size, int) or value.size > MAX_SIZES:
+        return None
+    match value:
+        case Value(Sizes(values, shape)):
+            return np.array(values, object).reshape(shape)
+        case Value(Broadcast() as op, [x]) if (inner := as_sizes(x)) is not None:
+            return op.evaluate(inner)
+        case Value(Const(array)) if array.dtype.kind in "biu":
+            return array.astype(object)
+        case Value(Const(array)) if np.all(np.abs(array) < 2**24) and np.all(array == np.trunc(array)):
+            return array.astype(INT64).astype(object)
+    return None
+
+
+def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
+    """The op's results: folded if they are known, otherwise those of a new node."""
+    node = Node(op, inputs)
+    if op.bodies or isinstance(op, Parameter | Const | Sizes):
+        return node.outputs
+    (result,) = node.outputs
+    if isinstance(op, Broadcast) and result.size != inputs[0].size:
+        return node.outputs
+    folded = _fold_constants(result) or _fold_sizes(result)
+    return (folded or result,)
+
+
+def _fold_constants(result: Value) -> Value | None:
+    op = result.op
+    arrays = [array for value in result.inputs if (array := as_array(value)) is not None]
+    if len(arrays) < len(result.inputs) or not isinstance(result.size, int):
+        return None
+    if isinstance(op, Bounded):
+        (x,) = arrays
+        if not x.size or (symbolic.nonnegative(int(x.min()) - op.low) and _at_most(int(x.max()), op.high)):
+            return result.inputs[0]
+        return None  # an error only if the code is reached
+    stored = sum(x.op.array.size for x in result.inputs if isinstance(x.op, Const))
+    if max([result.size, *(array.size for array in arrays)]) > stored + MAX_FOLDED_GROWTH:
+        return None
+    if _has_symbols(tuple(vars(op).values())):
+        return None
+    with np.errstate(all="ignore"):
+        return const(op.evaluate(*arrays), result.dtype)
+
+
+def _at_most(value: Dim, limit: Dim) -> bool:
+    return symbolic.nonnegative(limit - value)
+
+
+def _has_symbols(attribute: Any) -> bool:
+    return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(_has_symbols, attribute)))
+
+
+def _truncating_divide(a: Dim, b: Dim) -> Dim:
+    if not scope.at_least(b, 1, assume=True):
+        return 0 if scope.equal(b, 0) else -_truncating_divide(a, -b)
+    return a // b if scope.at_least(a, 0, assume=True) else -(-a // b)
+
+
+_SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "add": lambda a, b: a + b,
+    "sub": lambda a, b: a - b,
+    "mul": lambda a, b: a * b,
+    "neg": lambda a: -a,
+    "abs": lambda a: symbolic.maximum(a, -a),
+    "max": symbolic.maximum,
+    "min": symbolic.minimum,
+    "floor": lambda a: a,
+    "ceil": lambda a: a,
+    "where": lambda condition, a, b: a if condition else b,
+    "eq": scope.equal,
+    "ne": lambda a, b: not scope.equal(a, b),
+    "lt": lambda a, b: not scope.at_least(a, b),
+    "le": lambda a, b: scope.at_least(b, a),
+}
+_INTEGER_SIZE_FUNCTIONS = _SIZE_FUNCTIONS | {
+    "div": _truncating_divide,
+    "rem": lambda a, b: 0 if b == 0 else a - b * _truncating_divide(a, b),
+}
+
+
+def _fold_sizes(result: Value) -> Value | None:
+    """Shape arithmetic. A comparison that the ranges do not settle is taken from the call, and guarded."""
+    op = result.op
+    if not isinstance(result.size, int) or result.size > MAX_SIZES or isinstance(op, Iota):
+        return None
+    operands = [array for value in result.inputs if (array := as_sizes(value)) is not None]
+    if len(operands) < len(result.inputs) or not any(_has_symbols(tuple(x.flat)) for x in operands):
+        return None
+    functions = _SIZE_FUNCTIONS if result.dtype.kind == "f" else _INTEGER_SIZE_FUNCTIONS
+    match op:
+        case View() | Concat() if not _has_symbols(tuple(vars(op).values())):
+            values = op.evaluate(*operands)
+        case Gather() if not any(_has_symbols(tuple(index.flat)) for index in operands[1:]):
+            values = op.evaluate(operands[0], *(index.astype(INT64) for index in operands[1:]))
+        case Cast(dtype) if dtype == BOOL:
+            values = np.frompyfunc(functions["ne"], 2, 1)(operands[0], 0)
+        case Cast(dtype) if dtype.itemsize >= 4:
+            values = operands[0]
+        case Elementwise(function) if function in functions:
+            values = np.frompyfunc(functions[function], len(operands), 1)(*operands)
+        case Reduce(function, axes) if operands[0].size:
+            values = operands[0]
+            for axis in sorted(axes, reverse=True):
+                values = np.frompyfunc(functions[function], 2, 1).reduce(values, axis)
+        case Bounded(low, high) if all(_at_most(low, x) and _at_most(x, high) for x in operands[0].flat):
+            values = operands[0]
+        case _:
+            return None
+    return sizes(values, result.dtype)

@@ -1,0 +1,497 @@
+"""The primitives without a body: each one's attributes, type rule and NumPy meaning."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from cellfuse.errors import InputError
+from cellfuse.ir.functions import FUNCTIONS, REDUCERS, identity
+from cellfuse.ir.graph import BOOL, HALVES, INT64, Op, Shape, ShapeError, TensorType
+from cellfuse.ir.scope import at_least, equal, same_shape
+from cellfuse.ir.symbolic import Dim, product, total
+
+Ints = tuple[int, ...]
+Padding = tuple[tuple[Dim, Dim], ...]  # before and after, for each axis
+
+
+def require(condition: bool, cause: str) -> None:
+    if not condition:
+        raise ShapeError(cause)
+
+
+def _require_numbers(*operands: TensorType) -> None:
+    dtype = operands[0].dtype
+    require(all(x.dtype == dtype for x in operands), f"the operands differ in type: {list(operands)}")
+    require(dtype != BOOL and dtype not in HALVES, f"cannot compute in {dtype}")
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Op):
+    type: TensorType
+    name: str = ""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Op):
+    """A known array. Equal contents make equal ops."""
+
+    array: np.ndarray
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.array.dtype, self.array.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return self.array
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.array.shape, self.array.flat[:64].tobytes()))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Const) or self.infer() != other.infer():
+            return False
+        return self.array is other.array or self.array.tobytes() == other.array.tobytes()
+
+
+@dataclass(frozen=True)
+class Sizes(Op):
+    """A small tensor of symbolic sizes, as a Shape node gives. `values` is row-major."""
+
+    values: Shape
+    shape: Ints
+    dtype: np.dtype
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, self.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.array(self.values).astype(self.dtype).reshape(self.shape)
+
+
+@dataclass(frozen=True)
+class Iota(Op):
+    """0, 1, ... in int64."""
+
+    size: Dim
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(INT64, (self.size,))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.arange(_ints([self.size])[0], dtype=INT64)
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """A function of `FUNCTIONS`, over operands of one shape and type."""
+
+    function: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        function, first = FUNCTIONS[self.function], operands[0]
+        require(len(operands) == function.arity, f"{self.function} takes {function.arity} operands")
+        require(all(same_shape(x.shape, first.shape) for x in operands), f"shapes differ: {list(operands)}")
+        dtype = operands[-1].dtype
+        if self.function == "where":
+            require(first.dtype == BOOL, f"the condition is {first.dtype}, not bool")
+            operands = operands[1:]
+        else:
+            takes = dtype.kind in function.kinds and dtype not in HALVES
+            require(takes, f"{self.function} is not defined for {dtype}")
+        require(all(x.dtype == dtype for x in operands), f"the operands differ in type: {list(operands)}")
+        return TensorType(BOOL if function.compares else dtype, first.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return FUNCTIONS[self.function].evaluate(*operands)
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    dtype: np.dtype
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, operands[0].shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0].astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Bounded(Op):
+    """Passes on int64 data in `low..high`. Any other value fails the call with an `InputError`.
+
+    Every index, label and length that comes from data goes through this before it is used.
+    """
+
+    low: Dim
+    high: Dim
+    subject: str  # "GRU node 'g': a length in sequence_lens"
+    fix: str
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(operands[0].dtype == INT64, f"a range check takes int64, not {operands[0].dtype}")
+        return operands[0]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        (x,) = operands
+        low, high = _ints([self.low, self.high])
+        outside = x[(x < low) | (x > high)]
+        if outside.size:
+            raise self.error(int(outside[0]), low, high)
+        return x
+
+    def error(self, value: int, low: int, high: int) -> InputError:
+        return InputError(f"{self.subject} is {value}, outside {low}..{high}. Fix: {self.fix}.")
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Removes `axes` by add, mul, max or min."""
+
+    function: str
+    axes: Ints
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        _require_numbers(x)
+        return TensorType(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes))
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        (x,) = operands
+        return REDUCERS[self.function].reduce(x, self.axes, x.dtype, initial=identity(self.function, x.dtype))
+
+
+@dataclass(frozen=True)
+class Cumulative(Op):
+    """A running sum or product. `exclusive` leaves out each element's own contribution."""
+
+    function: str
+    axis: int
+    exclusive: bool
+    reverse: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        _require_numbers(*operands)
+        return operands[0]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        direction = -1 if self.reverse else 1
+        x = np.moveaxis(operands[0], self.axis, 0)[::direction]
+        if self.exclusive:
+            x = np.concatenate([np.full_like(x[:1], identity(self.function, x.dtype)), x[:-1]])
+        return np.moveaxis(REDUCERS[self.function].accumulate(x, 0, x.dtype)[::direction], 0, self.axis)
+
+
+@dataclass(frozen=True)
+class ArgSort(Op):
+    """The int64 order of the last axis. Ties keep their order, and NaN counts as the largest value."""
+
+    descending: bool
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        _require_numbers(*operands)
+        return TensorType(INT64, operands[0].shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        (x,) = operands
+        if not self.descending:
+            return np.argsort(x, kind="stable")
+        return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
+
+
+@dataclass(frozen=True)
+class Dot(Op):
+    """A two-operand einsum, one label an axis. Labels that `result` lacks are summed over."""
+
+    left: Ints
+    right: Ints
+    result: Ints
+
+    def sizes(self, left: Shape, right: Shape) -> dict[int, Dim]:
+        return dict(zip(self.right, right, strict=True)) | dict(zip(self.left, left, strict=True))
+
+    @property
+    def contracted(self) -> Ints:
+        return tuple(label for label in dict.fromkeys(self.left + self.right) if label not in self.result)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        left, right = operands
+        _require_numbers(left, right)
+        sizes = self.sizes(left.shape, right.shape)
+        for labels, x in ((self.left, left), (self.right, right)):
+            fits = same_shape([sizes[label] for label in labels], x.shape)
+            require(fits, f"cannot multiply {left} by {right}: their shared axes differ in size")
+        return TensorType(left.dtype, tuple(sizes[label] for label in self.result))
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return np.einsum(operands[0], self.left, operands[1], self.right, self.result, optimize=True)
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves along one axis.
+
+    Output `o` and tap `k` read position `o * stride + k * dilation - before` of the input, after
+    `spread - 1` holes have been put between its elements (a transposed convolution). Padding may be negative.
+    """
+
+    size: int
+    stride: int = 1
+    dilation: int = 1
+    before: Dim = 0
+    after: Dim = 0
+    spread: int = 1
+
+    def outputs(self, length: Dim) -> Dim:
+        padded = (length - 1) * self.spread + 1 + self.before + self.after
+        reach = (self.size - 1) * self.dilation + 1
+        fits = at_least(padded, reach, assume=True)
+        require(fits, f"a window of {reach} does not fit an axis of {length} ({padded} with padding)")
+        return (padded - reach) // self.stride + 1
+
+
+def _taps(x: np.ndarray, windows: Sequence[Window], fill: Any) -> Iterator[tuple[Ints, np.ndarray]]:
+    """For each position in the window, what it sees at every output. Windows cover the last axes."""
+    for tap in itertools.product(*(range(window.size) for window in windows)):
+        seen = x
+        for axis, window, k in zip(range(-len(windows), 0), windows, tap, strict=True):
+            count, before = _ints([window.outputs(x.shape[axis]), window.before])
+            source, hole = np.divmod(
+                np.arange(count) * window.stride + k * window.dilation - before, window.spread
+            )
+            valid = (hole == 0) & (source >= 0) & (source < x.shape[axis])
+            if window != Window(1):
+                seen = np.take(seen, source, axis, mode="clip")
+                seen[(..., ~valid, *[slice(None)] * (-axis - 1))] = fill
+        yield tap, seen
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """Input [N, C, *space] and weights [M, C / groups, *window] give [N, M, *space]. Padding is zero."""
+
+    windows: tuple[Window, ...]
+    groups: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, w = operands
+        _require_numbers(x, w)
+        rank = len(self.windows) + 2
+        require(len(x.shape) == len(w.shape) == rank, f"the input {x} and the weights {w} need rank {rank}")
+        channels = w.shape[1] * self.groups
+        fits = equal(x.shape[1], channels, assume=True)
+        require(fits, f"the input has {x.shape[1]} channels, but the weights expect {channels}")
+        require(w.shape[0] % self.groups == 0, f"{w.shape[0]} filters do not split into {self.groups} groups")
+        require(
+            w.shape[2:] == tuple(v.size for v in self.windows), f"the weights {w} do not match the window"
+        )
+        space = [window.outputs(length) for window, length in zip(self.windows, x.shape[2:], strict=True)]
+        return TensorType(x.dtype, (x.shape[0], w.shape[0], *space))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, w = operands
+        shape = _ints(self.infer(*(TensorType(a.dtype, a.shape) for a in operands)).shape)
+        batch, filters, points = shape[0], shape[1] // self.groups, int(np.prod(shape[2:]))
+        result = np.zeros((batch, self.groups, filters, points), x.dtype)
+        for tap, seen in _taps(x, self.windows, 0):
+            weights = w[(..., *tap)].reshape(self.groups, filters, w.shape[1])
+            result += weights @ seen.reshape(batch, self.groups, w.shape[1], points)
+        return result.reshape(shape)
+
+
+@dataclass(frozen=True)
+class ReduceWindow(Op):
+    """Pooling, with one window for every axis. Padding takes no part."""
+
+    function: str
+    windows: tuple[Window, ...]
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        _require_numbers(x)
+        require(len(self.windows) == len(x.shape), f"{len(self.windows)} windows do not fit {x}")
+        pairs = zip(self.windows, x.shape, strict=True)
+        return TensorType(
+            x.dtype, tuple(n if window == Window(1) else window.outputs(n) for window, n in pairs)
+        )
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        (x,) = operands
+        result = fill = identity(self.function, x.dtype)
+        for _, seen in _taps(x, self.windows, fill):
+            result = REDUCERS[self.function](result, seen)
+        return result
+
+
+class View(Op):
+    """Selects or rearranges elements. Costs nothing: it becomes index arithmetic in whatever reads it."""
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        fits = equal(product(x.shape), product(self.shape), assume=True)
+        require(fits, f"cannot reshape {list(x.shape)} to {list(self.shape)}")
+        return TensorType(x.dtype, self.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0].reshape(_ints(self.shape))
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    order: Ints
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        require(sorted(self.order) == list(range(len(x.shape))), f"{self.order} is no permutation of {x}")
+        return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.order))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0].transpose(self.order)
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    """NumPy's `broadcast_to`. Only an axis whose size is the plain number 1 is repeated."""
+
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
+        fits = len(x.shape) <= len(self.shape) and all(a == 1 or equal(a, b, assume=True) for a, b in pairs)
+        require(fits, f"cannot broadcast {list(x.shape)} to {list(self.shape)}")
+        return TensorType(x.dtype, self.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(operands[0], _ints(self.shape))
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    """Element `i` of each axis is the operand's `start + i * step`, which the builder keeps in range."""
+
+    starts: Shape
+    steps: Ints
+    shape: Shape
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        require(len(self.shape) == len(operands[0].shape), f"the slice does not fit {operands[0]}")
+        return TensorType(operands[0].dtype, self.shape)
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        tails = tuple(slice(at, None, step) for at, step in zip(_ints(self.starts), self.steps, strict=True))
+        return operands[0][tails][tuple(slice(size) for size in _ints(self.shape))]
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Surrounds the first operand with the second, a scalar. No amount is negative."""
+
+    padding: Padding
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, fill = operands
+        require(fill == TensorType(x.dtype, ()), f"cannot pad {x} with {fill}")
+        require(len(self.padding) == len(x.shape), f"{len(self.padding)} pairs of pads do not fit {x}")
+        return TensorType(x.dtype, tuple(a + n + b for n, (a, b) in zip(x.shape, self.padding, strict=True)))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        x, fill = operands
+        pads = [_ints(pair) for pair in self.padding]
+        result = np.full([a + n + b for n, (a, b) in zip(x.shape, pads, strict=True)], fill, x.dtype)
+        result[tuple(slice(a, a + n) for n, (a, _) in zip(x.shape, pads, strict=True))] = x
+        return result
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        first, axis = operands[0], self.axis
+        before, after = first.shape[:axis], first.shape[axis + 1 :]
+        for x in operands:
+            alike = x.dtype == first.dtype and len(x.shape) == len(first.shape)
+            fits = alike and same_shape(x.shape[:axis] + x.shape[axis + 1 :], before + after)
+            require(fits, f"cannot join {first} and {x} along axis {axis}")
+        return TensorType(first.dtype, (*before, total(x.shape[axis] for x in operands), *after))
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return np.concatenate(operands, self.axis)
+
+
+def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
+    require(
+        0 < len(indices) <= len(x.shape) - axis, f"{len(indices)} indices from axis {axis} do not fit {x}"
+    )
+    for index in indices:
+        require(
+            index.dtype == INT64 and same_shape(index.shape, indices[0].shape), "the indices differ in type"
+        )
+    return (*x.shape[:axis], *indices[0].shape, *x.shape[axis + len(indices) :])
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """`x[:, ..., i, j, ...]`: operands `x, i, j, ...` index consecutive axes from `axis`, within range."""
+
+    axis: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, _indexed_shape(operands[0], self.axis, operands[1:]))
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        return operands[0][(slice(None),) * self.axis + operands[1:]]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """Operands `x, updates, i, j, ...`: a copy of `x` with `updates` where `Gather` would read.
+
+    `function` combines the old value with the update; None replaces it.
+    """
+
+    axis: int
+    function: str | None
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        x, updates, *indices = operands
+        shape = _indexed_shape(x, self.axis, indices)
+        fits = updates.dtype == x.dtype and same_shape(updates.shape, shape)
+        require(fits, f"the updates are {updates}, but the indices select {TensorType(x.dtype, shape)}")
+        if self.function:
+            _require_numbers(x)
+        return x
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        result, updates = operands[0].copy(), operands[1]
+        where: Any = (slice(None),) * self.axis + operands[2:]
+        if self.function:
+            REDUCERS[self.function].at(result, where, updates)
+        else:
+            result[where] = updates
+        return result
+
+
+def _ints(sizes: Sequence[Dim]) -> Ints:
+    """Sizes at evaluation, when every symbol has been replaced."""
+    numbers = tuple(size for size in sizes if isinstance(size, int))
+    assert len(numbers) == len(sizes), sizes
+    return numbers

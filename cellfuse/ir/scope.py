@@ -1,0 +1,108 @@
+"""Decisions about symbolic sizes: proved where possible, otherwise taken from the call and guarded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, Symbol, bounds, evaluate, leaves, nonnegative, substitute
+
+TYPICAL_SIZE = 64  # stands in for a size that no call has shown yet, in cost estimates only
+
+Relation = Literal["==", "!=", ">="]
+
+
+class UndecidedError(Exception):
+    """A decision needs the value of these symbols, and there is no call to take it from."""
+
+    def __init__(self, symbols: Sequence[Symbol]) -> None:
+        super().__init__(f"the value of {', '.join(symbol.name for symbol in symbols)} is needed")
+        self.symbols = symbols
+
+
+@dataclass(frozen=True)
+class Guard:
+    """`value <relation> 0`, which must hold for the compiled code to be valid."""
+
+    value: Dim
+    relation: Relation
+
+    def holds(self, sizes: Mapping[Symbol, int]) -> bool:
+        number = evaluate(self.value, sizes)
+        return bool({"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation])
+
+
+@dataclass(eq=False)
+class Scope:
+    """The symbols of one variant of a model, their values in the call at hand, and the guards on them."""
+
+    symbols: list[Symbol] = field(default_factory=list)
+    hints: dict[Symbol, int] = field(default_factory=dict)
+    guards: list[Guard] = field(default_factory=list)
+
+    def symbol(self, name: str, hint: int | None = None, low: int = 1, high: int = MAX_SIZE) -> Symbol:
+        symbol = Symbol(name, self, low, high)
+        self.symbols.append(symbol)
+        if hint is not None:
+            self.hints[symbol] = hint
+        return symbol
+
+
+def _symbols(value: Dim) -> list[Symbol]:
+    return sorted(leaf for leaf in leaves(value) if isinstance(leaf, Symbol))
+
+
+def _decide(guard: Guard, opposite: Guard, assume: bool) -> bool:
+    symbols = _symbols(guard.value)
+    scope = symbols[0].scope
+    if guard in scope.guards or opposite in scope.guards:
+        return guard in scope.guards
+    missing = [symbol for symbol in symbols if symbol not in scope.hints]
+    if missing and not assume:
+        raise UndecidedError(missing)
+    outcome = bool(missing) or guard.holds(scope.hints)
+    scope.guards.append(guard if outcome else opposite)
+    return outcome
+
+
+def equal(left: Dim, right: Dim, *, assume: bool = False) -> bool:
+    """Whether two sizes are equal. With `assume`, they are unless something shows otherwise."""
+    difference = left - right
+    low, high = bounds(difference)
+    if difference == 0 or low > 0 or high < 0:
+        return difference == 0
+    if bounds(substitute(difference, dict.fromkeys(leaves(difference), 1)))[0] < 0:
+        difference = -difference
+    return _decide(Guard(difference, "=="), Guard(difference, "!="), assume)
+
+
+def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
+    """Whether `left >= right`. With `assume`, it is unless something shows otherwise."""
+    difference = left - right
+    if nonnegative(difference):
+        return True
+    if nonnegative(-difference - 1):
+        return False
+    return _decide(Guard(difference, ">="), Guard(-difference - 1, ">="), assume)
+
+
+def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
+    """For shapes that must agree for the model to be valid."""
+    return len(left) == len(right) and all(equal(a, b, assume=True) for a, b in zip(left, right, strict=True))
+
+
+def specialise(value: Dim) -> int:
+    """The size's value in this call. The compiled code is then valid for that value alone."""
+    if isinstance(value, int):
+        return value
+    if missing := [symbol for symbol in _symbols(value) if symbol not in symbol.scope.hints]:
+        raise UndecidedError(missing)
+    number = estimate(value)
+    equal(value, number)
+    return number
+
+
+def estimate(value: Dim) -> int:
+    """A likely value, for choosing between equally correct alternatives. Records no guard."""
+    return int(evaluate(value, {s: s.scope.hints.get(s, TYPICAL_SIZE) for s in _symbols(value)}))

@@ -1,0 +1,38 @@
+"""Executors: one for each target, loaded only when it is asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cellfuse.ir.graph import Graph
+    from cellfuse.ir.symbolic import Symbol
+    from cellfuse.options import Options
+    from cellfuse.runtime.executable import Executable
+
+TARGETS = ("cpu", "cuda", "cuda-emulated", "numpy")
+
+
+def build(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options) -> Executable:
+    """Compiles a frontend's graph, whose sizes are written in `symbols`, for one of `TARGETS`."""
+    if target == "numpy":
+        from cellfuse.runtime.reference import ReferenceExecutable
+
+        return ReferenceExecutable(graph, options.float64)
+    from cellfuse.ir.passes import optimise
+
+    graph = optimise(graph, options.dump)
+    executable: Executable
+    if target == "cpu":
+        from cellfuse.runtime.cpu import CpuExecutable
+
+        executable = CpuExecutable(graph, symbols, options)
+    else:
+        from cellfuse.runtime.cuda import CudaExecutable, open_device
+
+        executable = CudaExecutable(graph, symbols, open_device(target))
+    if options.dump:
+        for name, text in executable.sources().items():
+            (options.dump / name).write_text(text, encoding="utf-8")
+    return executable

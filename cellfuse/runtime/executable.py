@@ -1,0 +1,69 @@
+"""What every target makes of a graph, and how a model calls it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cellfuse.codegen.kernels import Program
+from cellfuse.errors import InputError
+from cellfuse.ir.symbolic import Symbol, evaluate
+
+Sizes: TypeAlias = Mapping[Symbol, int]
+BoundCall: TypeAlias = Callable[[Any], "list[Any] | None"]
+
+
+@dataclass(frozen=True)
+class ExpectedInput:
+    """One entry of a feed, exactly as an earlier call gave it."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    parameter: int | None  # its position among the graph's parameters, if it is one
+    contents: bytes | None  # if the variant or its sizes depend on the value
+
+
+class Executable:
+    """A compiled graph. Safe to call from many threads. Results are new arrays; arguments are only read."""
+
+    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+        """Arguments have the parameters' dtypes and shapes, but may be strided, read-only or unaligned."""
+        raise NotImplementedError
+
+    def sources(self) -> dict[str, str]:
+        """The generated source, by file name."""
+        return {}
+
+    def bind(self, expected: Sequence[ExpectedInput], sizes: Sizes) -> BoundCall:
+        """The quickest way to repeat a call: takes a feed and gives all results.
+
+        It gives None, having done nothing, for any feed but a dict of arrays just like those expected.
+        """
+        ordered = sorted((x.parameter, x.name) for x in expected if x.parameter is not None)
+
+        def call(feed: Any) -> list[Any] | None:
+            if type(feed) is not dict or len(feed) != len(expected):
+                return None
+            for x in expected:
+                array = feed.get(x.name)
+                if not self.accepts(array) or array.shape != x.shape or array.dtype != x.dtype:
+                    return None
+                if x.contents is not None and array.tobytes() != x.contents:
+                    return None
+            return self.run([feed[name] for _, name in ordered], sizes)
+
+        return call
+
+    def accepts(self, array: Any) -> bool:
+        """Whether a bound call may pass this to `run` as it is."""
+        return type(array) is np.ndarray
+
+
+def failed_check(program: Program, error_words: Sequence[int], sizes: Sizes) -> InputError:
+    """The error that generated code reported: a check's number from 1, and the offending value."""
+    check = program.checks[int(error_words[0]) - 1]
+    return check.error(int(error_words[1]), evaluate(check.low, sizes), evaluate(check.high, sizes))
