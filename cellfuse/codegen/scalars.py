@@ -10,7 +10,7 @@ import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,7 +35,7 @@ class Buffer:
 
 
 class _Interned(type):
-    instances: WeakValueDictionary[tuple[Any, ...], Any] = WeakValueDictionary()
+    instances: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
     lock = threading.Lock()
     serials = itertools.count()
 
@@ -245,7 +245,8 @@ def as_index(scalar: Scalar, size: Dim) -> Dim:
             return int(scalar.value)
         case Index(value):
             return value
-    return Lookup(scalar, max(symbolic.bounds(size)[1] - 1, 0)).expr
+    # A range of one value would fold the lookup to 0, and lose the check inside it.
+    return Lookup(scalar, max(symbolic.bounds(size)[1] - 1, 1)).expr
 
 
 def simplified(conditions: Iterable[Dim]) -> Conditions | None:

@@ -49,7 +49,7 @@ class Executable:
             if type(feed) is not dict or len(feed) != len(expected):
                 return None
             for x in expected:
-                array = feed.get(x.name)
+                array: Any = feed.get(x.name)
                 if not self.accepts(array) or array.shape != x.shape or array.dtype != x.dtype:
                     return None
                 if x.contents is not None and array.tobytes() != x.contents:
