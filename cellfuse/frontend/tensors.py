@@ -1,0 +1,53 @@
+"""ONNX element types and tensors as NumPy's."""
+
+from __future__ import annotations
+
+import numpy as np
+from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+
+from cellfuse.errors import ModelError, UnsupportedError
+
+MAX_SPARSE_ELEMENTS = 1 << 28  # a sparse tensor is stored dense
+
+_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float double".split()
+_CODES = {name: TensorProto.DataType.Value(name.upper()) for name in _NAMES}
+DTYPES = {code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in _CODES.values()}
+_TYPE_STRINGS = {DTYPES[code]: f"tensor({name})" for name, code in _CODES.items()}
+
+
+def numpy_dtype(code: int) -> np.dtype:
+    if code in DTYPES:
+        return DTYPES[code]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{code} is not an ONNX element type")
+    raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()}")
+
+
+def type_string(dtype: np.dtype) -> str:
+    return _TYPE_STRINGS[dtype]
+
+
+def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
+    if isinstance(tensor, SparseTensorProto):
+        return _densify(tensor)
+    numpy_dtype(tensor.data_type)
+    if tensor.data_location == TensorProto.EXTERNAL or any(size < 0 for size in tensor.dims):
+        raise ModelError(f"the tensor {tensor.name!r} of shape {list(tensor.dims)} holds no usable data")
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError as error:
+        raise ModelError(
+            f"the data of the tensor {tensor.name!r} does not fit its shape {list(tensor.dims)} ({error})"
+        ) from None
+
+
+def _densify(tensor: SparseTensorProto) -> np.ndarray:
+    values, indices = to_array(tensor.values), to_array(tensor.indices)
+    if np.prod(tensor.dims, dtype=float) > MAX_SPARSE_ELEMENTS:
+        raise UnsupportedError(f"a sparse tensor of more than {MAX_SPARSE_ELEMENTS} elements")
+    try:
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+    except (IndexError, TypeError, ValueError) as error:
+        raise ModelError(f"the sparse tensor {tensor.values.name!r} is malformed ({error})") from None
+    return dense
