@@ -1,0 +1,61 @@
+"""The passes over the tensor IR, in order, and their driver."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from cellfuse.ir.control import Cond, Scan, While
+from cellfuse.ir.folding import apply
+from cellfuse.ir.graph import Graph, Value
+from cellfuse.ir.passes import hoisting, loops, views
+from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
+from cellfuse.ir.printer import format_graph
+from cellfuse.ir.verify import Verifier
+
+simplify = rewrite(*views.RULES)
+
+PASSES: list[tuple[str, Pass]] = [
+    ("simplify", simplify),
+    ("hoist", rewrite(hoisting.hoist)),
+    # After hoisting, so that the steps of a short loop share one input product.
+    ("unroll", rewrite(loops.unroll)),
+    ("simplify", simplify),
+]
+
+
+def optimise(graph: Graph, dump: Path | None = None) -> Graph:
+    """An equivalent graph with the same parameters. `dump` receives the IR after every pass."""
+    verifier = Verifier()
+    verifier.check(graph, "import")
+    if dump:
+        dump.mkdir(parents=True, exist_ok=True)
+        (dump / "00-import.ir").write_text(format_graph(graph), encoding="utf-8")
+    for number, (name, transform) in enumerate(PASSES, 1):
+        before, start = graph, time.perf_counter()
+        graph = everywhere(transform, graph)
+        milliseconds = (time.perf_counter() - start) * 1000
+        if graph is not before:
+            verifier.check(graph, f"pass {number} ({name})", like=before)
+        if dump:
+            text = "# changed nothing\n" if graph is before else format_graph(graph)
+            path = dump / f"{number:02}-{name}.ir"
+            path.write_text(f"# {name}: {milliseconds:.1f} ms\n{text}", encoding="utf-8")
+    return graph
+
+
+def everywhere(transform: Pass, graph: Graph) -> Graph:
+    """Applies a pass to every body, innermost first, and then to the graph."""
+    finished: set[Graph] = set()
+
+    @rule(Scan, Cond, While)
+    def enter_bodies(value: Value, uses: Uses) -> Replacement:
+        if finished.issuperset(value.op.bodies):
+            return None
+        bodies = tuple(everywhere(transform, body) for body in value.op.bodies)
+        finished.update(bodies)
+        return None if bodies == value.op.bodies else apply(value.op.with_bodies(bodies), value.inputs)
+
+    if any(node.op.bodies for node in graph.nodes):
+        graph = rewrite(enter_bodies)(graph)
+    return transform(graph)

@@ -1,0 +1,112 @@
+"""Taking a scan apart and putting it together again, and the rules that make loops smaller."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from cellfuse.ir import closure, ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.control import Scan
+from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+
+MAX_UNROLLED_STEPS = 2
+MAX_UNROLLED_NODES = 400  # a single step is always unrolled, since that copies nothing
+
+
+class Loop:
+    """A scan node. `consts`, `carries` and `xs` map the body's parameters to the node's operands."""
+
+    def __init__(self, node: Node) -> None:
+        assert isinstance(node.op, Scan)
+        self.op: Scan = node.op
+        self.inner, outer = self.op.roles(self.op.body.parameters), self.op.roles(node.inputs)
+        self.consts = dict(zip(self.inner.consts, outer.consts, strict=True))
+        self.carries = dict(zip(self.inner.carries, outer.carries, strict=True))
+        self.xs = dict(zip(self.inner.xs, outer.xs, strict=True))
+        self.lengths = outer.lengths
+        self.next = dict(zip(self.inner.carries, self.op.body.results, strict=False))
+        self.ys = self.op.body.results[self.op.carry_count :]
+
+    def invariants(self) -> set[Value]:
+        """The body's values that are the same in every step."""
+        found = set(self.consts)
+        for node in self.op.body.nodes:
+            if not isinstance(node.op, p.Parameter) and found.issuperset(node.inputs):
+                found.update(node.outputs)
+        return found
+
+    @staticmethod
+    def frontier(results: Iterable[Value], given: Collection[Value]) -> tuple[list[Node], list[Value]]:
+        """The nodes that compute `results` from `given` and parameters, and which of those they read."""
+        nodes: set[Node] = set()
+        read: set[Value] = set()
+        pending = list(results)
+        while pending:
+            value = pending.pop()
+            if value in given or isinstance(value.op, p.Parameter):
+                read.add(value)
+            elif value.node not in nodes:
+                nodes.add(value.node)
+                pending.extend(value.inputs)
+        return sorted(nodes, key=lambda n: n.serial), sorted(read, key=lambda v: (v.node.serial, v.index))
+
+    def rebuilt(
+        self,
+        consts: Mapping[Value, Value] | None = None,
+        carries: Mapping[Value, Value] | None = None,
+        xs: Mapping[Value, Value] | None = None,
+        ys: Sequence[Value] | None = None,
+    ) -> tuple[dict[Value, Value], list[Value]]:
+        """The final carries and stacked ys of a loop in which the body's values have these roles instead.
+
+        Operands that it does not read are left out, and invariant work ends up in front of it.
+        """
+        fixed = self.consts if consts is None else consts
+        state = self.carries if carries is None else carries
+        sequences = self.xs if xs is None else xs
+        results = [*(self.next[carry] for carry in state), *(self.ys if ys is None else ys)]
+        nodes, read = self.frontier(results, {*fixed, *sequences})
+        used = [value for value in read if value in sequences]
+
+        def step(now: Sequence[Value], at: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+            images = closure.rebuild(nodes, {**fixed, **dict(zip([*state, *used], [*now, *at], strict=True))})
+            return [images[x] for x in results[: len(state)]], [images[x] for x in results[len(state) :]]
+
+        final, stacked = closure.scan(
+            step,
+            list(state.values()),
+            [sequences[x] for x in used],
+            steps=self.op.steps,
+            reverse=self.op.reverse,
+            lengths=self.lengths,
+        )
+        return dict(zip(state, final, strict=True)), stacked
+
+
+def _checks_data(graph: Graph) -> bool:
+    return any(isinstance(n.op, p.Bounded) or any(map(_checks_data, n.op.bodies)) for n in graph.nodes)
+
+
+@rule(Scan)
+def unroll(value: Value, uses: Uses) -> Replacement:
+    """A very short scan becomes copies of its body, so that it fuses with what is around it."""
+    loop = Loop(value.node)
+    op, steps = loop.op, loop.op.steps
+    if not isinstance(steps, int) or not 1 <= steps <= MAX_UNROLLED_STEPS:
+        return None
+    if (steps - 1) * len(op.body.nodes) > MAX_UNROLLED_NODES or (op.ragged and _checks_data(op.body)):
+        return None
+    carries = list(loop.carries.values())
+    ys: dict[int, list[Value]] = {}
+    for time in range(steps)[:: -1 if op.reverse else 1]:
+        xs = [ops.index_axis(x, 0, time) for x in loop.xs.values()]
+        results = closure.call(op.body, [*loop.consts.values(), *carries, *xs])
+        if loop.lengths is not None:
+            active = loop.lengths > time
+            results = [
+                ops.where(ops.unsqueeze(active, range(1, new.rank)), new, old)
+                for new, old in zip(results, [*carries, *[0] * len(loop.ys)], strict=True)
+            ]
+        carries, ys[time] = results[: op.carry_count], results[op.carry_count :]
+    return [*carries, *(ops.stack([ys[time][n] for time in range(steps)]) for n in range(len(loop.ys)))]

@@ -1,0 +1,105 @@
+"""Applying local rules until none fires. Duplicates are merged on the way, and constants folded."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from cellfuse.errors import InternalError
+from cellfuse.ir.folding import apply
+from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
+from cellfuse.ir.primitives import Parameter
+
+Pass: TypeAlias = Callable[[Graph], Graph]
+Replacement: TypeAlias = "Value | Sequence[Value] | None"
+Uses: TypeAlias = Mapping[Value, int]  # a guide to what pays, never to what is valid
+
+MAX_DEPTH = 100  # of replacements that are themselves replaced
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Takes a node's first result and how often each value is used. Gives what replaces the results."""
+
+    op_types: tuple[type[Op], ...]
+    function: Callable[[Value, Uses], Replacement]
+
+
+def rule(*op_types: type[Op]) -> Callable[[Callable[[Value, Uses], Replacement]], Rule]:
+    return lambda function: Rule(op_types, function)
+
+
+def count_uses(graph: Graph) -> Counter[Value]:
+    return Counter([*graph.results, *(value for node in graph.nodes for value in node.inputs)])
+
+
+def rewrite(*rules: Rule) -> Pass:
+    """The pass that applies these rules, the first that fits first."""
+    table: dict[type[Op], list[Rule]] = defaultdict(list)
+    for each in rules:
+        for op_type in each.op_types:
+            table[op_type].append(each)
+    return lambda graph: _Rewriter(table, count_uses(graph)).run(graph)
+
+
+def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
+    """The graph with some values replaced, by others that do not depend on any of them."""
+    rewriter = _Rewriter({}, Counter())
+    rewriter.images.update(zip(replacements, rewriter.settle(list(replacements.values()), 0), strict=True))
+    return rewriter.run(graph)
+
+
+class _Rewriter:
+    def __init__(self, rules: Mapping[type[Op], list[Rule]], uses: Counter[Value]) -> None:
+        self.rules, self.uses = rules, uses
+        self.images: dict[Value, Value] = {}  # a value that is final is its own image
+        self.seen: dict[tuple[Any, ...], Sequence[Value]] = {}
+
+    def run(self, graph: Graph) -> Graph:
+        results = tuple(self.settle(graph.results, 0))
+        return graph if results == graph.results else Graph(graph.parameters, results)
+
+    def settle(self, values: Sequence[Value], depth: int) -> list[Value]:
+        images = self.images
+        fresh: set[Node] = set()
+        pending = list(values)
+        while pending:
+            value = pending.pop()
+            if value not in images and value.node not in fresh:
+                fresh.add(value.node)
+                pending.extend(value.inputs)
+        for node in sorted(fresh, key=lambda node: node.serial):
+            self.record(node, self.visit(node, depth))
+        return [images[value] for value in values]
+
+    def record(self, node: Node, results: Sequence[Value]) -> None:
+        for old, new in zip(node.outputs, results, strict=True):
+            self.images.setdefault(old, new)
+            if new is not old:
+                self.uses[new] += self.uses[old]
+
+    def visit(self, node: Node, depth: int) -> Sequence[Value]:
+        if isinstance(node.op, Parameter):
+            return node.outputs
+        inputs = tuple(self.images[value] for value in node.inputs)
+        key = (node.op, inputs)
+        if key not in self.seen:
+            with originating_from(node.origin):
+                if inputs == node.inputs:
+                    self.seen[key] = self.improve(node, depth)
+                else:
+                    self.seen[key] = self.settle(apply(node.op, inputs), depth)
+        return self.seen[key]
+
+    def improve(self, node: Node, depth: int) -> Sequence[Value]:
+        for each in self.rules.get(type(node.op), ()) if node.outputs else ():
+            replacement = each.function(node.outputs[0], self.uses)
+            if replacement is not None:
+                if depth > MAX_DEPTH:
+                    raise InternalError(f"the rule {each.function.__name__} does not settle at {node.origin}")
+                return self.settle(
+                    [replacement] if isinstance(replacement, Value) else replacement, depth + 1
+                )
+        return node.outputs

@@ -1,0 +1,77 @@
+"""A graph as text, one op a line. Equal graphs print alike."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import MISSING, fields, is_dataclass
+from typing import Any
+
+import numpy as np
+
+from cellfuse.ir.graph import Graph, Node, Op, Value
+from cellfuse.ir.primitives import Const, Parameter
+
+MAX_PRINTED_ELEMENTS = 8
+
+
+def format_graph(graph: Graph, *, origins: bool = True) -> str:
+    return "".join(f"{line}\n" for _, line in graph_lines(graph, origins))
+
+
+def graph_lines(graph: Graph, origins: bool = True) -> Iterator[tuple[Node | None, str]]:
+    """Each line of the text, with the node that it shows."""
+    return _lines(graph, itertools.count(), "", origins)
+
+
+def _lines(
+    graph: Graph, numbers: Iterator[int], indent: str, origins: bool
+) -> Iterator[tuple[Node | None, str]]:
+    names: dict[Value, str] = {}
+
+    def define(value: Value) -> str:
+        names[value] = f"%{next(numbers)}"
+        label = f" {value.op.name!r}" if isinstance(value.op, Parameter) and value.op.name else ""
+        return f"{names[value]}{label}: {value.type}"
+
+    def use(values: tuple[Value, ...]) -> str:
+        return ", ".join(names.get(value, "<undefined>") for value in values)
+
+    yield None, f"{indent}graph({', '.join(map(define, graph.parameters))}):"
+    for node in graph.nodes:
+        if not isinstance(node.op, Parameter):
+            line = f"{indent}  {', '.join(map(define, node.outputs))} = {_op(node.op)}({use(node.inputs)})"
+            yield node, line + (f"  # {ascii(node.origin)[1:-1]}" if origins and node.origin else "")
+            for body in node.op.bodies:
+                yield from _lines(body, numbers, indent + "    ", origins)
+    yield None, f"{indent}  return {use(graph.results)}"
+
+
+def _op(op: Op) -> str:
+    attributes = _array(op.array) if isinstance(op, Const) else _fields(op)
+    return type(op).__name__.lower() + (f"<{attributes}>" if attributes else "")
+
+
+def _fields(record: Any) -> str:
+    """The attributes that are neither bodies nor at their defaults."""
+    values = [(field, getattr(record, field.name)) for field in fields(record)]
+    return ", ".join(
+        f"{field.name}={_attribute(value)}"
+        for field, value in values
+        if not isinstance(value, Graph) and (field.default is MISSING or value != field.default)
+    )
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_attribute, value))}]"
+    if is_dataclass(value):
+        return f"({_fields(value)})"
+    return ascii(value) if isinstance(value, str) and not value.isidentifier() else str(value)
+
+
+def _array(array: np.ndarray) -> str:
+    if array.size <= MAX_PRINTED_ELEMENTS:
+        return ", ".join(str(element) for element in array.flat)
+    return "#" + hashlib.blake2s(array.tobytes(), digest_size=4).hexdigest()

@@ -1,0 +1,72 @@
+"""Third-party models, found through CELLFUSE_SHARED. Tests that use them are skipped without it."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+_FOLDER = os.environ.get("CELLFUSE_SHARED")
+_REASON = "CELLFUSE_SHARED does not name the folder of real models"
+
+
+def shared_folder():
+    if not _FOLDER:
+        pytest.skip(_REASON)
+    return Path(_FOLDER)
+
+
+def _manifest(kind):
+    entries = json.loads((shared_folder() / kind / "manifest.json").read_text(encoding="utf-8"))
+    return {entry["name"]: entry for entry in entries}
+
+
+def _names(kind):
+    return list(_manifest(kind)) if _FOLDER else [pytest.param("", marks=pytest.mark.skip(reason=_REASON))]
+
+
+MODELS, EXPORTS = _names("models"), _names("exports")
+
+
+@dataclass
+class RealCase:
+    path: Path
+    feed: dict
+    state: dict  # maps each state output to the input that it feeds
+    expected: dict | None = None  # the exporting framework's own outputs
+
+
+def _fill(spec, shape, rng):
+    match spec["fill"]:
+        case "normal":
+            values = rng.standard_normal(shape)
+        case "uniform01":
+            values = rng.random(shape)
+        case "zeros":
+            values = np.zeros(shape)
+        case {"const": value}:
+            values = np.full(shape, value)
+        case {"randint": [low, high]}:
+            values = rng.integers(low, high, shape)
+    return np.asarray(values * spec.get("scale", 1), spec["dtype"])
+
+
+def model_case(name, seed=0, shapes=None):
+    """A published model with random inputs as its users give them. `shapes` overrides theirs by name."""
+    entry, rng = _manifest("models")[name], np.random.default_rng(seed)
+    feed = {
+        key: _fill(spec, (shapes or {}).get(key, spec["shape"]), rng) for key, spec in entry["inputs"].items()
+    }
+    return RealCase(shared_folder() / "models" / f"{name}.onnx", feed, entry["state"])
+
+
+def export_case(name):
+    path = shared_folder() / "exports" / f"{name}.onnx"
+    with np.load(path.with_suffix(".npz")) as saved:
+        feed, expected = (
+            {key.removeprefix(side): saved[key] for key in saved if key.startswith(side)}
+            for side in ("in:", "out:")
+        )
+    return RealCase(path, feed, _manifest("exports")[name]["state"], expected)
