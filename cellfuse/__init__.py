@@ -1,1 +1,49 @@
 """cellfuse: a compiler for recurrent ONNX models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from cellfuse.errors import (
+    BackendError,
+    CellfuseError,
+    InputError,
+    InternalError,
+    ModelError,
+    UnsupportedError,
+)
+
+if TYPE_CHECKING:
+    from cellfuse import backend
+    from cellfuse.checking import Report, check
+    from cellfuse.model import Model, compile
+
+__all__ = [
+    "BackendError",
+    "CellfuseError",
+    "InputError",
+    "InternalError",
+    "Model",
+    "ModelError",
+    "Report",
+    "UnsupportedError",
+    "backend",
+    "check",
+    "compile",
+]
+
+# Loaded on first use, so that `import cellfuse` waits for neither NumPy nor onnx.
+_HOMES = {"Model": "model", "compile": "model", "Report": "checking", "check": "checking"}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "backend":
+        return import_module("cellfuse.backend")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("cellfuse")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'cellfuse' has no attribute {name!r}")
+    return globals().setdefault(name, getattr(import_module(f"cellfuse.{_HOMES[name]}"), name))
+
+
+def __dir__() -> list[str]:
+    return __all__

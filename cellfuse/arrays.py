@@ -1,0 +1,58 @@
+"""The kinds of array that a caller may hold: NumPy, CuPy and PyTorch, on the host or on a GPU."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from cellfuse.errors import InputError
+from cellfuse.ir.graph import BFLOAT16
+
+# DLPack's device types.
+_HOST_DEVICES = (1, 3)  # plain and pinned memory
+_CUDA_DEVICES = (2, 13)  # plain and managed memory
+
+
+def is_torch(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
+
+
+def gpu_of(name: str, array: Any) -> int | None:
+    """The number of the GPU that holds the array, or None for anything on the host."""
+    if isinstance(array, np.ndarray) or not hasattr(array, "__dlpack_device__"):
+        return None
+    kind, number = array.__dlpack_device__()
+    if kind not in _HOST_DEVICES + _CUDA_DEVICES:
+        raise InputError(
+            f"input {name!r} is on a device that is neither the host nor a CUDA GPU. "
+            "Fix: copy it to the host."
+        )
+    return int(number) if kind in _CUDA_DEVICES else None
+
+
+def dtype_name(array: Any) -> str:
+    """NumPy's name for the element type, which PyTorch shares."""
+    dtype = array.dtype
+    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
+
+
+def to_numpy(array: Any) -> np.ndarray:
+    """Copies only what is on a GPU."""
+    if is_torch(array):
+        tensor = array.detach().cpu()
+        if dtype_name(tensor) == BFLOAT16.name:
+            return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(BFLOAT16))
+        return np.asarray(tensor.numpy(force=True))
+    if gpu_of("", array) is None:
+        return np.asarray(array)
+    return np.asarray(array.get()) if hasattr(array, "get") else np.from_dlpack(array, device="cpu")
+
+
+def to_torch(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)

@@ -1,0 +1,241 @@
+"""`compile`, and the model that it gives."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from cellfuse import runtime
+from cellfuse.arrays import to_torch
+from cellfuse.errors import BackendError, InputError
+from cellfuse.options import Options
+from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes
+from cellfuse.signature import Call, Shapes, Signature, unknown_name, with_sizes
+from cellfuse.variants import HostCopies, Variant, Variants
+
+if TYPE_CHECKING:
+    import onnx
+
+    from cellfuse.frontend import OnnxModel, TensorInfo
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+
+TARGETS = ("auto", *runtime.TARGETS)
+MAX_PLANS = 32
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as onnxruntime describes it."""
+
+    name: str
+    shape: list[int | str | None]
+    type: str
+
+
+def compile(
+    source: Source,
+    target: str = "auto",
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    *,
+    float64: bool = False,
+    dump: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Reads and checks an ONNX model. Its code is made at the first call, when the shapes are known.
+
+    Args:
+        source: a path, the file's bytes, or a `ModelProto`.
+        target: "cpu", "cuda", "cuda-emulated", "numpy", or "auto", which goes where the inputs are.
+        threads: the most CPU threads that a call may use.
+        shapes: pins sizes, by input (`{"x": (1, None, 40)}`) or by dynamic axis (`{"batch": 1}`).
+        constants: pins inputs to values, and removes them from the model's inputs.
+        float64: makes the numpy target compute and return every float in float64.
+        dump: a folder that receives the IR after every pass, and the generated source.
+    """
+    from cellfuse.frontend import load
+
+    options = Options(threads, float64, None if dump is None else Path(dump))
+    return Model(load(source), target, options, shapes, constants)
+
+
+@dataclass
+class _Plan:
+    """What is settled for calls of one signature."""
+
+    variant: Variant
+    sizes: Sizes
+    bound: BoundCall | None = None
+
+
+def _never(feed: Any) -> None:
+    return None
+
+
+class Model:
+    """A compiled model. It keeps no state between calls, and many threads may call it at once."""
+
+    def __init__(
+        self,
+        source: OnnxModel,
+        target: str,
+        options: Options,
+        shapes: Shapes | None = None,
+        constants: Mapping[str, Any] | None = None,
+    ) -> None:
+        _check_options(target, options)
+        self.target = target
+        self.signature = Signature(source, shapes, constants, options.float64)
+        self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in source.outputs]
+        self._positions = {info.name: position for position, info in enumerate(source.outputs)}
+        self._variants = Variants(source, self.signature, options)
+        self._variants.validate()
+        if target.startswith("cuda"):
+            from cellfuse.runtime.cuda import open_device
+
+            open_device(target)
+        self._repeat: BoundCall = _never
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._lock = threading.Lock()
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
+    ) -> list[Any]:
+        """onnxruntime's call: the named outputs, or all of them for None, as a list."""
+        try:
+            results = self._repeat(input_feed) or self._run(input_feed)
+        except MemoryError as error:
+            raise BackendError(f"out of memory: {error}. Fix: feed smaller batches or sequences.") from None
+        return results if output_names is None else self._select(output_names, results)
+
+    def __call__(self, feed: Mapping[str, Any] | None = None, /, **inputs: Any) -> dict[str, Any]:
+        """All outputs by name. Inputs come as one dict, as keywords, or both."""
+        if inputs and isinstance(feed, Mapping):
+            if twice := inputs.keys() & feed.keys():
+                raise InputError(f"input {min(twice)!r} is given twice. Fix: drop the keyword or the entry.")
+            feed = {**feed, **inputs}
+        results = self.run(None, inputs if feed is None else feed)
+        return {name: results[position] for name, position in self._positions.items()}
+
+    def get_inputs(self) -> list[NodeArg]:
+        return _node_args(self.signature.inputs.values())
+
+    def get_outputs(self) -> list[NodeArg]:
+        return _node_args(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """Weights that the file also lists as inputs. They may be fed, and need not be."""
+        return _node_args(self.signature.optional.values())
+
+    @property
+    def compilations(self) -> int:
+        """How many variants have been compiled so far."""
+        return self._variants.compilations
+
+    def sources(self, target: str) -> dict[str, str]:
+        """The "cpu" or "cuda" source for the declared and pinned shapes, by file name. Needs no GPU."""
+        if target not in ("cpu", "cuda", "cuda-emulated"):
+            raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")
+        imported, options = self._variants.declared(), self._variants.options
+        if target == "cpu":
+            return runtime.build(imported.graph, imported.scope.symbols, target, options).sources()
+        from cellfuse.ir.passes import optimise
+        from cellfuse.runtime.cuda import sources
+
+        return sources(optimise(imported.graph, options.dump), imported.scope.symbols)
+
+    def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
+        if isinstance(names, str) or not isinstance(names, Iterable):
+            raise InputError(f"the output names are {names!r}. Fix: give a list of names, or None for all.")
+        selected = []
+        for name in names:
+            if not isinstance(name, str) or name not in self._positions:
+                raise unknown_name(name, self._positions, "output")
+            selected.append(results[self._positions[name]])
+        return selected or results
+
+    def _run(self, feed: Mapping[str, Any]) -> list[Any]:
+        """Any call that is not just like the last one."""
+        call = self.signature.check(feed)
+        target, values, read = self._target_for(call), HostCopies(call), self._variants.read_inputs
+        key = self._key(call, values, read)
+        plan, results = self._plans.get(key), None
+        if plan is None:
+            plan = _Plan(*self._variants.select(call, values, target))
+            if not plan.variant.translation.imported.depends_on_data:
+                self._remember(self._key(call, values, self._variants.read_inputs), plan)
+        elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
+            self._repeat = plan.bound = plan.bound or _bind(plan, call, read, target)
+            results = plan.bound(call.arrays)
+        results = results or plan.variant.executable.run(list(call.arrays.values()), plan.sizes)
+        return [to_torch(result) for result in results] if call.from_torch else results
+
+    @staticmethod
+    def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
+        """Calls with equal keys have the same variant and sizes."""
+        return tuple(
+            (name, array.shape, array.dtype, _place(array), values[name].tobytes() if name in read else None)
+            for name, array in call.arrays.items()
+        )
+
+    def _remember(self, key: tuple[Any, ...], plan: _Plan) -> None:
+        with self._lock:
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+
+    def _target_for(self, call: Call) -> str:
+        if self.target == "auto":
+            return "cuda" if call.on_gpu else "cpu"
+        if call.on_gpu and self.target != "cuda":
+            raise InputError(
+                f"input {call.on_gpu[0]!r} is on a GPU, but the model was compiled for {self.target!r}. "
+                "Fix: copy it to the host, or compile with target='cuda' or 'auto'."
+            )
+        return self.target
+
+
+def _place(array: Any) -> tuple[type, Any]:
+    device = getattr(array, "device", None)
+    return type(array), getattr(device, "id", device)  # CuPy's devices are not hashable
+
+
+def _bind(plan: _Plan, call: Call, read: frozenset[str], target: str) -> BoundCall:
+    dtypes = [parameter.dtype for parameter in plan.variant.translation.imported.graph.parameters]
+    expected = [
+        ExpectedInput(name, dtypes[n], tuple(array.shape), n, array.tobytes() if name in read else None)
+        for n, (name, array) in enumerate(call.arrays.items())
+    ]
+    bound = plan.variant.executable.bind(expected, plan.sizes)
+    if target != "cuda":
+        return bound
+    # CUDA code takes arrays from anywhere, but where they are decides the target, and what is an error.
+    places = [(name, _place(array)) for name, array in call.arrays.items()]
+
+    def from_same_places(feed: Any) -> list[Any] | None:
+        if type(feed) is not dict:
+            return None
+        for name, place in places:
+            if _place(feed.get(name)) != place:
+                return None
+        return bound(feed)
+
+    return from_same_places
+
+
+def _node_args(infos: Iterable[TensorInfo]) -> list[NodeArg]:
+    return [NodeArg(info.name, list(info.shape or ()), info.type) for info in infos]
+
+
+def _check_options(target: str, options: Options) -> None:
+    if target not in TARGETS:
+        raise InputError(f"there is no target {target!r}. Fix: use one of {', '.join(TARGETS)}.")
+    if options.threads is not None and (type(options.threads) is not int or options.threads < 1):
+        raise InputError(f"threads is {options.threads!r}. Fix: give a whole number from 1 up, or None.")
+    if options.float64 and target != "numpy":
+        raise InputError("only the numpy target computes in float64 on request. Fix: add target='numpy'.")

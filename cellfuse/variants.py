@@ -1,0 +1,247 @@
+"""The compiled forms of one model, and the choice among them.
+
+The first call gets code for its exact shapes. Other shapes get code with symbolic sizes, valid wherever
+its guards hold. Variants are tried oldest first, so a shape keeps the one that first served it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from cellfuse.arrays import to_numpy
+from cellfuse.errors import InputError, InternalError
+from cellfuse.ir.graph import Graph
+from cellfuse.ir.scope import Scope
+from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
+from cellfuse.options import Options
+from cellfuse.runtime import build
+from cellfuse.runtime.executable import Executable, Sizes
+from cellfuse.signature import Call, Signature
+
+if TYPE_CHECKING:
+    from cellfuse.frontend import Imported, OnnxModel
+
+MAX_VARIANTS = 16
+
+
+@dataclass(frozen=True)
+class Free:
+    """A size that may differ between calls. Equal ones are one size."""
+
+    name: str
+    hint: int | None
+
+
+Pattern: TypeAlias = dict[str, tuple[int | Free, ...]]  # the shape of each parameter
+
+
+@dataclass(frozen=True)
+class Translation:
+    """An import of the model, for every shape that fits `pattern`."""
+
+    pattern: Pattern
+    symbols: dict[Free, Symbol]
+    imported: Imported
+
+    def fit(self, call: Call) -> dict[Symbol, int] | None:
+        """The sizes that the call's shapes give, if they fit the pattern."""
+        if call.arrays.keys() != self.pattern.keys():
+            return None
+        sizes: dict[Symbol, int] = {}
+        for name, wanted in self.pattern.items():
+            shape = call.arrays[name].shape
+            if len(shape) != len(wanted):
+                return None
+            for size, axis in zip(shape, wanted, strict=True):
+                if isinstance(axis, int):
+                    if size != axis:
+                        return None
+                elif size == 0 or sizes.setdefault(self.symbols[axis], size) != size:
+                    return None
+        return sizes
+
+    def tightened(self) -> Pattern:
+        """The pattern, with what the guards force: that two sizes are equal, or that one is a number."""
+        axes: dict[Atom, Free] = {symbol: axis for axis, symbol in self.symbols.items()}
+        known: dict[Atom, Dim] = {}
+        for guard in self.imported.scope.guards:
+            difference = substitute(guard.value, known)
+            if guard.relation != "==" or not leaves(difference).issubset(axes):
+                continue
+            solved: dict[Atom, Dim] = {}
+            match terms(difference):
+                case [((kept,), a), ((merged,), b)] if a == -b and kept in axes and merged in axes:
+                    solved = {merged: kept.expr}
+                case [((symbol,), a), ((), b)] if symbol in axes and b % a == 0 and -b // a > 0:
+                    solved = {symbol: -b // a}
+            known = {symbol: substitute(value, solved) for symbol, value in known.items()} | solved
+        images = {axes[s]: v if isinstance(v, int) else axes[min(leaves(v))] for s, v in known.items()}
+        return {
+            name: tuple(axis if isinstance(axis, int) else images.get(axis, axis) for axis in shape)
+            for name, shape in self.pattern.items()
+        }
+
+
+class HostCopies(Mapping[str, np.ndarray]):
+    """A call's arrays in NumPy. Those on a GPU are fetched only if they are read, and then once."""
+
+    def __init__(self, call: Call) -> None:
+        self.arrays = dict(call.arrays)
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        array = self.arrays[name] = to_numpy(self.arrays[name])
+        return array
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.arrays
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.arrays)
+
+    def __len__(self) -> int:
+        return len(self.arrays)
+
+
+@dataclass
+class ProbeRunner:
+    """Computes the sizes that depend on data, on the variant's own target."""
+
+    target: str
+    options: Options
+    executables: dict[Graph, Executable] = field(default_factory=dict)
+
+    def run(self, call: Call, graph: Graph, sizes: Sizes) -> np.ndarray:
+        if graph not in self.executables:
+            self.executables[graph] = build(graph, list(sizes), self.target, self.options)
+        return to_numpy(self.executables[graph].run(list(call.arrays.values()), sizes)[0])
+
+
+@dataclass(eq=False)
+class Variant:
+    translation: Translation
+    probes: ProbeRunner
+    executable: Executable
+    last_used: int = 0
+
+    def sizes(self, call: Call, values: HostCopies) -> Sizes | None:
+        """Every symbol's value in this call, or None if the variant is not valid for it."""
+        sizes = self.translation.fit(call)
+        if sizes is None:
+            return None
+        return self.translation.imported.bind(sizes, values, partial(self.probes.run, call))
+
+
+class Variants:
+    def __init__(self, model: OnnxModel, signature: Signature, options: Options) -> None:
+        self.model, self.signature, self.options = model, signature, options
+        self.compilations = 0
+        self.read_inputs: frozenset[str] = frozenset()  # those whose values some variant depends on
+        self._by_target: dict[str, tuple[Variant, ...]] = {}
+        self._static: Translation | None = None
+        self._clock, self._lock = itertools.count(1), threading.Lock()
+
+    def validate(self) -> None:
+        """Reports whatever is wrong with the model or the pins, as far as that shows without a call."""
+        from cellfuse.frontend import NeedsCallError
+
+        try:
+            trial = self._translate(self._declared_pattern())
+        except NeedsCallError:
+            return
+        except InputError:
+            self.model.validate()  # tells an invalid model from pins that do not suit it
+            raise
+        if not trial.symbols:
+            self._static = trial
+
+    def declared(self) -> Imported:
+        """The model at its declared and pinned shapes. The error names what else has to be pinned."""
+        return self._translate_tightly(self._declared_pattern()).imported
+
+    def select(self, call: Call, values: HostCopies, target: str) -> tuple[Variant, Sizes]:
+        tried = self._by_target.get(target, ())
+        if found := self._first_valid(tried, call, values):
+            return found
+        with self._lock:
+            known = self._by_target.get(target, ())
+            if found := self._first_valid([v for v in known if v not in tried], call, values):
+                return found
+            variant = self._compile(call, values, target, exact=not known)
+            if len(known) >= MAX_VARIANTS:
+                idle = min(known[1:], key=lambda v: v.last_used)
+                known = tuple(v for v in known if v is not idle)
+            self.read_inputs |= variant.translation.imported.read_inputs
+            self._by_target[target] = (*known, variant)
+        if found := self._first_valid([variant], call, values):
+            return found
+        raise InternalError(f"a variant's guards refuse the call that made it: {variant.translation.pattern}")
+
+    def _first_valid(
+        self, variants: Sequence[Variant], call: Call, values: HostCopies
+    ) -> tuple[Variant, Sizes] | None:
+        for variant in variants:
+            if (sizes := variant.sizes(call, values)) is not None:
+                variant.last_used = next(self._clock)
+                return variant, sizes
+        return None
+
+    def _compile(self, call: Call, values: HostCopies, target: str, exact: bool) -> Variant:
+        pattern = {name: self._axes(name, tuple(array.shape), exact) for name, array in call.arrays.items()}
+        probes = ProbeRunner(target, replace(self.options, dump=None))
+        translation, self._static = self._static, None
+        if translation is None or translation.pattern != pattern:
+            translation = self._translate_tightly(pattern, values, partial(probes.run, call))
+        dump = self.options.dump and self.options.dump / f"variant-{self.compilations + 1}"
+        imported = translation.imported
+        executable = build(imported.graph, imported.scope.symbols, target, replace(self.options, dump=dump))
+        self.compilations += 1
+        return Variant(translation, probes, executable)
+
+    def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
+        declared = self.signature.accepted[name].shape or [None] * len(shape)
+        return tuple(
+            size if exact or size == 0 or isinstance(label, int) else Free(label or f"{name}[{axis}]", size)
+            for axis, (size, label) in enumerate(zip(shape, declared, strict=True))
+        )
+
+    def _declared_pattern(self) -> Pattern:
+        from cellfuse.frontend import NeedsCallError
+
+        pattern: Pattern = {}
+        for name, info in self.signature.inputs.items():
+            if info.shape is None:
+                raise NeedsCallError(
+                    f"the file gives no rank for input {name!r}. "
+                    "Fix: pin it with shapes= (--shape NAME=1,576)."
+                )
+            pattern[name] = tuple(
+                label if isinstance(label, int) else Free(label or f"{name}[{axis}]", None)
+                for axis, label in enumerate(info.shape)
+            )
+        return pattern
+
+    def _translate(self, pattern: Pattern, values: HostCopies | None = None, run: Any = None) -> Translation:
+        scope = Scope()
+        free = dict.fromkeys(axis for shape in pattern.values() for axis in shape if isinstance(axis, Free))
+        symbols = {axis: scope.symbol(axis.name, axis.hint) for axis in free}
+        shapes = {
+            name: [axis if isinstance(axis, int) else symbols[axis].expr for axis in shape]
+            for name, shape in pattern.items()
+        }
+        imported = self.model.to_graph(scope, shapes, self.signature.constants, values, run)
+        return Translation(pattern, symbols, imported)
+
+    def _translate_tightly(
+        self, pattern: Pattern, values: HostCopies | None = None, run: Any = None
+    ) -> Translation:
+        """Sizes that the algebra knows to be equal simplify and fuse. Those that only a guard ties do not."""
+        translation = self._translate(pattern, values, run)
+        tighter = translation.tightened()
+        return translation if tighter == pattern else self._translate(tighter, values, run)
