@@ -32,6 +32,7 @@ class Buffer:
     size: Dim  # in elements
     data: np.ndarray | None = None  # a constant's contents, flat
     origin: str = ""
+    overwritten: bool = False  # some element is stored twice, so the order of its writers matters
 
 
 class _Interned(type):
@@ -227,7 +228,7 @@ class Lookup(Atom):
         return Substitution(mapping).index(self.expr)
 
     def __repr__(self) -> str:
-        return f"lookup{self.scalar.serial}"
+        return f"lookup({self.scalar.serial})"
 
 
 def literal(value: Any, dtype: np.dtype) -> Scalar:

@@ -1,0 +1,64 @@
+"""What can be learnt about a finished loop: whether its rows are independent, and which carries can be
+updated in place."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.scalars import Buffer, Substitution
+from cellfuse.ir.symbolic import Dim, Var, leaves, stride
+
+
+def with_rows(loop: Loop, rows: Dim) -> Loop | None:
+    """The loop with `row` set, if each kernel's first axis runs over rows that never meet."""
+    row = Var("row", rows)
+    if any(buffer.size % rows != 0 for buffer in loop.state):
+        return None
+
+    def by_row(step: Step) -> Kernel | None:
+        if not isinstance(step, Kernel) or not step.axes or step.axes[0].extent != rows or step.serial:
+            return None
+        kernel = step.rewritten(Substitution({step.axes[0]: row.expr}), (row, *step.axes[1:]))
+        accesses = [(x.buffer, x.offset) for x in kernel.loads()] + [
+            (x.buffer, x.offset) for x in kernel.stores
+        ]
+        for buffer, offset in accesses:
+            # An access is in range for every row, so one that moves by a whole share stays in its own.
+            if buffer in loop.state and stride(offset, row) != buffer.size // rows:
+                return None
+        return kernel
+
+    kernels = [kernel for step in loop.setup + loop.body if (kernel := by_row(step))]
+    if len(kernels) < len(loop.setup + loop.body):
+        return None
+    count = len(loop.setup)
+    return replace(loop, row=row, setup=tuple(kernels[:count]), body=tuple(kernels[count:]))
+
+
+class _Rename(Substitution):
+    def __init__(self, old: Buffer, new: Buffer) -> None:
+        super().__init__({})
+        self.old, self.new = old, new
+
+    def access(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        return self.new if buffer is self.old else buffer, self.index(offset)
+
+
+def update_in_place(loop: Loop) -> Loop:
+    """Gives one buffer to each carry whose element is read only by the point that replaces it."""
+    if not all(isinstance(step, Kernel) for step in loop.body):
+        return loop
+    for current, following in loop.swaps:
+        kernels = [step for step in loop.body if isinstance(step, Kernel)]
+        users = [k for k in kernels if current in touched([k])[0] or following in touched([k])[1]]
+        offsets = {x.offset for k in users for x in k.loads() if x.buffer is current}
+        offsets |= {x.offset for k in users for x in k.stores if x.buffer is following}
+        if len(users) == len(offsets) == 1 and leaves(offsets.pop()) >= set(users[0].axes):
+            loop = replace(
+                loop,
+                body=tuple(kernel.rewritten(_Rename(following, current)) for kernel in kernels),
+                state=tuple(buffer for buffer in loop.state if buffer is not following),
+                swaps=tuple(pair for pair in loop.swaps if pair[0] is not current),
+            )
+    return loop

@@ -1,0 +1,268 @@
+"""From an optimised graph to a program of fused kernels, for any target.
+
+`Fusion` handles what has an element-wise meaning. This adds the rest: loops, branches, scatters, running
+sums and sorts. Each is planned in the fusion's backward walk, and built once every value has its place.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from cellfuse.codegen import axes, elements, layout, loops, scalars
+from cellfuse.codegen.assembly import Assembler, Tables
+from cellfuse.codegen.elements import Position
+from cellfuse.codegen.fusion import Block, Fusion, Group, Policy, Read, Recorder
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step
+from cellfuse.codegen.layout import Place
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.errors import InternalError
+from cellfuse.ir import closure, ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.control import Cond, Scan, While
+from cellfuse.ir.graph import Graph, Node, Value, originating_from, watermark
+from cellfuse.ir.symbolic import Dim, Symbol, Var, product
+
+__all__ = ["Policy", "lower"]
+
+
+class _RowsMeetError(Exception):
+    """The rows of this ragged scan's body could not be shown to be independent."""
+
+
+def lower(graph: Graph, symbols: Sequence[Symbol], policy: Policy) -> Program:
+    masked: set[Graph] = set()
+    while True:
+        try:
+            return _Lowering(policy, masked).program(graph, symbols)
+        except _RowsMeetError as error:
+            masked.add(error.args[0])
+
+
+class _Lowering:
+    def __init__(self, policy: Policy, masked: set[Graph]) -> None:
+        self.fusion, self.tables, self.masked = Fusion(policy, self.plan), Tables(), masked
+
+    def program(self, graph: Graph, symbols: Sequence[Symbol]) -> Program:
+        inputs = tuple(Buffer("input", x.dtype, x.size) for x in graph.parameters)
+        outputs = tuple(Buffer("output", x.dtype, x.size) for x in graph.results)
+        for value, buffer in zip(graph.parameters, inputs, strict=True):
+            self.fusion.source[value] = layout.dense(buffer, value.shape)
+        block = Block()
+        pairs = zip(graph.results, outputs, strict=True)
+        self.fusion.fill(block, [(value, [layout.dense(buffer, value.shape)]) for value, buffer in pairs])
+        steps = _normalised(self.steps(block))
+        types = tuple(value.type for value in graph.results)
+        return Program(inputs, outputs, types, tuple(symbols), steps, tuple(self.tables.checks))
+
+    def steps(self, block: Block) -> tuple[Step, ...]:
+        built = [self.assembler(x).kernel() if isinstance(x, Group) else x() for x in reversed(block.steps)]
+        return tuple(step for step in built if not isinstance(step, Kernel) or step.stores)
+
+    def assembler(self, group: Group) -> Assembler:
+        return Assembler(self.fusion, self.tables, group)
+
+    def plan(self, node: Node, block: Block) -> None:
+        with originating_from(node.origin):
+            match op := node.op:
+                case Scan():
+                    self.scan(op, node, block)
+                case Cond():
+                    self.branch(op, node, block)
+                case While():
+                    self.repeat(op, node, block)
+                case p.Scatter():
+                    self.scatter(op, node.outputs[0], block)
+                case p.Cumulative():
+                    self.prefix(op, node.outputs[0], block)
+                case p.ArgSort():
+                    self.sort(op, node.outputs[0], block)
+                case _:
+                    raise InternalError(f"{type(op).__name__} has no lowering")
+
+    def add_step(self, block: Block, build: Callable[[], Step]) -> None:
+        self.fusion.step_count += 1
+        block.steps.append(build)
+
+    def fill_private(self, value: Value, place: Place, block: Block) -> None:
+        """Stores `value` for the step just added, which may overwrite it."""
+        self.fusion.store(value, [replace(place, readable=False, needed_by=self.fusion.step_count)], block)
+
+    def sole_place(self, value: Value, block: Block, whole: bool = False) -> Place:
+        """One readable place for a step to write. Copies serve whatever else wants the value."""
+        if whole:
+            places, place = self.fusion.wanted_in[value], self.fusion.temporary(value, block)
+        else:
+            places, place = self.fusion.places_of(value, block, readable=True), self.fusion.source[value]
+        self.fusion.source[value] = place
+        self.fusion.store(self.view_of(place, value), [x for x in places if x is not place], block)
+        return place
+
+    def view_of(self, place: Place, like: Value) -> Value:
+        """A value that is whatever `place` holds."""
+        value = ops.parameter(like.type)
+        self.fusion.source[value] = place
+        return value
+
+    def scatter(self, op: p.Scatter, value: Value, block: Block) -> None:
+        x, updates, *indices = value.inputs
+        place = self.sole_place(value, block)
+        place.buffer.overwritten = True
+        group = self.fusion.new_group(updates.shape, block, listed=False)
+        at = group.position
+
+        def build() -> Step:
+            reader = self.assembler(group)
+            target, new = elements.indexed_position(x, op.axis, indices, at, reader), reader.read(updates, at)
+            if op.function:
+                new = scalars.apply(op.function, scalars.load(place.buffer, place.offset(target)), new)
+            # An index that is one of the kernel's own axes cannot collide along it.
+            picking = group.axes[op.axis : op.axis + indices[0].rank]
+            serial = [axis for axis in picking if axis.expr not in target]
+            return reader.kernel(reader.stores(new, target, [place]), serial)
+
+        if updates.size != 0:
+            self.add_step(block, build)
+            recorder = Recorder(self.fusion, Read(group, at, updates.size), value)
+            elements.indexed_position(x, op.axis, indices, at, recorder)
+            recorder.read(updates, at)
+        self.fill_private(x, place, block)
+
+    def prefix(self, op: p.Cumulative, value: Value, block: Block) -> None:
+        place = self.sole_place(value, block)
+        group = self.fusion.new_group(value.shape, block, listed=False)
+        along = group.axes[op.axis]
+        at = tuple(a.extent - 1 - a.expr if a is along and op.reverse else a.expr for a in group.axes)
+
+        def build() -> Step:
+            reader = self.assembler(group)
+            (store,) = reader.stores(reader.read(value.inputs[0], at), at, [place])
+            others = tuple(axis for axis in group.axes if axis is not along and axis.extent != 1)
+            return Prefix(others, along, store, op.function, op.exclusive, (value.node.origin,))
+
+        self.add_step(block, build)
+        self.fusion.note(value.inputs[0], Read(group, at, value.size, in_fold=True))
+
+    def sort(self, op: p.ArgSort, value: Value, block: Block) -> None:
+        order, keys = self.sole_place(value, block, whole=True), self.fusion.temporary(value.inputs[0], block)
+        rows, length = product(value.shape[:-1]), value.shape[-1]
+        step = Sort(keys.buffer, order.buffer, rows, length, op.descending, (value.node.origin,))
+        self.add_step(block, lambda: step)
+        self.fill_private(value.inputs[0], keys, block)
+
+    def result_places(self, node: Node, block: Block) -> list[list[Place]]:
+        """Where a nested block must write each result. Its own kernels read none of them."""
+        return [[replace(x, readable=False) for x in self.fusion.places_of(v, block)] for v in node.outputs]
+
+    def branch(self, op: Cond, node: Node, block: Block) -> None:
+        places, flag = self.result_places(node, block), self.fusion.temporary(node.inputs[0], block)
+        sides = Block(in_loop=block.in_loop), Block(in_loop=block.in_loop)
+        for side, body in zip(sides, op.bodies, strict=True):
+            start = watermark()
+            self.fusion.fill(side, list(zip(closure.call(body, node.inputs[1:]), places, strict=True)), start)
+        self.add_step(block, lambda: Branch(flag.buffer, self.steps(sides[0]), self.steps(sides[1])))
+        self.fill_private(node.inputs[0], flag, block)
+
+    def repeat(self, op: While, node: Node, block: Block) -> None:
+        consts, initial = node.inputs[: op.const_count], node.inputs[op.const_count :]
+        current = [self.sole_place(value, block, whole=True) for value in node.outputs]
+        body, start = Block(in_loop=True), watermark()
+        following = [self.fusion.temporary(value, body) for value in initial]
+        for value, old, new in zip(initial, current, following, strict=True):
+            old.buffer.overwritten = True
+            self.fusion.store(self.view_of(new, value), [old], body)
+        following = [replace(place, needed_by=self.fusion.step_count) for place in following]
+        results = closure.call(op.body, [*consts, *map(self.view_of, current, initial)])
+        self.fusion.fill(body, [(x, [place]) for x, place in zip(results, following, strict=True)], start)
+        self.add_step(block, lambda: Repeat(current[0].buffer, self.steps(body)))
+        for value, place in zip(initial, current, strict=True):
+            self.fill_private(value, place, block)
+
+    def scan(self, op: Scan, node: Node, block: Block) -> None:
+        given, places = op.roles(node.inputs), self.result_places(node, block)
+        finals, stacked = places[: op.carry_count], places[op.carry_count :]
+        step, time, remaining = (Var(name, op.steps) for name in ("step", "time", "remaining"))
+        by_masking = op.body in self.masked
+        lengths = None if given.lengths is None or by_masking else self.fusion.temporary(given.lengths, block)
+
+        def length_at(row: Position) -> Dim:
+            if lengths is None:
+                return op.steps
+            return scalars.as_index(scalars.load(lengths.buffer, row[0]), op.steps + 1)
+
+        setup, body, start = Block(), Block(in_loop=True), watermark()
+        current = [self.fusion.temporary(value, body) for value in given.carries]
+        following = [self.fusion.temporary(value, body) for value in given.carries]
+        carries = list(map(self.view_of, current, given.carries))
+        results = closure.call(
+            op.body, [*given.consts, *carries, *(ops.index_axis(x, 0, time.expr) for x in given.xs)]
+        )
+        if by_masking and given.lengths is not None:
+            results = _masked_step(results, carries, given.lengths > time.expr)
+        wanted = [
+            [place, *(replace(x, when=lambda at: (-remaining.expr,)) for x in final)]
+            for place, final in zip(following, finals, strict=True)
+        ] + [[place.through(lambda at: (time.expr, *at)) for place in ys] for ys in stacked]
+        self.fusion.fill(body, list(zip(results, wanted, strict=True)), start)
+        for value, place, final in zip(given.carries, current, finals, strict=True):
+            unmoved = [replace(x, when=lambda at: (-length_at(at),)) for x in final]
+            self.fusion.store(value, [place, *unmoved], setup)
+
+        def build() -> Step:
+            swaps = tuple((old.buffer, new.buffer) for old, new in zip(current, following, strict=True))
+            loop = Loop(
+                *(
+                    step,
+                    time,
+                    remaining,
+                    op.reverse,
+                    self.steps(setup),
+                    self.steps(body),
+                    tuple(body.buffers),
+                ),
+                *(swaps, None, lengths.buffer if lengths else None, (node.origin,)),
+            )
+            rows = _row_count(given.carries) if lengths is None else lengths.buffer.size
+            by_row = loop if rows == 1 else loops.with_rows(loop, rows)
+            if by_row is None and lengths is not None:
+                raise _RowsMeetError(op.body)
+            return loops.update_in_place(by_row or loop)
+
+        self.add_step(block, build)
+        if lengths is not None and given.lengths is not None:
+            for value, ys in zip(node.outputs[op.carry_count :], stacked, strict=True):
+                past_the_end = [replace(x, when=lambda at: (at[0] - length_at(at[1:]),)) for x in ys]
+                self.fusion.store(ops.full(value.shape, 0, value.dtype), past_the_end, block)
+            self.fill_private(given.lengths, lengths, block)
+
+
+def _row_count(carries: Sequence[Value]) -> Dim:
+    """The likeliest batch of a dense scan: the first axis of its state that is neither 1 nor the last."""
+    return next((size for carry in carries for size in carry.shape[:-1] if size != 1), 1)
+
+
+def _masked_step(results: Sequence[Value], carries: Sequence[Value], active: Value) -> list[Value]:
+    """A ragged step as a dense one, in which rows that have ended keep their state and give zeros."""
+    idle: list[Value | int] = [*carries, *[0] * (len(results) - len(carries))]
+    return [
+        ops.where(ops.unsqueeze(active, range(1, new.rank)), new, old)
+        for new, old in zip(results, idle, strict=True)
+    ]
+
+
+def _normalised(steps: Sequence[Step], row: Var | None = None) -> tuple[Step, ...]:
+    def one(step: Step) -> Step:
+        match step:
+            case Kernel():
+                return axes.normalise(step, [row])
+            case Loop():
+                return replace(
+                    step, setup=_normalised(step.setup, step.row), body=_normalised(step.body, step.row)
+                )
+            case Branch(flag, if_true, if_false):
+                return Branch(flag, _normalised(if_true), _normalised(if_false))
+            case Repeat(flag, body):
+                return Repeat(flag, _normalised(body))
+        return step
+
+    return tuple(map(one, steps))
