@@ -1,0 +1,1 @@
+"""The kernel IR as LLVM IR text, with explicit vectors. Nothing here needs llvmlite."""

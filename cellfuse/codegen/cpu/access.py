@@ -1,0 +1,154 @@
+"""Loads and stores of vectors, by the cheapest means that the lanes' addresses allow."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cellfuse.codegen.cpu.builder import BITS, Val, constant, suffix, vector, zeros
+from cellfuse.codegen.cpu.indices import Affine, Indices, combined, fixed
+from cellfuse.codegen.cpu.machine import Machine
+
+ZEROS_BYTES = 1 << 16
+ZEROS = Val("@zeros", "ptr")  # a load whose mask fails reads here instead, so that it needs no branch
+SHUFFLED_STRIDE = 4  # up to here, it is cheaper to load the gaps as well
+
+
+@dataclass(frozen=True)
+class Place:
+    """The memory that one vector or scalar is loaded from or stored to."""
+
+    base: Val
+    element: str
+    offset: Affine
+    conditions: tuple[Affine, ...]
+    lanes: int
+    count: int  # the lanes after these are padding
+    has_slack: bool  # a vector's worth of memory after the buffer may be read
+
+
+class Memory:
+    def __init__(self, indices: Indices, machine: Machine) -> None:
+        self.f, self.indices, self.machine = indices.f, indices, machine
+
+    def load(self, place: Place) -> Val:
+        ix = self.indices
+        stride = ix.stride(place.offset)
+        uniform = [c for c in place.conditions if c.lanes == 1]
+        if stride is None or len(uniform) < len(place.conditions):
+            return self._masked_load(place, stride)
+        if not uniform:
+            return self._plain_load(
+                place, ix.address(place.base, place.offset.uniform, place.element), stride
+            )
+        valid = ix.holds(uniform)
+        if not stride.terms and stride.constant >= 0:
+            start = place.offset.uniform
+            inner = Affine(tuple(term for term in start.terms if term[0].depth > valid.depth), 0)
+            low, high = ix.bounds(inner)
+            if (high - low + (stride.constant + 1) * place.lanes) * BITS[place.element] <= ZEROS_BYTES * 8:
+                outer = Affine(start.terms[: len(start.terms) - len(inner.terms)], 0)
+                real = ix.address(place.base, outer, place.element)
+                real = self.f.at(real, constant(start.constant + low), place.element)
+                chosen = ix.address(self.f.select(valid, real, ZEROS), inner.plus(-low), place.element)
+                return self._plain_load(place, chosen, stride)
+        with self.f.when(valid, [zeros(place.element, place.offset.lanes)]) as region:
+            pointer = ix.address(place.base, place.offset.uniform, place.element)
+            region.values = [self._plain_load(place, pointer, stride)]
+        return region.values[0]
+
+    def _plain_load(self, place: Place, pointer: Val, stride: Affine) -> Val:
+        f, element, count, step = self.f, place.element, place.count, stride.constant
+        if place.offset.lanes == 1:
+            return f.load(pointer, element)
+        if stride.terms or abs(step) > SHUFFLED_STRIDE or count == 1:
+            items = [f.load(self._lane(pointer, stride, lane, element), element) for lane in range(count)]
+            return f.gathered(items, place.lanes)
+        first = min(0, step * (count - 1))
+        lanes = place.lanes << (abs(step) - 1).bit_length()
+        span = lanes if place.has_slack else abs(step) * (count - 1) + 1
+        run = self.run(f.at(pointer, first, element), element, span, lanes)
+        if step == 1:
+            return run
+        return f.shuffle(run, [lane * step - first if lane < count else lanes for lane in range(place.lanes)])
+
+    def _lane(self, pointer: Val, stride: Affine, lane: int, element: str) -> Val:
+        return self.indices.address(pointer, combined((stride, lane)), element)
+
+    def _in_pieces(self, count: int) -> bool:
+        """Whether part of a vector is best moved in pieces of powers of two."""
+        return count.bit_count() <= 2 or not self.machine.has_lane_masks
+
+    def run(self, pointer: Val, element: str, count: int, lanes: int) -> Val:
+        """`count` consecutive elements, and zeros after them."""
+        f = self.f
+        if count == lanes:
+            return f.load(pointer, element, lanes)
+        if count == 1:
+            return f.gathered([f.load(pointer, element)], lanes)
+        if self._in_pieces(count):
+            return f.shuffle(f.load(pointer, element, count), [min(lane, count) for lane in range(lanes)])
+        return self._masked("load", pointer, element, vector([n < count for n in range(lanes)], "i1"))
+
+    def _masked_load(self, place: Place, stride: Affine | None) -> Val:
+        ix, mask = self.indices, self._mask(place)
+        if stride == fixed(1):
+            return self._masked(
+                "load", ix.address(place.base, place.offset.uniform, place.element), place.element, mask
+            )
+        return self._masked("gather", self._pointers(place), place.element, mask)
+
+    def _mask(self, place: Place) -> Val:
+        ix = self.indices
+        padding = [combined((ix.ramp(place.lanes), -1)).plus(place.count - 1)] * (place.count < place.lanes)
+        return self.f.splat(ix.holds([*place.conditions, *padding]), place.lanes)
+
+    def _pointers(self, place: Place) -> Val:
+        ix, offset = self.indices, place.offset
+        varying = Affine(tuple(term for term in offset.terms if term[0].lanes > 1), 0)
+        steps = self.f.splat(ix.value(varying), place.lanes)
+        if max(map(abs, ix.bounds(varying))) < 2**31:
+            steps = self.f.convert("trunc", steps, "i32")
+        first = ix.address(place.base, offset.uniform, place.element)
+        return self.f.here(f"getelementptr {place.element}, {first}, {steps}", "ptr", place.lanes)
+
+    def _masked(self, kind: str, pointer: Val, element: str, mask: Val, value: Val | None = None) -> Val:
+        name = f"llvm.masked.{kind}.{suffix(element, mask.lanes)}.{suffix('ptr', pointer.lanes)}"
+        operands = (pointer, constant(BITS[element] // 8, "i32"), mask)
+        if value:
+            return self.f.call(name, "void", value, *operands)
+        return self.f.call(name, element, *operands, zeros(element, mask.lanes), lanes=mask.lanes)
+
+    def store(self, place: Place, value: Val) -> None:
+        """The caller has branched on the conditions that all lanes share."""
+        f, ix, element, count = self.f, self.indices, place.element, place.count
+        stride = ix.stride(place.offset)
+        value = f.splat(value, place.lanes)
+        if stride is None or (place.conditions and stride != fixed(1)):
+            self._masked("scatter", self._pointers(place), element, self._mask(place), value)
+            return
+        pointer = ix.address(place.base, place.offset.uniform, element)
+        if place.conditions:
+            self._masked("store", pointer, element, self._mask(place), value)
+        elif count > 1 and stride in (fixed(1), fixed(-1)):
+            first = min(0, stride.constant * (count - 1))
+            self.store_run(f.at(pointer, first, element), value, range(count)[:: stride.constant])
+        elif count > 2 and stride == fixed(2) and self.machine.has_lane_masks:
+            spread = f.shuffle(value, [lane // 2 for lane in range(2 * place.lanes)])
+            used = [lane % 2 == 0 and lane < 2 * count for lane in range(spread.lanes)]
+            self._masked("store", pointer, element, vector(used, "i1"), spread)
+        else:
+            for lane in range(count):
+                f.store(f.extract(value, lane), self._lane(pointer, stride, lane, element))
+
+    def store_run(self, pointer: Val, value: Val, order: Sequence[int]) -> None:
+        """Stores these lanes one after another."""
+        f, count = self.f, len(order)
+        if order == range(value.lanes):
+            f.store(value, pointer)
+        elif self._in_pieces(count):
+            f.store(f.shuffle(value, order), pointer)
+        else:
+            mask = vector([lane < count for lane in range(value.lanes)], "i1")
+            padded = f.shuffle(value, [*order, *range(count, value.lanes)])
+            self._masked("store", pointer, value.element, mask, padded)

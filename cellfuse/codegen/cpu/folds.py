@@ -1,0 +1,158 @@
+"""The loops of folds that share their axes, with an accumulator for each fold and point of a tile."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from cellfuse.codegen.cpu import arithmetic
+from cellfuse.codegen.cpu.blocks import Position, cover
+from cellfuse.codegen.cpu.builder import Val
+from cellfuse.codegen.cpu.indices import Affine
+from cellfuse.codegen.cpu.schedule import lanes_for
+from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.scalars import Fold, Literal, Load, walk
+from cellfuse.ir.functions import identity
+from cellfuse.ir.symbolic import leaves
+
+CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
+LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
+UNROLLED_BODY = 80  # accumulations up to which a short axis gets no loop
+
+
+@dataclass(frozen=True)
+class _Sum:
+    fold: Fold
+    point: Point
+
+
+def accumulate(tile: Tile, folds: Sequence[Fold], points: Sequence[Point], lanes: int, across: bool) -> None:
+    """Makes the folds' values known at the points. With `across`, vectors lie along their last axis."""
+    sums = {point.key(fold): _Sum(fold, point) for point in points for fold in folds}
+    tile.known.update(zip(sums, _Folding(tile, list(sums.values()), lanes, across).results(), strict=True))
+
+
+class _Folding:
+    def __init__(self, tile: Tile, sums: list[_Sum], lanes: int, across: bool) -> None:
+        self.tile, self.sums, self.across, self.f = tile, sums, across, tile.f
+        self.axes = sums[0].fold.axes
+        self.bodies = walk(list(dict.fromkeys(x.fold.body for x in sums)))
+        self.lanes = [1] * len(self.axes)
+        if across:
+            self.lanes[-1] = lanes = lanes_for(
+                self.axes[-1].extent, self.sums[0].fold.dtype, tile.frame.machine
+            )
+        self.widths = [lanes if across or _varies(x) else 1 for x in sums]
+        self.unrolled, self.split = self._unrolling()
+        self.turn = 0
+
+    def _unrolling(self) -> tuple[list[int], int]:
+        """The steps of each axis in one round of its loop, and the accumulators that each sum gets."""
+        counts, body = [1] * len(self.axes), len(self.sums)
+        for level in reversed(range(len(self.axes))):
+            extent = self.axes[level].extent
+            steps = -(-extent // self.lanes[level]) if isinstance(extent, int) else math.inf
+            if steps > 16 or steps * body > UNROLLED_BODY:
+                wanted = 1 << (-(-LOOP_BODY // body) - 1).bit_length()
+                counts[level] = int(min(wanted, steps))
+                return counts, min(math.prod(counts), -(-CHAINS // len(self.sums)))
+            counts[level], body = int(steps), body * int(steps)
+        # With no loop left, other tiles overlap this one unless it is the only one.
+        return counts, max(1, min(math.prod(counts) // 4, CHAINS // len(self.sums)))
+
+    def results(self) -> list[Val]:
+        f, totals = self.f, []
+        for x, width in zip(self.sums, self.widths, strict=True):
+            start = arithmetic.literal_value(identity(x.fold.function, x.fold.dtype), x.fold.dtype)
+            totals += [f.splat(start, width)] * self.split
+        totals = self._level(0, self.tile, [x.point for x in self.sums], totals)
+        results = []
+        for n, x in enumerate(self.sums):
+            parts = totals[n * self.split : (n + 1) * self.split]
+            while len(parts) > 1:
+                parts = [*parts[2:], arithmetic.apply(f, x.fold.function, parts[:2], x.fold.dtype)]
+            whole = (
+                arithmetic.reduce_lanes(f, x.fold.function, parts[0], x.fold.dtype)
+                if self.across
+                else parts[0]
+            )
+            results.append(whole)
+        return results
+
+    def _level(self, level: int, tile: Tile, points: list[Point], totals: list[Val]) -> list[Val]:
+        if level == len(self.axes):
+            return self._step(tile, points, totals)
+        ix, axis = tile.indices, self.axes[level]
+        shared = self._shared_conditions(level, tile, points)
+        if shared is None:
+            return totals
+        if shared:
+            with self.f.when(ix.holds(shared), totals) as region, ix.assuming(shared):
+                region.values = self._level(level, tile.copy(), points, totals)
+            return region.values
+        lanes, size, depth = self.lanes[level], self.unrolled[level] * self.lanes[level], self.f.depth
+        if not isinstance(axis.extent, int) or axis.extent > size:
+            self._hoist(level, tile, points)
+
+        def body(start: Affine, positions: list[Position], values: list[Val]) -> list[Val]:
+            inner = tile if self.f.depth == depth else tile.copy()
+            for position in positions:
+                values = self._level(level + 1, inner, [p.moved(axis, position) for p in points], values)
+            return values
+
+        sizes = (size, 1) if lanes == 1 and size > 1 else (size,)
+        return cover(ix, tile.index(axis.extent, points[0]), sizes, lanes, body, totals)
+
+    def _hoist(self, level: int, tile: Tile, points: list[Point]) -> None:
+        steady = [
+            x for x in self.bodies if x.leaves.isdisjoint(self.axes[level:]) and not isinstance(x, Literal)
+        ]
+        for point in points if steady else ():
+            for scalar in steady:
+                tile.value(scalar, point)
+
+    def _shared_conditions(self, level: int, tile: Tile, points: list[Point]) -> list[Affine] | None:
+        """What must hold for the remaining axes to add anything, as for a tap in the padding.
+
+        None if they never do.
+        """
+        shared: list[Affine] | None = None
+        for x, point in zip(self.sums, points, strict=True):
+            mask = [c for c in _mask_of(x.fold) if leaves(c).isdisjoint(self.axes[level:])]
+            own = tile.conditions(mask, point)
+            if own is not None:
+                shared = [c for c in own if c.lanes == 1 and (shared is None or c in shared)]
+                if not shared:
+                    break
+        return shared
+
+    def _step(self, tile: Tile, points: list[Point], totals: list[Val]) -> list[Val]:
+        f, totals = self.f, list(totals)
+        self.turn += 1
+        for n, (x, point) in enumerate(zip(self.sums, points, strict=True)):
+            fold, slot = x.fold, n * self.split + self.turn % self.split
+            if tile.conditions(_mask_of(fold), point) is None:
+                continue
+            if factors := fold.factors:
+                left, right = (tile.value(factor, point) for factor in factors)
+                total = arithmetic.multiply_add(f, left, right, totals[slot])
+            else:
+                total = arithmetic.apply(
+                    f, fold.function, [tile.value(fold.body, point), totals[slot]], fold.dtype
+                )
+            vector = point.vector
+            if self.across and vector and (vector.inside or vector.count < total.lanes):
+                total = f.select(tile.in_use(vector), total, totals[slot])
+            totals[slot] = total
+        return totals
+
+
+def _varies(x: _Sum) -> bool:
+    return any(index.lanes > 1 for axis, index in x.point.at.items() if axis in x.fold.leaves)
+
+
+def _mask_of(fold: Fold) -> tuple:
+    """Conditions without which a step of the fold changes nothing."""
+    sides = fold.factors or ((fold.body,) if fold.function == "add" else ())
+    return tuple(condition for side in sides if isinstance(side, Load) for condition in side.mask)

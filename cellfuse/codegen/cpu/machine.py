@@ -1,0 +1,45 @@
+"""What the schedules need to know about a processor."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+CACHE_LINE = 64  # bytes, and the alignment of all memory that cellfuse lays out
+
+
+@dataclass(frozen=True)
+class Machine:
+    triple: str
+    cpu: str  # LLVM's name for it
+    features: str  # as LLVM takes them: "+avx2,+fma"
+    l1_bytes: int = 32 << 10
+    l2_bytes: int = 1 << 20
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @cached_property
+    def vector_bytes(self) -> int:
+        return 64 if self.has("avx512vl") else 32 if self.has("avx") else 16
+
+    @property
+    def registers(self) -> int:
+        return 16 if self.is_x86 and self.vector_bytes < 64 else 32
+
+    @property
+    def has_lane_masks(self) -> bool:
+        """Whether a load or store of some lanes costs no more than one of all."""
+        return self.vector_bytes == 64
+
+
+AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", l2_bytes=512 << 10)
+NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon", l1_bytes=64 << 10)

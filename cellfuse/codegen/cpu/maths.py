@@ -1,0 +1,143 @@
+"""Vector exp, log, sigmoid, tanh and erf in float32. NaN goes through each of them.
+
+The polynomials are minimax fits over the reduced ranges.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from cellfuse.codegen.cpu.builder import Function, Operand, Val
+
+_LN2 = math.log(2)
+_LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves that biased in the lowest bits
+
+# (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
+_EXP_COARSE = (0.499992251, 0.166671187, 0.0418909863, 0.00831243023)
+_EXP = (0.49999997, 0.16666542, 0.0416672044, 0.00836664718, 0.0013882498)
+# (2 atanh(s) / s - 2) / s^2 in s^2, for |s| <= 0.1716
+_LOG = (0.666667759, 0.399775267, 0.298721552)
+# erf(x) / x - 1 in x^2, for |x| <= 1, and log(erfc(x)) for 1 <= x <= 4
+_ERF_NEAR = (
+    0.128379166,
+    -0.37612626,
+    0.112836003,
+    -0.0268544443,
+    0.00518953428,
+    -0.000802083116,
+    7.88908801e-05,
+)
+_ERF_FAR = (
+    -0.000353717187,
+    -1.12704003,
+    -0.638225675,
+    -0.10303738,
+    0.0218053237,
+    -0.00293960865,
+    0.000185574143,
+)
+
+
+def fma(f: Function, a: Operand, b: Operand, c: Operand) -> Val:
+    return f.intrinsic("fmuladd", a, b, c)
+
+
+def _horner(f: Function, x: Val, coefficients: Sequence[float]) -> Val:
+    result = fma(f, x, coefficients[-1], coefficients[-2])
+    for coefficient in coefficients[-3::-1]:
+        result = fma(f, result, x, coefficient)
+    return result
+
+
+def _clamp(f: Function, x: Val, low: float, high: float) -> Val:
+    x = f.select(f.op("fcmp ogt", low, x), low, x)
+    return f.select(f.op("fcmp olt", high, x), high, x)
+
+
+def _reduce(f: Function, x: Val, rate: float, exact: bool) -> tuple[Val, Val]:
+    """Splits `rate * x` into `n * ln(2) + rate * r`. Gives n + 127 in the low bits of an i32, and r."""
+    rounded = fma(f, x, rate / _LN2, _ROUNDER)
+    n = f.op("fsub", rounded, _ROUNDER)
+    for part in (_LN2_HIGH, _LN2 - _LN2_HIGH) if exact else (_LN2,):
+        x = fma(f, n, -part / rate, x)
+    return f.convert("bitcast", rounded, "i32"), x
+
+
+def _power_of_two(f: Function, biased: Val) -> Val:
+    return f.convert("bitcast", f.op("shl", biased, 23), "float")
+
+
+def _series(f: Function, r: Val, coefficients: Sequence[float], rate: float = 1) -> Val:
+    """`expm1(rate * r) / rate`, in pairs of terms: a recurrence waits for the longest chain."""
+    c = [coefficient * rate ** (power + 1) for power, coefficient in enumerate(coefficients)]
+    square = f.op("fmul", r, r)
+    upper = fma(f, r, c[3], c[2])
+    if len(c) > 4:
+        upper = fma(f, square, c[4], upper)
+    return fma(f, fma(f, upper, square, fma(f, r, c[1], c[0])), square, r)
+
+
+def exp(f: Function, x: Val) -> Val:
+    biased, r = _reduce(f, _clamp(f, x, -104, 89), 1, exact=True)
+    # 2^n is applied in halves, since 2^128 is no float32.
+    n = f.op("sub", biased, 0x4B400000 - 127)
+    half = f.op("lshr", n, 1)
+    scale = _power_of_two(f, half)
+    return f.op("fmul", fma(f, _series(f, r, _EXP), scale, scale), _power_of_two(f, f.op("sub", n, half)))
+
+
+def expm1(f: Function, x: Val) -> Val:
+    biased, r = _reduce(f, _clamp(f, x, -20, 89), 1, exact=True)
+    half_scale = _power_of_two(f, f.op("sub", biased, 1))
+    result = f.op("fmul", fma(f, _series(f, r, _EXP), half_scale, f.op("fsub", half_scale, 0.5)), 2)
+    return f.select(f.op("fcmp olt", f.intrinsic("fabs", x), 2**-30), x, result)
+
+
+def sigmoid(f: Function, x: Val) -> Val:
+    biased, r = _reduce(f, _clamp(f, x, -88, 87), -1, exact=False)
+    scale = _power_of_two(f, biased)
+    negated = f.pure(f"fneg {scale}", "float", scale.lanes, scale)
+    return f.op("fdiv", 1, fma(f, _series(f, r, _EXP_COARSE, -1), negated, f.op("fadd", scale, 1)))
+
+
+def tanh(f: Function, x: Val) -> Val:
+    """`t / (t + 1)` with `t = expm1(2x) / 2`, which stays accurate near 0."""
+    biased, r = _reduce(f, _clamp(f, x, -10, 10), 2, exact=False)
+    scale = _power_of_two(f, biased)
+    t = fma(f, _series(f, r, _EXP, 2), scale, fma(f, scale, 0.5, -0.5))
+    return f.op("fdiv", t, f.op("fadd", t, 1))
+
+
+def log(f: Function, x: Val) -> Val:
+    bits = f.convert("bitcast", x, "i32")
+    exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa within sqrt(2) of 1
+    mantissa = f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float")
+    m = f.op("fsub", mantissa, 1)
+    s = f.op("fdiv", m, f.op("fadd", mantissa, 1))
+    square = f.op("fmul", s, s)
+    correction = f.op("fsub", f.op("fmul", _horner(f, square, _LOG), square), m)
+    result = fma(f, f.convert("sitofp", exponent, "float"), _LN2, fma(f, s, correction, m))
+    result = f.select(f.op("fcmp oeq", x, math.inf), x, result)
+    special = f.select(f.op("fcmp oeq", x, 0), *f.alike(-math.inf, math.nan, x)[:2])
+    return f.select(f.op("fcmp ogt", x, 0), result, special)
+
+
+def log1p(f: Function, x: Val) -> Val:
+    """Corrects for what `1 + x` rounds away."""
+    total = f.op("fadd", x, 1)
+    lost = f.op("fdiv", f.op("fsub", x, f.op("fsub", total, 1)), total)
+    return f.op("fadd", log(f, total), f.select(f.op("fcmp ord", lost, lost), lost, 0))
+
+
+def erf(f: Function, x: Val) -> Val:
+    size = _clamp(f, f.intrinsic("fabs", x), 0, 4)
+    near = fma(f, _horner(f, f.op("fmul", x, x), _ERF_NEAR), x, x)
+    far = f.intrinsic("copysign", f.op("fsub", 1, exp(f, _horner(f, size, _ERF_FAR))), x)
+    return f.select(f.op("fcmp olt", size, 1), near, far)
+
+
+FLOAT32_FUNCTIONS: dict[str, Callable[[Function, Val], Val]] = {
+    function.__name__: function for function in (exp, expm1, sigmoid, tanh, log, log1p, erf)
+}

@@ -1,0 +1,94 @@
+"""Emits a scheduled kernel: its loops, and inside them one tile."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from cellfuse.codegen.cpu import arithmetic
+from cellfuse.codegen.cpu.blocks import Position, Share, cover
+from cellfuse.codegen.cpu.builder import Val
+from cellfuse.codegen.cpu.folds import accumulate
+from cellfuse.codegen.cpu.frame import Frame
+from cellfuse.codegen.cpu.indices import Affine, fixed
+from cellfuse.codegen.cpu.schedule import Nest
+from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.kernels import Prefix
+from cellfuse.codegen.scalars import Fold, walk
+from cellfuse.ir.functions import identity
+from cellfuse.ir.symbolic import Var
+
+Shared = tuple[Var, Share]
+
+
+def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backwards: Val | None = None) -> None:
+    """`backwards` tells at run time whether to take the blocks of the vector axis last first."""
+    stores = nest.kernel.stores
+    groups: dict[tuple[Var, ...], list[Fold]] = defaultdict(list)
+    for fold in nest.kernel.folds():
+        groups[fold.axes].append(fold)
+    values = walk([store.value for store in stores], into_folds=False)
+
+    def tile_at(points: list[Point]) -> None:
+        tile = Tile(frame)
+        for folds in groups.values():
+            accumulate(tile, folds, points, nest.lanes, nest.across)
+        # A few points advance together: enough to overlap their latencies, too few to spill.
+        for first in range(0, len(points), 4):
+            for scalar in values:
+                for point in points[first : first + 4]:
+                    tile.value(scalar, point)
+        tile.store([(x, point, tile.value(x.value, point)) for point in points for x in stores])
+
+    _loops(frame, nest, list(nest.blocks), [Point({})], tile_at, shared, backwards)
+
+
+def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
+    store, f = prefix.store, frame.f
+    dtype = store.value.dtype
+
+    def run_along(points: list[Point]) -> None:
+        start = f.splat(arithmetic.literal_value(identity(prefix.function, dtype), dtype), nest.lanes)
+        extent = frame.index(prefix.along.extent)
+        with frame.indices.loop(fixed(0), extent, 1, [start] * len(points)) as (index, region):
+            tile, before = Tile(frame), region.values
+            moved = [point.moved(prefix.along, Position(index)) for point in points]
+            region.values = [
+                arithmetic.apply(f, prefix.function, [total, tile.value(store.value, point)], dtype)
+                for total, point in zip(before, moved, strict=True)
+            ]
+            results = before if prefix.exclusive else region.values
+            tile.store([(store, point, value) for point, value in zip(moved, results, strict=True)])
+
+    _loops(frame, nest, [axis for axis in nest.blocks if axis is not prefix.along], [Point({})], run_along)
+
+
+def _loops(
+    frame: Frame,
+    nest: Nest,
+    axes: Sequence[Var],
+    points: list[Point],
+    innermost: Callable[[list[Point]], None],
+    shared: Shared | None = None,
+    backwards: Val | None = None,
+) -> None:
+    if not axes:
+        innermost(points)
+        return
+    axis, is_lane = axes[0], axes[0] is nest.lane
+
+    def body(start: Affine, positions: list[Position], carried: list[Val]) -> list[Val]:
+        outer = [Point({**p.at, nest.panel: start}, p.vector) for p in points] if is_lane else points
+        # Vectors vary fastest, so that a row's scalar is used up before the next is loaded.
+        if is_lane:
+            inner = [point.moved(axis, position) for point in outer for position in positions]
+        else:
+            inner = [point.moved(axis, position) for position in positions for point in outer]
+        _loops(frame, nest, axes[1:], inner, innermost, shared, backwards)
+        return carried
+
+    cover(
+        *(frame.indices, frame.index(axis.extent), nest.blocks[axis], nest.lanes if is_lane else 1, body),
+        share=shared[1] if shared and shared[0] is axis else None,
+        backwards=backwards if is_lane else None,
+    )

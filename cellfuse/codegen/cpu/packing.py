@@ -1,0 +1,87 @@
+"""Lays weights out in the order in which a tile reads them.
+
+Constants are rearranged while compiling. Other operands are copied by a kernel of their own.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.schedule import Nest, lanes_for
+from cellfuse.codegen.kernels import Kernel, Store, tabulate
+from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, flatten, product
+
+
+def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
+    """The nest with its operands moved, and the copies that must run before it."""
+    if not nest.repacked:
+        return nest, []
+    kernel, panel = nest.kernel, Var("panel", nest.lane.extent if nest.lane else 1)
+    folded = list(dict.fromkeys(axis for fold in kernel.folds() for axis in fold.axes))
+    groups: dict[tuple[tuple[Var, ...], np.dtype, bool], list[Load]] = defaultdict(list)
+    for load in nest.repacked:
+        axes = tuple(axis for axis in (*nest.blocks, *folded) if axis in load.leaves)
+        fixed = load.leaves == set(axes) and all(isinstance(axis.extent, int) for axis in axes)
+        groups[axes, load.dtype, fixed and load.buffer.data is not None].append(load)
+    moved: dict[Scalar, Scalar] = {}
+    copies = []
+    for (axes, dtype, is_constant), loads in groups.items():
+        lane = nest.lane or axes[-1]
+        outer = [axis for axis in axes if axis is not lane and axis not in folded]
+        inner = [axis for axis in axes if axis is not lane and axis in folded]
+        lanes = nest.lanes if nest.lane else lanes_for(lane.extent, dtype, machine)
+        if not is_constant:
+            copies.append(_staged(loads, outer + inner, lane, lanes, moved))
+        elif nest.lane:
+            moved |= _panels(loads, outer, inner, lane, nest.blocks[lane][0], panel)
+        else:
+            moved |= _panels(
+                loads, outer + inner, [], lane, -(-_extent(lane) // lanes) * lanes, Var("panel", 1)
+            )
+    return replace(nest, kernel=kernel.rewritten(Substitution({}, moved)), panel=panel), copies
+
+
+def _extent(axis: Var) -> int:
+    assert isinstance(axis.extent, int)
+    return axis.extent
+
+
+def _panels(
+    loads: Sequence[Load], outer: Sequence[Var], inner: Sequence[Var], lane: Var, width: int, panel: Var
+) -> dict[Scalar, Scalar]:
+    """One table of [*outer, panel, *inner, load, width], so that a fold reads a single stream."""
+    shape = [*map(_extent, outer), -(-_extent(lane) // width), *map(_extent, inner), width]
+    grid = np.indices(shape, sparse=True)
+    index = dict(zip([*outer, panel, *inner], grid, strict=False))
+    index[lane] = np.minimum(index.pop(panel) * width + grid[-1], _extent(lane) - 1)
+    table = np.stack([tabulate(load, index) for load in loads], axis=-2)
+    buffer = Buffer("constant", table.dtype, table.size, table.ravel())
+    depth = math.prod(map(_extent, inner)) * len(loads)
+    start = (_position(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
+    return {
+        x: Load(buffer, start + (_position(inner) * len(loads) + n) * width, ()) for n, x in enumerate(loads)
+    }
+
+
+def _position(axes: Sequence[Var]) -> Dim:
+    return flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
+
+
+def _staged(
+    loads: Sequence[Load], axes: Sequence[Var], lane: Var, lanes: int, moved: dict[Scalar, Scalar]
+) -> Kernel:
+    width = ceildiv(lane.extent, lanes) * lanes
+    row = width * len(loads)
+    if isinstance(row, int) and row % 256 == 0:
+        row += lanes  # or all rows would compete for a few sets of the cache
+    buffer = Buffer("temporary", loads[0].dtype, product(axis.extent for axis in axes) * row)
+    stores = [Store(buffer, _position(axes) * row + n * width + lane.expr, x) for n, x in enumerate(loads)]
+    moved |= {store.value: Load(buffer, store.offset, ()) for store in stores}
+    return Kernel((*axes, lane), tuple(stores))

@@ -1,0 +1,143 @@
+"""Evaluates scalar expressions at all points of a tile, computing once whatever the points share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cellfuse.codegen import scalars as s
+from cellfuse.codegen.cpu import arithmetic
+from cellfuse.codegen.cpu.access import Place
+from cellfuse.codegen.cpu.blocks import Position
+from cellfuse.codegen.cpu.builder import Val, constant, suffix
+from cellfuse.codegen.cpu.frame import ERRORS, Frame
+from cellfuse.codegen.cpu.indices import Affine, combined
+from cellfuse.codegen.kernels import Store
+from cellfuse.ir.graph import BOOL
+from cellfuse.ir.symbolic import Atom, Dim, Var
+
+
+@dataclass(frozen=True)
+class Point:
+    """A value for each open axis. That of at most one is a vector."""
+
+    at: Mapping[Any, Affine]
+    vector: Position | None = None
+
+    def moved(self, axis: Var, position: Position) -> Point:
+        return Point({**self.at, axis: position.index}, position if position.index.lanes > 1 else self.vector)
+
+    def key(self, scalar: s.Scalar) -> tuple[Any, ...]:
+        return scalar, *map(self.at.get, scalar.leaves)
+
+
+class Tile:
+    """Holds the values known at one place in the code. A nested region works on a copy."""
+
+    def __init__(self, frame: Frame, known: Mapping[Any, Val] | None = None) -> None:
+        self.frame, self.f, self.indices = frame, frame.f, frame.indices
+        self.known = dict(known or {})
+
+    def copy(self) -> Tile:
+        return Tile(self.frame, self.known)
+
+    def index(self, value: Dim, point: Point) -> Affine:
+        def leaf(atom: Atom) -> Affine:
+            if isinstance(atom, s.Lookup):
+                return self.indices.of(self.value(atom.scalar, point), 0, atom.high)
+            return point.at.get(atom) or self.frame.leaf(atom)
+
+        return self.indices.evaluate(value, leaf)
+
+    def conditions(self, conditions: Iterable[Dim], point: Point) -> tuple[Affine, ...] | None:
+        return self.indices.undecided(self.index(condition, point) for condition in conditions)
+
+    def value(self, scalar: s.Scalar, point: Point) -> Val:
+        """Folds must be known already."""
+        key = point.key(scalar)
+        if key not in self.known:
+            self.known[key] = self._compute(scalar, point)
+        return self.known[key]
+
+    def _compute(self, scalar: s.Scalar, point: Point) -> Val:
+        match scalar:
+            case s.Load():
+                return self._load(scalar, point)
+            case s.Apply("cast", (x,), dtype):
+                return arithmetic.cast(self.f, self.value(x, point), x.dtype, dtype)
+            case s.Apply(function, arguments):
+                values = [self.value(x, point) for x in arguments]
+                return arithmetic.apply(self.f, function, values, arguments[-1].dtype)
+            case s.Literal():
+                return arithmetic.literal_value(scalar.value, scalar.dtype)
+            case s.Index(value):
+                return self.indices.value(self.index(value, point))
+            case s.Holds(conditions):
+                open_ = self.conditions(conditions, point)
+                return constant(False, "i1") if open_ is None else self.indices.holds(open_)
+        assert isinstance(scalar, s.Checked), scalar
+        return self._checked(scalar, point)
+
+    def _place(self, buffer: s.Buffer, offset: Affine, conditions: Sequence[Affine], point: Point) -> Place:
+        varies = any(index.lanes > 1 for index in (offset, *conditions))
+        vector = point.vector if varies and point.vector else Position(offset)
+        return Place(
+            *(self.frame.pointer(buffer), arithmetic.stored_as(buffer.dtype), offset),
+            *((*conditions, *vector.inside), vector.index.lanes, vector.count),
+            has_slack=buffer.kind in ("constant", "temporary"),
+        )
+
+    def _load(self, load: s.Load, point: Point) -> Val:
+        conditions = self.conditions(load.mask, point)
+        if conditions is None:
+            return arithmetic.literal_value(0, load.dtype)
+        key = (load.buffer, self.index(load.offset, point), conditions)
+        if key not in self.known:
+            value = self.frame.memory.load(self._place(*key, point))
+            self.known[key] = self.f.op("icmp ne", value, 0) if load.dtype == BOOL else value
+        return self.known[key]
+
+    def in_use(self, vector: Position) -> Val:
+        """The lanes that are not padding."""
+        ramp = self.indices.ramp(vector.index.lanes)
+        return self.indices.holds([combined((ramp, -1)).plus(vector.count - 1), *vector.inside])
+
+    def _checked(self, checked: s.Checked, point: Point) -> Val:
+        f, x = self.f, self.value(checked.value, point)
+        low, high = (self.indices.value(self.index(limit, point)) for limit in (checked.low, checked.high))
+        wrong = f.op("or", f.op("icmp slt", x, low), f.op("icmp sgt", x, high))
+        failed, lanes = wrong, f"i{x.lanes}"
+        if x.lanes > 1 and point.vector:
+            counted = f.op("and", wrong, self.in_use(point.vector))
+            bits = f.convert("zext", f.pure(f"bitcast {counted} to {lanes}", lanes, 1, counted), "i64")
+            failed = f.op("icmp ne", bits, 0)
+        with f.when(failed):
+            errors, culprit = self.frame.pointer(ERRORS), x
+            if x.lanes > 1:
+                first = f.call(f"llvm.cttz.{suffix('i64', 1)}", "i64", bits, constant(False, "i1"))
+                culprit = f.extract(x, first)
+            # Threads may fail at once, and the two words must belong together.
+            pair = f.here(
+                f"cmpxchg {errors}, i64 0, i64 {checked.check + 1} monotonic monotonic", "{i64, i1}"
+            )
+            with f.when(f.here(f"extractvalue {pair}, 1", "i1")):
+                f.store(culprit, f.at(errors, 1))
+        return f.select(wrong, f.intrinsic("smax", low, 0), x)
+
+    def store(self, writes: Iterable[tuple[Store, Point, Val]]) -> None:
+        """Stores that depend on the same conditions share one branch."""
+        groups: dict[tuple[Affine, ...], list[tuple[Place, Val]]] = {(): []}
+        for store, point, value in writes:
+            conditions = self.conditions(store.when, point)
+            if conditions is not None:
+                varying = [condition for condition in conditions if condition.lanes > 1]
+                place = self._place(store.buffer, self.index(store.offset, point), varying, point)
+                value = self.f.convert("zext", value, "i8") if store.buffer.dtype == BOOL else value
+                groups.setdefault(tuple(c for c in conditions if c.lanes == 1), []).append((place, value))
+        for place, value in groups.pop(()):
+            self.frame.memory.store(place, value)
+        for conditions, group in groups.items():
+            with self.f.when(self.indices.holds(conditions)):
+                for place, value in group:
+                    self.frame.memory.store(place, value)

@@ -1,0 +1,70 @@
+"""All that touches llvmlite: LLVM IR to object code, and object code into the process."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from cellfuse.codegen.cpu.machine import Machine
+
+_library_numbers = itertools.count()
+
+
+@cache
+def host() -> Machine:
+    caches = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            level, kind, size = ((folder / name).read_text().strip() for name in ("level", "type", "size"))
+            if kind != "Instruction" and level in ("1", "2"):
+                caches[f"l{level}_bytes"] = int(size.removesuffix("K")) << 10
+        except (OSError, ValueError):
+            continue  # the defaults only cost some speed
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **caches)
+
+
+@cache
+def _target_machine(machine: Machine, effort: int) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    target = llvm.Target.from_triple(machine.triple)
+    return target.create_target_machine(machine.cpu, machine.features, effort, "pic", "small")
+
+
+def _parsed(source: str, machine: Machine) -> Any:
+    # A context never frees its types and constants, so each module has its own.
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple = machine.triple
+    module.verify()
+    return module
+
+
+def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
+    with _parsed(source, machine) as module:
+        return bytes(_target_machine(machine, effort).emit_object(module))
+
+
+def assembly(source: str, machine: Machine) -> str:
+    with _parsed(source, machine) as module:
+        return str(_target_machine(machine, 2).emit_assembly(module))
+
+
+@cache
+def _linker() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm.create_lljit_compiler(use_jit_link=True)
+
+
+def load(code: bytes, names: Sequence[str]) -> Any:
+    """The addresses of the named functions, by name. They are valid while the result is alive."""
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    for name in names:
+        library.export_symbol(name)
+    return library.link(_linker(), f"cellfuse{next(_library_numbers)}")

@@ -1,0 +1,180 @@
+"""Each kind of step and schedule against the interpreter, at sizes that no vector divides."""
+
+import numpy as np
+import pytest
+
+from cellfuse.codegen.cpu import module
+from cellfuse.codegen.cpu.machine import NEON
+from cellfuse.codegen.lower import Policy, lower
+from cellfuse.errors import InputError
+from cellfuse.ir import closure, ops
+from cellfuse.ir.folding import const
+from cellfuse.ir.primitives import Window
+from cellfuse.runtime.cpu import jit
+from tests.cpu.native import FOUR_LANES, MACHINES, check, compiled, normal, trace
+
+every_machine = pytest.mark.parametrize("machine", [*MACHINES, pytest.param(FOUR_LANES, id="four-lanes")])
+
+
+def weights(*shape):
+    return const(normal(*shape) / np.float32(np.sqrt(max(shape))))
+
+
+@every_machine
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 1, 5), (1, 130, 257), (13, 7, 3), (31, 67, 1), (9, 33, 70)]
+)
+def test_products(rows, depth, columns, machine):
+    def products(x, y):
+        return [ops.tanh(x @ weights(depth, columns) + weights(columns)), x @ ops.transpose(y, (1, 0))]
+
+    check(products, [normal(rows, depth), normal(columns, depth)], machine=machine)
+
+
+@every_machine
+def test_products_of_symbolic_sizes(machine):
+    calls = [
+        [normal(m, 19), normal(k, m), normal(n, m)]
+        for m, k, n in [(20, 9, 40), (1, 1, 1), (5, 35, 3), (47, 2, 83)]
+    ]
+
+    def products(x, y, z):
+        return [x @ weights(19, 21), y @ x, y @ ops.transpose(z, (1, 0))]
+
+    check(products, *calls, axes=["m.", "km", "nm"], machine=machine)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int32", "int64", "uint8"])
+def test_products_of_other_types(dtype):
+    x, y = ((normal(*shape) * 9).astype(np.int64).astype(dtype) for shape in [(7, 21), (21, 19)])
+    check(lambda x: [x @ const(y), ops.sum(x, 1), ops.max(x, 0)], [x])
+
+
+@every_machine
+@pytest.mark.parametrize(
+    ("channels", "filters", "groups", "window"),
+    [
+        (5, 19, 1, Window(3, before=1, after=1)),
+        (24, 20, 1, Window(5, stride=2, before=2, after=3)),
+        (18, 18, 18, Window(3, dilation=2, before=4)),
+        (18, 18, 18, Window(3, before=1, after=2, spread=2)),
+        (20, 6, 2, Window(5, before=2, after=2, spread=3)),
+        (1, 1, 1, Window(4, before=-1, after=2)),
+    ],
+)
+@pytest.mark.parametrize("axes", [["...."], ["n.h."]], ids=["fixed", "symbolic"])
+def test_convolutions_and_pooling(channels, filters, groups, window, axes, machine):
+    windows = [window, Window(2, before=1)]
+
+    def layers(x):
+        y = ops.conv(x * 2, weights(filters, channels // groups, window.size, 2), windows, groups)
+        return ops.reduce_window("max", y, [Window(2, 2, after=1), Window(3, before=1, after=1)])
+
+    calls = [[normal(2, channels, 21, 7)], [normal(1, channels, 6, 7)]]
+    check(layers, *calls[: 1 + ("h" in axes[0])], axes=axes, machine=machine)
+
+
+@every_machine
+@pytest.mark.parametrize("axes", [["..."], ["abc"]], ids=["fixed", "symbolic"])
+def test_views_reductions_and_running_sums(axes, machine):
+    def many(x):
+        return [
+            *(ops.transpose(x, order) for order in [(2, 1, 0), (0, 2, 1)]),
+            *(ops.slice_axis(x, 2, 0, (x.shape[2] + step - 1) // step, step) for step in (2, 3, 5)),
+            ops.flip(x, 2),
+            ops.stack([x, -x], 3),
+            ops.pad(x, [(0, 1), (2, 0), (3, 18)], 7.0),
+            ops.reshape(ops.transpose(x, (1, 0, 2)), (x.size,)) > 0,
+            *(ops.sum(x, axis) for axis in (0, 2, (0, 2), None)),
+            ops.reduce("min", x, 2),
+            ops.cumulative("add", x, 2, exclusive=True, reverse=True),
+            ops.cumulative("mul", x, 1),
+        ]
+
+    calls = [[normal(3, 19, 37)], [normal(1, 1, 1)], [normal(17, 2, 150)]]
+    check(many, *calls[: 1 if axes == ["..."] else 3], axes=axes, machine=machine)
+
+
+@every_machine
+def test_gathers_and_colliding_scatters(machine):
+    def indexed(x, picks):
+        at = [ops.checked_index(picks, 21)]
+        picked = [ops.gather(x, at, axis) for axis in (0, 1)]
+        return picked + [ops.scatter(x, at, picked[axis] * 2, axis, "add") for axis in (0, 1)]
+
+    calls = [[normal(21, 21), np.random.default_rng(n).integers(-21, 21, n)] for n in (35, 1, 16)]
+    check(indexed, *calls, axes=["..", "n"], machine=machine)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+def test_a_bad_index_is_reported_and_padding_lanes_are_not(machine):
+    good = np.arange(19) % 3 + 1
+    run = compiled(lambda i: ops.bounded(i, 1, 3, "a label", "mend it"), good, machine=machine)
+    with pytest.raises(InputError, match=r"a label is -9, outside 1\.\.3"):
+        run(np.where(np.arange(19) == 17, -9, good))
+    np.testing.assert_array_equal(run(good)[0], good)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int64", "uint8"])
+def test_sorting_keeps_ties_in_order(dtype):
+    calls = [[np.abs(normal(3, n) * 3).round().astype(dtype)] for n in (40, 1, 2, 3, 257)]
+    if dtype == "float32":
+        calls[0][0][1, ::7] = np.nan
+    check(lambda x: [ops.argsort(x), ops.argsort(x, descending=True)], *calls, axes=[".n"])
+
+
+def recurrence(hidden, reverse=False):
+    def run(xs, state, lengths=None, recurrent=None):
+        def step(carries, x):
+            h, c = carries
+            gates = x[0] @ weights(5, 3 * hidden) + h @ (recurrent or weights(hidden, 3 * hidden))
+            forget, new, out = ops.split(gates, 3, 1)
+            c = ops.sigmoid(forget) * c + ops.tanh(new)
+            h = ops.sigmoid(out) * ops.tanh(c)
+            return [h, c], [h]
+
+        if lengths is not None:
+            lengths = ops.bounded(lengths, 0, xs.shape[0], "a length", "shorten it")
+        finals, ys = closure.scan(step, [state, state * 2], [xs], reverse=reverse, lengths=lengths)
+        return [*finals, *ys]
+
+    return run
+
+
+@every_machine
+@pytest.mark.parametrize(("hidden", "batch"), [(3, 1), (20, 7), (90, 1), (90, 11)])
+def test_dense_loops(hidden, batch, machine):
+    check(recurrence(hidden, batch == 7), [normal(6, batch, 5), normal(batch, hidden)], machine=machine)
+
+
+@pytest.mark.parametrize("machine", MACHINES)
+@pytest.mark.parametrize("reverse", [False, True])
+def test_ragged_loops_of_any_batch(reverse, machine):
+    lengths = [[3, 7, 0, 7, 1], [2], [0, 0], list(np.arange(23) * 5 % 8)]
+    calls = [[normal(7, len(x), 5), normal(len(x), 21), np.array(x)] for x in lengths]
+    check(recurrence(21, reverse), *calls, axes=["tb.", "b.", "b"], machine=machine)
+    check(recurrence(21, reverse), calls[1], machine=machine)
+
+
+def test_a_loop_over_transposed_weights_that_are_an_input():
+    def run(xs, state, recurrent):
+        return recurrence(40)(xs, state, None, ops.transpose(recurrent, (1, 0)))
+
+    check(run, [normal(9, 3, 5), normal(3, 40), normal(120, 40) / 8])
+
+
+def test_branches_and_open_ended_loops():
+    def run(x):
+        def double(carries):
+            return [ops.sum(carries[1]) < 500, carries[1] * 2]
+
+        (chosen,) = closure.cond(ops.sum(x) > 10, lambda: [x * 0.5], lambda: [x + 1])
+        return closure.while_loop(double, [ops.sum(x) < 100, chosen])
+
+    check(run, *([np.full(19, value, np.float32)] for value in (0.25, 1, 50)))
+
+
+def test_neon_code_compiles_to_vector_multiply_adds():
+    graph, scope = trace(recurrence(21), [normal(7, 4, 5), normal(4, 21), np.arange(4)], ["tb.", "b.", "b"])
+    source = module.generate(lower(graph, scope.symbols, Policy(channels_last=True)), NEON).source
+    assert "fmla\tv" in jit.assembly(source, NEON)
