@@ -114,7 +114,8 @@ class OnnxModel:
             return self._import(scope, shapes, constants or {}, arrays, run)
         except ShapeError as error:
             given = ", ".join(
-                f"{name!r} {[substitute(size, scope.hints) for size in shape]}" for name, shape in shapes.items()
+                f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
+                for name, shape in shapes.items()
             )
             raise InputError(
                 f"{error}. The inputs have the shapes {given}. Fix: feed sizes and values that this node "

@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_array, as_sizes, varies
-from cellfuse.ir.graph import INT64, Graph, Value, current_origin, reachable
+from cellfuse.ir.graph import INT64, Graph, Value, reachable
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Conv, Dot, Parameter, require
 from cellfuse.ir.scope import Scope, VaryingError, specialise
@@ -22,6 +22,7 @@ from cellfuse.ir.symbolic import MAX_SIZE, Dim, Symbol, evaluate, leaves
 
 MAX_SMALL_INPUT = 64  # elements in a float input that is cheap to read on the host
 MAX_SMALL_PROBE = 64  # nodes
+MAX_PROBES = 64  # that are not small: each one is compiled, and run before every call
 MAX_PROBED = 4096  # numbers in one probe
 
 RunGraph: TypeAlias = Callable[[Graph, Mapping[Symbol, int]], np.ndarray]
@@ -162,7 +163,9 @@ class Prober:
         return from_loop or any(varies(node.op) for node in reachable([value]))
 
     def _contents(self, value: Value, symbolic: bool) -> list[Dim]:
-        known = as_array(value)
+        count = specialise(value.size)
+        require(count <= MAX_PROBED, f"{count} numbers are too many for a shape, a list of axes or a count")
+        known = as_array(value) if count else np.zeros(0)
         if known is None:
             known = as_sizes(value)
         if known is not None:
@@ -175,20 +178,18 @@ class Prober:
         small = _is_small(value)
         if self._varies(value) or (self.in_branch and not small):
             raise VaryingError
-        count = specialise(value.size)
-        require(count <= MAX_PROBED, f"{count} numbers are too many for a shape, a list of axes or a count")
-        if not count:
-            return []
+        if not small and sum(not probe.small for probe in self.probes) >= MAX_PROBES:
+            raise UnsupportedError(f"more than {MAX_PROBES} sizes or decisions are computed from data")
         reads = tuple(map(_name, _sources(value)))
         unhinted = [symbol for symbol in self.scope.symbols if symbol not in self.scope.hints]
         if unhinted or any(name not in (self.arrays or {}) for name in reads):
             needed = [f"the value of {name!r}" for name in reads if name not in (self.arrays or {})]
             needed = needed or [f"the size of the axis {symbol.name!r}" for symbol in unhinted]
             raise NeedsCallError(
-                f"{current_origin()}: its code depends on {' and '.join(needed)}. Fix: pin values with "
+                f"its code depends on {' and '.join(needed)}. Fix: pin values with "
                 "constants= (-i NAME=VALUE) and sizes with shapes= (--shape NAME=1,576)."
             )
-        graph = Graph(self.parameters, (ops.reshape(ops.cast(value, INT64), (count,)),))
+        graph = Graph(self.parameters, (ops.reshape(ops.cast(value, INT64), (value.size,)),))
         numbers = _evaluate(graph, small, self.scope.hints, self.arrays or {}, self.run).tolist()
         expected = [self._generalise(number) if symbolic else number for number in numbers]
         self.probes.append(Probe(graph, tuple(expected), reads, small, len(self.scope.guards)))

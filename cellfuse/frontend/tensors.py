@@ -9,7 +9,7 @@ from cellfuse.errors import ModelError, UnsupportedError
 
 MAX_SPARSE_ELEMENTS = 1 << 28  # a sparse tensor is stored dense
 
-_NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float double".split()
+_NAMES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "bfloat16", "float", "double"]
 _CODES = {name: TensorProto.DataType.Value(name.upper()) for name in _NAMES}
 DTYPES = {code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in _CODES.values()}
 _TYPE_STRINGS = {DTYPES[code]: f"tensor({name})" for name, code in _CODES.items()}
@@ -47,7 +47,9 @@ def _densify(tensor: SparseTensorProto) -> np.ndarray:
         raise UnsupportedError(f"a sparse tensor of more than {MAX_SPARSE_ELEMENTS} elements")
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
-        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = values
+        dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (
+            values
+        )
     except (IndexError, TypeError, ValueError) as error:
         raise ModelError(f"the sparse tensor {tensor.values.name!r} is malformed ({error})") from None
     return dense

@@ -6,9 +6,10 @@ from collections.abc import Callable, Sequence
 
 from cellfuse.ir import ops
 from cellfuse.ir.control import Cond, Scan, While
-from cellfuse.ir.folding import apply, as_array
+from cellfuse.ir.folding import apply, as_array, varies
 from cellfuse.ir.graph import Graph, Node, TensorType, Value, originating_from, reachable, watermark
 from cellfuse.ir.primitives import Const, Iota, Parameter, Sizes, View
+from cellfuse.ir.scope import VaryingError, counters
 from cellfuse.ir.symbolic import Dim
 
 Values = Sequence[Value]
@@ -40,7 +41,8 @@ def _close(inside: set[Node], results: Values) -> tuple[list[Value], list[Value]
     pending = list(results)
     while pending:
         value = pending.pop()
-        if value.node not in inside and not isinstance(value.op, View | Const | Sizes | Iota):
+        free = isinstance(value.op, View | Const | Sizes | Iota)
+        if varies(value.op) or not (free or value.node in inside):
             captured[value] = None
         elif value.node not in nodes:
             nodes.add(value.node)
@@ -83,6 +85,8 @@ def scan(
     carry_parameters = [ops.parameter(carry.type) for carry in carries]
     x_parameters = [ops.parameter(TensorType(x.dtype, x.shape[1:])) for x in xs]
     new_carries, ys = step(carry_parameters, x_parameters)
+    if counters(steps):
+        raise VaryingError
     if steps == 0:
         return list(carries), [ops.full((0, *y.shape), 0, y.dtype) for y in ys]
     consts, body = _loop_body(carry_parameters + x_parameters, [*new_carries, *ys])

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.ir import scope, symbolic
+from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import BOOL, INT64, Node, Op, Value
 from cellfuse.ir.primitives import (
     Bounded,
@@ -15,17 +16,24 @@ from cellfuse.ir.primitives import (
     Cast,
     Concat,
     Const,
+    Conv,
+    Dot,
     Elementwise,
     Gather,
     Iota,
+    Pad,
     Parameter,
     Reduce,
+    ReduceWindow,
+    Scatter,
     Sizes,
     View,
+    Window,
 )
 from cellfuse.ir.symbolic import Dim, Expr
 
 MAX_FOLDED_GROWTH = 1 << 18  # elements by which a folded constant may exceed its operands
+MAX_FOLDED_SIZE = 1 << 24  # elements in a folded constant that is larger than each of its operands
 MAX_SIZES = 256  # elements in a tensor of symbolic sizes
 
 
@@ -77,21 +85,71 @@ def as_sizes(value: Value) -> np.ndarray | None:
             return op.evaluate(inner)
         case Value(Const(array)) if array.dtype.kind in "biu":
             return array.astype(object)
-        case Value(Const(array)) if np.all(np.abs(array) < 2**24) and np.all(array == np.trunc(array)):
+        case Value(Const(array)) if np.all(np.abs(array.astype(float)) < 2**24) and np.all(
+            array == np.trunc(array)
+        ):
             return array.astype(INT64).astype(object)
     return None
+
+
+def as_uniform_size(value: Value) -> Dim | None:
+    """The one size that fills the whole tensor, or None."""
+    while isinstance(value.op, View) or (isinstance(value.op, Cast) and _holds_sizes(value.dtype)):
+        (value,) = value.inputs
+    known = as_sizes(value)
+    return known.flat[0] if known is not None and len(set(known.flat)) == 1 else None
+
+
+def _holds_sizes(dtype: np.dtype) -> bool:
+    return dtype.itemsize >= 4
+
+
+def varies(op: Op) -> bool:
+    """Whether the op depends on the counter of a loop that is being traced. Only `Sizes` can."""
+    return isinstance(op, Sizes) and any(scope.counters(value) for value in op.values)
 
 
 def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
     """The op's results: folded if they are known, otherwise those of a new node."""
     node = Node(op, inputs)
-    if op.bodies or isinstance(op, Parameter | Const | Sizes):
+    if any(scope.counters(size) for x in node.outputs for size in x.shape if isinstance(size, Expr)):
+        raise scope.VaryingError
+    if op.bodies:
+        return tuple(_filled(x, 0) if 0 in x.shape else x for x in node.outputs)
+    if isinstance(op, Parameter | Const | Sizes):
         return node.outputs
     (result,) = node.outputs
     if isinstance(op, Broadcast) and result.size != inputs[0].size:
         return node.outputs
-    folded = _fold_constants(result) or _fold_sizes(result)
-    return (folded or result,)
+    try:
+        return (_fold_empty(result) or _fold_constants(result) or _fold_sizes(result) or result,)
+    except scope.VaryingError:
+        return node.outputs
+
+
+def _filled(like: Value, number: Any) -> Value:
+    return Node(Broadcast(like.shape), [const(number, like.dtype)]).outputs[0]
+
+
+def _fold_empty(result: Value) -> Value | None:
+    """No kernel is left to read or write an empty tensor."""
+    if 0 in result.shape:
+        return _filled(result, 0)
+    kept = [value for value in result.inputs if 0 not in value.shape]
+    if len(kept) == len(result.inputs):
+        return None
+    match result.op:
+        case Reduce(function) | ReduceWindow(function):
+            return _filled(result, identity(function, result.dtype))
+        case Dot() | Conv():
+            return _filled(result, 0)
+        case Pad():
+            return apply(Broadcast(result.shape), kept)[0]
+        case Concat() if len(kept) > 1:
+            return apply(result.op, kept)[0]
+        case Concat() | Scatter():
+            return kept[0]
+    return None
 
 
 def _fold_constants(result: Value) -> Value | None:
@@ -107,6 +165,8 @@ def _fold_constants(result: Value) -> Value | None:
     stored = sum(x.op.array.size for x in result.inputs if isinstance(x.op, Const))
     if max([result.size, *(array.size for array in arrays)]) > stored + MAX_FOLDED_GROWTH:
         return None
+    if result.size > max([MAX_FOLDED_SIZE, *(array.size for array in arrays)]):
+        return None
     if _has_symbols(tuple(vars(op).values())):
         return None
     with np.errstate(all="ignore"):
@@ -118,6 +178,8 @@ def _at_most(value: Dim, limit: Dim) -> bool:
 
 
 def _has_symbols(attribute: Any) -> bool:
+    if isinstance(attribute, Window):
+        attribute = (attribute.before, attribute.after)
     return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(_has_symbols, attribute)))
 
 
@@ -125,6 +187,19 @@ def _truncating_divide(a: Dim, b: Dim) -> Dim:
     if not scope.at_least(b, 1, assume=True):
         return 0 if scope.equal(b, 0) else -_truncating_divide(a, -b)
     return a // b if scope.at_least(a, 0, assume=True) else -(-a // b)
+
+
+def _remainder(a: Dim, b: Dim) -> Dim:
+    if scope.at_least(b, 1, assume=True) and scope.at_least(a, 0, assume=True):
+        return a % b
+    return 0 if scope.equal(b, 0) else a - b * _truncating_divide(a, b)
+
+
+def _within(size: Dim, low: Dim, high: Dim) -> bool:
+    """An index made of a loop's counter is worth a guard: the loop then reads its input in order."""
+    if scope.counters(size):
+        return scope.at_least(size, low, assume=True) and scope.at_least(high, size, assume=True)
+    return _at_most(low, size) and _at_most(size, high)
 
 
 _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -145,7 +220,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 _INTEGER_SIZE_FUNCTIONS = _SIZE_FUNCTIONS | {
     "div": _truncating_divide,
-    "rem": lambda a, b: 0 if b == 0 else a - b * _truncating_divide(a, b),
+    "rem": _remainder,
 }
 
 
@@ -165,7 +240,7 @@ def _fold_sizes(result: Value) -> Value | None:
             values = op.evaluate(operands[0], *(index.astype(INT64) for index in operands[1:]))
         case Cast(dtype) if dtype == BOOL:
             values = np.frompyfunc(functions["ne"], 2, 1)(operands[0], 0)
-        case Cast(dtype) if dtype.itemsize >= 4:
+        case Cast(dtype) if _holds_sizes(dtype):
             values = operands[0]
         case Elementwise(function) if function in functions:
             values = np.frompyfunc(functions[function], len(operands), 1)(*operands)
@@ -173,7 +248,7 @@ def _fold_sizes(result: Value) -> Value | None:
             values = operands[0]
             for axis in sorted(axes, reverse=True):
                 values = np.frompyfunc(functions[function], 2, 1).reduce(values, axis)
-        case Bounded(low, high) if all(_at_most(low, x) and _at_most(x, high) for x in operands[0].flat):
+        case Bounded(low, high) if all(_within(x, low, high) for x in operands[0].flat):
             values = operands[0]
         case _:
             return None

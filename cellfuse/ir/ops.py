@@ -139,6 +139,8 @@ def slice_axis(x: Value, axis: int, start: Dim, size: Dim, step: int = 1) -> Val
     axis = axis_index(axis, x.rank)
     if (start, size, step) == (0, x.shape[axis], 1):
         return x
+    if scope.counters(start):
+        return gather(x, [iota(size) * step + start], axis)
 
     def on_axis(value: Any, others: Sequence[Any]) -> tuple[Any, ...]:
         return (*others[:axis], value, *others[axis + 1 :])
@@ -173,11 +175,11 @@ def stack(pieces: Sequence[Value], axis: int = 0) -> Value:
 
 
 def pad(x: Value, padding: Sequence[tuple[Dim, Dim]], fill: Operand = 0) -> Value:
-    return (
-        x
-        if all(pair == (0, 0) for pair in padding)
-        else _one(p.Pad(tuple(padding)), x, scalar(fill, x.dtype))
-    )
+    if any(scope.counters(amount) for pair in padding for amount in pair):
+        raise scope.VaryingError
+    if all(pair == (0, 0) for pair in padding):
+        return x
+    return _one(p.Pad(tuple(padding)), x, scalar(fill, x.dtype))
 
 
 # Pointwise
@@ -284,7 +286,9 @@ def reduce_window(function: str, x: Value, windows: Sequence[p.Window]) -> Value
 def checked_index(index: Value, size: Dim) -> Value:
     """An index from the model or its inputs, made safe for `gather` and `scatter`. Negative ones wrap."""
     p.require(size != 0 or index.size == 0, "cannot index an empty axis")
-    index = bounded(index, -size, size - 1, "an index", f"keep indices within the axis of size {size}")
+    index = bounded(
+        index, -size, size - 1, "an index", "keep every index within the axis that it selects from"
+    )
     return where(index < 0, index + size, index)
 
 
@@ -298,10 +302,24 @@ def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
     axis = axis_index(axis, x.rank)
     if len(indices) == 1 and indices[0].size == 1 and (known := as_sizes(indices[0])) is not None:
         position = known.flat[0]
-        if bounds(position)[0] >= 0:
+        if bounds(position)[0] >= 0 and not scope.counters(position):
             picked = slice_axis(x, axis, position, 1)
             return reshape(picked, (*x.shape[:axis], *indices[0].shape, *x.shape[axis + 1 :]))
     return _one(p.Gather(axis), x, *_aligned(indices))
+
+
+def along_axis(x: Value, index: Value, axis: int) -> list[Value]:
+    """Indices for every axis of `x`: `index` for `axis`, and its own position for each other one."""
+    p.require(index.rank == x.rank, f"the indices {index.type} need the rank of the data {x.type}")
+    axis = axis_index(axis, x.rank)
+    for other in range(x.rank):
+        fits = other == axis or scope.at_least(x.shape[other], index.shape[other], assume=True)
+        p.require(fits, f"the indices {index.type} are larger than the data {x.type} on axis {other}")
+    return [index if other == axis else coordinates(index.shape, other) for other in range(x.rank)]
+
+
+def take_along_axis(x: Value, index: Value, axis: int) -> Value:
+    return gather(x, along_axis(x, index, axis))
 
 
 def scatter(

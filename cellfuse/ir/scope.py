@@ -6,7 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from cellfuse.ir.symbolic import MAX_SIZE, Dim, Symbol, bounds, evaluate, leaves, nonnegative, substitute
+from cellfuse.ir.symbolic import (
+    MAX_SIZE,
+    Dim,
+    Symbol,
+    Var,
+    bounds,
+    evaluate,
+    leaves,
+    nonnegative,
+    stride,
+    substitute,
+    terms,
+)
 
 TYPICAL_SIZE = 64  # stands in for a size that no call has shown yet, in cost estimates only
 
@@ -19,6 +31,10 @@ class UndecidedError(Exception):
     def __init__(self, symbols: Sequence[Symbol]) -> None:
         super().__init__(f"the value of {', '.join(symbol.name for symbol in symbols)} is needed")
         self.symbols = symbols
+
+
+class VaryingError(Exception):
+    """What must be fixed while a loop or branch is traced changes from step to step, or with the branch."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +69,14 @@ def _symbols(value: Dim) -> list[Symbol]:
     return sorted(leaf for leaf in leaves(value) if isinstance(leaf, Symbol))
 
 
+def counters(value: Dim) -> list[Var]:
+    """The step counters that the value depends on. They exist only while a counted loop is traced."""
+    return sorted(leaf for leaf in leaves(value) if isinstance(leaf, Var))
+
+
 def _decide(guard: Guard, opposite: Guard, assume: bool) -> bool:
+    if counters(guard.value):
+        raise VaryingError
     symbols = _symbols(guard.value)
     scope = symbols[0].scope
     if guard in scope.guards or opposite in scope.guards:
@@ -72,7 +95,7 @@ def equal(left: Dim, right: Dim, *, assume: bool = False) -> bool:
     low, high = bounds(difference)
     if difference == 0 or low > 0 or high < 0:
         return difference == 0
-    if bounds(substitute(difference, dict.fromkeys(leaves(difference), 1)))[0] < 0:
+    if terms(difference)[0][1] < 0:
         difference = -difference
     return _decide(Guard(difference, "=="), Guard(difference, "!="), assume)
 
@@ -84,6 +107,12 @@ def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
         return True
     if nonnegative(-difference - 1):
         return False
+    for counter in counters(difference)[-1:] if assume else ():
+        # Something linear in the step holds throughout if it holds at the worse end.
+        if isinstance(slope := stride(difference, counter), int):
+            worst = substitute(difference, {counter: 0 if slope > 0 else counter.extent - 1})
+            if at_least(worst, 0, assume=True):
+                return True
     return _decide(Guard(difference, ">="), Guard(-difference - 1, ">="), assume)
 
 
@@ -96,6 +125,8 @@ def specialise(value: Dim) -> int:
     """The size's value in this call. The compiled code is then valid for that value alone."""
     if isinstance(value, int):
         return value
+    if counters(value):
+        raise VaryingError
     if missing := [symbol for symbol in _symbols(value) if symbol not in symbol.scope.hints]:
         raise UndecidedError(missing)
     number = estimate(value)

@@ -1,0 +1,89 @@
+"""An ONNX graph after parsing: checked, sorted, and with each node bound to its lowering."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from cellfuse.errors import CellfuseError, ModelError
+from cellfuse.ir.graph import ShapeError, TensorType, Value
+
+if TYPE_CHECKING:
+    from cellfuse.frontend.schemas import Schema
+    from cellfuse.frontend.table import Lowering
+
+REPAIR = "Fix: export the model again, with another exporter or opset if this one wrote it so."
+
+
+@dataclass(frozen=True)
+class TensorList:
+    """An ONNX sequence. Each piece stacks a run of its items on the first axis, so a length can be symbolic."""
+
+    dtype: np.dtype
+    pieces: tuple[Value, ...] = ()
+
+
+Operand: TypeAlias = "Value | TensorList"
+Expansion: TypeAlias = "Callable[[Sequence[Operand | None]], Body]"
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A node. It has either a lowering, or an expansion that gives the function to inline."""
+
+    op_type: str
+    origin: str  # as in "GRU node '/encoder/gru'"
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    attributes: Mapping[str, Any]
+    schema: Schema | None
+    lowering: Lowering | None = None
+    expansion: Expansion | None = None
+
+    @cached_property
+    def uses(self) -> tuple[str, ...]:
+        """The names that it reads, those in its subgraphs included."""
+        captured = [name for x in self.attributes.values() if isinstance(x, Body) for name in x.free]
+        return tuple(name for name in (*self.inputs, *captured) if name)
+
+
+@dataclass(frozen=True, eq=False)
+class Body:
+    inputs: tuple[str, ...]
+    initializers: Mapping[str, np.ndarray]
+    steps: tuple[Step, ...]
+    outputs: tuple[str, ...]
+    free: Mapping[str, str]  # the names that it takes from outside, each with something that uses it
+    declared: Mapping[str, TensorType]  # the outputs' types as the file gives them, with 0 for unknown sizes
+
+    @cached_property
+    def producers(self) -> dict[str, Step]:
+        return {name: step for step in self.steps for name in step.outputs if name}
+
+    def needed(self, wanted: Iterable[str]) -> tuple[list[Step], set[str]]:
+        """The steps that lead to these names, and every name on the way."""
+        names, steps = set(wanted), []
+        for step in reversed(self.steps):
+            if not names.isdisjoint(step.outputs):
+                names.update(step.uses)
+                steps.append(step)
+        return steps[::-1], names
+
+
+@contextmanager
+def naming(origin: str) -> Iterator[None]:
+    """Says in any error which node it is about, unless a node inside has said so already."""
+    try:
+        yield
+    except (CellfuseError, ShapeError) as error:
+        if not hasattr(error, "origin"):
+            error.origin = origin  # type: ignore[union-attr]
+            cause = str(error).removeprefix(f"{origin}: ")
+            advice = f". {REPAIR}" if isinstance(error, ModelError) and "Fix:" not in cause else ""
+            error.args = (f"{origin}: {cause}{advice}",)
+        raise

@@ -1,0 +1,120 @@
+"""Runs a parsed graph on IR values: each step calls its lowering, or inlines its function."""
+
+from __future__ import annotations
+
+import math
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cellfuse.errors import InternalError, ModelError, UnsupportedError
+from cellfuse.frontend.body import Body, Operand, Step, naming
+from cellfuse.frontend.probes import Prober
+from cellfuse.frontend.table import Lowering
+from cellfuse.ir import ops
+from cellfuse.ir.folding import const
+from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
+from cellfuse.ir.symbolic import MAX_SIZE
+
+MAX_STEPS = 250_000  # with loops unrolled and functions expanded
+MAX_RANK = 32
+
+Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """The body of an If, Loop or Scan, with the names around it."""
+
+    body: Body
+    outer: Names
+    importer: Importer
+
+    def __call__(self, arguments: Sequence[Operand | None], wanted: Sequence[str] | None = None) -> list[Any]:
+        """Traces it anew, as far as its outputs or the `wanted` names need."""
+        inputs = self.body.inputs
+        if len(arguments) != len(inputs):
+            raise ModelError(f"its subgraph has {len(inputs)} inputs where {len(arguments)} are expected")
+        return self.importer.run(self.body, dict(zip(inputs, arguments, strict=True)), self.outer, wanted)
+
+
+class Importer:
+    def __init__(self, prober: Prober) -> None:
+        self.prober = prober
+        self.step_count = 0
+
+    def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
+        results = self.run(body, inputs, {})
+        for name, result in zip(body.outputs, results, strict=True):
+            if not isinstance(result, Value):
+                raise ModelError(f"the output {name!r} is declared as a tensor, but is a sequence")
+        return results
+
+    def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
+        wanted = body.outputs if wanted is None else wanted
+        steps, used = body.needed(wanted)
+        local = {name: const(array) for name, array in body.initializers.items() if name in used} | {**inputs}
+        names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
+        for step in steps:
+            with originating_from(step.origin), naming(step.origin):
+                results = self._run_step(step, names)
+            local.update(zip(step.outputs, results, strict=False))
+        return [names[name] for name in wanted]
+
+    def _run_step(self, step: Step, names: Names) -> Sequence[Operand]:
+        self.step_count += 1
+        if self.step_count > MAX_STEPS:
+            raise UnsupportedError(f"with its loops unrolled, the model exceeds {MAX_STEPS} nodes")
+        operands = [names[name] if name else None for name in step.inputs]
+        types = step.schema.bind_types(operands) if step.schema else {}
+        if step.expansion:
+            body = step.expansion(operands)
+            if len(operands) > len(body.inputs):
+                raise ModelError(f"it has {len(operands)} inputs, but its function takes {len(body.inputs)}")
+            results = self.run(
+                body, dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands, strict=False)), {}
+            )
+        else:
+            assert step.lowering
+            results = self._lower(step, step.lowering, operands, names)
+            if step.schema and not step.lowering.keeps_halves:
+                for position, variable in enumerate(step.schema.output_variables[: len(results)]):
+                    if variable in types and types[variable] in HALVES:
+                        results[position] = ops.cast(results[position], types[variable])
+        if any(step.outputs[len(results) :]):
+            raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
+        for result in results:
+            _check_limits(result)
+        return results
+
+    def _lower(self, step: Step, lowering: Lowering, operands: list[Any], names: Names) -> list[Any]:
+        while operands and operands[-1] is None:
+            operands.pop()
+        for position, operand in enumerate(operands):
+            if operand is not None and position in lowering.input_conversions:
+                operands[position] = lowering.input_conversions[position].convert(self.prober, operand)
+            elif isinstance(operand, Value) and operand.dtype in HALVES and not lowering.keeps_halves:
+                operands[position] = ops.cast(operand, FLOAT32)
+        keywords = {
+            name: Subgraph(value, names, self) if isinstance(value, Body) else value
+            for name, value in step.attributes.items()
+        }
+        offered = {"outputs": len(step.outputs), "prober": self.prober}
+        keywords |= {name: value for name, value in offered.items() if name in lowering.signature.parameters}
+        try:
+            results = lowering.function(*operands, **keywords)
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
+            raise InternalError(
+                f"cellfuse failed on this node ({error!r}). If onnxruntime runs the model, please report it."
+            ) from error
+        return list(results) if isinstance(results, list | tuple) else [results]
+
+
+def _check_limits(result: Operand) -> None:
+    if isinstance(result, Value):
+        fixed = math.prod(size for size in result.shape if isinstance(size, int) and size)
+        if result.rank > MAX_RANK or fixed > MAX_SIZE:
+            raise UnsupportedError(
+                f"its result {result.type} exceeds the limit of {MAX_SIZE} elements or {MAX_RANK} axes"
+            )

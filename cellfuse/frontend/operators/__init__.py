@@ -1,0 +1,20 @@
+"""The lowerings of ONNX operators, by family. Importing this package fills the table."""
+
+from cellfuse.frontend.operators import (  # noqa: F401
+    branches,
+    indexing,
+    loops,
+    losses,
+    norms,
+    pointwise,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resize,
+    sequences,
+    shapes,
+    signal,
+    slicing,
+    windows,
+)

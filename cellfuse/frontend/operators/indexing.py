@@ -1,0 +1,204 @@
+"""The Gather and Scatter families, and other operators that select by index or by mask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from cellfuse.frontend.operators.pointwise import as_one_number
+from cellfuse.frontend.operators.shapes import checked_shape
+from cellfuse.frontend.probes import Prober
+from cellfuse.frontend.table import Flag, Size, lowering
+from cellfuse.ir import ops, scope
+from cellfuse.ir.folding import as_array, as_uniform_size
+from cellfuse.ir.graph import BOOL, INT32, INT64, Value
+from cellfuse.ir.primitives import require
+from cellfuse.ir.symbolic import Dim
+
+Combination: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+
+
+def _as_range(index: Value) -> range | None:
+    """Constant indices that are evenly spaced, in row-major order."""
+    known = as_array(index)
+    if known is None or known.size < 2:
+        return None
+    flat = known.reshape(-1)
+    step = int(flat[1] - flat[0])
+    return range(int(flat[0]), int(flat[-1]) + step, step) if step and np.all(np.diff(flat) == step) else None
+
+
+@lowering("Gather", keeps_halves=True)
+def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    axis = ops.axis_index(axis, x.rank)
+    length = x.shape[axis]
+    known = as_array(indices)
+    if known is not None and known.size:
+        low, high = int(known.min()), int(known.max())
+        fits = scope.at_least(length, max(high + 1, -low), assume=True)
+        require(fits, f"the index {high if high >= -low else low} is outside an axis of {length}")
+        indices = ops.cast(indices, INT64)
+        indices = indices if low >= 0 else ops.where(indices < 0, indices + length, indices)
+    else:
+        indices = ops.checked_index(indices, length)
+    if run := _as_range(indices):
+        picked = ops.slice_axis(x, axis, run.start, len(run), run.step)
+        return ops.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+    if (
+        indices.size == 1
+        and (position := as_uniform_size(indices)) is not None
+        and not scope.counters(position)
+    ):
+        return ops.reshape(
+            ops.slice_axis(x, axis, position, 1), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+        )
+    return ops.gather(x, [indices], axis)
+
+
+@lowering("GatherElements", keeps_halves=True)
+def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return ops.take_along_axis(x, ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)]), axis)
+
+
+def _index_columns(indices: Value, sizes: Sequence[Dim]) -> list[Value]:
+    """One checked index for each entry of the last axis."""
+    require(indices.rank > 0, "the indices need at least one axis")
+    count = scope.specialise(indices.shape[-1])
+    require(0 < count <= len(sizes), f"{count} coordinates do not fit the axes {list(sizes)}")
+    return [ops.checked_index(ops.index_axis(indices, -1, k), sizes[k]) for k in range(count)]
+
+
+@lowering("GatherND", keeps_halves=True)
+def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    fits = 0 <= batch_dims < indices.rank and scope.same_shape(
+        x.shape[:batch_dims], indices.shape[:batch_dims]
+    )
+    require(fits, f"{x.type} and {indices.type} do not share {batch_dims} batch axes")
+    batch = [ops.coordinates(indices.shape[:-1], axis) for axis in range(batch_dims)]
+    return ops.gather(x, batch + _index_columns(indices, x.shape[batch_dims:]))
+
+
+def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: Combination) -> Value:
+    if reduction == "none":
+        return ops.scatter(x, indices, updates)
+    wide = INT32 if x.dtype == BOOL else x.dtype
+    return ops.cast(
+        ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), function=reduction), x.dtype
+    )
+
+
+@lowering("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
+) -> Value:
+    indices = ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)])
+    return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
+
+
+def _as_box(columns: Sequence[Value]) -> list[range] | None:
+    """Constant coordinates that list a box in row-major order, as `x[a:b, c:d] = y` exports."""
+    known = [array.reshape(-1) for column in columns if (array := as_array(column)) is not None]
+    if len(known) < len(columns) or not known[0].size:
+        return None
+    box = [range(int(line[0]), int(line[-1]) + 1) for line in known]
+    if np.prod([len(side) for side in box], dtype=float) != known[0].size:
+        return None
+    grid = np.meshgrid(*box, indexing="ij")
+    return box if all(np.array_equal(a.reshape(-1), b) for a, b in zip(grid, known, strict=True)) else None
+
+
+def _replace_box(x: Value, box: Sequence[range], updates: Value, axis: int = 0) -> Value:
+    if axis == len(box):
+        return updates
+    side = box[axis]
+    before, inside, after = ops.split(
+        x, checked_shape([side.start, len(side), x.shape[axis] - side.stop]), axis
+    )
+    return ops.concat([before, _replace_box(inside, box, updates, axis + 1), after], axis)
+
+
+@lowering("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combination = "none") -> Value:
+    columns = _index_columns(indices, x.shape)
+    expected = (*indices.shape[:-1], *x.shape[len(columns) :])
+    require(scope.same_shape(updates.shape, expected), f"the updates {updates.type} are not {list(expected)}")
+    if reduction == "none" and (box := _as_box(columns)):
+        return _replace_box(x, box, ops.reshape(updates, (*map(len, box), *x.shape[len(box) :])))
+    return _scatter(x, columns, updates, reduction)
+
+
+def checked_lengths(lengths: Value, rows: Dim, steps: Dim) -> Value | None:
+    """Each row's length, checked at run time. None if all are known to be full."""
+    fits = scope.same_shape(lengths.shape, [rows])
+    require(fits, f"sequence_lens is {lengths.type}, but there are {rows} rows in the batch")
+    if as_uniform_size(lengths) == steps:
+        return None
+    fix = "give each row's number of steps, at most the length of the time axis"
+    return ops.bounded(lengths, 0, steps, "a length in sequence_lens", fix)
+
+
+def reverse_rows(x: Value, lengths: Value | None) -> Value:
+    """Reverses the first `lengths[row]` steps of each row of `x`, which is [time, rows, ...]."""
+    if lengths is None:
+        return ops.flip(x, 0)
+    time, row = (ops.coordinates(x.shape[:2], axis) for axis in (0, 1))
+    return ops.gather(x, [ops.where(time < lengths, lengths - 1 - time, time), row])
+
+
+@lowering("ReverseSequence", keeps_halves=True)
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axis: Flag = 0) -> Value:
+    require(x.rank >= 2 and batch_axis != time_axis, f"{x.type} needs a time axis and a batch axis")
+    checked = checked_lengths(lengths, x.shape[batch_axis], x.shape[time_axis])
+    return ops.move_axis(reverse_rows(ops.move_axis(x, time_axis, 0), checked), 0, time_axis)
+
+
+@lowering("OneHot", keeps_halves=True)
+def one_hot(indices: Value, depth: Size, values: Value, *, axis: int = -1) -> Value:
+    require(values.size == 2, f"values must be the pair [off, on], not {values.type}")
+    require(scope.at_least(depth, 1, assume=True), f"depth is {depth}, but must be positive")
+    axis = ops.axis_index(axis, indices.rank + 1)
+    indices = ops.unsqueeze(ops.cast(indices, INT64), axis)
+    classes = ops.coordinates([depth if other == axis else 1 for other in range(indices.rank)], axis)
+    off, on = (ops.index_axis(ops.reshape(values, [2]), 0, position) for position in (0, 1))
+    return ops.where(ops.equal(ops.where(indices < 0, indices + depth, indices), classes), on, off)
+
+
+@lowering("Trilu", keeps_halves=True)
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    require(x.rank >= 2, f"{x.type} is not a stack of matrices")
+    diagonal = ops.coordinates(x.shape[-2:], 1) - ops.coordinates(x.shape[-2:], 0)
+    limit = 0 if k is None else as_one_number(k, "k")
+    return ops.where(diagonal >= limit if upper else diagonal <= limit, x, 0)
+
+
+def _true_positions(mask: Value, prober: Prober) -> Value:
+    """Of a vector. The others go to a spare slot past the end."""
+    ones = ops.cast(mask, INT64)
+    (count,) = prober.dims(ops.sum(ones))
+    slots = ops.where(mask, ops.cumulative("add", ones, 0, exclusive=True), count)
+    # The clamp keeps the writes safe even if this target counts a borderline element differently.
+    packed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
+    return ops.slice_axis(packed, 0, 0, count)
+
+
+@lowering("NonZero", note="the result's size is computed from data")
+def non_zero(x: Value, *, prober: Prober) -> Value:
+    rest = _true_positions(ops.reshape(ops.cast(x, BOOL), [x.size]), prober)
+    rows = []
+    for size in reversed(x.shape or (1,)):
+        rows.append(ops.elementwise("rem", rest, size))
+        rest = rest / size
+    return ops.stack(rows[::-1])
+
+
+@lowering("Compress", keeps_halves=True, note="the result's size is computed from data")
+def compress(x: Value, condition: Value, *, axis: int | None = None, prober: Prober) -> Value:
+    require(condition.rank == 1, f"the condition {condition.type} must be a vector")
+    if axis is None:
+        x, axis = ops.reshape(x, [x.size]), 0
+    length = x.shape[ops.axis_index(axis, x.rank)]
+    if not scope.at_least(length, condition.size, assume=True):
+        condition = ops.slice_axis(condition, 0, 0, length)
+    return ops.gather(x, [_true_positions(condition, prober)], axis)

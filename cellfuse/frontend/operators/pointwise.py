@@ -1,0 +1,197 @@
+"""Arithmetic, comparison, logic, activations and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+from typing import Literal
+
+import numpy as np
+
+from cellfuse.errors import UnsupportedError
+from cellfuse.frontend.table import DType, Flag, Int, lowering
+from cellfuse.ir import ops
+from cellfuse.ir.folding import as_scalar
+from cellfuse.ir.graph import BOOL, FLOAT64, Operand, Value
+from cellfuse.ir.primitives import require
+
+_PRIMITIVES = {
+    **{name: name.lower() for name in ["Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"]},
+    **{name: name.lower() for name in ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"]},
+    **{name: name.lower() for name in ["Floor", "Ceil", "Round", "And", "Or", "Xor", "Not"]},
+    **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
+    "Equal": "eq",
+    "Less": "lt",
+    "LessOrEqual": "le",
+}
+
+
+def _primitive(function: str) -> Callable[..., Value]:
+    return lambda *operands: ops.elementwise(function, *operands)
+
+
+def _folded(function: str) -> Callable[..., Value]:
+    return lambda *operands: reduce(_primitive(function), operands)
+
+
+for _op_type, _function in _PRIMITIVES.items():
+    lowering(_op_type)(_primitive(_function))
+for _op_type, _function in {"Sum": "add", "Max": "max", "Min": "min"}.items():
+    lowering(_op_type)(_folded(_function))
+lowering("Greater")(lambda a, b: a > b)
+lowering("GreaterOrEqual")(lambda a, b: a >= b)
+lowering("Reciprocal")(lambda x: 1 / x)
+lowering("IsNaN")(lambda x: ops.not_equal(x, x))
+lowering("Where", keeps_halves=True)(_primitive("where"))
+lowering("Identity", keeps_halves=True)(lambda x: x)
+
+
+def as_one_number(x: Value, name: str) -> Value:
+    require(x.size == 1, f"{name} must be a single number, not {x.type}")
+    return ops.reshape(x, ())
+
+
+def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
+    """For the operators that allow integers although their maths needs floats."""
+    return function(x) if x.dtype.kind == "f" else ops.cast(function(ops.cast(x, FLOAT64)), x.dtype)
+
+
+@lowering("Erf")
+def erf(x: Value) -> Value:
+    return in_floats(_primitive("erf"), x)
+
+
+@lowering("Mean")
+def mean(*operands: Value) -> Value:
+    return _folded("add")(*operands) / len(operands)
+
+
+@lowering("Pow")
+def power(base: Value, exponent: Value) -> Value:
+    known = as_scalar(exponent)
+    if known is not None and known in (1, 2, 3, 4):
+        base = ops.broadcast(base, ops.broadcast_shapes(base.shape, exponent.shape))
+        return _folded("mul")(*[base] * int(known))
+    if base.dtype.kind == "f":
+        return ops.elementwise("pow", base, ops.cast(exponent, base.dtype))
+    if exponent.dtype.kind == "f":
+        return in_floats(lambda x: power(x, exponent), base)
+    # Squaring is exact where a float64 is not. A negative power truncates to 0 unless the base is 1 or -1.
+    result, square, bits = ops.scalar(1, base.dtype), base, ops.absolute(exponent)
+    for bit in range(min(6, 8 * exponent.dtype.itemsize - 1)):
+        result, square = ops.where(ops.equal(bits & (1 << bit), 0), result, result * square), square * square
+    vanishes = ((exponent < 0) & (ops.absolute(base) > 1)) | (ops.equal(base, 0) & ops.not_equal(exponent, 0))
+    return ops.where(vanishes, 0, result)
+
+
+@lowering("Mod")
+def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
+    rest = ops.elementwise("rem", a, b)
+    if fmod or a.dtype.kind == "u":
+        return rest
+    if a.dtype.kind == "f":
+        rest = ops.where(ops.equal(rest, 0), ops.where(b < 0, ops.scalar(-0.0, a.dtype), 0.0), rest)
+    if (known := as_scalar(b)) is not None and known > 0:
+        return ops.where(rest < 0, rest + b, rest)
+    return ops.where(ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+
+
+@lowering("BitShift")
+def bit_shift(x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) -> Value:
+    return ops.elementwise("shl" if direction == "LEFT" else "shr", x, count)
+
+
+@lowering("Sign")
+def sign(x: Value) -> Value:
+    negative = x if x.dtype.kind == "u" else ops.where(x < 0, -1, x)
+    return ops.where(x > 0, 1, negative)
+
+
+@lowering("IsInf")
+def is_infinite(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    found = ops.full(x.shape, False, BOOL)
+    for wanted, infinity in ((detect_negative, -math.inf), (detect_positive, math.inf)):
+        found = found | ops.equal(x, infinity) if wanted else found
+    return found
+
+
+@lowering("Cast", since=6, keeps_halves=True)
+def cast(x: Value, *, to: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+    """`saturate` and `round_mode` concern 8-bit floats only, and those are refused."""
+    return ops.cast(x, to)
+
+
+@lowering("CastLike", keeps_halves=True)
+def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return ops.cast(x, like.dtype)
+
+
+@lowering("Clip", since=11)
+def clip(x: Value, min: Operand | None = None, max: Operand | None = None) -> Value:
+    for function, limit in (("max", min), ("min", max)):
+        if limit is not None:
+            x = ops.elementwise(function, x, as_one_number(ops.scalar(limit, x.dtype), "a limit"))
+    return x
+
+
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
+
+@lowering("Clip")
+def clip_by_attributes(x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT) -> Value:
+    return ops.clamp(x, min, max)
+
+
+@lowering("Dropout", keeps_halves=True, note="at inference")
+def dropout(x: Value, ratio: Operand = 0.5, training_mode: Int = 0, *, seed: int = 0) -> list[Value]:
+    if training_mode and not (isinstance(ratio, Value) and as_scalar(ratio) == 0):
+        raise UnsupportedError("it is in training mode. Fix: export the model after calling .eval()")
+    return [x, ops.full(x.shape, True, BOOL)]
+
+
+@lowering("Relu")
+def relu(x: Value) -> Value:
+    return ops.maximum(x, 0)
+
+
+@lowering("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return ops.where(x < 0, x * alpha, x)
+
+
+@lowering("PRelu", since=7)
+def parametric_relu(x: Value, slope: Value) -> Value:
+    return ops.where(x < 0, x * ops.broadcast(slope, x.shape), x)
+
+
+@lowering("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return ops.where(x <= alpha, 0, x)
+
+
+@lowering("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return ops.where(x < 0, alpha * ops.expm1(ops.minimum(x, 0)), x)
+
+
+@lowering("Selu")
+def selu(
+    x: Value, *, alpha: float = 1.67326319217681884765625, gamma: float = 1.05070102214813232421875
+) -> Value:
+    return gamma * elu(x, alpha=alpha)
+
+
+@lowering("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    return ops.clamp(alpha * x + beta, 0, 1)
+
+
+@lowering("Softsign")
+def softsign(x: Value) -> Value:
+    return x / (1 + ops.absolute(x))
+
+
+@lowering("Softplus")
+def softplus(x: Value) -> Value:
+    return ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.absolute(x)))

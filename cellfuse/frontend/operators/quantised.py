@@ -1,0 +1,222 @@
+"""Quantised operators, on 8- and 16-bit integers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cellfuse.frontend.operators.indexing import reverse_rows
+from cellfuse.frontend.operators.pointwise import as_one_number
+from cellfuse.frontend.operators.recurrent import LSTM_ACTIVATIONS, Direction, Layer, Values, lstm_gates
+from cellfuse.frontend.operators.windows import AutoPad, Numbers, conv
+from cellfuse.frontend.table import Flag, lowering
+from cellfuse.frontend.tensors import numpy_dtype
+from cellfuse.ir import closure, ops, scope
+from cellfuse.ir.graph import FLOAT32, INT32, Value
+from cellfuse.ir.primitives import require
+
+UINT8 = np.dtype(np.uint8)
+
+
+def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point, for the whole tensor, each position on an axis or each block, against `x`."""
+    if parameter.size == 1 and not block_size:
+        return ops.reshape(parameter, ())
+    axis = ops.axis_index(axis, x.rank)
+    length = x.shape[axis]
+    if not block_size:
+        require(
+            scope.same_shape(parameter.shape, [length]),
+            f"{parameter.type} does not fit axis {axis} of {x.type}",
+        )
+        return ops.reshape(parameter, (length, *[1] * (x.rank - 1 - axis)))
+    blocks = (*x.shape[:axis], (length + block_size - 1) // block_size, *x.shape[axis + 1 :])
+    fits = block_size > 0 and scope.same_shape(parameter.shape, blocks)
+    require(fits, f"{parameter.type} does not fit blocks of {block_size} on axis {axis} of {x.type}")
+    return ops.gather(parameter, [ops.iota(length) / block_size], axis)
+
+
+def _round(x: Value) -> Value:
+    return ops.elementwise("round", x)
+
+
+def _saturate(levels: Value, dtype: np.dtype) -> Value:
+    """NaN becomes the lowest level, since casting it to an integer is undefined."""
+    limits = np.iinfo(dtype)
+    return ops.cast(ops.where(levels > limits.min, ops.minimum(levels, limits.max), limits.min), dtype)
+
+
+@lowering("QuantizeLinear", keeps_halves=True, note="to 8- and 16-bit integers")
+def quantise(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,  # concerns 8-bit floats only
+) -> Value:
+    dtype = zero.dtype if zero else numpy_dtype(output_dtype) if output_dtype else UINT8
+    require(dtype.kind in "iu" and dtype.itemsize <= 2, f"cannot quantise to {dtype}")
+    ratio = ops.cast(x, FLOAT32) / ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
+    if precision:
+        ratio = ops.cast(ops.cast(ratio, numpy_dtype(precision)), FLOAT32)
+    levels = _round(ratio)
+    return _saturate(
+        levels + ops.cast(_spread(zero, x, axis, block_size), FLOAT32) if zero else levels, dtype
+    )
+
+
+def _centred(x: Value, zero: Value | None) -> Value:
+    return (
+        ops.cast(x, INT32)
+        if zero is None
+        else ops.cast(x, INT32) - ops.broadcast(ops.cast(zero, INT32), x.shape)
+    )
+
+
+@lowering("DequantizeLinear", keeps_halves=True, note="from 8-, 16- and 32-bit integers")
+def dequantise(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    levels = ops.cast(_centred(x, zero and _spread(zero, x, axis, block_size)), FLOAT32)
+    result = levels * ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
+    return ops.cast(result, numpy_dtype(output_dtype) if output_dtype else scale.dtype)
+
+
+def _levels(x: Value) -> tuple[Value, Value, Value]:
+    """`x` on 256 levels that span its range and hold 0: the levels, the scale and the zero point, as floats."""
+    low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.max(x), 0)
+    scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
+    zero = _round(ops.clamp(-low / scale, 0, 255))
+    return ops.clamp(_round(x / scale) + zero, 0, 255), scale, zero
+
+
+@lowering("DynamicQuantizeLinear")
+def quantise_dynamically(x: Value) -> list[Value]:
+    levels, scale, zero = _levels(x)
+    return [_saturate(levels, UINT8), scale, _saturate(zero, UINT8)]
+
+
+@lowering("MatMulInteger")
+def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    if a_zero and a_zero.rank == 1 and a.rank > 1:
+        a_zero = ops.unsqueeze(a_zero, 1)
+    return _centred(a, a_zero) @ _centred(b, b_zero)
+
+
+@lowering("ConvInteger")
+def integer_conv(
+    x: Value,
+    w: Value,
+    x_zero: Value | None = None,
+    w_zero: Value | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Numbers = (),
+    group: int = 1,
+    kernel_shape: Numbers = (),
+    pads: Numbers = (),
+    strides: Numbers = (),
+) -> Value:
+    x, w = (
+        _centred(x, x_zero and as_one_number(x_zero, "x_zero_point")),
+        _centred(w, w_zero and _spread(w_zero, w, 0)),
+    )
+    return conv(
+        x,
+        w,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+def _quantised_weights(name: str, weights: Value, scale: Value, zero: Value) -> tuple[Value, Value]:
+    """As LSTM lays them out, [directions, gates, inputs]: whole numbers in float32, and their scales."""
+    fits = weights.rank == 3 and weights.dtype.itemsize == 1 and zero.dtype == weights.dtype
+    require(fits, f"{name} must be int8 or uint8 of rank 3, like its zero point, but is {weights.type}")
+    directions, _, gates = weights.shape
+    for parameter in (scale, zero):
+        fits = parameter.shape in ((directions,), (directions, gates))
+        require(fits, f"{name}'s scale and zero point must be [{directions}] or [{directions}, {gates}]")
+    centred = _centred(weights, ops.reshape(zero, (directions, 1, zero.size // directions)))
+    return ops.move_axis(ops.cast(centred, FLOAT32), 1, 2), ops.cast(scale, FLOAT32)
+
+
+def _quantised_product(x: Value, weights: Value, weight_scale: Value) -> Value:
+    levels, scale, zero = _levels(x)
+    return (levels - zero) @ weights * (scale * weight_scale)
+
+
+@lowering(
+    "DynamicQuantizeLSTM",
+    domain="com.microsoft",
+    note="as in onnxruntime, rows share one range, so they affect each other",
+)
+def quantised_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None,
+    lengths: Value | None,
+    initial_h: Value | None,
+    initial_c: Value | None,
+    peepholes: Value | None,
+    w_scale: Value,
+    w_zero: Value,
+    r_scale: Value,
+    r_zero: Value,
+    *,
+    activations: Sequence[str] | None = None,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    clip: float | None = None,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    input_forget: Flag = 0,
+) -> list[Value]:
+    (w, w_scale), (r, r_scale) = (
+        _quantised_weights("W", w, w_scale, w_zero),
+        _quantised_weights("R", r, r_scale, r_zero),
+    )
+    layer = Layer(x, w, r, bias, 4, direction, hidden_size, 0)
+    layer.expect("P", peepholes, (len(layer.reversed), 3 * layer.hidden))
+    functions = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta, clip)
+
+    def walk(d: int, x: Value, states: Values, lengths: Value | None, reverse: bool) -> tuple[Values, Value]:
+        """The range of h spans the rows, so this scan does its own masking, with all rows starting together."""
+        weights, p = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d)
+        x = reverse_rows(x, lengths) if reverse else x
+        time = ops.coordinates((layer.steps, 1, 1), 0)
+        masks = [] if lengths is None else [time < ops.unsqueeze(lengths, 1)]
+        x = x if lengths is None else ops.where(time < ops.max(lengths), x, 0)
+        sums = _quantised_product(x, weights.input, ops.index_axis(w_scale, 0, d))
+        sums = sums if weights.bias is None else sums + weights.bias
+
+        def step(states: Values, inputs: Values) -> tuple[Values, Values]:
+            h, c, *output = states
+            total = inputs[0] + _quantised_product(
+                output[0] if masks else h, weights.recurrent, ops.index_axis(r_scale, 0, d)
+            )
+            new = lstm_gates(total, c, p, functions[d], bool(input_forget))
+            if masks:
+                new = [ops.where(inputs[1], a, b) for a, b in zip([*new, new[0]], [h, c, 0], strict=True)]
+            return new, [new[-1] if masks else new[0]]
+
+        states, (y,) = closure.scan(step, [*states, *states[: len(masks)]], [sums, *masks])
+        return states[:2], reverse_rows(y, lengths) if reverse else y
+
+    return layer.run(walk, lengths, initial_h=initial_h, initial_c=initial_c)

@@ -1,0 +1,123 @@
+"""Reductions, running sums, softmax and ordering."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from cellfuse.frontend.operators.pointwise import in_floats
+from cellfuse.frontend.operators.shapes import flatten
+from cellfuse.frontend.table import Flag, Int, Ints, Size, lowering
+from cellfuse.ir import ops, scope
+from cellfuse.ir.graph import Value
+from cellfuse.ir.primitives import require
+
+Axes = Sequence[int]
+
+
+def _log_sum_exp(x: Value, axes: Axes) -> Value:
+    peak = ops.max(x, axes, keepdims=True)
+    shift = ops.where(ops.absolute(peak) < math.inf, peak, 0)
+    return ops.log(ops.sum(ops.exp(x - shift), axes)) + ops.squeeze(shift, axes)
+
+
+_REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
+    "Sum": ops.sum,
+    "Mean": ops.mean,
+    "Max": ops.max,
+    "Min": partial(ops.reduce, "min"),
+    "Prod": partial(ops.reduce, "mul"),
+    "L1": lambda x, axes: ops.sum(ops.absolute(x), axes),
+    "L2": lambda x, axes: in_floats(lambda x: ops.sqrt(ops.sum(x * x, axes)), x),
+    "SumSquare": lambda x, axes: ops.sum(x * x, axes),
+    "LogSum": lambda x, axes: in_floats(lambda x: ops.log(ops.sum(x, axes)), x),
+    "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
+}
+
+
+def _reduction(function: Callable[[Value, Axes], Value]) -> Callable[..., Value]:
+    def lower(x: Value, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+        removed = ops.axis_indices(axes if axes or noop_with_empty_axes else None, x.rank)
+        result = function(x, removed)
+        return ops.unsqueeze(result, removed) if keepdims else result
+
+    return lower
+
+
+for _name, _function in _REDUCTIONS.items():
+    lowering(f"Reduce{_name}")(_reduction(_function))
+
+
+def _position_of(function: str) -> Callable[..., Value]:
+    def lower(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        axis = ops.axis_index(axis, x.rank)
+        require(x.shape[axis] != 0, f"axis {axis} is empty, so it has no extreme")
+        found = ops.equal(x, ops.reduce(function, x, axis, keepdims=True))
+        if x.dtype.kind == "f":
+            found = found | ops.not_equal(x, x)
+        pick, otherwise = ("max", 0) if select_last_index else ("min", x.shape[axis] - 1)
+        return ops.reduce(
+            pick, ops.where(found, ops.coordinates(x.shape, axis), otherwise), axis, bool(keepdims)
+        )
+
+    return lower
+
+
+arg_max = lowering("ArgMax")(_position_of("max"))
+lowering("ArgMin")(_position_of("min"))
+
+
+@lowering("TopK")
+def top_k(x: Value, k: Size, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """Always sorted, which is one of the orders that `sorted=0` allows."""
+    length = x.shape[ops.axis_index(axis, x.rank)]
+    fits = scope.at_least(k, 0, assume=True) and scope.at_least(length, k, assume=True)
+    require(fits, f"cannot take {k} elements from an axis of {length}")
+    order = ops.slice_axis(ops.argsort(x, axis, descending=bool(largest)), axis, 0, k)
+    return [ops.take_along_axis(x, order, axis), order]
+
+
+def _running(function: str) -> Callable[..., Value]:
+    def lower(x: Value, axis: Int, *, exclusive: Flag = 0, reverse: Flag = 0) -> Value:
+        return ops.cumulative(function, x, axis, bool(exclusive), bool(reverse))
+
+    return lower
+
+
+lowering("CumSum")(_running("add"))
+lowering("CumProd")(_running("mul"))
+
+
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    weights = ops.exp(x - ops.max(x, axis, keepdims=True))
+    return weights / ops.sum(weights, axis, keepdims=True)
+
+
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    """The 1 that the maximum adds is kept out of the sum, so that a tiny loss does not round to 0."""
+    shifted = x - ops.max(x, axis, keepdims=True)
+    peaks = ops.cast(ops.equal(shifted, 0), x.dtype)
+    rest = ops.sum(ops.exp(shifted) - peaks, axis, keepdims=True) + (ops.sum(peaks, axis, keepdims=True) - 1)
+    return shifted - ops.log1p(rest)
+
+
+def hardmax(x: Value, *, axis: int = -1) -> Value:
+    axis = ops.axis_index(axis, x.rank)
+    if x.size == 0:
+        return x
+    return ops.cast(ops.equal(ops.coordinates(x.shape, axis), arg_max(x, axis=axis)), x.dtype)
+
+
+def _over_trailing_axes(function: Callable[..., Value]) -> Callable[..., Value]:
+    def lower(x: Value, *, axis: int = 1) -> Value:
+        if ops.axis_index(axis, x.rank) == x.rank - 1:
+            return function(x)
+        return ops.reshape(function(flatten(x, axis=axis)), x.shape)
+
+    return lower
+
+
+for _name, _normaliser in {"Softmax": softmax, "LogSoftmax": log_softmax, "Hardmax": hardmax}.items():
+    lowering(_name, since=13)(_normaliser)
+    lowering(_name)(_over_trailing_axes(_normaliser))

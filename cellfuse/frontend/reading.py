@@ -1,0 +1,113 @@
+"""From a path, bytes or a ModelProto to a self-contained ModelProto, or to the reason why not."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import external_data_helper
+
+from cellfuse.errors import InputError, ModelError
+
+_EXPORT = "export it to ONNX first (torch.onnx.export, or model.export(format='onnx') in Keras)"
+_IMPOSTORS: dict[tuple[bytes, ...], str] = {
+    (b"version https://git-lfs",): "is a Git LFS pointer, not the model. Fix: run `git lfs pull`",
+    (b"PK\x03\x04",): f"is a zip archive, such as a PyTorch checkpoint or a .keras file. Fix: {_EXPORT}",
+    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
+        f"is a Python pickle, such as a PyTorch checkpoint. Fix: {_EXPORT}"
+    ),
+    (b"\x89HDF",): f"is an HDF5 file, such as a Keras model. Fix: {_EXPORT}",
+    (b"\x1f\x8b",): "is compressed with gzip. Fix: unpack it first",
+    (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page, not the model. Fix: download the raw file",
+}
+
+
+def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
+    folder = None
+    if isinstance(source, onnx.ModelProto):
+        subject, model = "the model", onnx.ModelProto()
+        model.CopyFrom(source)
+    elif isinstance(source, bytes | bytearray | memoryview):
+        subject = "the data given as the model"
+        model = _decode(bytes(source), subject)
+    elif isinstance(source, str | os.PathLike):
+        subject, folder = repr(os.fspath(source)), Path(source).parent
+        try:
+            model = _decode(Path(source).read_bytes(), subject)
+        except OSError as error:
+            raise ModelError(
+                f"cannot read {subject}: {error.strerror}. Fix: give the path of an .onnx file."
+            ) from None
+    else:
+        raise InputError(
+            f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}. "
+            f"Fix: if it is a framework's model, {_EXPORT}."
+        )
+    if not model.graph.output:
+        raise ModelError(
+            f"{subject} holds no graph with outputs: it is truncated, or is no ONNX model. "
+            "Fix: download or export it again."
+        )
+    if not model.opset_import:
+        raise ModelError(f"{subject} names no opset: it may be truncated. Fix: download or export it again.")
+    for tensor in _tensors(model):
+        if external_data_helper.uses_external_data(tensor):
+            _load_external(tensor, folder)
+    return model
+
+
+def _decode(data: bytes, subject: str) -> onnx.ModelProto:
+    if not data:
+        raise ModelError(f"{subject} is empty. Fix: download or export it again.")
+    for prefixes, explanation in _IMPOSTORS.items():
+        if data[:64].lstrip().startswith(prefixes):
+            raise ModelError(f"{subject} {explanation}.")
+    try:
+        return onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise ModelError(
+            f"{subject} is truncated or damaged, or is no ONNX model. Fix: download or export it again."
+        ) from None
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor of a model, graph or function."""
+    if isinstance(message, onnx.ModelProto):
+        for part in (message.graph, *message.functions):
+            yield from _tensors(part)
+        return
+    sparse = list(getattr(message, "sparse_initializer", ()))
+    yield from getattr(message, "initializer", ())
+    for node in message.node:
+        for attribute in node.attribute:
+            if attribute.type == attribute.TENSOR:
+                yield attribute.t
+            elif attribute.type == attribute.SPARSE_TENSOR:
+                sparse.append(attribute.sparse_tensor)
+            elif attribute.type == attribute.GRAPH:
+                yield from _tensors(attribute.g)
+    for tensor in sparse:
+        yield from (tensor.values, tensor.indices)
+
+
+def _load_external(tensor: onnx.TensorProto, folder: Path | None) -> None:
+    location = next((entry.value for entry in tensor.external_data if entry.key == "location"), "")
+    subject = f"the tensor {tensor.name!r} keeps its external data in {location!r}"
+    if folder is None:
+        raise ModelError(f"{subject}, and there is no folder to find that in. Fix: pass the model's path.")
+    try:
+        path = (folder / location).resolve()
+        if not path.is_relative_to(folder.resolve()):
+            raise ModelError(
+                f"{subject}, outside the model's folder. Fix: if you trust the model, put the data file "
+                "itself (not a link) beside it, and save the model with that location."
+            )
+        if not path.is_file():
+            raise ModelError(f"{subject}, which is missing. Fix: copy that file into {str(folder)!r}.")
+        external_data_helper.load_external_data_for_tensor(tensor, str(folder))
+    except (OSError, TypeError, ValueError, onnx.checker.ValidationError) as error:
+        raise ModelError(f"{subject}, which cannot be read ({error}). Fix: copy the file again.") from None

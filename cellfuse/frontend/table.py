@@ -1,0 +1,109 @@
+"""The operator table. A lowering is a function whose signature says how a node maps onto it.
+
+Inputs arrive by position, with None for an omitted one, and attributes by name. So one parameter can
+serve what is an attribute in old opsets and an input in new ones. Annotations ask for conversions:
+
+- `Ints`, `Int`: an input's value, fixed for the variant. `Dims`, `Size`: the same as sizes, which may
+  stay symbolic. `DType`: an ONNX type code as a dtype.
+- `Literal[...]`: the valid values of an attribute.
+
+A parameter named `outputs` receives the number of outputs, and one named `prober` the import's `Prober`.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
+
+import numpy as np
+
+from cellfuse.frontend.probes import Prober
+from cellfuse.frontend.tensors import numpy_dtype
+from cellfuse.ir.graph import Value
+from cellfuse.ir.primitives import require
+from cellfuse.ir.symbolic import Expr
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class FromInput:
+    convert: Callable[[Prober, Value], Any]
+
+
+@dataclass(frozen=True)
+class FromAttribute:
+    convert: Callable[[Any], Any]
+
+
+def only(numbers: Sequence[T]) -> T:
+    require(len(numbers) == 1, f"one number is expected where there are {len(numbers)}")
+    return numbers[0]
+
+
+Ints: TypeAlias = Annotated[Sequence[int], FromInput(Prober.ints)]
+Dims: TypeAlias = Annotated[Sequence[int | Expr], FromInput(Prober.dims)]
+Int: TypeAlias = Annotated[int, FromInput(lambda prober, value: only(prober.ints(value)))]
+Size: TypeAlias = Annotated[int | Expr, FromInput(lambda prober, value: only(prober.dims(value)))]
+DType: TypeAlias = Annotated[np.dtype, FromAttribute(numpy_dtype)]
+Flag: TypeAlias = Literal[0, 1]
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    since: int = 1
+    keeps_halves: bool = False  # it only moves or casts. Any other sees float32 for float16 and bfloat16
+    note: str = ""  # for the list of operators
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        """Each parameter's annotation, less any `| None`."""
+        annotations = inspect.get_annotations(self.function).items()
+        names = self.function.__globals__
+        return {name: eval(text.removesuffix(" | None"), names) for name, text in annotations}
+
+    def conversion(self, name: str, kind: type[T]) -> T | None:
+        return next(
+            (x for x in getattr(self._hints.get(name), "__metadata__", ()) if isinstance(x, kind)), None
+        )
+
+    def choices(self, name: str) -> tuple[Any, ...] | None:
+        hint = self._hints.get(name)
+        return get_args(hint) if get_origin(hint) is Literal else None
+
+    @cached_property
+    def input_conversions(self) -> dict[int, FromInput]:
+        """By the input's position."""
+        found = (self.conversion(name, FromInput) for name in self.signature.parameters)
+        return {position: conversion for position, conversion in enumerate(found) if conversion}
+
+
+TABLE: dict[tuple[str, str], list[Lowering]] = {}  # by domain and operator, newest first
+
+
+def lowering(
+    *op_types: str, since: int = 1, domain: str = "", keeps_halves: bool = False, note: str = ""
+) -> Callable[[F], F]:
+    """Registers a function for these operators, from an opset until a later entry takes over."""
+
+    def register(function: F) -> F:
+        for op_type in op_types:
+            entries = TABLE.setdefault((domain, op_type), [])
+            entries.append(Lowering(function, since, keeps_halves, note))
+            entries.sort(key=lambda entry: -entry.since)
+        return function
+
+    return register
+
+
+def find_lowering(domain: str, op_type: str, opset: int) -> Lowering | None:
+    return next((entry for entry in TABLE.get((domain, op_type), ()) if entry.since <= opset), None)

@@ -1,0 +1,132 @@
+"""Counted loops. The body is traced with its step number as a size, so that `x[step]` needs no range check
+and becomes a per-step input of the scan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from cellfuse.ir import closure, ops, scope
+from cellfuse.ir.closure import Values
+from cellfuse.ir.folding import as_sizes, sizes
+from cellfuse.ir.graph import Node, Value, originating_from, reachable, watermark
+from cellfuse.ir.primitives import Elementwise, Gather, Sizes, View
+from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, leaves, maximum, minimum, stride, substitute, terms
+
+
+def counted_scan(
+    step: Callable[[Dim, Values], tuple[Values, Values]], carries: Values, steps: Dim
+) -> tuple[list[Value], list[Value]]:
+    """Builds a `Scan` of `step(number, carries) -> (carries, ys)`. There must be at least one step.
+
+    Raises `VaryingError` if a shape depends on the step number.
+    """
+    counter = Var("step", steps)
+    start = watermark()
+    parameters = [ops.parameter(carry.type) for carry in carries]
+    new_carries, ys = step(counter.expr, parameters)
+    results = [*new_carries, *ys]
+    nodes = reachable(results, after=start)
+    counted = [node.outputs[0] for node in nodes if _counts(node.outputs[0], counter)]
+    moving = closure.dependents([*parameters, *counted], results)
+    sequences = {node.outputs[0]: x for node in nodes if (x := _walked(node, counter, moving)) is not None}
+    # What a step number is still needed for, after those, gets it as data.
+    replaced = {*sequences, *counted}
+    rest = [node for node in nodes if node in moving and node.outputs[0] not in replaced]
+    needed = {*results, *(value for node in rest for value in node.inputs)}
+    sequences |= {value: _tabulate(value, counter) for value in counted if value in needed}
+
+    def replay(states: Values, inputs: Values) -> tuple[Values, Values]:
+        mapping = closure.rebuild(rest, dict(zip([*parameters, *sequences], [*states, *inputs], strict=True)))
+        images = [mapping.get(value, value) for value in results]
+        return images[: len(carries)], images[len(carries) :]
+
+    return closure.scan(replay, carries, list(sequences.values()), steps=steps)
+
+
+def _counts(value: Value, counter: Var) -> bool:
+    return isinstance(value.op, Sizes) and any(counter in leaves(size) for size in value.op.values)
+
+
+def _walked(node: Node, counter: Var, moving: set[Node]) -> Value | None:
+    """If the node is `x[first + step * distance]` of a fixed `x`: a view of its value at every step."""
+    match node:
+        case Node(Gather(axis), [x, index]) if (
+            x.node not in moving and _counts(index, counter) and index.size == 1
+        ):
+            assert isinstance(index.op, Sizes)
+            (position,) = index.op.values
+            if isinstance(distance := stride(position, counter), int):
+                with originating_from(node.origin):
+                    walked = ops.slice_axis(
+                        x, axis, substitute(position, {counter: 0}), counter.extent, distance
+                    )
+                    return ops.reshape(
+                        ops.move_axis(walked, axis, 0), (counter.extent, *node.outputs[0].shape)
+                    )
+    return None
+
+
+def _tabulate(value: Value, counter: Var) -> Value:
+    """A tensor of sizes at every step."""
+    assert isinstance(value.op, Sizes)
+    columns = [ops.broadcast(_as_data(size, counter), [counter.extent]) for size in value.op.values]
+    return ops.cast(ops.reshape(ops.stack(columns, 1), (counter.extent, *value.shape)), value.dtype)
+
+
+def _as_data(size: Dim, counter: Var) -> Value:
+    def atom_as_data(atom: Atom) -> Value:
+        if atom == counter:
+            return ops.iota(counter.extent)
+        if not isinstance(atom, Binary) or counter not in atom.leaves:
+            return sizes(atom.expr)
+        left, right = _as_data(atom.left, counter), _as_data(atom.right, counter)
+        if atom.function in ("min", "max"):
+            return ops.elementwise(atom.function, left, right)
+        rest = ops.elementwise("rem", ops.elementwise("rem", left, right) + right, right)
+        return rest if atom.function == "mod" else (left - rest) / right
+
+    total = sizes(0)
+    for atoms, factor in terms(size):
+        term = sizes(factor)
+        for atom in atoms:
+            term = term * atom_as_data(atom)
+        total = total + term
+    return total
+
+
+def steps_while(condition: Value, counter: Var, as_size: Callable[[Value], Dim | None]) -> Dim | None:
+    """How many steps a loop takes if, after each, it goes on while `condition` holds.
+
+    None unless the condition only compares linear functions of the counter with sizes that `as_size` gives.
+    """
+
+    def count(value: Value, wanted: bool) -> Dim | None:
+        while isinstance(value.op, View):
+            (value,) = value.inputs
+        if (known := as_sizes(value)) is not None:
+            return counter.extent if known.flat[0] == wanted else 1
+        match value:
+            case Value(Elementwise("not"), [operand]):
+                return count(operand, not wanted)
+            case Value(Elementwise(function), operands) if function == ("and" if wanted else "or"):
+                first, second = (count(operand, wanted) for operand in operands)
+                return None if first is None or second is None else minimum(first, second)
+            case Value(Elementwise("lt" | "le" as function), operands):
+                low, high = map(as_size, operands)
+                if low is None or high is None:
+                    return None
+                margin = high - low - (function == "lt")
+                margin = margin if wanted else -margin - 1  # at least 0 while the loop goes on
+                slope = stride(margin, counter)
+                if isinstance(slope, int) and slope < 0:
+                    return _capped(
+                        maximum(substitute(margin, {counter: 0}) // -slope + 1, 0) + 1, counter.extent
+                    )
+        return None
+
+    return count(condition, True)
+
+
+def _capped(steps: Dim, limit: Dim) -> Dim:
+    """By a guard rather than `min`, since the result has to equal the length of some input."""
+    return steps if scope.at_least(limit, steps, assume=True) else limit
