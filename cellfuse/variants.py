@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -18,7 +18,7 @@ import numpy as np
 from cellfuse.arrays import to_numpy
 from cellfuse.errors import InputError, InternalError
 from cellfuse.ir.graph import Graph
-from cellfuse.ir.scope import Scope
+from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
 from cellfuse.runtime import build
@@ -40,6 +40,20 @@ class Free:
 
 
 Pattern: TypeAlias = dict[str, tuple[int | Free, ...]]  # the shape of each parameter
+
+
+def forced_sizes(guards: Iterable[Guard], symbols: Collection[Atom]) -> dict[Atom, Dim]:
+    """Those of `symbols` that the guards tie to a number, or to another of them."""
+    known: dict[Atom, Dim] = {}
+    for guard in guards:
+        solved: dict[Atom, Dim] = {}
+        match terms(substitute(guard.value, known)) if guard.relation == "==" else ():
+            case [((kept,), a), ((merged,), b)] if a == -b and kept in symbols and merged in symbols:
+                solved = {merged: kept.expr}
+            case [((symbol,), a), ((), b)] if symbol in symbols and b % a == 0 and -b // a > 0:
+                solved = {symbol: -b // a}
+        known = {symbol: substitute(value, solved) for symbol, value in known.items()} | solved
+    return known
 
 
 @dataclass(frozen=True)
@@ -70,18 +84,7 @@ class Translation:
     def tightened(self) -> Pattern:
         """The pattern, with what the guards force: that two sizes are equal, or that one is a number."""
         axes: dict[Atom, Free] = {symbol: axis for axis, symbol in self.symbols.items()}
-        known: dict[Atom, Dim] = {}
-        for guard in self.imported.scope.guards:
-            difference = substitute(guard.value, known)
-            if guard.relation != "==" or not leaves(difference).issubset(axes):
-                continue
-            solved: dict[Atom, Dim] = {}
-            match terms(difference):
-                case [((kept,), a), ((merged,), b)] if a == -b and kept in axes and merged in axes:
-                    solved = {merged: kept.expr}
-                case [((symbol,), a), ((), b)] if symbol in axes and b % a == 0 and -b // a > 0:
-                    solved = {symbol: -b // a}
-            known = {symbol: substitute(value, solved) for symbol, value in known.items()} | solved
+        known = forced_sizes(self.imported.scope.guards, axes)
         images = {axes[s]: v if isinstance(v, int) else axes[min(leaves(v))] for s, v in known.items()}
         return {
             name: tuple(axis if isinstance(axis, int) else images.get(axis, axis) for axis in shape)

@@ -36,6 +36,7 @@ class RealCase:
     feed: dict
     state: dict  # maps each state output to the input that it feeds
     expected: dict | None = None  # the exporting framework's own outputs
+    kind: str = ""  # "stream" or "sequence"
 
 
 def _fill(spec, shape, rng):
@@ -59,7 +60,7 @@ def model_case(name, seed=0, shapes=None):
     feed = {
         key: _fill(spec, (shapes or {}).get(key, spec["shape"]), rng) for key, spec in entry["inputs"].items()
     }
-    return RealCase(shared_folder() / "models" / f"{name}.onnx", feed, entry["state"])
+    return RealCase(shared_folder() / "models" / f"{name}.onnx", feed, entry["state"], kind=entry["kind"])
 
 
 def export_case(name):

@@ -8,18 +8,29 @@ from pathlib import Path
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Value
-from cellfuse.ir.passes import hoisting, loops, views
+from cellfuse.ir.passes import arithmetic, hoisting, indexing, joins, loops, products, views, weights
 from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.verify import Verifier
 
-simplify = rewrite(*views.RULES)
+simplify = rewrite(
+    *views.RULES, *joins.RULES, *indexing.RULES, *arithmetic.RULES, *products.RULES, loops.last_step
+)
 
 PASSES: list[tuple[str, Pass]] = [
     ("simplify", simplify),
-    ("hoist", rewrite(hoisting.hoist)),
+    # This and the folding go by counts of uses, which are right only once duplicates have been merged.
+    ("narrow", rewrite(products.slice_before_computing)),
+    ("simplify", simplify),
+    ("prune", loops.prune),
+    ("hoist", rewrite(hoisting.hoist, hoisting.sink)),
     # After hoisting, so that the steps of a short loop share one input product.
     ("unroll", rewrite(loops.unroll)),
+    ("simplify", simplify),
+    ("fold-into-weights", rewrite(weights.fold_into_weights)),
+    ("merge-gate-products", products.merge_gate_products),
+    ("merge-step-products", products.merge_step_products),
+    ("prune", loops.prune),
     ("simplify", simplify),
 ]
 

@@ -3,24 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import partial
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.control import Scan
+from cellfuse.ir.control import Cond, Scan
+from cellfuse.ir.folding import as_array
 from cellfuse.ir.graph import Graph, Node, Value
-from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, count_uses, replace_nodes, rule
+from cellfuse.ir.passes.views import behind_reshapes, ranges, take
+from cellfuse.ir.symbolic import nonnegative
 
 MAX_UNROLLED_STEPS = 2
 MAX_UNROLLED_NODES = 400  # a single step is always unrolled, since that copies nothing
+
+_FREE = (p.View, p.Const, p.Sizes, p.Iota)  # these belong inside a body, where kernels can see through them
 
 
 class Loop:
     """A scan node. `consts`, `carries` and `xs` map the body's parameters to the node's operands."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, operands: Sequence[Value] | None = None) -> None:
         assert isinstance(node.op, Scan)
         self.op: Scan = node.op
-        self.inner, outer = self.op.roles(self.op.body.parameters), self.op.roles(node.inputs)
+        self.inner, outer = self.op.roles(self.op.body.parameters), self.op.roles(operands or node.inputs)
         self.consts = dict(zip(self.inner.consts, outer.consts, strict=True))
         self.carries = dict(zip(self.inner.carries, outer.carries, strict=True))
         self.xs = dict(zip(self.inner.xs, outer.xs, strict=True))
@@ -110,3 +116,75 @@ def unroll(value: Value, uses: Uses) -> Replacement:
             ]
         carries, ys[time] = results[: op.carry_count], results[op.carry_count :]
     return [*carries, *(ops.stack([ys[time][n] for time in range(steps)]) for n in range(len(loop.ys)))]
+
+
+@rule(p.Slice)
+def last_step(value: Value, uses: Uses) -> Replacement:
+    """The last y of a dense scan is its final state, if the body gives one value as both."""
+    (stacked,) = value.inputs
+    op = stacked.op
+    if not isinstance(op, Scan) or op.ragged or stacked.index < op.carry_count:
+        return None
+    parts = ranges(value)
+    if parts.pop(0, None) != (0 if op.reverse else op.steps - 1, 1, 1) or not nonnegative(op.steps - 1):
+        return None
+    y = behind_reshapes(op.body.results[stacked.index])
+    for state, final in zip(op.body.results[: op.carry_count], stacked.node.outputs, strict=False):
+        if behind_reshapes(state) is y:
+            return take(ops.reshape(final, (1, *stacked.shape[1:])), parts)
+    return None
+
+
+def prune(graph: Graph) -> Graph:
+    """Takes out of loops and branches what nothing uses, and out of loops what never changes."""
+    uses = count_uses(graph)
+
+    def pruned(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        operands = list(map(image, node.inputs))
+        wanted = [value for value in node.outputs if uses[value]]
+        if isinstance(node.op, Scan):
+            return _pruned_scan(Loop(node, operands), wanted)
+        if isinstance(node.op, Cond) and (
+            len(wanted) < len(node.outputs) or as_array(operands[0]) is not None
+        ):
+            sides = [Graph(b.parameters, tuple(b.results[x.index] for x in wanted)) for b in node.op.bodies]
+            results = closure.cond(
+                operands[0], *(partial(closure.call, side, operands[1:]) for side in sides)
+            )
+            return dict(zip(wanted, results, strict=True))
+        return None
+
+    return replace_nodes(graph, pruned)
+
+
+def _pruned_scan(loop: Loop, wanted: Sequence[Value]) -> dict[Value, Value] | None:
+    count, body = loop.op.carry_count, loop.op.body
+    steady = {
+        carry: initial
+        for carry, initial in loop.carries.items()
+        if loop.next[carry] is carry
+        or (isinstance(initial.op, p.Const) and loop.next[carry].op == initial.op)
+    }
+    ys = list(dict.fromkeys(body.results[x.index] for x in wanted if x.index >= count))
+    live = {loop.inner.carries[x.index] for x in wanted if x.index < count}.difference(steady)
+    while True:
+        nodes, read = loop.frontier([*ys, *(loop.next[carry] for carry in live)], ())
+        if not (more := {x for x in read if x in loop.carries}.difference(live, steady)):
+            break
+        live |= more
+    invariant = loop.invariants()
+    idle = len(live) + len(ys) < len(body.results) or not {*loop.consts, *loop.xs}.issubset(read)
+    misplaced = any(n.outputs[0] in invariant and not isinstance(n.op, _FREE) for n in nodes) or any(
+        isinstance(x.op, _FREE) for x in loop.consts.values()
+    )
+    if not idle and not misplaced:
+        return None
+    carries = {carry: initial for carry, initial in loop.carries.items() if carry in live}
+    finals, stacked = loop.rebuilt(consts=loop.consts | steady, carries=carries, ys=ys)
+    finals |= steady
+    return {
+        x: finals[loop.inner.carries[x.index]]
+        if x.index < count
+        else stacked[ys.index(body.results[x.index])]
+        for x in wanted
+    }

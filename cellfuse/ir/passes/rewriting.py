@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from cellfuse.errors import InternalError
+from cellfuse.ir.closure import rebuild
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
 from cellfuse.ir.primitives import Parameter
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 Replacement: TypeAlias = "Value | Sequence[Value] | None"
+Image: TypeAlias = Callable[[Value], Value]
 Uses: TypeAlias = Mapping[Value, int]  # a guide to what pays, never to what is valid
 
 MAX_DEPTH = 100  # of replacements that are themselves replaced
@@ -44,11 +46,20 @@ def rewrite(*rules: Rule) -> Pass:
     return lambda graph: _Rewriter(table, count_uses(graph)).run(graph)
 
 
-def substitute(graph: Graph, replacements: Mapping[Value, Value]) -> Graph:
-    """The graph with some values replaced, by others that do not depend on any of them."""
-    rewriter = _Rewriter({}, Counter())
-    rewriter.images.update(zip(replacements, rewriter.settle(list(replacements.values()), 0), strict=True))
-    return rewriter.run(graph)
+def replace_nodes(graph: Graph, replace: Callable[[Node, Image], Mapping[Value, Value] | None]) -> Graph:
+    """For passes that plan on the whole graph. `replace` sees each node, and the images of earlier values.
+
+    It may give images for the node's results, and need give none for a result that nothing uses.
+    """
+    images: dict[Value, Value] = {}
+    for node in graph.nodes:
+        with originating_from(node.origin):
+            replaced = replace(node, lambda value: images.get(value, value))
+        if replaced is not None:
+            images.update(replaced)
+        elif not images.keys().isdisjoint(node.inputs):
+            rebuild([node], images)
+    return Graph(graph.parameters, tuple(images.get(x, x) for x in graph.results)) if images else graph
 
 
 class _Rewriter:

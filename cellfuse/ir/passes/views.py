@@ -2,11 +2,70 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from typing import NamedTuple
+
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import apply
-from cellfuse.ir.graph import Value
+from cellfuse.ir.graph import Shape, Value
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+from cellfuse.ir.symbolic import Dim, product
+
+
+class Range(NamedTuple):
+    start: Dim
+    size: Dim
+    step: int = 1
+
+
+def ranges(value: Value) -> dict[int, Range]:
+    """What a slice takes of each axis that it does not take whole."""
+    assert isinstance(value.op, p.Slice)
+    parts = map(Range, value.op.starts, value.shape, value.op.steps)
+    return {
+        axis: part._replace(step=1) if part.size == 1 else part
+        for axis, (part, size) in enumerate(zip(parts, value.inputs[0].shape, strict=True))
+        if part != (0, size, 1) and (part.size, size) != (1, 1)
+    }
+
+
+def take(x: Value, parts: Mapping[int, Range]) -> Value:
+    """The inverse of `ranges`."""
+    every = [parts.get(axis, Range(0, size)) for axis, size in enumerate(x.shape)]
+    if all(part == (0, size, 1) for part, size in zip(every, x.shape, strict=True)):
+        return x
+    starts, sizes, steps = zip(*every, strict=True)
+    return apply(p.Slice(starts, steps, sizes), [x])[0]
+
+
+def source_axis(view: Value, axis: int) -> int | None:
+    """The operand's axis that a reshape, transpose or broadcast carries over as `axis`, if there is one."""
+    (x,) = view.inputs
+    match view.op:
+        case p.Transpose(order):
+            return order[axis]
+        case p.Broadcast():
+            source = axis - view.rank + x.rank
+            return source if source >= 0 and x.shape[source] != 1 else None
+        case p.Reshape():
+            before = product(view.shape[:axis])
+            alike = (a for a, size in enumerate(x.shape) if size == view.shape[axis])
+            return next((a for a in alike if product(x.shape[:a]) == before), None)
+    return None
+
+
+def like_view(view: Value, x: Value, shape: Shape) -> Value:
+    """The same reshape, transpose or broadcast of another operand."""
+    if isinstance(view.op, p.Transpose):
+        return ops.transpose(x, view.op.order)
+    return ops.reshape(x, shape) if isinstance(view.op, p.Reshape) else ops.broadcast(x, shape)
+
+
+def behind_reshapes(value: Value) -> Value:
+    while isinstance(value.op, p.Reshape):
+        (value,) = value.inputs
+    return value
 
 
 @rule(p.Reshape, p.Broadcast, p.Slice, p.Transpose)
@@ -18,8 +77,8 @@ def drop_idle_view(value: Value, uses: Uses) -> Replacement:
             return x
         case p.Broadcast() if x.size == value.size:
             return ops.reshape(x, value.shape)
-        case p.Slice(_, steps) if x.shape == value.shape:
-            return x if all(s == 1 or n == 1 for s, n in zip(steps, x.shape, strict=True)) else None
+        case p.Slice() if not ranges(value):
+            return x
         case p.Transpose(order):
             moved = [axis for axis in order if x.shape[axis] != 1]
             return ops.reshape(x, value.shape) if moved == sorted(moved) else None
@@ -44,4 +103,28 @@ def merge_views(value: Value, uses: Uses) -> Replacement:
     return None
 
 
-RULES = [drop_idle_view, merge_views]
+@rule(p.Reshape, p.Slice, p.Transpose)
+def view_of_one_element(value: Value, uses: Uses) -> Replacement:
+    """However one repeated element is rearranged, it is still that element repeated."""
+    match value.inputs[0]:
+        case Value(p.Broadcast(), [x]) if x.size == 1 and value.size != 0:
+            return ops.broadcast(ops.reshape(x, ()), value.shape)
+    return None
+
+
+@rule(p.Slice)
+def slice_first(value: Value, uses: Uses) -> Replacement:
+    """Slices move towards the data, past other views, to meet the concat or loop that made it."""
+    (view,) = value.inputs
+    if not isinstance(view.op, p.Reshape | p.Transpose | p.Broadcast) or value.size == 0:
+        return None
+    moved: dict[int, Range] = {}
+    for axis, part in ranges(value).items():
+        if (source := source_axis(view, axis)) is not None:
+            moved[source] = part
+        elif not isinstance(view.op, p.Broadcast):
+            return None
+    return like_view(view, take(view.inputs[0], moved), value.shape)
+
+
+RULES = [drop_idle_view, merge_views, view_of_one_element, slice_first]

@@ -1,0 +1,3 @@
+from cellfuse.cli import main
+
+main()

@@ -1,0 +1,77 @@
+"""The flags that the commands share, and their meaning."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from cellfuse.errors import InputError
+
+if TYPE_CHECKING:
+    from cellfuse.frontend import OnnxModel
+
+ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.", readable=False)]
+Target = Annotated[str, Option(metavar="T", help="cpu, cuda, cuda-emulated or numpy; auto is cpu here.")]
+Threads = Annotated[int | None, Option(metavar="N", help="The most CPU threads to use.")]
+ShapeFlags = Annotated[
+    list[str] | None, Option("--shape", metavar="NAME=1,576", help="Pins an input's shape.")
+]
+DimFlags = Annotated[list[str] | None, Option("--dim", metavar="AXIS=4", help="Pins a named dynamic axis.")]
+InputFlags = Annotated[
+    list[str] | None,
+    Option("--input", "-i", metavar="NAME=VALUE", help="An input: FILE.npy, a number or a JSON list."),
+]
+InputsFile = Annotated[Path | None, Option("--inputs", metavar="FILE.npz", help="Inputs by name.")]
+Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the random inputs.")]
+Dump = Annotated[Path | None, Option(metavar="DIR", help="Writes the IR after every pass there.")]
+Json = Annotated[bool, Option("--json", help="Prints the result, or the error, as JSON.")]
+Debug = Annotated[bool, Option("--debug", help="Shows the traceback of an error.")]
+
+
+def _assignments(flag: str, texts: Iterable[str] | None, example: str) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals or not name:
+            raise InputError(f"cannot read {flag} {text!r}. Fix: write it as {flag} {example}.")
+        if name in seen:
+            raise InputError(f"{flag} gives {name!r} twice. Fix: keep one.")
+        seen.add(name)
+        yield name, value
+
+
+def _size(text: str, name: str) -> int:
+    if not text.strip().isdecimal() or len(text) > 20:
+        raise InputError(f"{text!r} is no size for {name!r}. Fix: give whole numbers, as in 1,576.")
+    return int(text)
+
+
+def parse_shapes(shapes: list[str] | None, dims: list[str] | None) -> dict[str, Any]:
+    pinned: dict[str, Any] = {
+        name: _size(size, name) for name, size in _assignments("--dim", dims, "batch=4")
+    }
+    for name, text in _assignments("--shape", shapes, "NAME=1,576"):
+        sizes = filter(None, text.strip("[]() ").replace("x", ",").split(","))
+        pinned[name] = [None if size.strip() == "?" else _size(size, name) for size in sizes]
+    return pinned
+
+
+def parse_inputs(model: OnnxModel, inputs: list[str] | None, archive: Path | None = None) -> dict[str, Any]:
+    """`-i` wins over `--inputs`. One number stands for a vector of one."""
+    from cellfuse.npz import read_array, read_arrays
+
+    declared = {info.name: info for info in (*model.inputs, *model.overridable)}
+    outputs = [info.name for info in model.outputs if info.name not in declared]
+    values: dict[str, Any] = {**read_arrays(archive, outputs)[0]} if archive else {}
+    for name, text in _assignments("-i", inputs, "NAME=FILE.npy or -i NAME=16000"):
+        try:
+            value = json.loads(text)
+        except (ValueError, RecursionError):
+            value = read_array(Path(text).expanduser())
+        is_vector = name in declared and len(declared[name].shape or ()) == 1
+        values[name] = [value] if is_vector and isinstance(value, int | float) else value
+    return values

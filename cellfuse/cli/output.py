@@ -1,0 +1,147 @@
+"""What the commands print and write. Text from a model stays text, and no file is left half written."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import sys
+import traceback
+import xml.etree.ElementTree as xml
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from cellfuse.errors import BackendError, CellfuseError, InputError, InternalError
+
+MANIFEST = "cellfuse.json"
+
+
+def printable(text: str) -> str:
+    """Control characters, which could drive a terminal or break XML, are spelt out."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def say(text: str, *, error: bool = False) -> None:
+    stream = sys.stderr if error else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    print(printable(text).encode(encoding, "backslashreplace").decode(encoding), file=stream, flush=True)
+
+
+def say_json(record: Any) -> None:
+    print(json.dumps(record, indent=2, allow_nan=False))
+
+
+def explain(error: Exception, debug: bool) -> CellfuseError:
+    """Any failure as one of ours, so that it has a message and an exit code."""
+    if debug:
+        traceback.print_exception(error)
+    if isinstance(error, CellfuseError):
+        return error
+    if isinstance(error, MemoryError):
+        return BackendError("out of memory. Fix: use smaller inputs.")
+    if isinstance(error, OSError) and error.filename:
+        return InputError(f"cannot use {error.filename!r}: {error.strerror}. Fix: check the path.")
+    return InternalError(f"a fault in cellfuse: {error!r}. Fix: report it, with the output of --debug.")
+
+
+def error_record(error: CellfuseError) -> dict[str, Any]:
+    return {"ok": False, "error": type(error).__name__, "message": str(error), "exit_code": error.exit_code}
+
+
+@contextmanager
+def reporting_errors(as_json: bool, debug: bool) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:
+        raise  # the reader has gone, and typer ends quietly
+    except Exception as raised:
+        error = explain(raised, debug)
+        if as_json:
+            say_json(error_record(error))
+        say(f"error: {error}", error=True)
+        raise typer.Exit(error.exit_code) from None
+
+
+def check_destination(path: Path, suffix: str, sources: Iterable[str | Path | None]) -> None:
+    """Refuses, before any work is done, a path that is probably a slip or that the command reads."""
+    if path.exists() and path.suffix.lower() != suffix:
+        raise InputError(
+            f"will not replace {str(path)!r}. Fix: give a new name, or one that ends in {suffix}."
+        )
+    if not path.parent.is_dir():
+        raise InputError(f"there is no folder {str(path.parent)!r}. Fix: create it, or write elsewhere.")
+    for source in filter(None, sources):
+        if path.exists() and os.path.exists(source) and path.samefile(source):
+            raise InputError(f"{str(path)!r} is also an input of this command. Fix: write to another file.")
+
+
+def write_files(files: Mapping[Path, bytes]) -> None:
+    """All are written in full before any replaces what was there."""
+    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
+    try:
+        for path, draft in drafts.items():
+            draft.write_bytes(files[path])
+        for path, draft in drafts.items():
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {str(path)!r}: {error.strerror}. Fix: choose another place."
+        ) from None
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def own_files(folder: Path) -> set[str]:
+    """The files that an earlier `compile` wrote there and that are unchanged. Refuses a stranger's folder."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return set()
+    try:
+        digests = dict(json.loads((folder / MANIFEST).read_bytes())["cellfuse_sources"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(
+            f"{str(folder)!r} exists and was not written by cellfuse. Fix: give a new or empty folder."
+        ) from None
+    listed = [path for path in folder.iterdir() if path.name in digests and path.is_file()]
+    return {MANIFEST, *(path.name for path in listed if _digest(path.read_bytes()) == digests[path.name])}
+
+
+def write_sources(folder: Path, sources: Mapping[str, str]) -> None:
+    ours = own_files(folder)
+    files = {name: text.encode() for name, text in sources.items()}
+    for name in files:
+        if name not in ours and os.path.lexists(folder / name):
+            raise InputError(
+                f"{str(folder / name)!r} is not as cellfuse wrote it. "
+                "Fix: move it away, or give another folder."
+            )
+    digests = {name: _digest(data) for name, data in files.items()}
+    files[MANIFEST] = json.dumps({"cellfuse_sources": digests}, indent=2).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    write_files({folder / name: data for name, data in files.items()})
+    for stale in ours - files.keys():
+        (folder / stale).unlink()
+
+
+def junit(records: Sequence[Mapping[str, Any]]) -> bytes:
+    """One test case for each model that was checked."""
+    errors = sum("error" in record for record in records)
+    failures = sum(not record["ok"] for record in records) - errors
+    counts = {"tests": str(len(records)), "failures": str(failures), "errors": str(errors)}
+    suite = xml.Element("testsuite", {"name": "cellfuse check", **counts})
+    for record in records:
+        case = xml.SubElement(suite, "testcase", classname="cellfuse.check", name=printable(record["model"]))
+        if not record["ok"]:
+            text = printable(record["message"])
+            xml.SubElement(
+                case, "error" if "error" in record else "failure", message=text.split("\n")[0]
+            ).text = text
+    return bytes(xml.tostring(suite, encoding="utf-8", xml_declaration=True))

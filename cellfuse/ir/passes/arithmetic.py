@@ -1,0 +1,107 @@
+"""Rules for pointwise ops. None turns a NaN into a number or a number into a NaN, so `x * 0` stays."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from cellfuse.ir import ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.folding import apply, as_scalar
+from cellfuse.ir.graph import BOOL, HALVES, Value
+from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+
+_NEUTRAL = {"add": 0, "sub": 0, "mul": 1, "div": 1, "pow": 1, "max": -math.inf, "min": math.inf, "or": 0}
+_COMMUTATIVE = ("add", "mul", "max", "min", "and", "or")
+
+
+@rule(p.Elementwise)
+def drop_neutral(value: Value, uses: Uses) -> Replacement:
+    """`x + 0`, `x * 1`, a settled `where` and the like. Exact, but for the sign of a zero."""
+    match value:
+        case Value(p.Elementwise("where"), [condition, a, b]):
+            known = as_scalar(condition)
+            return None if known is None else a if known else b
+        case Value(p.Elementwise("neg" | "not"), [Value(inner, [x])]) if inner == value.op:
+            return x
+        case Value(p.Elementwise(function), [a, b]):
+            neutral = True if function == "and" and value.dtype == BOOL else _NEUTRAL.get(function)
+            for x, other in [(a, b), (b, a)][: 1 + (function in _COMMUTATIVE)]:
+                if (
+                    neutral is not None
+                    and (known := as_scalar(other)) is not None
+                    and known.item() == neutral
+                ):
+                    return x
+    return None
+
+
+@rule(p.Elementwise)
+def cheaper_function(value: Value, uses: Uses) -> Replacement:
+    """Small powers become products or a root, which round a little differently. The division is exact."""
+    if value.dtype.kind != "f" or value.op not in (p.Elementwise("pow"), p.Elementwise("div")):
+        return None
+    x, number = value.inputs[0], as_scalar(value.inputs[1])
+    if number is None:
+        return None
+    if value.op == p.Elementwise("div"):
+        fraction, exponent = math.frexp(number)
+        return x * (1 / float(number)) if abs(fraction) == 0.5 and abs(exponent) < 100 else None
+    if number == 0.5:
+        return ops.where(ops.equal(x, -math.inf), math.inf, ops.sqrt(x))
+    return x * x if number == 2 else x * x * x if number == 3 else None
+
+
+def _holds_exactly(narrow: np.dtype, wide: np.dtype) -> bool:
+    if narrow in HALVES or wide in HALVES:
+        return narrow == BOOL or (narrow in HALVES and wide.kind == "f" and wide not in HALVES)
+    return bool(np.can_cast(narrow, wide)) and (narrow == BOOL or narrow.itemsize < wide.itemsize)
+
+
+@rule(p.Cast)
+def merge_casts(value: Value, uses: Uses) -> Replacement:
+    """A cast that loses nothing need not precede another."""
+    match value.inputs[0]:
+        case x if x.dtype == value.dtype:
+            return x
+        case Value(p.Cast(middle), [x]) if _holds_exactly(x.dtype, middle):
+            # An integer wraps where the same number as a float would not, and halves go through float32.
+            alike = (
+                x.dtype == BOOL or (x.dtype.kind == "f") == (middle.kind == "f") or value.dtype.kind == "f"
+            )
+            if x.dtype == value.dtype or (alike and x.dtype not in HALVES and value.dtype not in HALVES):
+                return ops.cast(x, value.dtype)
+    return None
+
+
+@rule(p.Elementwise, p.Cast)
+def compute_before_broadcast(value: Value, uses: Uses) -> Replacement:
+    """Where every operand repeats along an axis, the result does too, and is computed once."""
+    if not all(isinstance(x.op, p.Broadcast) for x in value.inputs):
+        return None
+    small = [x.inputs[0] for x in value.inputs]
+    shape = ops.broadcast_shapes(*(x.shape for x in small))
+    if shape.count(1) + value.rank - len(shape) == value.shape.count(1):
+        return None
+    return ops.broadcast(apply(value.op, [ops.broadcast(x, shape) for x in small])[0], value.shape)
+
+
+@rule(p.Elementwise)
+def stabilise_log_sigmoid(value: Value, uses: Uses) -> Replacement:
+    """`log(sigmoid(x))` and `log(1 - sigmoid(x))`, in a form that stays finite where the true value is."""
+    if value.op != p.Elementwise("log"):
+        return None
+    match value.inputs[0]:
+        case Value(p.Elementwise("sigmoid"), [logit]):
+            x = logit
+        case Value(p.Elementwise("sub"), [one, Value(p.Elementwise("sigmoid"), [logit])]) if (
+            as_scalar(one) == 1
+        ):
+            x = -logit
+        case _:
+            return None
+    return ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.absolute(x)))
+
+
+RULES = [drop_neutral, cheaper_function, merge_casts, compute_before_broadcast, stabilise_log_sigmoid]

@@ -1,0 +1,152 @@
+"""Rules for matrix products and convolutions."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from cellfuse.ir import ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.control import Scan
+from cellfuse.ir.folding import apply, as_scalar
+from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
+from cellfuse.ir.passes.views import Range, behind_reshapes, ranges, take
+
+
+@rule(p.Dot)
+def relabel_operands(value: Value, uses: Uses) -> Replacement:
+    """A transposed operand is the same operand with its labels in another order."""
+    assert isinstance(value.op, p.Dot)
+    if not any(isinstance(x.op, p.Transpose) for x in value.inputs):
+        return None
+
+    def plain(x: Value, labels: Sequence[int]) -> tuple[Value, Sequence[int]]:
+        if isinstance(x.op, p.Transpose):
+            return x.inputs[0], [labels[x.op.order.index(axis)] for axis in range(x.rank)]
+        return x, labels
+
+    left, right = plain(value.inputs[0], value.op.left), plain(value.inputs[1], value.op.right)
+    return ops.dot(*left, *right, value.op.result)
+
+
+@rule(p.Dot, p.Conv)
+def product_with_zeros(value: Value, uses: Uses) -> Replacement:
+    """A state of zeros times finite weights."""
+    for zeros, weights in (value.inputs, value.inputs[::-1]):
+        if isinstance(weights.op, p.Const) and as_scalar(zeros) == 0 and np.isfinite(weights.op.array).all():
+            return ops.full(value.shape, 0, value.dtype)
+    return None
+
+
+@rule(p.Conv)
+def pad_in_window(value: Value, uses: Uses) -> Replacement:
+    """Zeros around a convolution's input become its own padding, which is never stored."""
+    match value:
+        case Value(p.Conv(windows, groups), [Value(p.Pad(padding), [x, fill]), weights]):
+            if as_scalar(fill) != 0 or padding[:2] != ((0, 0), (0, 0)) or x.size == 0:
+                return None
+            wider = [
+                replace(
+                    window, before=window.before + a * window.spread, after=window.after + b * window.spread
+                )
+                for window, (a, b) in zip(windows, padding[2:], strict=True)
+            ]
+            return ops.conv(x, weights, wider, groups)
+    return None
+
+
+RULES = [relabel_operands, product_with_zeros, pad_in_window]
+
+
+@rule(p.Slice)
+def slice_before_computing(value: Value, uses: Uses) -> Replacement:
+    """Where only a part of a result is used, as the last step of a sequence is, only that is computed."""
+    (x,) = value.inputs
+    parts = ranges(value)
+    if uses[x] > 1 or value.size == x.size:
+        return None
+    match x.op:
+        case p.Elementwise() | p.Cast():
+            return apply(x.op, [take(operand, parts) for operand in x.inputs])
+        case p.Dot(left, right, result):
+            by_label = {result[axis]: part for axis, part in parts.items()}
+            operands = [
+                take(
+                    operand, {axis: by_label[label] for axis, label in enumerate(labels) if label in by_label}
+                )
+                for operand, labels in zip(x.inputs, (left, right), strict=True)
+            ]
+            return apply(x.op, operands)
+    return None
+
+
+def _weighted(graph: Graph) -> list[tuple[Value, p.Dot]]:
+    """The products of something with a constant matrix, whose columns come last in the result."""
+    return [
+        (node.outputs[0], node.op)
+        for node in graph.nodes
+        if isinstance(node.op, p.Dot)
+        and isinstance(node.inputs[1].op, p.Const)
+        and len(node.op.right) == 2
+        and set(node.op.right) - set(node.op.left) == set(node.op.result[-1:])
+        and len(node.op.contracted) == 1
+    ]
+
+
+def merge_gate_products(graph: Graph) -> Graph:
+    """Products of one sequence with several matrices, all for the same scan, become one wide product."""
+    readers: dict[Value, set[Node]] = defaultdict(set)
+    for node in graph.nodes:
+        for value in node.inputs:
+            readers[value].add(node)
+    groups: dict[Any, list[Value]] = defaultdict(list)
+    for value, op in _weighted(graph):
+        if len(readers[value]) == 1 and isinstance((scan := min(readers[value], key=id)).op, Scan):
+            groups[op, value.inputs[0], scan].append(value)
+    group_of = {value: group for group in groups.values() if len(group) > 1 for value in group}
+
+    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        group = group_of.get(node.outputs[0]) if node.outputs else None
+        if group is None or not isinstance(node.op, p.Dot):
+            return None
+        if node is not group[0].node:
+            return {}
+        weights = ops.concat([x.inputs[1] for x in group], node.op.right.index(node.op.result[-1]))
+        (wide,) = apply(node.op, [image(node.inputs[0]), weights])
+        return dict(zip(group, ops.split(wide, [x.shape[-1] for x in group], -1), strict=True))
+
+    return replace_nodes(graph, merged)
+
+
+def merge_step_products(graph: Graph) -> Graph:
+    """Hoisting, for a loop that its exporter unrolled: `x[t] @ w` for every `t` becomes one `x @ w`."""
+    groups: dict[Any, dict[Value, Range]] = defaultdict(dict)
+    for value, op in _weighted(graph):
+        step = behind_reshapes(value.inputs[0])
+        if isinstance(step.op, p.Slice) and len(parts := ranges(step)) == 1:
+            ((axis, part),) = parts.items()
+            if part.size == 1 and isinstance(part.start, int):
+                groups[op, value.inputs[0].shape, value.inputs[1], step.inputs[0], axis][value] = part
+    plans = {
+        value: (group, sequence, axis)
+        for (*_, sequence, axis), group in groups.items()
+        if len(group) == len(set(group.values())) == sequence.shape[axis]
+        for value in group
+    }
+
+    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        if not node.outputs or node.outputs[0] not in plans or not isinstance(node.op, p.Dot):
+            return None
+        group, sequence, axis = plans[node.outputs[0]]
+        if node is not next(iter(group)).node:
+            return {}
+        steps = ops.reshape(ops.move_axis(image(sequence), axis, 0), (len(group), *node.inputs[0].shape))
+        whole = ops.dot(steps, [-1, *node.op.left], node.inputs[1], node.op.right, [-1, *node.op.result])
+        return {value: ops.index_axis(whole, 0, part.start) for value, part in group.items()}
+
+    return replace_nodes(graph, merged)

@@ -1,0 +1,61 @@
+"""Arrays in .npy and .npz files. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import os
+import zipfile
+import zlib
+from collections.abc import Collection, Mapping
+
+import numpy as np
+
+from cellfuse.errors import InputError
+from cellfuse.ir.graph import BFLOAT16
+
+
+def _read(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else {k: np.asarray(x) for k, x in loaded.items()}
+    except OSError as error:
+        raise InputError(f"cannot read {os.fspath(path)!r}: {error.strerror}. Fix: check the path.") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{os.fspath(path)!r} is damaged, or holds something other than plain NumPy arrays. "
+            "Fix: write it with numpy.save or numpy.savez, without Python objects."
+        ) from None
+
+
+def read_array(path: str | os.PathLike[str]) -> np.ndarray:
+    array = _read(path)
+    if isinstance(array, dict):
+        raise InputError(f"{os.fspath(path)!r} is an archive, not one array. Fix: pass it with --inputs.")
+    return array
+
+
+def read_arrays(
+    path: str | os.PathLike[str], outputs: Collection[str] = ()
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Inputs and outputs. Keys are "in:NAME", "out:NAME", or plain names: inputs unless in `outputs`."""
+    arrays = _read(path)
+    if not isinstance(arrays, dict):
+        raise InputError(f"{os.fspath(path)!r} is one array, not an archive. Fix: pass it with -i NAME=FILE.")
+    found: dict[str, dict[str, np.ndarray]] = {"in": {}, "out": {}}
+    for key, array in arrays.items():
+        side, colon, name = key.partition(":")
+        if key in outputs or not colon or side not in found:
+            side, name = "out" if key in outputs else "in", key
+        found[side][name] = array
+    return found["in"], found["out"]
+
+
+def archive(arrays: Mapping[str, np.ndarray]) -> bytes:
+    """As `numpy.savez`, which cannot take every name. bfloat16 has no .npy form, and is widened."""
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as zipped:
+        for name, array in arrays.items():
+            with zipped.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(np.float32) if array.dtype == BFLOAT16 else array)
+    return buffer.getvalue()
