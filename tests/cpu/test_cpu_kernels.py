@@ -156,6 +156,25 @@ def test_ragged_loops_of_any_batch(reverse, machine):
     check(recurrence(21, reverse), calls[1], machine=machine)
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("threads", [1, 2, 3])
+@pytest.mark.parametrize(("hidden", "batch", "steps"), [(5, 1, 9), (60, 1, 200), (270, 3, 40), (70, 29, 30)])
+def test_both_directions_on_any_number_of_threads(hidden, batch, steps, threads, ragged):
+    def both(xs, state, lengths):
+        ways = [
+            recurrence(hidden, reverse)(xs * (1 + reverse), state, lengths if ragged else None)
+            for reverse in (0, 1)
+        ]
+        return [ops.stack(pair, 1) for pair in zip(*ways, strict=True)]
+
+    def call(rows):
+        return [normal(steps, rows, 5), normal(rows, hidden), (steps - np.arange(rows) * 7) % (steps + 1)]
+
+    check(both, call(batch), threads=threads)
+    if threads == 3:
+        check(both, call(batch), call(1), call(38), axes=["tb.", "b.", "b"], threads=threads)
+
+
 def test_a_loop_over_transposed_weights_that_are_an_input():
     def run(xs, state, recurrent):
         return recurrence(40)(xs, state, None, ops.transpose(recurrent, (1, 0)))

@@ -23,7 +23,7 @@ class Share:
     """One of several equal parts of an axis, for one thread."""
 
     part: Affine
-    parts: int
+    parts: Affine
 
 
 Body = Callable[[Affine, list[Position], list[Val]], list[Val]]  # start, positions, carried values
@@ -64,9 +64,10 @@ def cover(
     if whole != fixed(0):
         begin, end = fixed(0), whole
         if share:
-            begin, end = (
-                ix.binary("div", ix.product(whole, share.part.plus(n)), fixed(share.parts)) for n in (0, 1)
-            )
+            # Rounded up, since the last part also takes the remainder.
+            limits = (combined((ix.product(whole, share.part.plus(n)), 1), (share.parts, 1)) for n in (0, 1))
+            begin, end = (ix.binary("div", limit.plus(-1), share.parts) for limit in limits)
+            begin, end = (ix.of(ix.value(limit), 0, ix.bounds(whole)[1]) for limit in (begin, end))
         with ix.loop(begin, end, 1, values) as (number, region):
             if backwards and number.terms:
                 mirrored = combined((begin, 1), (end, 1), (number, -1)).plus(-1)
@@ -82,6 +83,6 @@ def cover(
         return values
     if not share:
         return remainder(done, values)
-    with ix.f.when(ix.holds([share.part.plus(1 - share.parts)]), values) as region:
+    with ix.f.when(ix.holds([difference(share.part, share.parts).plus(1)]), values) as region:
         region.values = remainder(done, values)
     return region.values

@@ -33,6 +33,7 @@ def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backward
         tile = Tile(frame)
         for folds in groups.values():
             accumulate(tile, folds, points, nest.lanes, nest.across)
+        tile.load_blocks(nest.turned, points)
         # A few points advance together: enough to overlap their latencies, too few to spill.
         for first in range(0, len(points), 4):
             for scalar in values:

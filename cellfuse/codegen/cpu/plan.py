@@ -1,102 +1,195 @@
-"""Schedules every kernel of a program, and adds the steps that the schedules need."""
+"""Schedules every kernel of a program, adds the steps that the schedules need, and shares out the work."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from cellfuse.codegen import scalars
+from cellfuse.codegen.cpu import loops
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.packing import pack
 from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely, schedule
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
-from cellfuse.codegen.scalars import Buffer, Substitution
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, touched
+from cellfuse.codegen.scalars import Buffer, Scalar
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.scope import Scope
-from cellfuse.ir.symbolic import Symbol, Var, bounds
+from cellfuse.ir.symbolic import Dim, Symbol, Var, minimum, product, substitute, total
 
-
-@dataclass(frozen=True)
-class Ragged:
-    """A loop's kernels run over the first `active` rows in `order`, which has the longest first."""
-
-    order: Buffer
-    active: Symbol
+CYCLE = 256  # units of work, which is counted in integers
+THREADED_CALL = 300_000 * CYCLE  # less is over before a sleeping thread has woken
+_PART = 15_000 * CYCLE  # the least for one thread, whose data must first come from another's cache
+_PART_OF_A_STEP = 3_500 * CYCLE  # less, since each thread keeps its weights from step to step
+_LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
+_ROWS_A_THREAD = 4
 
 
 @dataclass
 class Plan:
     machine: Machine
+    threads: int = 1
     nests: dict[Kernel | Prefix, Nest] = field(default_factory=dict)
-    ragged: dict[Loop, Ragged] = field(default_factory=dict)
+    rows: dict[Loop, loops.Rows] = field(default_factory=dict)
+    counts: dict[Symbol, tuple[Scalar, Dim]] = field(default_factory=dict)  # sizes in memory, with guesses
+    guesses: dict[Symbol, Dim] = field(default_factory=dict)
+    parts: dict[Step, Dim] = field(default_factory=dict)  # the most threads that a step can keep busy
+    split: dict[Kernel, Var] = field(default_factory=dict)
+    together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
 
-    def steps(self, steps: Sequence[Step]) -> tuple[Step, ...]:
-        return tuple(new for step in steps for new in self._step(step))
+    def steps(self, steps: Sequence[Step], shared: bool = True) -> tuple[Step, ...]:
+        """Threads take part only if `shared`."""
+        shared &= self.threads > 1
+        steps = loops.without_padding(steps, self.counts)
+        self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
+        merged = [
+            loops.interleaved([x for x in group if isinstance(x, Loop)]) if len(group) > 1 else group[0]
+            for group in loops.gathered(steps, _can_interleave)
+        ]
+        planned: list[Step] = []
+        for group in loops.gathered(merged, lambda group, new: shared and self._can_pair([*group, new])):
+            if len(group) == 1:
+                planned += self._step(group[0], shared)
+            else:
+                planned += self._side_by_side([self._step(loop, False) for loop in group])
+        return tuple(planned)
 
-    def _step(self, step: Step) -> list[Step]:
+    def _step(self, step: Step, shared: bool) -> list[Step]:
         match step:
             case Kernel():
-                return self._kernel(step, Surroundings())
+                return self._kernel(step, Surroundings(), _PART if shared else None)
             case Prefix():
-                nest = schedule(replace(step.kernel, serial=(step.along,)), self.machine, Surroundings())
-                self.nests[step] = nest
+                kernel = replace(step.kernel, serial=(step.along,))
+                self.nests[step] = schedule(kernel, self.machine, Surroundings())
             case Loop():
-                return self._loop(step)
+                return self._loop(step, shared)
             case Branch(flag, if_true, if_false):
-                return [Branch(flag, self.steps(if_true), self.steps(if_false))]
+                return [Branch(flag, self.steps(if_true, shared), self.steps(if_false, shared))]
             case Repeat(flag, body):
-                return [Repeat(flag, self.steps(body))]
+                return [Repeat(flag, self.steps(body, shared))]
         return [step]
 
-    def _kernel(self, kernel: Kernel, around: Surroundings) -> list[Step]:
-        """The copies of its operands, then the kernel."""
+    def _kernel(self, kernel: Kernel, around: Surroundings, part: int | None) -> list[Step]:
+        """The copies of its operands, then the kernel. `part` is the least work for a thread."""
         nest, copies = pack(schedule(kernel, self.machine, around), self.machine)
         self.nests[nest.kernel] = nest
-        return [*self.steps([replace(copy, origins=kernel.origins) for copy in copies]), nest.kernel]
+        blocks = {
+            a: likely(a.extent) // sizes[0] for a, sizes in nest.blocks.items() if a not in kernel.serial
+        }
+        if part and blocks:
+            enough = (a for a, n in blocks.items() if n % self.threads == 0 < n or n >= 4 * self.threads)
+            axis = next(enough, max(blocks, key=blocks.__getitem__))
+            most = substitute(axis.extent, self.guesses) // nest.blocks[axis][0]
+            if self._share(nest.kernel, minimum(self.work([nest.kernel]) // part, most)):
+                self.split[nest.kernel] = axis
+        before = self.steps([replace(copy, origins=kernel.origins) for copy in copies], bool(part))
+        return [*before, nest.kernel]
 
-    def _loop(self, loop: Loop) -> list[Step]:
+    def _share(self, step: Step, parts: Dim) -> bool:
+        if not isinstance(parts, int) or parts > 1:
+            self.parts[step] = parts
+        return step in self.parts
+
+    def _loop(self, loop: Loop, shared: bool) -> list[Step]:
         before: list[Step] = []
-        ragged = None
+        by_rows = shared and self._shares_rows(loop)
+        order = rows = None
         if loop.lengths and loop.row:
-            active = Scope().symbol("active", likely(loop.rows), high=bounds(loop.rows)[1])
-            ragged = Ragged(Buffer("temporary", INT64, loop.rows), active)
-            before.append(Sort(loop.lengths, ragged.order, 1, loop.rows, True, loop.origins))
-            loop = _by_length(loop, ragged)
+            order = Buffer("temporary", INT64, loop.rows)
+            before.append(Sort(loop.lengths, order, 1, loop.rows, True, loop.origins))
+        if order or by_rows:
+            loop, rows = loops.by_rank(loop, order, self.threads if by_rows else 1)
+            self.guesses[rows.active] = loop.rows
         written = frozenset([*touched([loop])[1], *loop.state])
-        around = Surroundings(
-            max(likely(loop.steps), 2), written, frozenset([loop.step, loop.time, loop.remaining])
-        )
+        clock = frozenset([loop.step, loop.time, loop.remaining])
+        around = Surroundings(max(likely(loop.steps), 2), written, clock)
         body: list[Step] = []
         for step in loop.body:
             if isinstance(step, Kernel):
-                *copies, kernel = self._kernel(step, around)
+                *copies, kernel = self._kernel(
+                    step, around, _PART_OF_A_STEP if shared and not by_rows else None
+                )
                 before += copies
                 body.append(kernel)
             else:
-                body += self._step(step)
-        loop = replace(loop, setup=self.steps(loop.setup), body=tuple(body))
-        if ragged:
-            loop = replace(loop, state=(*loop.state, ragged.order))
-            self.ragged[loop] = ragged
+                body += self._step(step, shared)
+        state = (*loop.state, order) if order else loop.state
+        loop = replace(loop, setup=self.steps(loop.setup, False), body=tuple(body), state=state)
+        if rows:
+            self.rows[loop] = rows
+        if by_rows:
+            self.parts[loop] = minimum(self.work([loop]) // _PART, loop.rows // 2)
         return [*before, loop]
 
-    def cycles(self, steps: Sequence[Step]) -> float:
-        total = 0.0
-        for step in steps:
-            if isinstance(step, Loop):
-                total += self.cycles(step.setup) + likely(step.steps) * self.cycles(step.body)
-            else:
-                total += sum(
-                    self.nests[x].cycles for x in all_steps([step]) if isinstance(x, Kernel | Prefix)
-                )
-        return total
+    def _shares_rows(self, loop: Loop) -> bool:
+        """Rows need no meeting after each step, but every thread then reads all the weights."""
+        weights, rows = _weight_bytes(loop), likely(loop.rows)
+        if not loop.row or (isinstance(loop.rows, int) and rows < 4):
+            return False
+        many = rows >= _ROWS_A_THREAD * self.threads and weights < self.machine.l2_bytes * 3 // 4
+        return many or weights < 4 * self.machine.l1_bytes
+
+    def _can_pair(self, group: Sequence[Loop]) -> bool:
+        """Directions take a thread each, unless rows or units can keep more threads busy."""
+        for loop in group:
+            weights = _weight_bytes(loop)
+            by_units = weights > self.machine.l2_bytes * 3 // 4 / (self.threads // 2)
+            if by_units or (self._shares_rows(loop) and likely(loop.rows) >= 2 * _ROWS_A_THREAD):
+                return False
+        return len(group) <= self.threads
+
+    def _side_by_side(self, planned: Sequence[Sequence[Step]]) -> list[Step]:
+        body, once = tuple(steps[-1] for steps in planned), Var("once", 1)
+        origins = dict.fromkeys(origin for step in body if isinstance(step, Loop) for origin in step.origins)
+        both = Loop(once, once, once, False, (), body, (), (), None, None, tuple(origins))
+        self.together.add(both)
+        self.parts[both] = minimum(self.work(body) // _PART, len(body))
+        return [*(step for steps in planned for step in steps[:-1]), both]
+
+    def work(self, steps: Sequence[Step]) -> Dim:
+        """A rough count of cycles, times `CYCLE`."""
+        return total(map(self._work, steps))
+
+    def _work(self, step: Step) -> Dim:
+        match step:
+            case Loop():
+                return self.work(step.setup) + step.steps * self.work(step.body)
+            case Branch():
+                return self.work(step.if_true + step.if_false)
+            case Repeat():
+                return self.work(step.body) + THREADED_CALL // 2  # nobody knows, but it may be long
+            case Sort():
+                return step.rows * step.length * 100 * CYCLE
+        nest = self.nests[step]
+        depth = total(product(axis.extent for axis in fold.axes) for fold in nest.kernel.folds())
+        size = nest.kernel.points * (depth + 1)
+        if isinstance(size, int):
+            return int(nest.cycles * CYCLE)
+        return substitute(size, self.guesses) * math.ceil(nest.cycles * CYCLE / max(likely(size), 1))
+
+    def describe(self, step: Step) -> str:
+        """A step's sizes and schedule in one line."""
+        if isinstance(step, Loop):
+            text = f"{step.steps} steps of " * (step not in self.together) + "; ".join(
+                map(self.describe, step.body)
+            )
+        else:
+            text = str(self.nests[step]) if isinstance(step, Kernel | Prefix) else type(step).__name__.lower()
+        return "shared " * (step in self.parts) + text
 
 
-def _by_length(loop: Loop, ragged: Ragged) -> Loop:
-    assert loop.row and loop.lengths
-    rank = Var("rank", ragged.active.expr)
-    row = scalars.as_index(scalars.load(ragged.order, rank.expr), loop.rows)
-    length = scalars.as_index(scalars.load(loop.lengths, row), loop.steps + 1)
-    change = Substitution({loop.row: row, **loop.clock(length, loop.step.expr)})
+def _weight_bytes(loop: Loop) -> int:
+    """Roughly: what the folds of one row read in one step."""
     kernels = [step for step in loop.body if isinstance(step, Kernel)]
-    return replace(loop, body=tuple(x.rewritten(change, (rank, *x.axes[1:])) for x in kernels))
+    return sum(
+        likely(product(axis.extent for axis in (*kernel.axes, *fold.axes) if axis is not loop.row))
+        * fold.dtype.itemsize
+        for kernel in kernels
+        for fold in kernel.folds()
+    )
+
+
+def _can_interleave(group: Sequence[Loop], new: Loop) -> bool:
+    every = [*group, new]
+    return sum(_weight_bytes(loop) * likely(loop.rows) for loop in every) <= 2 * _LATENCY_BOUND and all(
+        loop.steps == new.steps and not loop.lengths and all(isinstance(step, Kernel) for step in loop.body)
+        for loop in every
+    )

@@ -14,7 +14,7 @@ from cellfuse.codegen.axes import indices_of
 from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.maths import FLOAT32_FUNCTIONS
-from cellfuse.codegen.kernels import Kernel
+from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
 from cellfuse.ir.scope import TYPICAL_SIZE
@@ -23,6 +23,7 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Symbol, Var, atoms_of, evalu
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
 _MANY_ROWS = 48  # a symbolic axis is tiled for this extent as much as for the one at hand
 _SHORT_FOLD = 16
+_COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,21 @@ class Nest:
     lanes: int = 1
     across: bool = False  # vectors lie along the last axis of each fold instead
     repacked: tuple[s.Load, ...] = ()  # loads that expect to be laid out for this tile
+    turned: tuple[s.Load, ...] = ()  # strided loads that are adjacent for the tile's rows
     panel: Var | None = None  # in packed offsets: where the current block of `lane` starts
     cycles: float = 0
     weight_bytes: int = 0
+
+    def __str__(self) -> str:
+        """As in "100/6 x 256/64v, sums 3*32": extents over block sizes, with v on the vector axis."""
+        axes = [
+            f"{axis.extent}{f'/{size}' * (size > 1)}{'v' * (axis is self.lane)}"
+            for axis, (size, *_) in self.blocks.items()
+        ]
+        depths = [
+            "*".join(str(axis.extent) for axis in x.axes) + "v" * self.across for x in self.kernel.folds()
+        ]
+        return (" x ".join(axes) or "1") + f", folds {' '.join(depths)}" * bool(depths)
 
 
 def likely(value: Dim) -> int:
@@ -107,6 +120,8 @@ class _Phase:
     steps: float = 1
     memory: dict[frozenset[Atom], float] = field(default_factory=lambda: defaultdict(float))
     arithmetic: dict[frozenset[Atom], float] = field(default_factory=lambda: defaultdict(float))
+    strided: list[tuple[s.Load | Store, float]] = field(default_factory=list)  # and their part of `memory`
+    copying: float = 0  # in all, to lay out operands that are not constant
     sums: int = 0
     streams: int = 0  # vector loads that a tile's rows may share
 
@@ -145,7 +160,8 @@ class _Planner:
         whole = self._written_out(free)
         tilings = [
             tiling
-            for row in [None, *(axis for axis in free if axis not in whole and self.groups)]
+            for row in [None, *(axis for axis in free if axis not in whole)]
+            if not row or self.groups or _turned(phases[-1], row)
             for tiling in self._tilings(phases, lane, lanes, row, math.prod(whole.values()), across)
         ]
         score, cycles, vectors, row, rows = min(tilings, key=lambda tiling: tiling[0])
@@ -162,7 +178,8 @@ class _Planner:
             smaller = (4, 2, 1) if self.around.repeats > 1 else (3, 1)
             blocks[row] = (rows, *(size for size in smaller if size < rows))
         nest = Nest(self.kernel, blocks, lane, lanes, across, tuple(dict.fromkeys(repacked)))
-        return score, replace(nest, cycles=cycles, weight_bytes=weight_bytes)
+        turned = tuple(x for x, _ in _turned(phases[-1], row) if isinstance(x, s.Load))
+        return score, replace(nest, turned=turned, cycles=cycles, weight_bytes=weight_bytes)
 
     def _written_out(self, axes: Sequence[Var]) -> dict[Var, int]:
         """A very short axis whose divisions vanish if the tile spans it, as the phase of an upsampling."""
@@ -213,6 +230,8 @@ class _Planner:
             # The final state is stored in one step only.
             rare = any(not self.around.clock.isdisjoint(leaves(condition)) for condition in store.when)
             phase.memory[frozenset(self.kernel.axes)] += cost / self.around.repeats if rare else cost
+            if lane and not store.when and stride(store.offset, lane) not in (None, -1, 0, 1):
+                phase.strided.append((store, cost))
         return phase
 
     def _access(self, offset: Dim, mask: Sequence[Dim], lane: Var | None, lanes: int, near: int) -> float:
@@ -240,9 +259,10 @@ class _Planner:
             if self._is_tabulable(x) and (in_fold or cost > 0.5):
                 repacked.append(x)
                 cost = 0.5
-            elif in_fold and 0.5 + (cost + 2) / uses < cost:
+            elif in_fold and 0.5 + (cost + _COPY) / uses < cost:
                 repacked.append(x)
-                cost = 0.5 + (cost + 2) / uses
+                phase.copying += self.size(x) / lanes * (cost + _COPY) / self.around.repeats
+                cost = 0.5
         if in_fold and width > 1:
             footprint = self.size(x) * x.dtype.itemsize * phase.sums
             cost += (
@@ -252,6 +272,14 @@ class _Planner:
                 * x.dtype.itemsize
                 / self.machine.vector_bytes
             )
+        elif (
+            cost > 3
+            and not x.mask
+            and not s.lookups([x.offset])
+            and lane
+            and stride(x.offset, lane) is not None
+        ):
+            phase.strided.append((x, cost))
         phase.memory[x.leaves] += cost
 
     def _is_tabulable(self, load: s.Load) -> bool:
@@ -271,10 +299,22 @@ class _Planner:
         ]
         others = math.prod(self.extents[axis] for axis in self.kernel.axes if axis not in (lane, row))
         width, height = -(-self.extents[lane] // lanes) if lane else 1, self.extents[row] if row else 1
+        copying, real_height = sum(phase.copying for phase in phases), height
         sums = max(phase.sums for phase in phases) * copies
         streams = max(phase.streams for phase in phases)
         # Where rows differ in their masks, a tap in the padding is computed instead of skipped.
         waste = 1 + 0.5 / height if row in self.masked else 1
+        # Rows that are far apart share no loads, and each is a stream for the prefetcher to follow.
+        offset = self.kernel.stores[0].offset
+        between = [
+            axis
+            for axis in self.kernel.axes
+            if row and axis is not lane and _distance(offset, axis) < _distance(offset, row)
+        ]
+        waste *= 1.1 if math.prod(self.extents[axis] for axis in between) > 4 else 1
+        turned = _turned(phases[-1], row)
+        tables[-1][1][3] -= sum(cost for _, cost in turned)
+        lines = sum(cost for _, cost in turned)
 
         def tile(vectors: int, rows: int) -> tuple[float, float]:
             """Cycles and instructions."""
@@ -282,9 +322,11 @@ class _Planner:
             for steps, m, a in tables:
                 memory = m[0] + m[1] * vectors + (m[2] + m[3] * vectors) * rows
                 arithmetic = a[0] + a[1] * vectors + (a[2] + a[3] * vectors) * rows
-                cycles += steps * (max(memory, arithmetic) + 0.2 * min(memory, arithmetic))
+                cycles += steps * (max(memory, arithmetic) + 0.2 * min(memory, arithmetic) + 0.2)
                 size += 2 * (memory + arithmetic)
-            return cycles, size
+            rounds = (rows - 1).bit_length()
+            moves = vectors * (lines * rows.bit_count() + len(turned) * 0.5 * (rounds << rounds))
+            return cycles + moves, size + 2 * moves
 
         def total(vectors: int, rows: int, height: int) -> tuple[float, float]:
             cycles = size = 0.0
@@ -292,14 +334,15 @@ class _Planner:
                 for r, down_count in _pieces(height, rows):
                     time, instructions = tile(v, r)
                     cycles, size = cycles + time * across_count * down_count, size + instructions
-            return cycles * others * waste, size * copies
+            return cycles * others * waste + copying * height / real_height, size * copies
 
         for vectors in range(1, min(width, 8 if self.groups else 4) + 1):
             spare = self.machine.registers - 2 - (min(streams * vectors, 8) if row else 0)
             most = spare // (max(sums, 1) * vectors)
             if most < 1 + bool(row) and (vectors > 1 or row):
                 break
-            for rows in self._row_counts(row, min(most, 4 if across else 12)):
+            square = {n for n in (2, 4, 8, 16) if turned and n <= min(most, lanes, height)}
+            for rows in square | self._row_counts(row, min(most, 4 if across else 12)):
                 cycles, size = total(vectors, rows, height)
                 score = cycles
                 if row and not isinstance(row.extent, int):
@@ -319,6 +362,11 @@ class _Planner:
             return {most}
         even = -(-row.extent // -(-row.extent // most))
         return {even, min(most, row.extent), *(n for n in range(2, most + 1) if row.extent % n == 0)}
+
+
+def _turned(phase: _Phase, row: Var | None) -> list[tuple[s.Load | Store, float]]:
+    """The strided accesses that a tile with these rows makes as blocks."""
+    return [(x, cost) for x, cost in phase.strided if row and stride(x.offset, row) == 1]
 
 
 def _pieces(total: int, size: int) -> list[tuple[int, int]]:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from cellfuse.codegen import scalars as s
-from cellfuse.codegen.cpu import arithmetic
-from cellfuse.codegen.cpu.access import Place
+from cellfuse.codegen.cpu import arithmetic, transposes
+from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE, Place
 from cellfuse.codegen.cpu.blocks import Position
 from cellfuse.codegen.cpu.builder import Val, constant, suffix
 from cellfuse.codegen.cpu.frame import ERRORS, Frame
@@ -94,9 +94,16 @@ class Tile:
             return arithmetic.literal_value(0, load.dtype)
         key = (load.buffer, self.index(load.offset, point), conditions)
         if key not in self.known:
-            value = self.frame.memory.load(self._place(*key, point))
-            self.known[key] = self.f.op("icmp ne", value, 0) if load.dtype == BOOL else value
-        return self.known[key]
+            self.known[key] = self.frame.memory.load(self._place(*key, point))
+        return self.f.op("icmp ne", self.known[key], 0) if load.dtype == BOOL else self.known[key]
+
+    def load_blocks(self, loads: Iterable[s.Load], points: Sequence[Point]) -> None:
+        """Loads ahead whatever is cheaper to load for several points at once."""
+        for load in loads:
+            places = (self._place(load.buffer, self.index(load.offset, point), (), point) for point in points)
+            for run in transposes.blocks(self.frame.memory, places, SHUFFLED_STRIDE):
+                keys = ((load.buffer, place.offset, ()) for place in run)
+                self.known.update(zip(keys, transposes.load_block(self.frame.memory, run), strict=True))
 
     def in_use(self, vector: Position) -> Val:
         """The lanes that are not padding."""
@@ -127,17 +134,22 @@ class Tile:
 
     def store(self, writes: Iterable[tuple[Store, Point, Val]]) -> None:
         """Stores that depend on the same conditions share one branch."""
-        groups: dict[tuple[Affine, ...], list[tuple[Place, Val]]] = {(): []}
+        groups: dict[tuple[Affine, ...], dict[Place, Val]] = {(): {}}
         for store, point, value in writes:
             conditions = self.conditions(store.when, point)
             if conditions is not None:
                 varying = [condition for condition in conditions if condition.lanes > 1]
                 place = self._place(store.buffer, self.index(store.offset, point), varying, point)
                 value = self.f.convert("zext", value, "i8") if store.buffer.dtype == BOOL else value
-                groups.setdefault(tuple(c for c in conditions if c.lanes == 1), []).append((place, value))
-        for place, value in groups.pop(()):
-            self.frame.memory.store(place, value)
+                groups.setdefault(tuple(c for c in conditions if c.lanes == 1), {})[place] = value
+        self._store_all(groups.pop(()))
         for conditions, group in groups.items():
             with self.f.when(self.indices.holds(conditions)):
-                for place, value in group:
-                    self.frame.memory.store(place, value)
+                self._store_all(group)
+
+    def _store_all(self, values: dict[Place, Val]) -> None:
+        memory = self.frame.memory
+        for run in transposes.blocks(memory, values, 1):
+            transposes.store_block(memory, run, [values.pop(place) for place in run])
+        for place, value in values.items():
+            memory.store(place, value)

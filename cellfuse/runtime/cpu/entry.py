@@ -83,7 +83,7 @@ def bind(call: Call) -> BoundCall:
         ]
     for slot, (dtype, shape) in enumerate(call.outputs, module.FIRST_ARRAY + parameters):
         table += [0, address(dtype), len(shape), words(shape), slot, 0, 0]
-    return _new_function()(_definition()[0], (np.array(table, np.int64), kept), None)
+    return _new_function()(_definition(), (np.array(table, np.int64), kept), None)
 
 
 @cache
@@ -93,8 +93,8 @@ def _new_function() -> Callable[..., BoundCall]:
 
 
 @cache
-def _definition() -> tuple[int, Any]:
-    """The address of a PyMethodDef, and what it points to. Both live as long as the process."""
+def _definition() -> int:
+    """The address of a PyMethodDef."""
     library = jit.load(jit.object_code(source(), jit.host(), effort=1), ["enter", "numpy"])
     get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
     api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
@@ -103,9 +103,8 @@ def _definition() -> tuple[int, Any]:
     )(api, None)
     name = ctypes.create_string_buffer(b"run")
     definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), library["enter"], _METH_O, 0)
-    kept = library, name, definition
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))  # functions read it as they are freed, even at exit
-    return ctypes.addressof(definition), kept
+    jit.keep_forever((library, name, definition))
+    return ctypes.addressof(definition)
 
 
 def source() -> str:

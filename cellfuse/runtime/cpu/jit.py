@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -62,9 +63,16 @@ def _linker() -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(code: bytes, names: Sequence[str]) -> Any:
+def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
     """The addresses of the named functions, by name. They are valid while the result is alive."""
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         library.export_symbol(name)
+    for name, address in (imports or {}).items():
+        library.import_symbol(name, address)
     return library.link(_linker(), f"cellfuse{next(_library_numbers)}")
+
+
+def keep_forever(item: Any) -> None:
+    """For what native code may still use while the interpreter shuts down."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))

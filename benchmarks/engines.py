@@ -1,0 +1,83 @@
+"""Each CPU engine as a function of no arguments that runs one model on one feed."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+import cellfuse
+
+Feed = dict[str, np.ndarray]
+Run = Callable[[], Sequence[np.ndarray]]
+
+
+def open_cellfuse(model: bytes, feed: Feed, threads: int) -> Run:
+    compiled = cellfuse.compile(model, target="cpu", threads=threads)
+    return lambda: compiled.run(None, feed)
+
+
+def open_onnxruntime(model: bytes, feed: Feed, threads: int) -> Run:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return lambda: session.run(None, feed)
+
+
+def open_openvino(model: bytes, feed: Feed, threads: int) -> Run:
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core = openvino.Core()
+    graph = core.read_model(model)
+    graph.reshape({name: openvino.PartialShape(list(array.shape)) for name, array in feed.items()})
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True).to_tuple()
+
+
+def open_tract(model: bytes, feed: Feed, threads: int) -> Run:
+    """It has no setting for threads in Python, so it runs on one."""
+    import tract
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model)
+        graph = tract.onnx().load(str(path))
+    arrays = [feed[graph.input_name(n)] for n in range(graph.input_count())]
+    for n, array in enumerate(arrays):
+        graph.set_input_fact(n, ",".join([*map(str, array.shape), f"{array.dtype.kind}{array.itemsize * 8}"]))
+    for n in range(graph.output_count()):
+        graph.set_output_fact(n, None)
+    runnable = graph.into_model().into_runnable()
+    return lambda: [result.to_numpy() for result in runnable.run(arrays)]
+
+
+PEERS = {"onnxruntime": open_onnxruntime, "openvino": open_openvino, "tract": open_tract}
+
+
+def race(runs: Mapping[str, Run], bursts: int = 9, seconds: float = 0.02) -> dict[str, float]:
+    """Microseconds a call: the best of several bursts, in which the engines take turns."""
+
+    def burst(run: Run, calls: int) -> float:
+        run()
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+
+    calls = {name: max(1, int(seconds / burst(run, 1))) for name, run in runs.items()}
+    rounds = [{name: burst(run, calls[name]) for name, run in runs.items()} for _ in range(bursts)]
+    return {name: min(times[name] for times in rounds) * 1e6 for name in runs}

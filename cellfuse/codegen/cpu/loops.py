@@ -1,0 +1,191 @@
+"""Rewrites of loops: rows in order of length, no work on padding, and independent loops side by side."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cellfuse.codegen import scalars
+from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.kernels import Kernel, Loop, Prefix, Step, Store, touched
+from cellfuse.codegen.scalars import Buffer, Checked, Scalar, Substitution
+from cellfuse.ir.graph import INT64
+from cellfuse.ir.scope import Scope
+from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, minimum, nonnegative, product, stride, total
+
+_WORTH_LISTING = 1024  # multiply-adds for one row and step, from which it pays to list those not in padding
+
+
+def late_size(name: str, hint: int, limit: Dim) -> Symbol:
+    """A size that the generated code works out for itself."""
+    return Scope().symbol(name, hint, low=0, high=max(bounds(limit)[1], 1))
+
+
+PART, PARTS = late_size("part", 0, 1023), Scope().symbol("parts", 1, high=1024)  # of a step shared by threads
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of a loop that one thread takes. Its kernels run over the first `active` of them."""
+
+    count: Dim
+    active: Symbol
+    length: Callable[[Dim], Dim] | None  # by rank: the longest come first
+
+
+class _ToRanks(Substitution):
+    """State is kept by rank, so that a tile's rows stay adjacent there."""
+
+    def __init__(self, variables: dict[Var, Dim], state: Sequence[Buffer], row: Var, slot: Dim) -> None:
+        super().__init__(variables)
+        self.state, self.row, self.slot = state, row, slot
+
+    def access(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        if buffer not in self.state:
+            return buffer, self.index(offset)
+        share = buffer.size // self.row.extent
+        return buffer, self.index(offset - self.row.expr * share) + self.slot * share
+
+
+def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]:
+    """`order` lists the rows, longest first. They are dealt out in turn, so that threads get equal work."""
+    assert loop.row
+    row, part, parts = loop.row, *((PART.expr, PARTS.expr) if threads > 1 else (0, 1))
+    first = part * (loop.rows // parts) + minimum(part, loop.rows % parts)
+
+    def row_at(rank: Dim) -> Dim:
+        if order is None:
+            return first + rank
+        return scalars.as_index(scalars.load(order, rank * parts + part), loop.rows)
+
+    def length_at(rank: Dim) -> Dim:
+        if loop.lengths is None:
+            return loop.steps
+        return scalars.as_index(scalars.load(loop.lengths, row_at(rank)), loop.steps + 1)
+
+    active = late_size("active", -(-likely(loop.rows) // threads), loop.rows)
+    rank = Var("rank", active.expr)
+    variables = {row: row_at(rank.expr), **loop.clock(length_at(rank.expr), loop.step.expr)}
+    change = _ToRanks(variables, loop.state, row, first + rank.expr)
+    setup, body = (
+        tuple(x.rewritten(change, (rank, *x.axes[1:])) for x in steps if isinstance(x, Kernel))
+        for steps in (loop.setup, loop.body)
+    )
+    rows = Rows((loop.rows - part + parts - 1) // parts, active, length_at if loop.lengths else None)
+    return replace(loop, setup=setup, body=body), rows
+
+
+def is_independent(earlier: Sequence[Step], later: Step) -> bool:
+    (reads, writes), (later_reads, later_writes) = touched(earlier), touched([later])
+    if isinstance(later, Loop):
+        later_writes = {buffer: None for buffer in later_writes if buffer not in writes}  # other parts of it
+    elif isinstance(later, Kernel):
+        # What depends on a length fills the padding of another loop's part.
+        later_writes = {store.buffer: None for store in later.stores if not scalars.lookups(store.when)}
+    return writes.keys().isdisjoint(later_reads) and later_writes.keys().isdisjoint(reads | writes)
+
+
+def gathered(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -> Iterator[list[Step]]:
+    """The steps, each in a list, with a loop put off until it can join later loops that it suits."""
+    pending = list(steps)
+    while pending:
+        step = pending.pop(0)
+        group = [step] if isinstance(step, Loop) else []
+        position = 0
+        while group and position < len(pending) and is_independent(group, pending[position]):
+            later = pending[position]
+            position += 1
+            if isinstance(later, Loop):
+                if not suits(group, later):
+                    break
+                yield from ([passed] for passed in pending[: position - 1])
+                group, pending, position = [*group, later], pending[position:], 0
+        yield [*group] or [step]
+
+
+def interleaved(loops: Sequence[Loop]) -> Loop:
+    """Dense loops of one length as one loop, whose chains of dependent instructions then overlap."""
+    first, body = loops[0], []
+    for loop in loops:
+        change = Substitution(loop.clock(loop.steps, first.step.expr) | {loop.step: first.step.expr})
+        body += [step.rewritten(change) for step in loop.body if isinstance(step, Kernel)]
+    return replace(
+        first,
+        setup=tuple(step for loop in loops for step in loop.setup),
+        body=tuple(body),
+        state=tuple(buffer for loop in loops for buffer in loop.state),
+        swaps=tuple(pair for loop in loops for pair in loop.swaps),
+        row=None,
+        origins=tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins)),
+    )
+
+
+def without_padding(steps: Sequence[Step], counts: dict[Symbol, tuple[Scalar, Dim]]) -> list[Step]:
+    """Products that only a ragged loop reads, left out where it does not read them.
+
+    `counts` receives each new size, with the scalar that gives it and a guess.
+    """
+    steps = list(steps)
+    for loop in [step for step in steps if isinstance(step, Loop) and step.row and step.lengths]:
+        for kernel in [step for step in steps[: steps.index(loop)] if isinstance(step, Kernel)]:
+            buffer = kernel.stores[0].buffer
+            if len(kernel.stores) > 1 or buffer.kind != "temporary" or buffer not in touched(loop.body)[0]:
+                continue
+            others = [step for step in steps if step not in (kernel, loop)]
+            between = steps[steps.index(kernel) + 1 : steps.index(loop)]
+            private = all(buffer not in side for side in touched([*others, *loop.setup]))
+            movable = private and all(is_independent([kernel], step) for step in between)
+            if movable and (replacement := _over_live_rows(kernel, loop, counts)):
+                steps.remove(kernel)
+                steps[steps.index(loop) : steps.index(loop)] = replacement
+    return steps
+
+
+def _over_live_rows(kernel: Kernel, loop: Loop, counts: dict[Symbol, tuple[Scalar, Dim]]) -> list[Step]:
+    assert loop.row and loop.lengths
+    (store,), size = kernel.stores, loop.steps * loop.rows
+    width = store.buffer.size // size
+    depth = total(product(axis.extent for axis in fold.axes) for fold in kernel.folds())
+    if (
+        not isinstance(width, int)
+        or store.buffer.size != size * width
+        or likely(depth) * width < _WORTH_LISTING
+    ):
+        return []
+
+    def is_within_a_row(offset: Dim) -> bool:
+        return nonnegative(offset) and nonnegative(width - 1 - offset)
+
+    start = (loop.time.expr * loop.rows + loop.row.expr) * width
+    loads = [
+        x for step in loop.body if isinstance(step, Kernel) for x in step.loads() if x.buffer is store.buffer
+    ]
+    strides = {axis: stride(store.offset, axis) for axis in kernel.axes}
+    outer = {axis: step // width for axis, step in strides.items() if step is not None and step % width == 0}
+    if not (
+        all(is_within_a_row(load.offset - start) for load in loads)
+        and is_within_a_row(store.offset - total(axis.expr * step * width for axis, step in outer.items()))
+        and product(axis.extent for axis in outer) == size
+        and all(nonnegative(step - 1) for step in outer.values())
+        and not any(isinstance(scalar, Checked) for scalar in kernel.scalars())
+    ):
+        return []
+
+    at, ranks, live = Var("at", size), Buffer("temporary", INT64, size), Buffer("temporary", INT64, size + 1)
+    length = scalars.as_index(scalars.load(loop.lengths, at.expr % loop.rows), loop.steps + 1)
+    is_live = (length - 1 - at.expr // loop.rows,)
+    rank = scalars.load(ranks, at.expr)
+    listing = Store(live, scalars.as_index(rank, size + 1), scalars.index_value(at.expr), is_live)
+    count = late_size("live", likely(size) // 2 + 1, size)
+    counts[count] = scalars.load(live, 0), size // 2
+    nth = Var("nth", count.expr)
+    position = scalars.as_index(scalars.load(live, nth.expr + 1), size)
+    largest = max(outer.values(), key=likely)
+    change = {
+        a: position // step if step == largest else position // step % a.extent for a, step in outer.items()
+    }
+    return [
+        Prefix((), at, Store(ranks, at.expr, scalars.cast(scalars.holds(is_live), INT64)), "add", False),
+        Kernel((at,), (listing, Store(live, 0, rank, (at.expr + 1 - size,))), kernel.origins, (at,)),
+        kernel.rewritten(Substitution(change), (nth, *(axis for axis in kernel.axes if axis not in outer))),
+    ]

@@ -1,0 +1,175 @@
+"""Emits a planned program's steps: their functions, loops and branches, and their hand-over to threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from cellfuse.codegen.cpu.blocks import Share
+from cellfuse.codegen.cpu.builder import Val, constant
+from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
+from cellfuse.codegen.cpu.indices import Affine, difference, fixed
+from cellfuse.codegen.cpu.loops import PART, PARTS, Rows, late_size
+from cellfuse.codegen.cpu.nests import emit_kernel, emit_prefix
+from cellfuse.codegen.cpu.plan import Plan
+from cellfuse.codegen.cpu.sorting import emit_sort
+from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.ir.graph import INT64
+from cellfuse.ir.scope import Scope
+from cellfuse.ir.symbolic import Dim, bounds, leaves
+
+TICKS = Val("@ticks", "ptr")
+THREADS = Scope().symbol("threads", 1, high=PARTS.high)  # that this call may use
+POOL = Buffer("pool", INT64, 0)  # the threads' mailboxes, or null if the caller must do every part itself
+_BACKWARDS = late_size("backwards", 0, 1)
+_PART, _PARTS = Val("%part", "i64"), Val("%parts", "i64")
+
+
+class Emitter:
+    def __init__(self, plan: Plan, profile: bool) -> None:
+        self.plan, self.machine, self.profile = plan, plan.machine, profile
+        self.declarations: dict[str, str] = {}
+        self.functions: dict[str, str] = {}  # from text to name
+        self.timed: list[tuple[Step, str]] = []
+
+    def call_each(self, frame: Frame, steps: Sequence[Step]) -> None:
+        """Each step is a function of its own: LLVM's time grows faster than a function's size."""
+        for step in steps:
+            if isinstance(step, Branch | Repeat):
+                self._choose(frame, step, self.call_each)
+            else:
+                with self._timing(frame, step):
+                    self._call(frame, step, False)
+
+    def _call(self, caller: Frame, step: Step, in_loop: bool) -> None:
+        frame, ix = Frame(self.machine, self.declarations), caller.indices
+        frame.atoms |= {
+            x: frame.indices.of(value, x.low, x.high) for x, value in ((PART, _PART), (PARTS, _PARTS))
+        }
+        self._emit(frame, step, in_loop)
+        frame.f.line("ret void")
+        text = frame.f.text(f"internal void @step({ARGUMENTS}, {_PART}, {_PARTS}) #0")
+        function = Val("@" + self.functions.setdefault(text, f"step{len(self.functions)}"), "ptr")
+        arguments = caller.f.table([find(caller) for find in frame.captured])
+        if step in self.plan.parts:
+            parts = ix.binary("min", caller.index(self.plan.parts[step]), caller.leaf(THREADS))
+            parts = ix.binary("max", parts, fixed(1))
+            caller.f.call(
+                "cellfuse_share", "void", caller.pointer(POOL), function, arguments, ix.value(parts)
+            )
+        else:
+            caller.f.call_pointer(function, "void", arguments, constant(0), constant(1))
+
+    @contextmanager
+    def _timing(self, frame: Frame, step: Step) -> Iterator[None]:
+        if not self.profile:
+            yield
+            return
+        f, position = frame.f, len(self.timed)
+        self.timed.append((step, self.plan.describe(step)))
+        start = f.call("llvm.readcyclecounter", "i64")
+        yield
+        elapsed = f.op("sub", f.call("llvm.readcyclecounter", "i64"), start)
+        f.store(f.op("add", f.word(TICKS, position), elapsed), f.at(TICKS, position))
+
+    def _inline(self, frame: Frame, steps: Sequence[Step], in_loop: bool = False) -> None:
+        for step in steps:
+            (self._call if step in self.plan.parts else self._emit)(frame, step, in_loop)
+
+    def _emit(self, frame: Frame, step: Step, in_loop: bool) -> None:
+        match step:
+            case Kernel():
+                self._kernel(frame, step, in_loop)
+            case Prefix():
+                emit_prefix(frame, step, self.plan.nests[step])
+            case Sort():
+                emit_sort(frame, step)
+            case Loop() if step in self.plan.together:
+                for number, loop in enumerate(step.body):
+                    turn = difference(frame.index(number % PARTS.expr), frame.leaf(PART))
+                    with frame.f.when(frame.f.op("icmp eq", frame.indices.value(turn), 0)):
+                        self._call(frame, loop, False)
+            case Loop():
+                self._loop(frame, step)
+            case _:
+                self._choose(frame, step, self._inline)
+
+    def _kernel(self, frame: Frame, kernel: Kernel, in_loop: bool) -> None:
+        nest, shared, backwards = self.plan.nests[kernel], None, None
+        for size, (scalar, _) in self.plan.counts.items():
+            if size in leaves(kernel.points):
+                frame.atoms[size] = frame.indices.of(
+                    Tile(frame).value(scalar, Point({})), size.low, size.high
+                )
+        if kernel in self.plan.split:
+            shared = self.plan.split[kernel], Share(frame.leaf(PART), frame.leaf(PARTS))
+        # Weights that overflow a cache are swept to and fro, so that their end is still there.
+        if in_loop and nest.weight_bytes > self.machine.l1_bytes:
+            backwards = frame.f.op("icmp ne", frame.indices.value(frame.leaf(_BACKWARDS)), 0)
+        emit_kernel(frame, nest, shared, backwards)
+
+    def _choose(
+        self, frame: Frame, step: Branch | Repeat, emit: Callable[[Frame, Sequence[Step]], None]
+    ) -> None:
+        f = frame.f
+
+        def flag() -> Val:
+            return f.op("icmp ne", f.load(frame.pointer(step.flag), "i8"), 0)
+
+        if isinstance(step, Branch):
+            chosen = flag()
+            for condition, side in ((chosen, step.if_true), (f.op("xor", chosen, True), step.if_false)):
+                with f.when(condition):
+                    emit(frame, side)
+            return
+        with f.repeat(enter=flag()) as region:
+            emit(frame, step.body)
+            # After a failed check, the values that would end the loop mean nothing.
+            region.again = f.op("and", flag(), f.op("icmp eq", f.word(frame.pointer(ERRORS), 0), 0))
+
+    def _loop(self, frame: Frame, loop: Loop) -> None:
+        f, ix, rows = frame.f, frame.indices, self.plan.rows.get(loop)
+        if rows:
+            frame.atoms[rows.active] = frame.index(rows.count)
+        self._inline(frame, loop.setup)
+        steps, active = frame.index(loop.steps), []
+        if rows and rows.length:
+            steps, active = _data_index(frame, rows.length(0)), [ix.value(frame.leaf(rows.active))]
+        elif loop.lengths:
+            steps = ix.of(f.word(frame.pointer(loop.lengths), 0), 0, bounds(loop.steps)[1])
+        buffers = [buffer for pair in loop.swaps for buffer in pair]
+        outside, atoms = [frame.pointer(buffer) for buffer in buffers], dict(frame.atoms)
+        with ix.loop(fixed(0), steps, 1, [*outside, *active]) as (step, region):
+            remaining = difference(steps, step).plus(-1)
+            frame.atoms |= {
+                loop.step: step,
+                loop.remaining: remaining,
+                _BACKWARDS: ix.binary("mod", step, fixed(2)),
+            }
+            frame.atoms[loop.time] = remaining if loop.reverse else step
+            frame.pointers.update(zip(buffers, region.values, strict=False))
+            if rows and active:
+                active = [_drop_ended(frame, rows, region.values[-1], step)]
+                frame.atoms[rows.active] = ix.of(active[0], 1, rows.active.high)
+            self._inline(frame, loop.body, True)
+            region.values = [region.values[n ^ 1] for n in range(len(buffers))] + active
+        frame.pointers.update(zip(buffers, outside, strict=True))
+        frame.atoms |= atoms
+
+
+def _data_index(frame: Frame, value: Dim) -> Affine:
+    return Tile(frame).index(value, Point({}))
+
+
+def _drop_ended(frame: Frame, rows: Rows, active: Val, step: Affine) -> Val:
+    """How many rows take this step. The longest does, so there is at least one."""
+    assert rows.length
+    f, ix = frame.f, frame.indices
+    with f.repeat([active]) as dropping:
+        last = f.op("sub", dropping.values[0], 1)
+        frame.atoms[rows.active] = ix.of(last, 0, rows.active.high)
+        length = _data_index(frame, rows.length(rows.active.expr))
+        dropping.again, dropping.values = ix.holds([difference(step, length)]), [last]
+    return f.op("add", dropping.values[0], 1)
