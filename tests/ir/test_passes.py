@@ -1,6 +1,5 @@
 """Each rule does what it is for, and no pass changes what a graph computes."""
 
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +7,6 @@ import pytest
 from cellfuse.errors import InternalError
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
@@ -18,6 +16,7 @@ from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.verify import verify
 from tests.support import assert_matches
+from tests.support.graphs import census, only_scan
 
 
 def noise(*shape):
@@ -44,20 +43,6 @@ def optimised(function, *arrays, symbolic=False):
     verify(better, symbols=scope.symbols)
     assert_matches(interpret(better, arrays, scope.hints), interpret(graph, arrays, scope.hints), 1e-5)
     return better
-
-
-def census(graph):
-    """How often each op occurs, bodies, constants and views apart."""
-    return Counter(
-        node.op.function if isinstance(node.op, p.Elementwise) else type(node.op).__name__.lower()
-        for node in graph.nodes
-        if not isinstance(node.op, p.Parameter | p.Const | p.View | p.Sizes | p.Iota)
-    )
-
-
-def only_scan(graph):
-    (op,) = [node.op for node in graph.nodes if isinstance(node.op, Scan)]
-    return op
 
 
 def recurrence(x, project=lambda x: x @ weights(4, 6), head=lambda h: h, **options):
@@ -188,6 +173,24 @@ PER_STEP = {
 def test_whatever_needs_no_state_is_hoisted(name):
     graph = optimised(lambda x: recurrence(x, PER_STEP[name]), noise(5, 3, 4), symbolic=True)
     assert census(only_scan(graph).body) == {"dot": 1, "add": 2, "tanh": 1}
+
+
+def test_a_one_step_scan_inside_a_loop_does_not_hide_its_input_product():
+    def step(state, inputs):
+        (h,), _ = closure.scan(
+            lambda h, x: ([ops.tanh(x[0] @ weights(4, 6) + h[0])], []), state, [ops.unsqueeze(inputs[0], 0)]
+        )
+        return [h], []
+
+    graph = optimised(lambda x: closure.scan(step, [zeros(3, 6)], [x])[0], noise(5, 3, 4))
+    assert census(only_scan(graph).body) == {"add": 1, "tanh": 1}
+
+
+def test_a_sorted_order_needs_no_range_check():
+    def sort(x):
+        return ops.gather(x, [ops.checked_index(ops.argsort(x), x.shape[0])])
+
+    assert census(optimised(sort, noise(5), symbolic=True)) == {"argsort": 1, "gather": 1}
 
 
 def test_a_check_is_not_hoisted_onto_the_padding():

@@ -8,7 +8,7 @@ import numpy as np
 
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.folding import as_array, as_sizes
+from cellfuse.ir.folding import as_array, as_scalar, as_sizes
 from cellfuse.ir.graph import BOOL, Value
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import Range, take
@@ -47,24 +47,53 @@ def _progression(x: Value, depth: int = 0) -> tuple[Dim, Dim] | None:
     return found if found and _within(found, x.size, int(limits.min), int(limits.max)) else None
 
 
+def _covers(low: Dim, high: Dim, *numbers: Dim) -> bool:
+    return all(nonnegative(number - low) and nonnegative(high - number) for number in numbers)
+
+
 def _within(progression: tuple[Dim, Dim], count: Dim, low: Dim, high: Dim) -> bool:
     start, step = progression
-    return all(
-        nonnegative(end - low) and nonnegative(high - end) for end in (start, start + step * (count - 1))
-    )
+    return _covers(low, high, start, start + step * (count - 1))
+
+
+def _stays_within(x: Value, low: Dim, high: Dim, depth: int = 0) -> bool:
+    """Whether every element of an integer tensor can be shown to lie in `low..high`."""
+    if x.dtype.kind not in "iu" or depth > MAX_DEPTH:
+        return False
+    sources: tuple[Value, ...] = ()
+    match x.op:
+        case p.Const(array) if array.size:
+            return _covers(low, high, int(array.min()), int(array.max()))
+        case p.ArgSort():
+            return _covers(low, high, 0, x.shape[-1] - 1)
+        case p.Bounded():
+            return _covers(low, high, x.op.low, x.op.high)
+        case p.View() | p.Gather():
+            sources = x.inputs[:1]
+        case p.Scatter(function=None):
+            sources = x.inputs[:2]
+    if sources and all(_stays_within(source, low, high, depth + 1) for source in sources):
+        return True
+    steps = _progression(x)
+    return steps is not None and _within(steps, x.size, low, high)
 
 
 @rule(p.Bounded, p.Elementwise)
 def settle_range(value: Value, uses: Uses) -> Replacement:
-    """A range check, or a test for a negative index, whose outcome the sizes already tell."""
+    """A range check, or a test for a negative index, whose outcome is known."""
     x = value.inputs[0]
     match value.op:
-        case p.Bounded(low, high) if (steps := _progression(x)) and _within(steps, x.size, low, high):
+        case p.Bounded(low, high) if _stays_within(x, low, high):
             return x
-        case p.Elementwise("lt") if (limit := _progression(value.inputs[1])) and limit[1] == 0:
-            if (steps := _progression(x)) and _within(steps, x.size, limit[0], 2**63):
-                return ops.full(value.shape, False, BOOL)
+        case p.Elementwise("lt") if x.dtype.kind == "i" and as_scalar(value.inputs[1]) == 0:
+            return ops.full(value.shape, False, BOOL) if _stays_within(x, 0, 2**63) else None
     return None
+
+
+@rule(p.ArgSort)
+def sort_of_one(value: Value, uses: Uses) -> Replacement:
+    """Packed sequences are sorted by length, even in a batch of one."""
+    return ops.full(value.shape, 0, value.dtype) if value.shape[-1] == 1 else None
 
 
 def _runs(index: Value) -> list[Range] | None:
@@ -133,4 +162,4 @@ def scatter_to_concat(value: Value, uses: Uses) -> Replacement:
     return _overwritten(x, box, ops.elementwise(value.op.function, old, new) if value.op.function else new)
 
 
-RULES = [settle_range, gather_to_slices, scatter_to_concat]
+RULES = [settle_range, sort_of_one, gather_to_slices, scatter_to_concat]

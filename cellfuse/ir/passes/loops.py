@@ -95,6 +95,11 @@ def _checks_data(graph: Graph) -> bool:
 
 
 @rule(Scan)
+def inline_single_step(value: Value, uses: Uses) -> Replacement:
+    return unroll.function(value, uses) if Loop(value.node).op.steps == 1 else None
+
+
+@rule(Scan)
 def unroll(value: Value, uses: Uses) -> Replacement:
     """A very short scan becomes copies of its body, so that it fuses with what is around it."""
     loop = Loop(value.node)

@@ -15,7 +15,7 @@ from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
-from cellfuse.ir.passes.views import Range, behind_reshapes, ranges, take
+from cellfuse.ir.passes.views import behind_reshapes, ranges, take
 
 
 @rule(p.Dot)
@@ -125,28 +125,31 @@ def merge_gate_products(graph: Graph) -> Graph:
 
 def merge_step_products(graph: Graph) -> Graph:
     """Hoisting, for a loop that its exporter unrolled: `x[t] @ w` for every `t` becomes one `x @ w`."""
-    groups: dict[Any, dict[Value, Range]] = defaultdict(dict)
+    groups: dict[Any, dict[Value, int]] = defaultdict(dict)
     for value, op in _weighted(graph):
         step = behind_reshapes(value.inputs[0])
         if isinstance(step.op, p.Slice) and len(parts := ranges(step)) == 1:
             ((axis, part),) = parts.items()
             if part.size == 1 and isinstance(part.start, int):
-                groups[op, value.inputs[0].shape, value.inputs[1], step.inputs[0], axis][value] = part
+                groups[op, value.inputs[0].shape, value.inputs[1], step.inputs[0], axis][value] = part.start
     plans = {
-        value: (group, sequence, axis)
-        for (*_, sequence, axis), group in groups.items()
-        if len(group) == len(set(group.values())) == sequence.shape[axis]
-        for value in group
+        value: (times, sequence, axis)
+        for (*_, sequence, axis), times in groups.items()
+        if len(times) > max(1, max(times.values()) - min(times.values()))
+        for value in times
     }
 
     def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
         if not node.outputs or node.outputs[0] not in plans or not isinstance(node.op, p.Dot):
             return None
-        group, sequence, axis = plans[node.outputs[0]]
-        if node is not next(iter(group)).node:
+        times, sequence, axis = plans[node.outputs[0]]
+        if node is not next(iter(times)).node:
             return {}
-        steps = ops.reshape(ops.move_axis(image(sequence), axis, 0), (len(group), *node.inputs[0].shape))
+        first = min(times.values())
+        count = max(times.values()) - first + 1
+        steps = ops.move_axis(ops.slice_axis(image(sequence), axis, first, count), axis, 0)
+        steps = ops.reshape(steps, (count, *node.inputs[0].shape))
         whole = ops.dot(steps, [-1, *node.op.left], node.inputs[1], node.op.right, [-1, *node.op.result])
-        return {value: ops.index_axis(whole, 0, part.start) for value, part in group.items()}
+        return {value: ops.index_axis(whole, 0, time - first) for value, time in times.items()}
 
     return replace_nodes(graph, merged)

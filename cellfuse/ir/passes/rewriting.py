@@ -11,7 +11,7 @@ from cellfuse.errors import InternalError
 from cellfuse.ir.closure import rebuild
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
-from cellfuse.ir.primitives import Parameter
+from cellfuse.ir.primitives import Bounded, Parameter
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 Replacement: TypeAlias = "Value | Sequence[Value] | None"
@@ -95,7 +95,8 @@ class _Rewriter:
         if isinstance(node.op, Parameter):
             return node.outputs
         inputs = tuple(self.images[value] for value in node.inputs)
-        key = (node.op, inputs)
+        # Two checks of one range are one check. The first node's name goes in the message.
+        key = ((node.op.low, node.op.high) if isinstance(node.op, Bounded) else node.op, inputs)
         if key not in self.seen:
             with originating_from(node.origin):
                 if inputs == node.inputs:
