@@ -195,5 +195,5 @@ def test_branches_and_open_ended_loops():
 
 def test_neon_code_compiles_to_vector_multiply_adds():
     graph, scope = trace(recurrence(21), [normal(7, 4, 5), normal(4, 21), np.arange(4)], ["tb.", "b.", "b"])
-    source = module.generate(lower(graph, scope.symbols, Policy(channels_last=True)), NEON).source
+    source = module.generate(lower(graph, scope.symbols, Policy(channels_last=True)), NEON)[0].source
     assert "fmla\tv" in jit.assembly(source, NEON)

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from cellfuse.codegen.cpu.access import ZEROS, ZEROS_BYTES
-from cellfuse.codegen.cpu.builder import Function, Val, constant
+from cellfuse.codegen.cpu.builder import Val
+from cellfuse.codegen.cpu.convention import ARENA, CONSTANTS, THREAD_COUNT, flushing_denormals
 from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
 from cellfuse.codegen.cpu.indices import Affine
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
@@ -20,22 +20,22 @@ from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Atom, Dim
 
-# `run` takes a table of words: these, then a pointer for each input and output, then each symbol's value.
-ARENA, CONSTANTS, THREAD_COUNT, ERROR_WORDS, FIRST_ARRAY = range(5)
 SLACK = 1024  # bytes past the arena and the constants that a vector load may touch
 
 
 @dataclass(frozen=True)
 class Module:
     source: str
-    constants: np.ndarray  # bytes
     arena_bytes: Dim
     work: Dim  # see `Plan.work`
     is_threaded: bool  # whether it calls cellfuse_open, cellfuse_share and cellfuse_close
     timed: tuple[tuple[Step, str], ...]  # when profiling, the steps timed in the global `ticks`, described
 
 
-def generate(program: Program, machine: Machine, threads: int = 1, profile: bool = False) -> Module:
+def generate(
+    program: Program, machine: Machine, threads: int = 1, profile: bool = False
+) -> tuple[Module, np.ndarray]:
+    """The module, and the bytes of its constants."""
     plan = Plan(machine, threads)
     steps = plan.steps(program.steps)
     emitter = Emitter(plan, profile)
@@ -56,26 +56,7 @@ def generate(program: Program, machine: Machine, threads: int = 1, profile: bool
         'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" }\n',
     ]
     arena, timed = top.memory_plan.size + SLACK, tuple(emitter.timed)
-    return Module("\n".join(parts), top.constants(), arena, plan.work(steps), bool(plan.parts), timed)
-
-
-@contextmanager
-def flushing_denormals(f: Function, machine: Machine) -> Iterator[None]:
-    """State decays in silence, and many processors take a hundred cycles over each denormal."""
-    if machine.is_x86:
-        saved, changed = f.stack("i32"), f.stack("i32")
-        f.call("llvm.x86.sse.stmxcsr", "void", saved)
-        f.store(f.op("or", f.op("and", f.load(saved, "i32"), 0x3F), 0x9FC0), changed)
-        f.call("llvm.x86.sse.ldmxcsr", "void", changed)
-        yield
-        f.call("llvm.x86.sse.ldmxcsr", "void", saved)
-    elif machine.is_arm:
-        saved = f.call("llvm.aarch64.get.fpcr", "i64")
-        f.call("llvm.aarch64.set.fpcr", "void", constant(1 << 24))
-        yield
-        f.call("llvm.aarch64.set.fpcr", "void", saved)
-    else:
-        yield
+    return Module("\n".join(parts), arena, plan.work(steps), bool(plan.parts), timed), top.constants()
 
 
 class _Top(Frame):

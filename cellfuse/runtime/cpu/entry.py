@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.codegen.cpu import module
+from cellfuse.codegen.cpu import convention
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
 from cellfuse.runtime.cpu import jit
 from cellfuse.runtime.executable import BoundCall, ExpectedInput
@@ -36,6 +36,7 @@ _METH_O = 8
 class Call:
     """All that is the same from one call to the next."""
 
+    owner: object  # of the code and the constants
     run: int  # the model's address
     words: Sequence[int]  # its argument, before the arrays are filled in
     inputs: Sequence[ExpectedInput]
@@ -70,7 +71,7 @@ def bind(call: Call) -> BoundCall:
     ]
     table += [*map(address, (call.arenas, call.arenas.pop, call.make_arena, call.fail)), call.releases_gil]
     for x in call.inputs:
-        slot = len(call.words) if x.parameter is None else module.FIRST_ARRAY + x.parameter
+        slot = len(call.words) if x.parameter is None else convention.FIRST_ARRAY + x.parameter
         contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value or 0
         table += [
             id(x.name),
@@ -81,7 +82,7 @@ def bind(call: Call) -> BoundCall:
             contents,
             len(x.contents or b""),
         ]
-    for slot, (dtype, shape) in enumerate(call.outputs, module.FIRST_ARRAY + parameters):
+    for slot, (dtype, shape) in enumerate(call.outputs, convention.FIRST_ARRAY + parameters):
         table += [0, address(dtype), len(shape), words(shape), slot, 0, 0]
     return _new_function()(_definition(), (np.array(table, np.int64), kept), None)
 
@@ -138,10 +139,10 @@ class _Entry:
         f = self.f
         self.read_feed()
         errors = f.table([constant(0), constant(0)])
-        f.store(errors, f.at(self.words, module.ERROR_WORDS))
+        f.store(errors, f.at(self.words, convention.ERROR_WORDS))
         results = self.allocate_outputs()
         arena = self.borrow_arena(results)
-        f.store(self.field(arena, _DATA), f.at(self.words, module.ARENA))
+        f.store(self.field(arena, _DATA), f.at(self.words, convention.ARENA))
         with f.when(f.op("icmp ne", f.word(self.table, _RELEASES_GIL), 0), [NULL]) as released:
             self.for_each_array("Py_IncRef")  # another thread might empty the feed
             released.values = [f.call("PyEval_SaveThread", "ptr")]

@@ -9,9 +9,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import llvmlite
 import llvmlite.binding as llvm
 
 from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.runtime import cache as disk
 
 _library_numbers = itertools.count()
 
@@ -47,8 +49,17 @@ def _parsed(source: str, machine: Machine) -> Any:
 
 
 def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
-    with _parsed(source, machine) as module:
-        return bytes(_target_machine(machine, effort).emit_object(module))
+    key = disk.key_of(source, compiler_name(machine), str(effort))
+    if (code := disk.read(key)) is None:
+        with _parsed(source, machine) as module:
+            code = bytes(_target_machine(machine, effort).emit_object(module))
+        disk.write(key, code)
+    return code
+
+
+def compiler_name(machine: Machine) -> str:
+    """All but the source that decides what object code results."""
+    return f"{machine} {llvmlite.__version__} {llvm.llvm_version_info}"
 
 
 def assembly(source: str, machine: Machine) -> str:

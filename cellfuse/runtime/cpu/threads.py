@@ -14,7 +14,7 @@ from functools import cache
 from pathlib import Path
 
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
-from cellfuse.codegen.cpu.module import flushing_denormals
+from cellfuse.codegen.cpu.convention import flushing_denormals
 from cellfuse.runtime.cpu import jit
 
 MAX_THREADS = 64

@@ -1,0 +1,100 @@
+"""Files that save compiling again. Whatever goes wrong with them only costs that time.
+
+They hold machine code, so only a folder that belongs to the user, and that nobody else can write, is used.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+MAX_BYTES = 1 << 30
+_LEAST_BYTES = 32 << 10  # that a file counts for, which bounds their number too
+_SUFFIX = ".cellfuse"
+_DIGEST = hashlib.sha256().digest_size
+
+_unpruned: dict[Path, int] = {}  # bytes that this process has written since it last pruned each folder
+
+
+def key_of(*parts: bytes | str) -> str:
+    digest = hashlib.sha256()
+    for part in parts:
+        data = part.encode(errors="surrogatepass") if isinstance(part, str) else part
+        digest.update(len(data).to_bytes(8))
+        digest.update(data)
+    return digest.hexdigest()
+
+
+def folder() -> Path | None:
+    """CELLFUSE_CACHE names it, or turns the cache off if it is empty."""
+    name = os.environ.get("CELLFUSE_CACHE")
+    if name is None:
+        import platformdirs
+
+        name = platformdirs.user_cache_dir("cellfuse")
+    if not name:
+        return None
+    try:
+        Path(name).mkdir(0o700, parents=True, exist_ok=True)
+        return Path(name) if _is_private(os.stat(name)) else None
+    except OSError:
+        return None
+
+
+def _is_private(status: os.stat_result) -> bool:
+    return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
+
+
+def _checksum(key: str, data: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(data)
+    return digest.digest()
+
+
+def read(key: str) -> bytes | None:
+    if (where := folder()) is None:
+        return None
+    path = where / (key + _SUFFIX)
+    try:
+        with path.open("rb") as file:
+            if not _is_private(os.fstat(file.fileno())):
+                return None
+            checksum, data = file.read(_DIGEST), file.read()
+    except OSError:
+        return None
+    with suppress(OSError):
+        os.utime(path)  # the least recently used go first
+    return data if checksum == _checksum(key, data) else None
+
+
+def write(key: str, data: bytes) -> None:
+    if (where := folder()) is None or len(data) > MAX_BYTES // 2:
+        return
+    with suppress(OSError):
+        _unpruned[where] = _unpruned.get(where, MAX_BYTES) + max(len(data), _LEAST_BYTES)
+        if _unpruned[where] > MAX_BYTES // 16:
+            _prune(where, MAX_BYTES - MAX_BYTES // 16 - len(data))
+            _unpruned[where] = 0
+        handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", where)
+        try:
+            with open(handle, "wb") as file:
+                file.writelines([_checksum(key, data), data])
+            os.replace(partial, where / (key + _SUFFIX))
+        finally:
+            Path(partial).unlink(missing_ok=True)
+
+
+def _prune(where: Path, room: int) -> None:
+    """Leaves alone whatever else the folder holds."""
+    files = []
+    for entry in os.scandir(where):
+        if entry.name.endswith(_SUFFIX) and (len(entry.name) == 64 + len(_SUFFIX) or entry.name.startswith("partial-")):
+            with suppress(OSError):  # another process got there first
+                files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
+    for _, size, path in sorted(files, reverse=True):
+        room -= max(size, _LEAST_BYTES)
+        if room < 0:
+            Path(path).unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""Object code and its weights, loaded and callable. Needs nothing of the compiler."""
+
+from __future__ import annotations
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from cellfuse.codegen.cpu import convention
+from cellfuse.ir.primitives import Bounded
+from cellfuse.runtime.cpu import entry, jit, pages, threads
+from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What follows from a call's sizes, in plain numbers and names."""
+
+    inputs: int
+    outputs: Sequence[tuple[str, Sequence[int]]]  # dtypes and shapes
+    symbols: Sequence[int]
+    checks: Sequence[tuple[int, int, str, str]]  # the fields of each `Bounded`
+    arena_bytes: int
+    threads: int
+    releases_gil: bool
+
+
+class NativeExecutable(Executable):
+    def __init__(self, code: bytes, constants: Any, is_threaded: bool, exports: Sequence[str] = ()) -> None:
+        self.code, self.is_threaded = code, is_threaded
+        self.constants = pages.allocate(len(constants))[: len(constants)]
+        self.constants[:] = np.frombuffer(constants, np.uint8)
+        self.library = jit.load(code, ["run", *exports], threads.functions() if is_threaded else None)
+        self.arenas: list[np.ndarray] = []
+
+    def setting(self, sizes: Sizes) -> Setting:
+        raise NotImplementedError
+
+    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+        feed = {str(n): np.require(np.asarray(x), requirements=["C", "A"]) for n, x in enumerate(arguments)}
+        expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
+        results = self.bind(expected, sizes)(feed)
+        assert results is not None
+        return results
+
+    def bind(self, expected: Sequence[ExpectedInput], sizes: Sizes) -> BoundCall:
+        setting = self.setting(sizes)
+
+        def fail(check: int, value: int) -> None:
+            low, high, subject, fix = setting.checks[check - 1]
+            raise Bounded(low, high, subject, fix).error(value, low, high)
+
+        words = [0] * (convention.FIRST_ARRAY + setting.inputs + len(setting.outputs))
+        words[convention.CONSTANTS], words[convention.THREAD_COUNT] = (
+            self.constants.ctypes.data,
+            setting.threads,
+        )
+        call = entry.Call(
+            owner=self,
+            run=self.library["run"],
+            words=[*words, *setting.symbols],
+            inputs=tuple(expected),
+            outputs=[(np.dtype(dtype), tuple(shape)) for dtype, shape in setting.outputs],
+            arena_bytes=min(setting.arena_bytes, sys.maxsize),
+            arenas=self.arenas,
+            make_arena=lambda: pages.allocate(setting.arena_bytes),
+            fail=fail,
+            releases_gil=setting.releases_gil,
+        )
+        return entry.bind(call)
+
+    def frozen(self, sizes: Sizes) -> bytes:
+        """What `FrozenExecutable` needs to repeat calls of these sizes in another process."""
+        header = {
+            "setting": asdict(self.setting(sizes)),
+            "code": len(self.code),
+            "threaded": self.is_threaded,
+        }
+        return b"".join([json.dumps(header).encode(), b"\n", self.code, self.constants.data])
+
+
+class FrozenExecutable(NativeExecutable):
+    def __init__(self, data: bytes) -> None:
+        line = data.index(b"\n")
+        header, rest = json.loads(data[:line]), memoryview(data)[line + 1 :]
+        super().__init__(bytes(rest[: header["code"]]), rest[header["code"] :], header["threaded"])
+        self._setting = Setting(**header["setting"])
+
+    def setting(self, sizes: Sizes) -> Setting:
+        return self._setting
