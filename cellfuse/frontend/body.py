@@ -22,7 +22,7 @@ REPAIR = "Fix: export the model again, with another exporter or opset if this on
 
 @dataclass(frozen=True)
 class TensorList:
-    """An ONNX sequence. Each piece stacks a run of its items on the first axis, so a length can be symbolic."""
+    """An ONNX sequence. Each piece stacks some items on its first axis, so the length can be symbolic."""
 
     dtype: np.dtype
     pieces: tuple[Value, ...] = ()
@@ -44,6 +44,13 @@ class Step:
     schema: Schema | None
     lowering: Lowering | None = None
     expansion: Expansion | None = None
+
+    def widens(self, types: Mapping[str, np.dtype]) -> bool:
+        """Whether to compute half precision in float32 and round the results, given the schema's types."""
+        if self.lowering:
+            return not self.lowering.keeps_halves
+        has_body = any(isinstance(x, Body) for x in self.attributes.values())
+        return self.schema is not None and types.keys() >= set(self.schema.output_variables) and not has_body
 
     @cached_property
     def uses(self) -> tuple[str, ...]:
@@ -67,7 +74,7 @@ class Body:
 
     def needed(self, wanted: Iterable[str]) -> tuple[list[Step], set[str]]:
         """The steps that lead to these names, and every name on the way."""
-        names, steps = set(wanted), []
+        names, steps = set(wanted) - {""}, []
         for step in reversed(self.steps):
             if not names.isdisjoint(step.outputs):
                 names.update(step.uses)

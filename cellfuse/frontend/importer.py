@@ -60,7 +60,7 @@ class Importer:
             with originating_from(step.origin), naming(step.origin):
                 results = self._run_step(step, names)
             local.update(zip(step.outputs, results, strict=False))
-        return [names[name] for name in wanted]
+        return [names[name] if name else None for name in wanted]
 
     def _run_step(self, step: Step, names: Names) -> Sequence[Operand]:
         self.step_count += 1
@@ -68,20 +68,22 @@ class Importer:
             raise UnsupportedError(f"with its loops unrolled, the model exceeds {MAX_STEPS} nodes")
         operands = [names[name] if name else None for name in step.inputs]
         types = step.schema.bind_types(operands) if step.schema else {}
+        if widened := step.widens(types):
+            operands = [
+                ops.cast(x, FLOAT32) if isinstance(x, Value) and x.dtype in HALVES else x for x in operands
+            ]
         if step.expansion:
             body = step.expansion(operands)
-            if len(operands) > len(body.inputs):
-                raise ModelError(f"it has {len(operands)} inputs, but its function takes {len(body.inputs)}")
             results = self.run(
                 body, dict.fromkeys(body.inputs) | dict(zip(body.inputs, operands, strict=False)), {}
             )
         else:
             assert step.lowering
             results = self._lower(step, step.lowering, operands, names)
-            if step.schema and not step.lowering.keeps_halves:
-                for position, variable in enumerate(step.schema.output_variables[: len(results)]):
-                    if variable in types and types[variable] in HALVES:
-                        results[position] = ops.cast(results[position], types[variable])
+        if widened and step.schema:
+            for position, variable in enumerate(step.schema.output_variables[: len(results)]):
+                if variable in types and types[variable] in HALVES and results[position] is not None:
+                    results[position] = ops.cast(results[position], types[variable])
         if any(step.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         for result in results:
@@ -94,8 +96,6 @@ class Importer:
         for position, operand in enumerate(operands):
             if operand is not None and position in lowering.input_conversions:
                 operands[position] = lowering.input_conversions[position].convert(self.prober, operand)
-            elif isinstance(operand, Value) and operand.dtype in HALVES and not lowering.keeps_halves:
-                operands[position] = ops.cast(operand, FLOAT32)
         keywords = {
             name: Subgraph(value, names, self) if isinstance(value, Body) else value
             for name, value in step.attributes.items()

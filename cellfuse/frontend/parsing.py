@@ -17,7 +17,7 @@ import cellfuse.frontend.operators  # noqa: F401 (fills the table)
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Expansion, Step, naming
 from cellfuse.frontend.schemas import Schema, find_schema
-from cellfuse.frontend.table import FromAttribute, Lowering, find_lowering
+from cellfuse.frontend.table import TABLE, FromAttribute, Lowering, find_lowering
 from cellfuse.frontend.tensors import DTYPES, numpy_dtype, to_array
 from cellfuse.ir.graph import TensorType
 
@@ -112,15 +112,26 @@ class _Parser:
             if (x := value.type.tensor_type).elem_type in DTYPES
         }
         inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
+        if not all(outputs):
+            raise ModelError(f"an output of the graph {graph.name!r} has no name. {REPAIR}")
         return _assemble(inputs, initializers, self.steps(graph.node, frame), outputs, declared)
 
     def function(
-        self, function: FunctionProto, arguments: Mapping[str, AttributeProto], caller: _Frame, origin: str
+        self,
+        function: FunctionProto,
+        call: NodeProto,
+        arguments: Mapping[str, AttributeProto],
+        caller: _Frame,
+        origin: str,
     ) -> Body:
+        """With only the outputs that the call uses, since ONNX's definitions leave the others unmade."""
+        if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
+            raise ModelError("it has more inputs or outputs than its function")
+        outputs = [name if used else "" for name, used in zip(function.output, call.output, strict=False)]
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opsets = {**caller.opsets, **_opsets(function.opset_import)}
         frame = _Frame(opsets, {**defaults, **arguments}, origin, caller.depth + 1)
-        body = _assemble(function.input, {}, self.steps(function.node, frame), function.output, {})
+        body = _assemble(function.input, {}, self.steps(function.node, frame), outputs, {})
         _require_closed(body)
         return body
 
@@ -153,8 +164,10 @@ class _Parser:
         domain = _domain(node.domain)
         schema = lowering = expansion = None
         with self.collecting(origin):
+            if any(x.free for x in attributes.values()) and (domain, node.op_type) not in TABLE:
+                raise UnsupportedError(f"{op_type} with a subgraph that uses names from outside")
             if function := self.functions.get((domain, node.op_type, node.overload)):
-                body = self.function(function, given, frame, "")
+                body = self.function(function, node, given, frame, "")
                 expansion = lambda operands: body  # noqa: E731
             elif domain not in frame.opsets:
                 raise ModelError(f"the model imports no opset for its domain {domain or 'ai.onnx'!r}")
@@ -180,7 +193,7 @@ class _Parser:
         """For an operator that ONNX defines as a function."""
         arguments = {**schema.defaults, **given}
         if not schema.needs_types:
-            body = self.function(schema.function(node), arguments, frame, origin)
+            body = self.function(schema.function(node), node, arguments, frame, origin)
             return lambda operands: body
         resolved = helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
         for name, attribute in arguments.items():
@@ -189,7 +202,7 @@ class _Parser:
 
         def expand(operands: Sequence[Any]) -> Body:
             parser = _Parser(self.functions)
-            body = parser.function(schema.function(resolved, operands), arguments, frame, origin)
+            body = parser.function(schema.function(resolved, operands), node, arguments, frame, origin)
             parser.report()
             return body
 
@@ -247,7 +260,7 @@ def _assemble(
         if name in defined:
             raise ModelError(f"the name {name!r} is defined twice in one graph. {REPAIR}")
         defined.add(name)
-    free = {name: "a graph's output" for name in outputs if name not in defined}
+    free = {name: "a graph's output" for name in outputs if name and name not in defined}
     free |= {name: step.origin for step in steps for name in step.uses if name not in defined}
     return Body(tuple(inputs), initializers, _in_order(steps), tuple(outputs), free, declared)
 

@@ -22,7 +22,7 @@ class Schema:
 
     def __init__(self, schema: OpSchema, opset: int) -> None:
         self.schema, self.opset = schema, opset
-        self.attributes = {name: int(attribute.type) for name, attribute in schema.attributes.items()}
+        self.attributes = {name: attribute.type.value for name, attribute in schema.attributes.items()}
         self.required = [name for name, attribute in schema.attributes.items() if attribute.required]
         self.defaults = {
             name: default for name, x in schema.attributes.items() if (default := x.default_value).name
@@ -68,7 +68,8 @@ class Schema:
             actual = f"seq({actual})" if isinstance(operand, TensorList) else actual
             if actual not in allowed:
                 raise ModelError(
-                    f"the input {name!r} is {actual}, but opset {self.opset} takes {', '.join(sorted(allowed))}"
+                    f"the input {name!r} is {actual}, "
+                    f"but opset {self.opset} takes {', '.join(sorted(allowed))}"
                 )
             if variable and bound.setdefault(variable, operand.dtype) != operand.dtype:
                 raise ModelError(f"the input {name!r} is {actual}, unlike the {bound[variable]} before it")

@@ -9,7 +9,8 @@ from cellfuse.errors import ModelError, UnsupportedError
 
 MAX_SPARSE_ELEMENTS = 1 << 28  # a sparse tensor is stored dense
 
-_NAMES = ["bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "float16", "bfloat16", "float", "double"]
+_NAMES = ["bool", "float16", "bfloat16", "float", "double"]
+_NAMES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _CODES = {name: TensorProto.DataType.Value(name.upper()) for name in _NAMES}
 DTYPES = {code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in _CODES.values()}
 _TYPE_STRINGS = {DTYPES[code]: f"tensor({name})" for name, code in _CODES.items()}

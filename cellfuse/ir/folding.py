@@ -233,6 +233,7 @@ def _fold_sizes(result: Value) -> Value | None:
     if len(operands) < len(result.inputs) or not any(_has_symbols(tuple(x.flat)) for x in operands):
         return None
     functions = _SIZE_FUNCTIONS if result.dtype.kind == "f" else _INTEGER_SIZE_FUNCTIONS
+    values: Any
     match op:
         case View() | Concat() if not _has_symbols(tuple(vars(op).values())):
             values = op.evaluate(*operands)

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from cellfuse.frontend.operators.pointwise import as_one_number
+from cellfuse.frontend.operators.pointwise import as_one_number, modulo
 from cellfuse.frontend.operators.shapes import checked_shape
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Flag, Size, lowering
@@ -17,7 +17,7 @@ from cellfuse.ir.graph import BOOL, INT32, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 
-Combination: TypeAlias = Literal["none", "add", "mul", "max", "min"]
+Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def _as_range(index: Value) -> range | None:
@@ -83,10 +83,21 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: Combination) -> Value:
     if reduction == "none":
         return ops.scatter(x, indices, updates)
+    if reduction == "mean":
+        return _scattered_mean(x, indices, updates)
     wide = INT32 if x.dtype == BOOL else x.dtype
     return ops.cast(
         ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), function=reduction), x.dtype
     )
+
+
+def _scattered_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
+    """The old value counts as one of the group. Integers round down."""
+    ones = ops.full(x.shape, 1, INT64), ops.full(updates.shape, 1, INT64)
+    wide = x.dtype if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    count = ops.cast(_scatter(ones[0], indices, ones[1], "add"), wide)
+    total = _scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add")
+    return ops.cast((total if wide.kind == "f" else total - modulo(total, count)) / count, x.dtype)
 
 
 @lowering("Scatter", "ScatterElements")
@@ -121,6 +132,9 @@ def _replace_box(x: Value, box: Sequence[range], updates: Value, axis: int = 0) 
 
 @lowering("ScatterND")
 def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combination = "none") -> Value:
+    if indices.shape[-1:] == (0,):  # no coordinates select the whole tensor
+        whole = ops.full((*indices.shape[:-1], 1), 0, INT64)
+        return ops.squeeze(scatter_nd(ops.unsqueeze(x, 0), whole, updates, reduction=reduction), 0)
     columns = _index_columns(indices, x.shape)
     expected = (*indices.shape[:-1], *x.shape[len(columns) :])
     require(scope.same_shape(updates.shape, expected), f"the updates {updates.type} are not {list(expected)}")

@@ -35,7 +35,7 @@ _ROLLING_ATTEMPTS = 2  # a state often takes its lasting shape in the first step
 def _limit_unrolling(steps: int) -> None:
     if steps > MAX_UNROLLED_STEPS:
         raise UnsupportedError(
-            f"a shape changes from step to step, and there are more than {MAX_UNROLLED_STEPS} steps to unroll. "
+            f"a shape changes from step to step, and more than {MAX_UNROLLED_STEPS} steps would be unrolled. "
             "Fix: run shorter sequences, or export the loop with a state of fixed shape"
         )
 
@@ -57,7 +57,7 @@ def _maker(body: Body, name: str) -> tuple[str, Step | None]:
 
 
 class _Loop:
-    """One Loop node, from its present state onwards. Carried values are sorted by what a step does to them."""
+    """One Loop node, from its present state onwards. Carried values are sorted by how they change."""
 
     def __init__(
         self, subgraph: Subgraph, limit: Value | None, going: Value, carried: Sequence[Any], prober: Prober

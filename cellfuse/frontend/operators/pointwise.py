@@ -16,10 +16,12 @@ from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import BOOL, FLOAT64, Operand, Value
 from cellfuse.ir.primitives import require
 
+_NAMED_ALIKE = (
+    "Add Sub Mul Div Neg Abs Sqrt Exp Expm1 Log1p Sigmoid Floor Ceil Round And Or Xor Not "
+    "Sin Cos Tan Asin Acos Atan Sinh Cosh Tanh Asinh Acosh Atanh"
+)
 _PRIMITIVES = {
-    **{name: name.lower() for name in ["Add", "Sub", "Mul", "Div", "Neg", "Abs", "Sqrt", "Exp", "Expm1", "Log", "Log1p", "Sigmoid"]},
-    **{name: name.lower() for name in ["Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"]},
-    **{name: name.lower() for name in ["Floor", "Ceil", "Round", "And", "Or", "Xor", "Not"]},
+    **{name: name.lower() for name in _NAMED_ALIKE.split()},
     **{f"Bitwise{name}": name.lower() for name in ("And", "Or", "Xor", "Not")},
     "Equal": "eq",
     "Less": "lt",
@@ -195,3 +197,11 @@ def softsign(x: Value) -> Value:
 @lowering("Softplus")
 def softplus(x: Value) -> Value:
     return ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.absolute(x)))
+
+
+@lowering("Gelu")
+def gelu(x: Value, *, approximate: Literal["none", "tanh"] = "none") -> Value:
+    if approximate == "none":
+        return 0.5 * x * (1 + erf(x * math.sqrt(0.5)))
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel for negative u.
+    return x * ops.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))

@@ -15,7 +15,7 @@ from cellfuse.ir.symbolic import Dim
 
 Labels = list[int]  # a letter's code, or a negative number for an axis of the ellipsis
 
-lowering("MatMul")(ops.matmul)
+lowering("MatMul")(lambda a, b: a @ b)
 
 
 def _scaled(x: Value, factor: float) -> Value:
@@ -33,8 +33,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    require(a.rank == b.rank == 2, f"A and B must be matrices, not {a.type} and {b.type}")
-    y = _scaled(ops.dot(a, [1, 0] if transA else [0, 1], b, [2, 1] if transB else [1, 2], [0, 2]), alpha)
+    require(a.rank >= 1 and b.rank == 2, f"A needs an axis and B must be a matrix, not {a.type} and {b.type}")
+    *rows, inner, columns = range(a.rank + 1)
+    left = [*rows[:-1], inner, *rows[-1:]] if transA else [*rows, inner]
+    y = _scaled(
+        ops.dot(a, left, b, [columns, inner] if transB else [inner, columns], [*rows, columns]), alpha
+    )
     return y if c is None or beta == 0 else y + ops.broadcast(_scaled(c, beta), y.shape)
 
 

@@ -94,7 +94,7 @@ def dequantise(
 
 
 def _levels(x: Value) -> tuple[Value, Value, Value]:
-    """`x` on 256 levels that span its range and hold 0: the levels, the scale and the zero point, as floats."""
+    """`x` on 256 levels that span its range and 0. Gives levels, scale and zero point, as floats."""
     low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.max(x), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero = _round(ops.clamp(-low / scale, 0, 255))
@@ -197,7 +197,7 @@ def quantised_lstm(
     functions = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta, clip)
 
     def walk(d: int, x: Value, states: Values, lengths: Value | None, reverse: bool) -> tuple[Values, Value]:
-        """The range of h spans the rows, so this scan does its own masking, with all rows starting together."""
+        """The range of h spans the rows, so this scan masks them itself, and starts them together."""
         weights, p = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d)
         x = reverse_rows(x, lengths) if reverse else x
         time = ops.coordinates((layer.steps, 1, 1), 0)

@@ -142,7 +142,7 @@ class Layer:
         betas: Sequence[float],
         clip: float | None,
     ) -> list[list[Activation]]:
-        """For each direction. `clip` limits gates and candidates, but not LSTM's c, which goes to the third."""
+        """For each direction. `clip` limits gates and candidates, but not LSTM's c: the third's input."""
         if clip is not None and not clip > 0:
             raise ModelError(f"clip is {clip}, but must be positive")
         needed = len(defaults) * len(self.reversed)

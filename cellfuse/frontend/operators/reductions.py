@@ -10,8 +10,8 @@ from cellfuse.frontend.operators.pointwise import in_floats
 from cellfuse.frontend.operators.shapes import flatten
 from cellfuse.frontend.table import Flag, Int, Ints, Size, lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import Value
-from cellfuse.ir.primitives import require
+from cellfuse.ir.graph import FLOAT32, HALVES, Op, Value
+from cellfuse.ir.primitives import Broadcast, Cast, Elementwise, Reduce, Reshape, require
 
 Axes = Sequence[int]
 
@@ -94,12 +94,36 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
     return weights / ops.sum(weights, axis, keepdims=True)
 
 
+def _log_total(shifted: Value, axes: Axes) -> Value:
+    """log(sum(exp(shifted))) where the maximum is 0. Its 1 stays out, or a tiny loss would be 0."""
+    peaks = ops.cast(ops.equal(shifted, 0), shifted.dtype)
+    return ops.log1p(ops.sum(ops.exp(shifted) - peaks, axes) + (ops.sum(peaks, axes) - 1))
+
+
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    """The 1 that the maximum adds is kept out of the sum, so that a tiny loss does not round to 0."""
     shifted = x - ops.max(x, axis, keepdims=True)
-    peaks = ops.cast(ops.equal(shifted, 0), x.dtype)
-    rest = ops.sum(ops.exp(shifted) - peaks, axis, keepdims=True) + (ops.sum(peaks, axis, keepdims=True) - 1)
-    return shifted - ops.log1p(rest)
+    return shifted - ops.unsqueeze(_log_total(shifted, [axis]), axis)
+
+
+def _behind(x: Value, *skipped: type[Op]) -> Value:
+    """Looks through these ops, and through rounding to half precision and back."""
+    roundings = {FLOAT32, *HALVES}
+    while isinstance(x.op, skipped) or (isinstance(x.op, Cast) and {x.dtype, x.inputs[0].dtype} <= roundings):
+        (x,) = x.inputs
+    return x
+
+
+@lowering("Log")
+def logarithm(x: Value) -> Value:
+    """A log-softmax that is spelt out in single operators is as accurate as LogSoftmax."""
+    total = _behind(x, Reshape)
+    if isinstance(total.op, Reduce) and total.op.function == "add":
+        terms = _behind(total.inputs[0])
+        if terms.op == Elementwise("exp") and (shifted := _behind(terms.inputs[0])).op == Elementwise("sub"):
+            scores, peak = _behind(shifted.inputs[0]), _behind(shifted.inputs[1], Reshape, Broadcast)
+            if peak.op == Reduce("max", total.op.axes) and _behind(peak.inputs[0]) is scores:
+                return ops.reshape(_log_total(shifted, total.op.axes), x.shape)
+    return ops.log(x)
 
 
 def hardmax(x: Value, *, axis: int = -1) -> Value:

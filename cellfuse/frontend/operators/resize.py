@@ -29,6 +29,7 @@ Transform: TypeAlias = Literal[
 ]
 
 _MAX_EXACT_DENOMINATOR = 1024
+_TIE = 1e-6  # onnxruntime takes a coordinate this near to halfway as halfway
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,11 @@ class _Axis:
 
 
 def _nearest(at: Value, rounding: Rounding) -> Value:
-    shift = {"round_prefer_floor": -0.5, "round_prefer_ceil": 0.5}.get(rounding, 0)
-    return ops.elementwise("ceil" if rounding in ("ceil", "round_prefer_floor") else "floor", at + shift)
+    if rounding in ("floor", "ceil"):
+        return ops.elementwise(rounding, at)
+    below = ops.floor(at)
+    halfway = 0.5 + (_TIE if rounding == "round_prefer_floor" else -_TIE)
+    return ops.where(at - below > halfway, below + 1, below)
 
 
 def _cubic_weight(distance: Value, a: float) -> Value:
@@ -105,7 +109,7 @@ def _interpolate(x: Value, axis: int, at: Value, mode: Mode, a: float, exclude_o
 
 def _scaled(length: Dim, scale: Value, prober: Prober) -> Dim:
     if (known := as_array(scale)) is not None:
-        require(0 < known < 2**31, f"the scale {known} is not a positive number of a usable size")
+        require(0 < float(known) < 2**31, f"the scale {known} is not a positive number of a usable size")
         numerator, denominator = float(known).as_integer_ratio()
         if denominator <= _MAX_EXACT_DENOMINATOR:
             return length * numerator // denominator

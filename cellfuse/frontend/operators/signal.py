@@ -1,4 +1,7 @@
-"""DFT and STFT, as products with roots of unity. Long transforms are split by Cooley and Tukey's method."""
+"""DFT and STFT, as products with roots of unity. Long transforms are split by Cooley and Tukey's method.
+
+They are computed in float64: a plain sum loses more to cancellation than the FFT that users compare with.
+"""
 
 from __future__ import annotations
 
@@ -29,14 +32,12 @@ class _Complex(NamedTuple):
         return _Complex(real - multiply(self.imaginary, sines), imaginary + multiply(self.imaginary, cosines))
 
 
-def _roots(rows: Dim, columns: Dim, length: Dim, sign: int, like: Value) -> tuple[Value, Value]:
+def _roots(rows: Dim, columns: Dim, length: Dim, sign: int) -> tuple[Value, Value]:
     """exp(sign * 2 pi i * row * column / length), exact at the quarter turns."""
     turns = ops.cast(ops.iota(length), FLOAT64) / length
     powers = ops.elementwise("rem", ops.unsqueeze(ops.iota(rows), 1) * ops.iota(columns), length)
     tables = [ops.elementwise(function, turns * (sign * 2 * math.pi)) for function in ("cos", "sin")]
-    cosines, sines = (
-        ops.gather(ops.cast(ops.where(ops.absolute(x) < 1e-15, 0, x), like.dtype), [powers]) for x in tables
-    )
+    cosines, sines = (ops.gather(ops.where(ops.absolute(x) < 1e-15, 0, x), [powers]) for x in tables)
     return cosines, sines
 
 
@@ -47,7 +48,7 @@ def _transform(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
     if isinstance(length, int) and length > _LONGEST_DIRECT:
         inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
     if inner == 1:
-        return x.times(*_roots(given, bins, length, sign, x.real), ops.matmul)
+        return x.times(*_roots(given, bins, length, sign), ops.matmul)
     outer = length // inner
 
     def swap(part: Value) -> Value:
@@ -55,7 +56,7 @@ def _transform(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
 
     x = x.map(lambda part: ops.pad(part, [(0, 0)] * len(batch) + [(0, length - given)]))
     x = _transform(x.map(lambda part: swap(ops.reshape(part, (*batch, outer, inner)))), outer, outer, sign)
-    x = x.times(*_roots(inner, outer, length, sign, x.real), Value.__mul__)
+    x = x.times(*_roots(inner, outer, length, sign), Value.__mul__)
     kept = minimum(inner, (bins + outer - 1) // outer)
     x = _transform(x.map(swap), inner, kept, sign)
     return x.map(lambda part: ops.slice_axis(ops.reshape(swap(part), (*batch, kept * outer)), -1, 0, bins))
@@ -64,11 +65,12 @@ def _transform(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
 def _parts(x: Value) -> _Complex:
     parts = scope.specialise(x.shape[-1]) if x.rank >= 2 else 0
     require(parts in (1, 2), f"{x.type} needs a last axis of 1 (real) or 2 (complex) after its signal")
+    x = ops.cast(x, FLOAT64)
     return _Complex(ops.index_axis(x, -1, 0), ops.index_axis(x, -1, 1) if parts == 2 else None)
 
 
-def _joined(x: _Complex) -> Value:
-    return ops.stack([part for part in x if part is not None], -1)
+def _joined(x: _Complex, like: Value) -> Value:
+    return ops.stack([ops.cast(part, like.dtype) for part in x if part is not None], -1)
 
 
 @lowering("DFT", since=20)
@@ -88,7 +90,7 @@ def dft(x: Value, length: Int | None = None, axis: Int = -2, *, inverse: int = 0
         signal = signal.map(lambda part: ops.where(mirrored, part * 2, part))
     result = _transform(signal, size, half if onesided and not inverse else size, 1 if inverse else -1)
     result = _Complex(result.real, None) if to_real else result
-    return _joined(result.map(lambda part: ops.move_axis(part / size if inverse else part, -1, axis)))
+    return _joined(result.map(lambda part: ops.move_axis(part / size if inverse else part, -1, axis)), x)
 
 
 @lowering("DFT")
@@ -112,5 +114,5 @@ def stft(
     require(fits, f"frames of {size} samples, {step} apart, do not fit a signal of {x.shape[1]}")
     positions = ops.unsqueeze(ops.iota((x.shape[1] - size) // step + 1) * step, 1) + ops.iota(size)
     frames = _parts(x).map(lambda part: ops.gather(part, [positions], 1))
-    frames = frames if window is None else frames.map(lambda part: part * window)
-    return _joined(_transform(frames, size, size // 2 + 1 if onesided else size, -1))
+    frames = frames if window is None else frames.map(lambda part: part * ops.cast(window, FLOAT64))
+    return _joined(_transform(frames, size, size // 2 + 1 if onesided else size, -1), x)

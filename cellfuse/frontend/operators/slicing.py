@@ -105,10 +105,11 @@ def pad(
     require(len(pads) == 2 * len(axes), f"{len(pads)} pads do not fit {len(axes)} axes")
     padding: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
-        cuts = [0 if scope.at_least(amount, 0, assume=True) else -amount for amount in (before, after)]
-        (left,) = checked_shape([x.shape[axis] - cuts[0] - cuts[1]])
-        x = ops.slice_axis(x, axis, cuts[0], left)
-        padding[axis] = (before + cuts[0], after + cuts[1])
+        (length,) = checked_shape([before + x.shape[axis] + after])
+        first, last = (0 if scope.at_least(amount, 0, assume=True) else -amount for amount in (before, after))
+        kept = positive_or_zero(x.shape[axis] - first - last)
+        x = ops.slice_axis(x, axis, first if kept != 0 else 0, kept)
+        padding[axis] = (before + first, after + last) if kept != 0 else (length, 0)
     if mode == "constant":
         return ops.pad(
             x, padding, as_one_number(ops.scalar(0 if value is None else value, x.dtype), "the value")

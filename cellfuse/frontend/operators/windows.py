@@ -199,6 +199,12 @@ def average_pool(
     total = ops.reduce_window("add", x, windows)
     counted, counting = list(x.shape[2:]), windows
     if count_include_pad:
+        for length, v, w in zip(counted, stated, windows, strict=True):
+            if w.dilation > 1 and not scope.equal(v.outputs(length), w.outputs(length)):
+                raise UnsupportedError(
+                    "its last dilated window overhangs the padding, and ONNX's tests and onnxruntime disagree "
+                    "on how to average that. Fix: set count_include_pad or ceil_mode to 0"
+                )
         counted = [length + w.before + w.after for length, w in zip(counted, stated, strict=True)]
         counting = [
             replace(w, before=0, after=w.after - v.after) for w, v in zip(windows, stated, strict=True)

@@ -1,0 +1,145 @@
+"""Writes operators.md from the operator table: python docs/make_operators.py"""
+# Rows of Markdown tables cannot be wrapped.
+# ruff: noqa: E501
+
+from pathlib import Path
+
+import onnx
+
+from cellfuse.frontend import importer, parsing, probes
+from cellfuse.frontend.operators import loops, sequences
+from cellfuse.frontend.table import TABLE
+from cellfuse.ir.symbolic import MAX_SIZE
+
+PAGE = Path(__file__).with_name("operators.md")
+FUNCTIONS_HEADING = "## Operators that come by expansion"
+
+FAMILIES = {
+    "recurrent": "Recurrent cells",
+    "losses": "Losses",
+    "branches": "Control flow",
+    "loops": "Control flow",
+    "sequences": "Sequences",
+    "pointwise": "Arithmetic, logic and activations",
+    "reductions": "Reductions and ordering",
+    "products": "Products",
+    "windows": "Convolution and pooling",
+    "norms": "Normalisation",
+    "shapes": "Shapes and views",
+    "slicing": "Shapes and views",
+    "indexing": "Indexing",
+    "resize": "Resizing",
+    "signal": "Fourier transforms",
+    "quantised": "Quantisation",
+}
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Written by docs/make_operators.py. Edit that, or the table, and run it. -->
+
+Each operator below runs on every target, at every opset from 7 on that defines it. Loading a model with any
+other operator, element type or attribute value raises one `UnsupportedError` that lists all such nodes.
+"""
+
+BEHAVIOUR = f"""\
+## Types
+
+| Types | Support |
+|---|---|
+| float32, float64, bool, and signed or unsigned integers of 8 to 64 bits | everywhere ONNX allows them |
+| float16, bfloat16 | each node computes in float32 and rounds its results, so a cell's state stays in float32 |
+| sequences | inside the graph, but not as the model's inputs or outputs |
+| strings, complex numbers, optionals, 8-bit floats, types of under 8 bits | not supported |
+
+DFT and STFT compute in float64. An integer divided by zero gives 0.
+
+## Control flow
+
+| In the file | Compiled as |
+|---|---|
+| If on sizes or on small integer inputs, such as a sample rate | the branch taken; the other gets its own variant when a call needs it |
+| If on computed data | a branch inside the code; if the branches differ in shape, one variant each |
+| Scan, or a Loop whose condition only compares counters with sizes | a scan, fused like a GRU node |
+| Loop with a real stopping condition | a while loop; with scan outputs it runs twice, first to count the steps |
+| Loop or Scan in which a shape changes from step to step | unrolled, so each length compiles anew |
+| A size computed from data, as in a Slice up to the longest length | a small extra program that runs first |
+
+## Differences from onnxruntime
+
+cellfuse follows onnxruntime where the standard is silent: a row of length 0 ends in a zero state, `clip`
+spares LSTM's cell state, and a Loop obeys its body's condition even if it has no condition input. It differs here:
+
+| Case | onnxruntime | cellfuse |
+|---|---|---|
+| `layout=1`, float64 cells, empty batches and sequences | refuses or aborts for some cells | computed |
+| NaN in a real step of a GRU or LSTM | a finite result | NaN in that row |
+| `clip` of 0 or less, `input_forget` above 1, an unknown `reduction` | runs some of them | `ModelError` |
+| Affine or ScaledTanh in a cell without its parameters | takes them as 0 | `ModelError` |
+| ThresholdedRelu in a cell without alpha | takes alpha as 0 | takes it as 1 |
+| A negative label that is not `ignore_index` | wraps around | `InputError` |
+| A log-probability or loss near 0 | rounds to 0 | keeps its relative accuracy |
+| A chain of float16 nodes | may skip the rounding between them | rounds after each node |
+| A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |
+
+## Limits
+
+Past one of these, the model is refused with a message that names it.
+
+| What | Limit |
+|---|---|
+| Nodes, with functions expanded | {parsing.MAX_NODES:,} |
+| Nodes, with loops unrolled too | {importer.MAX_STEPS:,} |
+| Nesting of subgraphs and functions | {parsing.MAX_NESTING} |
+| Steps of a loop that has to be unrolled | {loops.MAX_UNROLLED_STEPS:,} |
+| Tensors in a sequence that is edited in the middle | {sequences.MAX_ITEMS:,} |
+| Sizes and decisions computed from data | {probes.MAX_PROBES} |
+| Elements and axes of one tensor | {MAX_SIZE:,} and {importer.MAX_RANK} |
+
+## ONNX's backend interface
+
+`cellfuse.backend` has `prepare`, `run_model`, `run_node` and `supports_device`, so it can be passed to
+`onnx.backend.test.BackendTest`. The device is `"CPU"` or `"CUDA"`, and `target=` picks any other target.
+
+```python
+from cellfuse import backend
+
+outputs = backend.prepare(model_proto, "CPU").run([x])
+```
+
+`pytest tests/frontend/test_node_suite.py` runs ONNX's node tests through it.
+"""
+
+
+def table() -> str:
+    rows: dict[str, list[str]] = {family: [] for family in FAMILIES.values()}
+    notes = []
+    for (domain, op_type), entries in sorted(TABLE.items()):
+        name = f"{domain}.{op_type}" if domain else op_type
+        rows[FAMILIES[entries[0].function.__module__.rpartition(".")[2]]].append(name)
+        notes += [f"| {name} | {entry.note} |\n" for entry in entries if entry.note]
+    families = "".join(f"| {family} | {', '.join(names)} |\n" for family, names in rows.items())
+    return f"| Family | Operators |\n|---|---|\n{families}\n| Operator | Note |\n|---|---|\n{''.join(notes)}"
+
+
+def functions() -> str:
+    names = sorted(
+        schema.name
+        for schema in onnx.defs.get_all_schemas()
+        if schema.domain == ""
+        and (schema.has_function or schema.has_context_dependent_function)
+        and ("", schema.name) not in TABLE
+        and schema.name != "Bernoulli"  # its definition draws random numbers
+    )
+    return (
+        f"{FUNCTIONS_HEADING}\n\nA model's own functions are inlined, and so is every other operator that "
+        f"ONNX defines as a function.\nWith onnx {onnx.__version__} those are: {', '.join(names)}.\n"
+    )
+
+
+def page() -> str:
+    return "\n".join([INTRODUCTION, table(), BEHAVIOUR, functions()])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
