@@ -13,7 +13,7 @@ from cellfuse.errors import (
 )
 
 if TYPE_CHECKING:
-    from cellfuse import backend
+    import cellfuse.backend as backend
     from cellfuse.checking import Report, check
     from cellfuse.model import Model, compile
 

@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["CELLFUSE_CACHE"] = ""  # leave the user's cache alone, and really compile
 pytest.register_assert_rewrite("tests.support")
 
 

@@ -51,32 +51,30 @@ def check(
     if not (0 <= atol < math.inf and 0 <= rtol < math.inf) or seed < 0:
         raise InputError("a tolerance or the seed is out of range. Fix: give finite numbers from 0 up.")
     model = Model(onnx_model, target, Options(threads), shapes, constants)
-    given, expected = dict(inputs or {}), None
+    given, saved = dict(inputs or {}), None
     if Path(against).suffix.lower() == ".npz":
-        given, expected = _golden(against, model, given)
+        given, saved = _golden(against, model, given)
 
-    feed = random_feed(onnx_model, model.signature, given, seed)
-    ours = model(feed)
-    if feed.keys() != given.keys() and not all(np.isfinite(x).all() for x in ours.values()):
-        feed = random_feed(onnx_model, model.signature, given, seed, positive=True)  # for logs and roots
-        ours = model(feed)
-    whole_feed = feed | model.signature.constants
-    if expected is None:
-        expected = _run_other(onnx_model, against, whole_feed)
-
-    matcher = Matcher(onnx_model, whole_feed, atol, rtol)
-    comparisons = [
-        matcher.compare(name, ours[name], array)
-        if name in ours
-        else Comparison(name, False, "is expected, but the model has no such output")
-        for name, array in expected.items()
-    ]
-    if all(c.ok for c in comparisons) and not any(np.isfinite(ours[name]).any() for name in expected):
+    guessed = tuple(name for name in model.signature.inputs if name not in given)
+    for positive in (False, True):  # a model that takes logarithms or roots gets a second try
+        feed = random_feed(onnx_model, model.signature, given, seed, positive)
+        ours, whole_feed = model(feed), feed | model.signature.constants
+        theirs = _run_other(onnx_model, against, whole_feed) if saved is None else saved
+        matcher = Matcher(onnx_model, whole_feed, atol, rtol)
+        comparisons = [
+            matcher.compare(name, ours[name], array)
+            if name in ours
+            else Comparison(name, False, "is expected, but the model has no such output")
+            for name, array in theirs.items()
+        ]
+        ok = all(comparison.ok for comparison in comparisons)
+        if not ok or not guessed or all(np.isfinite(x).all() for x in theirs.values()):
+            break
+    if ok and not any(np.isfinite(x).any() for x in theirs.values()):
         raise BackendError(
             "nothing meaningful was compared: every output is empty, NaN or infinite. "
             "Fix: pass inputs that suit the model, with -i NAME=FILE.npy or --inputs FILE.npz."
         )
-    guessed = tuple(name for name in feed if name not in given)
     ran_on = "cpu" if target == "auto" else target
     return Report(ran_on, os.fspath(against), atol, rtol, tuple(comparisons), feed, guessed)
 

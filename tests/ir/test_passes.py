@@ -1,6 +1,5 @@
 """Each rule does what it is for, and no pass changes what a graph computes."""
 
-
 import numpy as np
 import pytest
 
@@ -319,6 +318,15 @@ def test_the_verifier_names_the_stage_and_shows_the_line():
     x, stranger = (ops.parameter(TensorType(FLOAT32, (2,))) for _ in range(2))
     with pytest.raises(InternalError, match=r"(?s)after hoist: .*not closed.*> .*add>\(%0, <undefined>\)"):
         verify(Graph((x,), (x + stranger,)), "hoist")
+
+
+def test_a_very_long_chain_is_no_error():
+    def chain(x):
+        for _ in range(1500):
+            x = ops.tanh(x)
+        return rows(x, 1, 2)
+
+    assert census(optimised(chain, noise(4))) == {"tanh": 1500}
 
 
 def test_a_rule_that_never_settles_is_named():

@@ -163,7 +163,10 @@ def random_cell_case(seed, **fixed):
     if rng.random() < 0.4:
         count = len(DEFAULT_ACTIVATIONS[cell]) * (1 + (drawn["direction"] == "bidirectional"))
         drawn = activation_attributes([pick(*ACTIVATIONS) for _ in range(count)], rng) | drawn
-    return cell_case(cell, seed=seed, **drawn)
+    case = cell_case(cell, seed=seed, **drawn)
+    if "activations" in drawn and not all(abs(x).max(initial=0) < 10 for x in case.exact().values()):
+        return cell_case(cell, seed=seed, **drawn | {"clip": 0.3})  # unbounded gates make the state explode
+    return case
 
 
 def activation_attributes(names, rng):

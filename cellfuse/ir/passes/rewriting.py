@@ -18,7 +18,7 @@ Replacement: TypeAlias = "Value | Sequence[Value] | None"
 Image: TypeAlias = Callable[[Value], Value]
 Uses: TypeAlias = Mapping[Value, int]  # a guide to what pays, never to what is valid
 
-MAX_DEPTH = 100  # of replacements that are themselves replaced
+MAX_DEPTH = 50  # of replacements that are themselves replaced
 
 
 @dataclass(frozen=True)
@@ -66,13 +66,16 @@ class _Rewriter:
     def __init__(self, rules: Mapping[type[Op], list[Rule]], uses: Counter[Value]) -> None:
         self.rules, self.uses = rules, uses
         self.images: dict[Value, Value] = {}  # a value that is final is its own image
+        self.firing: list[
+            tuple[Rule, tuple[Value, ...]]
+        ] = []  # the rules whose replacements are being settled
         self.seen: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def run(self, graph: Graph) -> Graph:
-        results = tuple(self.settle(graph.results, 0))
+        results = tuple(self.settle(graph.results))
         return graph if results == graph.results else Graph(graph.parameters, results)
 
-    def settle(self, values: Sequence[Value], depth: int) -> list[Value]:
+    def settle(self, values: Sequence[Value]) -> list[Value]:
         images = self.images
         fresh: set[Node] = set()
         pending = list(values)
@@ -82,7 +85,7 @@ class _Rewriter:
                 fresh.add(value.node)
                 pending.extend(value.inputs)
         for node in sorted(fresh, key=lambda node: node.serial):
-            self.record(node, self.visit(node, depth))
+            self.record(node, self.visit(node))
         return [images[value] for value in values]
 
     def record(self, node: Node, results: Sequence[Value]) -> None:
@@ -91,7 +94,7 @@ class _Rewriter:
             if new is not old:
                 self.uses[new] += self.uses[old]
 
-    def visit(self, node: Node, depth: int) -> Sequence[Value]:
+    def visit(self, node: Node) -> Sequence[Value]:
         if isinstance(node.op, Parameter):
             return node.outputs
         inputs = tuple(self.images[value] for value in node.inputs)
@@ -100,18 +103,22 @@ class _Rewriter:
         if key not in self.seen:
             with originating_from(node.origin):
                 if inputs == node.inputs:
-                    self.seen[key] = self.improve(node, depth)
+                    self.seen[key] = self.improve(node)
                 else:
-                    self.seen[key] = self.settle(apply(node.op, inputs), depth)
+                    self.seen[key] = self.settle(apply(node.op, inputs))
         return self.seen[key]
 
-    def improve(self, node: Node, depth: int) -> Sequence[Value]:
+    def improve(self, node: Node) -> Sequence[Value]:
         for each in self.rules.get(type(node.op), ()) if node.outputs else ():
             replacement = each.function(node.outputs[0], self.uses)
-            if replacement is not None:
-                if depth > MAX_DEPTH:
+            if replacement is None:
+                continue
+            if len(self.firing) >= MAX_DEPTH:
+                if (each, node.inputs[:1]) in self.firing:
                     raise InternalError(f"the rule {each.function.__name__} does not settle at {node.origin}")
-                return self.settle(
-                    [replacement] if isinstance(replacement, Value) else replacement, depth + 1
-                )
+                break  # it is working its way up a very long chain, and the rest can stay as it is
+            self.firing.append((each, node.inputs[:1]))
+            results = self.settle([replacement] if isinstance(replacement, Value) else replacement)
+            self.firing.pop()
+            return results
         return node.outputs

@@ -40,7 +40,7 @@ def _along(numbers: np.ndarray, axis: int | None, rank: int) -> np.ndarray:
 
 
 def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> Value | None:
-    """The product with its weights scaled, unless that would overflow, or zero a weight that Inf may meet."""
+    """With scaled weights, unless one would overflow, or underflow to a 0 that Inf may meet."""
     if np.all(scale == 1):
         return product
     weights, op = product.inputs[1], product.op
@@ -55,8 +55,9 @@ def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> 
         else:
             return None
     old = weights.op.array
-    new = (old * _along(scale, weight_axis, old.ndim)).astype(old.dtype)
-    if not np.isfinite(new).all() or np.count_nonzero(new) < np.count_nonzero(old):
+    exact = old * _along(scale, weight_axis, old.ndim)
+    new = exact.astype(old.dtype)
+    if not np.isfinite(new).all() or np.count_nonzero(new) < np.count_nonzero(exact):
         return None
     return apply(op, [product.inputs[0], const(new)])[0]
 
