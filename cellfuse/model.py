@@ -15,12 +15,14 @@ from cellfuse.errors import BackendError, InputError
 from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes
 from cellfuse.signature import Call, Shapes, Signature, unknown_name, with_sizes
+from cellfuse.stored import StoredModel, open_model
+from cellfuse.tensor_info import TensorInfo
 from cellfuse.variants import HostCopies, Variant, Variants
 
 if TYPE_CHECKING:
     import onnx
 
-    from cellfuse.frontend import OnnxModel, TensorInfo
+    from cellfuse.frontend import OnnxModel
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -58,10 +60,8 @@ def compile(
         float64: makes the numpy target compute and return every float in float64.
         dump: a folder that receives the IR after every pass, and the generated source.
     """
-    from cellfuse.frontend import load
-
     options = Options(threads, float64, None if dump is None else Path(dump))
-    return Model(load(source), target, options, shapes, constants)
+    return Model(open_model(source), target, options, shapes, constants)
 
 
 @dataclass
@@ -82,13 +82,14 @@ class Model:
 
     def __init__(
         self,
-        source: OnnxModel,
+        source: OnnxModel | StoredModel,
         target: str,
         options: Options,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
     ) -> None:
         _check_options(target, options)
+        source = source if isinstance(source, StoredModel) else StoredModel.of(source)
         self.target = target
         self.signature = Signature(source, shapes, constants, options.float64)
         self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in source.outputs]
@@ -167,7 +168,7 @@ class Model:
         plan, results = self._plans.get(key), None
         if plan is None:
             plan = _Plan(*self._variants.select(call, values, target))
-            if not plan.variant.translation.imported.depends_on_data:
+            if not plan.variant.depends_on_data:
                 self._remember(self._key(call, values, self._variants.read_inputs), plan)
         elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
             self._repeat = plan.bound = plan.bound or _bind(plan, call, read, target)
@@ -206,7 +207,7 @@ def _place(array: Any) -> tuple[type, Any]:
 
 
 def _bind(plan: _Plan, call: Call, read: frozenset[str], target: str) -> BoundCall:
-    dtypes = [parameter.dtype for parameter in plan.variant.translation.imported.graph.parameters]
+    dtypes = plan.variant.dtypes
     expected = [
         ExpectedInput(name, dtypes[n], tuple(array.shape), n, array.tobytes() if name in read else None)
         for n, (name, array) in enumerate(call.arrays.items())

@@ -13,9 +13,11 @@ from cellfuse.arrays import dtype_name, gpu_of, is_torch, to_numpy
 from cellfuse.errors import InputError
 from cellfuse.ir.graph import FLOAT64, is_float
 from cellfuse.ir.symbolic import MAX_SIZE
+from cellfuse.tensor_info import TensorInfo
 
 if TYPE_CHECKING:
-    from cellfuse.frontend import OnnxModel, TensorInfo
+    from cellfuse.frontend import OnnxModel
+    from cellfuse.stored import StoredModel
 
 Shapes: TypeAlias = Mapping[str, "Sequence[int | str | None] | int"]
 
@@ -36,7 +38,7 @@ class Signature:
 
     def __init__(
         self,
-        model: OnnxModel,
+        model: OnnxModel | StoredModel,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
         float64: bool = False,

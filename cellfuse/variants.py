@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -24,9 +24,10 @@ from cellfuse.options import Options
 from cellfuse.runtime import build
 from cellfuse.runtime.executable import Executable, Sizes
 from cellfuse.signature import Call, Signature
+from cellfuse.stored import StoredCode, StoredModel
 
 if TYPE_CHECKING:
-    from cellfuse.frontend import Imported, OnnxModel
+    from cellfuse.frontend import Imported
 
 MAX_VARIANTS = 16
 
@@ -128,22 +129,39 @@ class ProbeRunner:
 
 @dataclass(eq=False)
 class Variant:
-    translation: Translation
-    probes: ProbeRunner
     executable: Executable
+    sizes: Callable[[Call, HostCopies], Sizes | None]  # every symbol's value, or None if it does not apply
+    dtypes: Sequence[np.dtype]  # of its parameters
+    read_inputs: frozenset[str]
+    depends_on_data: bool = False
     last_used: int = 0
 
-    def sizes(self, call: Call, values: HostCopies) -> Sizes | None:
-        """Every symbol's value in this call, or None if the variant is not valid for it."""
-        sizes = self.translation.fit(call)
-        if sizes is None:
-            return None
-        return self.translation.imported.bind(sizes, values, partial(self.probes.run, call))
+
+def _fitted(translation: Translation, probes: ProbeRunner, call: Call, values: HostCopies) -> Sizes | None:
+    sizes = translation.fit(call)
+    return None if sizes is None else translation.imported.bind(sizes, values, partial(probes.run, call))
+
+
+def _from_disk(code: StoredCode, call: Call, values: HostCopies) -> Variant | None:
+    if (found := code.find(call, values)) is None:
+        return None
+    executable, read = found
+    shapes = {name: array.shape for name, array in call.arrays.items()}
+    contents = {name: values[name].tobytes() for name in read}
+
+    def sizes(call: Call, values: HostCopies) -> Sizes | None:
+        alike = shapes == {name: array.shape for name, array in call.arrays.items()}
+        return {} if alike and all(values[name].tobytes() == contents[name] for name in read) else None
+
+    return Variant(executable, sizes, [array.dtype for array in call.arrays.values()], frozenset(read))
 
 
 class Variants:
-    def __init__(self, model: OnnxModel, signature: Signature, options: Options) -> None:
+    def __init__(self, model: StoredModel, signature: Signature, options: Options) -> None:
         self.model, self.signature, self.options = model, signature, options
+        self._stored = (
+            StoredCode(model.key, signature, options.threads) if model.key and not options.dump else None
+        )
         self.compilations = 0
         self.read_inputs: frozenset[str] = frozenset()  # those whose values some variant depends on
         self._by_target: dict[str, tuple[Variant, ...]] = {}
@@ -152,6 +170,12 @@ class Variants:
 
     def validate(self) -> None:
         """Reports whatever is wrong with the model or the pins, as far as that shows without a call."""
+        if not (self._stored and self._stored.is_valid()):
+            self._try_import()
+            if self._stored:
+                self._stored.note_valid()
+
+    def _try_import(self) -> None:
         from cellfuse.frontend import NeedsCallError
 
         try:
@@ -159,7 +183,7 @@ class Variants:
         except NeedsCallError:
             return
         except InputError:
-            self.model.validate()  # tells an invalid model from pins that do not suit it
+            self.model.onnx.validate()  # tells an invalid model from pins that do not suit it
             raise
         if not trial.symbols:
             self._static = trial
@@ -176,15 +200,18 @@ class Variants:
             known = self._by_target.get(target, ())
             if found := self._first_valid([v for v in known if v not in tried], call, values):
                 return found
-            variant = self._compile(call, values, target, exact=not known)
+            variant = (
+                self._compile(call, values, target, False) if known else self._first(call, values, target)
+            )
             if len(known) >= MAX_VARIANTS:
                 idle = min(known[1:], key=lambda v: v.last_used)
                 known = tuple(v for v in known if v is not idle)
-            self.read_inputs |= variant.translation.imported.read_inputs
+            self.read_inputs |= variant.read_inputs
             self._by_target[target] = (*known, variant)
         if found := self._first_valid([variant], call, values):
             return found
-        raise InternalError(f"a variant's guards refuse the call that made it: {variant.translation.pattern}")
+        shapes = {name: tuple(array.shape) for name, array in call.arrays.items()}
+        raise InternalError(f"a variant's guards refuse the call that made it: {shapes}")
 
     def _first_valid(
         self, variants: Sequence[Variant], call: Call, values: HostCopies
@@ -194,6 +221,16 @@ class Variants:
                 variant.last_used = next(self._clock)
                 return variant, sizes
         return None
+
+    def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
+        """The variant for exactly this call's shapes, which may outlive the process."""
+        stored = self._stored if target == "cpu" else None
+        if stored and (variant := _from_disk(stored, call, values)):
+            return variant
+        variant = self._compile(call, values, target, exact=True)
+        if stored and not variant.depends_on_data and (sizes := variant.sizes(call, values)) is not None:
+            stored.keep(call, values, sorted(variant.read_inputs), variant.executable, sizes)
+        return variant
 
     def _compile(self, call: Call, values: HostCopies, target: str, exact: bool) -> Variant:
         pattern = {name: self._axes(name, tuple(array.shape), exact) for name, array in call.arrays.items()}
@@ -205,7 +242,8 @@ class Variants:
         imported = translation.imported
         executable = build(imported.graph, imported.scope.symbols, target, replace(self.options, dump=dump))
         self.compilations += 1
-        return Variant(translation, probes, executable)
+        sizes, dtypes = partial(_fitted, translation, probes), [x.dtype for x in imported.graph.parameters]
+        return Variant(executable, sizes, dtypes, imported.read_inputs, imported.depends_on_data)
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         declared = self.signature.accepted[name].shape or [None] * len(shape)
@@ -238,7 +276,7 @@ class Variants:
             name: [axis if isinstance(axis, int) else symbols[axis].expr for axis in shape]
             for name, shape in pattern.items()
         }
-        imported = self.model.to_graph(scope, shapes, self.signature.constants, values, run)
+        imported = self.model.onnx.to_graph(scope, shapes, self.signature.constants, values, run)
         return Translation(pattern, symbols, imported)
 
     def _translate_tightly(

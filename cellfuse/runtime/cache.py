@@ -91,7 +91,9 @@ def _prune(where: Path, room: int) -> None:
     """Leaves alone whatever else the folder holds."""
     files = []
     for entry in os.scandir(where):
-        if entry.name.endswith(_SUFFIX) and (len(entry.name) == 64 + len(_SUFFIX) or entry.name.startswith("partial-")):
+        if entry.name.endswith(_SUFFIX) and (
+            len(entry.name) == 64 + len(_SUFFIX) or entry.name.startswith("partial-")
+        ):
             with suppress(OSError):  # another process got there first
                 files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(files, reverse=True):

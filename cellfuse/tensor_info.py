@@ -1,0 +1,22 @@
+"""How a model declares an input or output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """An input or output as the file declares it. The shape of an output is only a hint."""
+
+    name: str
+    dtype: np.dtype
+    shape: tuple[int | str | None, ...] | None  # a size, a dynamic axis's name, or neither; None: any rank
+
+    @property
+    def type(self) -> str:
+        """onnxruntime's spelling, as in "tensor(float)"."""
+        name = {"float32": "float", "float64": "double"}.get(self.dtype.name, self.dtype.name)
+        return f"tensor({name})"
