@@ -94,6 +94,7 @@ Past one of these, the model is refused with a message that names it.
 | Steps of a loop that has to be unrolled | {loops.MAX_UNROLLED_STEPS:,} |
 | Tensors in a sequence that is edited in the middle | {sequences.MAX_ITEMS:,} |
 | Sizes and decisions computed from data | {probes.MAX_PROBES} |
+| Constants computed while compiling, beyond a few copies of the weights | {importer.MAX_FOLDED_BYTES >> 20} MiB |
 | Elements and axes of one tensor | {MAX_SIZE:,} and {importer.MAX_RANK} |
 
 ## ONNX's backend interface

@@ -66,7 +66,7 @@ class Body:
     steps: tuple[Step, ...]
     outputs: tuple[str, ...]
     free: Mapping[str, str]  # the names that it takes from outside, each with something that uses it
-    declared: Mapping[str, TensorType]  # the outputs' types as the file gives them, with 0 for unknown sizes
+    declared: Mapping[str, TensorType]  # inputs and outputs as the file types them, with 0 for unknown sizes
 
     @cached_property
     def producers(self) -> dict[str, Step]:

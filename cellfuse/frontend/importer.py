@@ -8,17 +8,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from cellfuse.errors import InternalError, ModelError, UnsupportedError
-from cellfuse.frontend.body import Body, Operand, Step, naming
+from cellfuse.frontend.body import REPAIR, Body, Operand, Step, naming
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
+from cellfuse.ir.primitives import Const
 from cellfuse.ir.symbolic import MAX_SIZE
 
 MAX_STEPS = 250_000  # with loops unrolled and functions expanded
 MAX_RANK = 32
+MAX_FOLDED_BYTES = 1 << 29  # of constants computed by the import, beyond a few copies of each weight
+_COPIES_OF_WEIGHTS = 8
 
 Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
 
@@ -43,18 +48,22 @@ class Importer:
     def __init__(self, prober: Prober) -> None:
         self.prober = prober
         self.step_count = 0
+        self.spare_bytes = MAX_FOLDED_BYTES
 
     def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
         results = self.run(body, inputs, {})
         for name, result in zip(body.outputs, results, strict=True):
-            if not isinstance(result, Value):
-                raise ModelError(f"the output {name!r} is declared as a tensor, but is a sequence")
+            declared = body.declared[name].dtype if name in body.declared else result and result.dtype
+            if not isinstance(result, Value) or result.dtype != declared:
+                actual = result.dtype if isinstance(result, Value) else "no tensor"
+                raise ModelError(f"the output {name!r} is declared as {declared}, but is {actual}. {REPAIR}")
         return results
 
     def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
         wanted = body.outputs if wanted is None else wanted
         steps, used = body.needed(wanted)
         local = {name: const(array) for name, array in body.initializers.items() if name in used} | {**inputs}
+        self.spare_bytes += _COPIES_OF_WEIGHTS * sum(array.nbytes for array in body.initializers.values())
         names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
         for step in steps:
             with originating_from(step.origin), naming(step.origin):
@@ -88,7 +97,23 @@ class Importer:
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         for result in results:
             _check_limits(result)
+        self._count_constants(step, operands, results)
         return results
+
+    def _count_constants(self, step: Step, operands: Sequence[Any], results: Sequence[Any]) -> None:
+        """Views of constants are free."""
+        given = [x.op.array for x in operands if isinstance(x, Value) and isinstance(x.op, Const)]
+        for result in results:
+            if isinstance(result, Value) and isinstance(result.op, Const):
+                array = result.op.array
+                if not step.inputs:
+                    self.spare_bytes += _COPIES_OF_WEIGHTS * array.nbytes
+                elif not any(np.may_share_memory(array, source) for source in given):
+                    self.spare_bytes -= array.nbytes
+        if self.spare_bytes < 0:
+            raise UnsupportedError(
+                f"the constants that the model computes exceed {MAX_FOLDED_BYTES >> 20} MiB"
+            )
 
     def _lower(self, step: Step, lowering: Lowering, operands: list[Any], names: Names) -> list[Any]:
         while operands and operands[-1] is None:

@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 
 from cellfuse.errors import InputError, ModelError
+from cellfuse.frontend.body import REPAIR
 from cellfuse.frontend.importer import Importer
 from cellfuse.frontend.parsing import parse
 from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
@@ -83,9 +84,7 @@ class OnnxModel:
             with suppress(NeedsCallError, UndecidedError):
                 self._import(scope, shapes, {}, None, None)
         except ShapeError as error:
-            raise ModelError(
-                f"{error}. Fix: export the model again; if the exporter wrote it this way, try another one."
-            ) from None
+            raise ModelError(f"{error}. {REPAIR}") from None
 
     def to_graph(
         self,
@@ -155,4 +154,6 @@ def _describe(value: onnx.ValueInfoProto) -> TensorInfo:
         axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
         for axis in tensor.shape.dim
     )
+    if any(isinstance(text, bytes) for text in (value.name, *shape)):
+        raise ModelError(f"{value.name!r} or one of its axes has a name that is not UTF-8. {REPAIR}")
     return TensorInfo(value.name, numpy_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None)

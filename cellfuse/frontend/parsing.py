@@ -108,7 +108,7 @@ class _Parser:
                 initializers[name] = to_array(tensor)
         declared = {
             value.name: TensorType(DTYPES[x.elem_type], tuple(max(axis.dim_value, 0) for axis in x.shape.dim))
-            for value in graph.output
+            for value in (*graph.input, *graph.output)
             if (x := value.type.tensor_type).elem_type in DTYPES
         }
         inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]

@@ -169,6 +169,7 @@ class Prober:
         if known is None:
             known = as_sizes(value)
         if known is not None:
+            require(known.dtype.kind in "biuO" or bool(np.isfinite(known).all()), f"{known} is no count")
             return [int(x) if isinstance(x, np.generic | bool) else x for x in known.flat]
         if value not in self.probed:
             self.probed[value] = self._probe(value, symbolic)

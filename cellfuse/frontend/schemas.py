@@ -22,7 +22,7 @@ class Schema:
 
     def __init__(self, schema: OpSchema, opset: int) -> None:
         self.schema, self.opset = schema, opset
-        self.attributes = {name: attribute.type.value for name, attribute in schema.attributes.items()}
+        self.attributes = {name: int(x.type) for name, x in schema.attributes.items()}  # type: ignore[call-overload]
         self.required = [name for name, attribute in schema.attributes.items() if attribute.required]
         self.defaults = {
             name: default for name, x in schema.attributes.items() if (default := x.default_value).name
@@ -36,6 +36,7 @@ class Schema:
             )
             for formal in schema.inputs
         ]
+        self.variadic = any(formal.option == _VARIADIC for formal in schema.inputs)
         self.output_variables = [formal.type_str for formal in schema.outputs]
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
@@ -53,6 +54,8 @@ class Schema:
         for position in self.needed:
             if position >= len(node.input) or not node.input[position]:
                 raise ModelError(f"the input {self.input_names[position]!r} is missing")
+        if self.variadic and not all(node.input[len(self.input_names) - 1 :]):
+            raise ModelError(f"one of the inputs {self.input_names[-1]!r} is missing")
         if len(node.input) not in self.input_counts or len(node.output) not in self.output_counts:
             raise ModelError(f"it cannot have {len(node.input)} inputs and {len(node.output)} outputs")
 

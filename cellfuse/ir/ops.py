@@ -12,7 +12,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir import scope
 from cellfuse.ir.folding import apply, as_sizes, const, sizes
 from cellfuse.ir.graph import BOOL, INT64, Op, Operand, Shape, ShapeError, TensorType, Value, current_origin
-from cellfuse.ir.symbolic import Dim, Expr, bounds, product
+from cellfuse.ir.symbolic import Dim, Expr, product
 
 Axes = int | Sequence[int] | None
 
@@ -302,7 +302,7 @@ def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
     axis = axis_index(axis, x.rank)
     if len(indices) == 1 and indices[0].size == 1 and (known := as_sizes(indices[0])) is not None:
         position = known.flat[0]
-        if bounds(position)[0] >= 0 and not scope.counters(position):
+        if not scope.counters(position):
             picked = slice_axis(x, axis, position, 1)
             return reshape(picked, (*x.shape[:axis], *indices[0].shape, *x.shape[axis + 1 :]))
     return _one(p.Gather(axis), x, *_aligned(indices))

@@ -356,3 +356,27 @@ def test_sequences_can_be_edited():
         node("SequenceAt", "fewer one", "second"),
     ]
     check_model(model_of(nodes, "y second", two=np.int64(2)), INPUTS, "numpy", variants=len(SIZES))
+
+
+def test_a_step_number_that_is_declared_as_a_vector():
+    loop = for_loop(
+        [node("Gather", "x i", "row"), node("Squeeze", "row first", "frame"), *cell("frame", "h", "new")]
+    )
+    loop.attribute[0].g.input[0].type.tensor_type.shape.dim.add().dim_value = 1
+    model = model_of([loop], "last ys")
+    only_scan(model)
+    check_model(model, INPUTS, "numpy")
+
+
+def test_a_map_over_a_sequence():
+    item = helper.make_graph(
+        [node("Relu", "item", "out")],
+        "map",
+        *([helper.make_tensor_value_info(x, TensorProto.FLOAT, None)] for x in ("item", "out")),
+    )
+    nodes = [
+        node("SplitToSequence", "x", "frames"),
+        node("SequenceMap", "frames", "mapped", body=item),
+        node("ConcatFromSequence", "mapped", "y", axis=0),
+    ]
+    check_model(model_of(nodes, "y"), INPUTS, "numpy")

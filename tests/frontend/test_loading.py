@@ -12,7 +12,8 @@ from onnx import TensorProto, helper
 import cellfuse
 from cellfuse import InputError, ModelError, UnsupportedError
 from cellfuse.frontend import load
-from tests.frontend.differential import F32, check_model, floats, one_node, weights
+from tests.frontend.differential import F32, check_model, draw, floats, one_node, weights
+from tests.frontend.test_control_flow import INPUTS, keras_loop
 from tests.support import assert_matches, make_model, node, shared_folder
 
 X = {"x": floats("b", 8)}
@@ -155,7 +156,7 @@ def test_an_invalid_cell(attributes, message):
 
 
 def test_an_exporters_invalid_projection_is_reported_at_compile_time():
-    with pytest.raises(ModelError, match=r"LSTM node .*R is \[1, 128, 16\]"):
+    with pytest.raises(ModelError, match=r"LSTM node .*initial_c is \[1, batch, 32\], but .* hidden size 16"):
         cellfuse.compile(shared_folder() / "exports" / "invalid_torch_lstm_proj_dynamo.onnx")
 
 
@@ -261,3 +262,29 @@ def test_a_small_file_that_asks_for_a_huge_tensor():
     doubling = [node("Concat", f"w{n or ''} w{n or ''}", f"w{n + 1}", axis=0) for n in range(40)]
     with pytest.raises(UnsupportedError, match="exceeds the limit"):
         cellfuse.compile(linear([*doubling, node("ReduceSum", "w40", "y")]))
+
+
+def test_a_small_file_that_computes_many_large_constants(monkeypatch):
+    monkeypatch.setattr("cellfuse.frontend.importer.MAX_FOLDED_BYTES", 1 << 22)
+    chain = [node("Neg", f"n{n}", f"n{n + 1}") for n in range(100)]
+    nodes = [node("Tile", "w repeats", "n0"), *chain, node("ReduceSum", "n100", "y")]
+    with pytest.raises(UnsupportedError, match="constants that the model computes exceed 4 MiB"):
+        cellfuse.compile(make_model(nodes, X, {"y": floats()}, {"w": W, "repeats": [32, 32]}))
+
+
+def test_an_output_of_another_type_than_it_is_declared():
+    with pytest.raises(ModelError, match="'y' is declared as float32, but is int64"):
+        cellfuse.compile(linear([node("ArgMax", "x", "y")]))
+
+
+def test_damaged_files_give_a_result_or_a_clear_error():
+    whole, rng = keras_loop("steps").SerializeToString(), np.random.default_rng(0)
+    feed, outcomes = draw(INPUTS, {"b": 2, "t": 3}), set()
+    for _ in range(1500):
+        damaged = bytearray(whole)
+        damaged[rng.integers(len(whole))] = rng.integers(256)
+        try:
+            outcomes.add(type(cellfuse.compile(bytes(damaged), "numpy")(feed)))
+        except (InputError, ModelError, UnsupportedError) as error:
+            outcomes.add(type(error))
+    assert outcomes == {dict, InputError, ModelError, UnsupportedError}

@@ -46,14 +46,6 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
     if run := _as_range(indices):
         picked = ops.slice_axis(x, axis, run.start, len(run), run.step)
         return ops.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-    if (
-        indices.size == 1
-        and (position := as_uniform_size(indices)) is not None
-        and not scope.counters(position)
-    ):
-        return ops.reshape(
-            ops.slice_axis(x, axis, position, 1), (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
-        )
     return ops.gather(x, [indices], axis)
 
 
@@ -172,7 +164,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: Flag = 1, time_axi
 def one_hot(indices: Value, depth: Size, values: Value, *, axis: int = -1) -> Value:
     require(values.size == 2, f"values must be the pair [off, on], not {values.type}")
     require(scope.at_least(depth, 1, assume=True), f"depth is {depth}, but must be positive")
-    axis = ops.axis_index(axis, indices.rank + 1)
+    (depth,), axis = checked_shape([depth]), ops.axis_index(axis, indices.rank + 1)
     indices = ops.unsqueeze(ops.cast(indices, INT64), axis)
     classes = ops.coordinates([depth if other == axis else 1 for other in range(indices.rank)], axis)
     off, on = (ops.index_axis(ops.reshape(values, [2]), 0, position) for position in (0, 1))

@@ -95,7 +95,14 @@ class _Loop:
         return list(carried.values())
 
     def _trace(self, number: Value, states: Values, wanted: Sequence[str]) -> list[Any]:
-        return self.subgraph([number + self.done, const(True), *self._carried_after(number, states)], wanted)
+        return self._call(number + self.done, self._carried_after(number, states), wanted)
+
+    def _call(self, number: Value, carried: Sequence[Any], wanted: Sequence[str] | None = None) -> list[Any]:
+        """The step number and the condition are scalars, unless the body declares them as vectors."""
+        declared = [self.body.declared.get(name) for name in self.body.inputs[:2]]
+        given = zip([number, const(True)], declared, strict=True)
+        leading = [ops.unsqueeze(x, 0) if type_ and type_.shape else x for x, type_ in given]
+        return self.subgraph([*leading, *carried], wanted)
 
     @property
     def _state_names(self) -> list[str]:
@@ -124,7 +131,7 @@ class _Loop:
     def _sample_outputs(self) -> list[Any]:
         """For the shapes of the scan outputs when there is no step."""
         try:
-            return tensors(self.subgraph([const(0, INT64), const(True), *self.carried], self.emitted))
+            return tensors(self._call(const(0, INT64), self.carried, self.emitted))
         except (ShapeError, VaryingError):
             if not all(name in self.body.declared for name in self.emitted):
                 raise
@@ -137,7 +144,7 @@ class _Loop:
 
     def _unroll_one_step(self) -> None:
         _limit_unrolling(self.done + 1)
-        going, *results = self.subgraph([const(self.done, INT64), const(True), *self.carried])
+        going, *results = self._call(const(self.done, INT64), self.carried)
         self.going, self.done = as_one_number(going, "the condition"), self.done + 1
         self.carried, ys = results[: len(self.carried)], results[len(self.carried) :]
         for chunks, y in zip(self.chunks, ys, strict=True):
@@ -242,7 +249,7 @@ def loop(
     prober: Prober,
 ) -> list[Operand]:
     counts = len(body.body.inputs) - 2, len(body.body.outputs) - 1
-    if None in carried or not len(carried) == counts[0] <= counts[1] or outputs > counts[1]:
+    if not len(carried) == counts[0] <= counts[1] or outputs > counts[1]:
         raise ModelError(f"its {len(carried)} carried values and {outputs} outputs do not match its body")
     going = const(True) if condition is None else as_one_number(condition, "the condition")
     return _Loop(body, limit and as_one_number(limit, "the trip count"), going, carried, prober).run()
@@ -285,11 +292,7 @@ def _directed(values: Values, backwards: Sequence[int]) -> list[Value]:
 
 
 def _split_operands(operands: Values, sequences: int, body: Subgraph) -> tuple[Values, Values]:
-    if (
-        None in operands
-        or not 0 < sequences <= len(operands)
-        or len(body.body.outputs) < len(operands) - sequences
-    ):
+    if not 0 < sequences <= len(operands) or len(body.body.outputs) < len(operands) - sequences:
         raise ModelError(f"its {len(operands)} inputs, {sequences} of them scanned, do not match its body")
     return operands[:-sequences], operands[-sequences:]
 

@@ -121,7 +121,7 @@ class Layer:
     def expect(self, name: str, value: Value | None, shape: Sequence[Dim]) -> None:
         if value is not None:
             context = (
-                f"{len(self.reversed)} direction(s), a batch of {self.rows} and hidden size {self.hidden}"
+                f"{len(self.reversed)} direction(s), batch size {self.rows} and hidden size {self.hidden}"
             )
             require(
                 scope.same_shape(value.shape, shape),

@@ -24,7 +24,9 @@ def _log_sum_exp(x: Value, axes: Axes) -> Value:
 
 _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "Sum": ops.sum,
-    "Mean": ops.mean,
+    "Mean": lambda x, axes: (ops.sum if 0 in x.shape else ops.mean)(
+        x, axes
+    ),  # of nothing: 0, as in onnxruntime
     "Max": ops.max,
     "Min": partial(ops.reduce, "min"),
     "Prod": partial(ops.reduce, "mul"),

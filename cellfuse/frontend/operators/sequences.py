@@ -67,7 +67,7 @@ def insert(sequence: TensorList, item: Value, position: Int | None = None) -> Te
     return TensorList(sequence.dtype, _pieces(items))
 
 
-@lowering("SequenceErase")
+@lowering("SequenceErase", keeps_halves=True)
 def erase(sequence: TensorList, position: Int = -1) -> TensorList:
     items = _items(sequence)
     _check_position(position, len(items), len(items) - 1)
@@ -75,7 +75,7 @@ def erase(sequence: TensorList, position: Int = -1) -> TensorList:
     return TensorList(sequence.dtype, _pieces(items))
 
 
-@lowering("SequenceAt")
+@lowering("SequenceAt", keeps_halves=True)
 def item_at(sequence: TensorList, position: Value, *, prober: Prober) -> Value:
     pieces, position = sequence.pieces, as_one_number(position, "the position")
     symbolic = not all(isinstance(piece.shape[0], int) for piece in pieces)

@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from cellfuse.errors import ModelError
+from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Dims, DType, Ints, lowering
@@ -15,7 +15,7 @@ from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_sizes, const, sizes
 from cellfuse.ir.graph import FLOAT32, FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
-from cellfuse.ir.symbolic import Dim, ceildiv, product
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, ceildiv, product
 
 
 def positive_or_zero(size: Dim) -> Dim:
@@ -25,6 +25,8 @@ def positive_or_zero(size: Dim) -> Dim:
 
 def checked_shape(shape: Sequence[Dim]) -> list[Dim]:
     require(all(scope.at_least(size, 0, assume=True) for size in shape), f"{list(shape)} has a negative size")
+    if any(isinstance(size, int) and size > MAX_SIZE for size in shape):
+        raise UnsupportedError(f"the shape {list(shape)} exceeds the limit of {MAX_SIZE} elements")
     return [positive_or_zero(size) for size in shape]
 
 
@@ -81,7 +83,7 @@ def value_range(
     return positions if as_sizes(start) == 0 else positions + start
 
 
-@lowering("EyeLike")
+@lowering("EyeLike", keeps_halves=True)
 def eye_like(x: Value, *, dtype: DType | None = None, k: int = 0) -> Value:
     require(x.rank == 2, f"{x.type} is not a matrix")
     return ops.cast(ops.equal(ops.coordinates(x.shape, 0) + k, ops.coordinates(x.shape, 1)), dtype or x.dtype)

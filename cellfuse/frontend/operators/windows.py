@@ -202,8 +202,8 @@ def average_pool(
         for length, v, w in zip(counted, stated, windows, strict=True):
             if w.dilation > 1 and not scope.equal(v.outputs(length), w.outputs(length)):
                 raise UnsupportedError(
-                    "its last dilated window overhangs the padding, and ONNX's tests and onnxruntime disagree "
-                    "on how to average that. Fix: set count_include_pad or ceil_mode to 0"
+                    "its last dilated window overhangs the padding, and ONNX's tests and onnxruntime "
+                    "disagree on how to average that. Fix: set count_include_pad or ceil_mode to 0"
                 )
         counted = [length + w.before + w.after for length, w in zip(counted, stated, strict=True)]
         counting = [
