@@ -77,11 +77,13 @@ class Prefix:
     function: str
     exclusive: bool
     origins: tuple[str, ...] = ()
+    start: Scalar | None = None  # what precedes each line; set only by a target that splits long lines
 
     @property
     def kernel(self) -> Kernel:
         """A kernel that touches the same memory."""
-        return Kernel((*self.axes, self.along), (self.store,), self.origins)
+        extra = [Store(self.store.buffer, self.store.offset, self.start)] if self.start else []
+        return Kernel((*self.axes, self.along), (self.store, *extra), self.origins)
 
 
 @dataclass(frozen=True, eq=False)

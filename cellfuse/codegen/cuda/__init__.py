@@ -1,0 +1,1 @@
+"""CUDA schedules and source. Nothing here needs a GPU."""

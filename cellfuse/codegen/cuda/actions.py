@@ -1,0 +1,119 @@
+"""A launch plan: what the host does in one call. The GPU and the emulator run the same one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.ir.symbolic import Dim
+
+if TYPE_CHECKING:
+    from cellfuse.codegen.cuda.source import Module
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a device can hold."""
+
+    multiprocessors: int
+    shared_bytes: int  # for one block
+    clusters: tuple[tuple[int, int], ...] = ()  # a cluster size, and how many such clusters run at once
+    registers: int = 65536  # for one block
+    threads: int = 1024
+
+
+A100 = Limits(108, 163 * 1024)
+H100 = Limits(132, 227 * 1024, ((2, 66), (4, 32), (8, 16), (16, 7)))
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    module: Module
+    name: str
+    blocks: Dim
+    threads: int
+    shared_bytes: int = 0
+    lanes: int = 1  # the grid's second axis: loops that run side by side
+    cluster: int = 1  # blocks in a cluster
+    cooperative: bool = False  # its blocks wait for each other, so all must be resident
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Element (b, i, j) is `buffer[offset + b * batch_stride + i * row_stride + j * column_stride]`."""
+
+    buffer: Buffer
+    offset: Dim
+    batch_stride: Dim
+    row_stride: Dim
+    column_stride: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Gemm:
+    """`result = left @ right` in float32, by cuBLAS. `result` is row-major; the others may be either."""
+
+    left: Matrix
+    right: Matrix
+    result: Matrix
+    batch: Dim
+    rows: Dim
+    columns: Dim
+    inner: Dim
+
+
+@dataclass(frozen=True, eq=False)
+class Steps:
+    """Runs `body` `count` times. Kernels find the step as a counter in memory plus their launch's tick.
+
+    `advance` adds its own tick to the counter, so a run of `chunk` steps can be replayed as one graph.
+    """
+
+    count: Dim
+    body: Sequence[Action]
+    advance: Launch
+    chunk: int
+
+
+@dataclass(frozen=True, eq=False)
+class Select:
+    flag: Buffer
+    if_true: Sequence[Action]
+    if_false: Sequence[Action]
+
+
+@dataclass(frozen=True, eq=False)
+class Until:
+    """Runs `body` until the flag is false."""
+
+    flag: Buffer
+    body: Sequence[Action]
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    """One way to run the loops of a `Choice`."""
+
+    label: str
+    build: Callable[[], tuple[Module, Sequence[Action]]]
+    family: str = ""  # candidates of one family differ only in detail
+    cost: float = math.inf  # a guess, comparable only with those of the other candidates
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Loops whose schedule is picked for the device and the number of rows, on first use.
+
+    Every candidate obeys the frame's `cap` on the number of steps, so that trials are short.
+    """
+
+    plain: Candidate
+    candidates: Callable[[int], Sequence[Candidate]]  # for so many rows, the most promising first
+    rows: Dim
+    writes: tuple[Buffer, ...]
+
+
+Action: TypeAlias = Launch | Gemm | Steps | Select | Until | Choice

@@ -1,0 +1,90 @@
+"""Decides which steps of a program share a launch. Memory is planned on the result."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from cellfuse.codegen.cuda.ordered import spread_out
+from cellfuse.codegen.cuda.rows import MAX_KERNELS, RowRun, longest_run
+from cellfuse.codegen.cuda.scan.cell import Cell
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Repeat, Step, touched
+
+MAX_LANES = 2
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Loops of one shape that do not depend on each other, such as the directions of a layer."""
+
+    cells: tuple[Cell, ...]
+
+
+Unit: TypeAlias = Step | RowRun | Lanes
+
+
+def steps_of(unit: Unit) -> Sequence[Step]:
+    if isinstance(unit, Lanes):
+        return [cell.loop for cell in unit.cells]
+    return unit.kernels if isinstance(unit, RowRun) else [unit]
+
+
+def _must_follow(later: Sequence[Step], earlier: Sequence[Step]) -> bool:
+    (early_reads, early_writes), (late_reads, late_writes) = touched(earlier), touched(later)
+    return any(b in late_reads or (b.overwritten and b in late_writes) for b in early_writes) or any(
+        buffer in late_writes for buffer in early_reads
+    )
+
+
+def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
+    """Holds each loop back until something needs it, in the hope of a partner."""
+    units: list[Unit] = []
+    held: list[Cell] = []
+
+    def release() -> None:
+        units.extend([Lanes(tuple(held))] if held else [])
+        held.clear()
+
+    for step in steps:
+        cell = Cell.of(step) if isinstance(step, Loop) else None
+        mismatch = cell and held and cell.outline != held[0].outline
+        if mismatch or (held and _must_follow([step], [c.loop for c in held])):
+            release()
+        if cell is None:
+            units.append(step)
+        else:
+            held.append(cell)
+        if len(held) == MAX_LANES:
+            release()
+    release()
+    return units
+
+
+def group(steps: Sequence[Step]) -> list[Unit]:
+    units: list[Unit] = []
+    for _, run in itertools.groupby(_with_lanes(steps), key=type):
+        pending = list(run)
+        kernels = [step for step in pending if isinstance(step, Kernel)]
+        if not kernels:
+            units += pending
+        while kernels:
+            joined = longest_run(kernels[:MAX_KERNELS])
+            units.append(joined if len(joined.kernels) > 1 else kernels[0])
+            del kernels[: len(joined.kernels)]
+    return units
+
+
+def spread(steps: Sequence[Step]) -> tuple[Step, ...]:
+    """Splits the very long folds and running sums outside loops."""
+    result: list[Step] = []
+    for step in steps:
+        match step:
+            case Branch(flag, if_true, if_false):
+                result.append(Branch(flag, spread(if_true), spread(if_false)))
+            case Repeat(flag, body):
+                result.append(Repeat(flag, spread(body)))
+            case _:
+                result += spread_out(step)
+    return tuple(result)

@@ -1,0 +1,146 @@
+"""From a graph to CUDA modules and the plan that launches them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+from cellfuse.codegen import scalars
+from cellfuse.codegen.cuda import library
+from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Launch, Limits, Select, Steps, Until
+from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
+from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
+from cellfuse.codegen.cuda.rows import RowRun, row_kernel
+from cellfuse.codegen.cuda.scan.cell import Cell
+from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry, ranked_geometries
+from cellfuse.codegen.cuda.scan.persistent import persistent_actions
+from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Module
+from cellfuse.codegen.cuda.sweep import swept_kernel
+from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
+from cellfuse.codegen.lower import Policy, lower
+from cellfuse.codegen.memory import buffers_of, plan_memory
+from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
+from cellfuse.ir.graph import INT32, Graph
+from cellfuse.ir.symbolic import Symbol, maximum, minimum
+
+STEPS_IN_A_GRAPH = 64
+
+Enclosing = tuple[HostLoop, ...]
+
+
+class Plan:
+    def __init__(self, graph: Graph, symbols: Sequence[Symbol], limits: Limits) -> None:
+        self.limits = limits
+        self.program = lower(graph, symbols, Policy(stands_alone=library.is_large_product))
+        steps = spread(self.program.steps)
+        units = group(steps)
+        self.counters = {s: Buffer("temporary", INT32, 1) for s in all_steps(steps) if isinstance(s, Loop)}
+        uses = [self._buffers(unit) for unit in units]
+        self.buffers = list(dict.fromkeys(buffer for buffers in uses for buffer in buffers))
+        memory = plan_memory(uses, ALIGNMENT)
+        constants = [buffer for buffer in self.buffers if buffer.kind == "constant"]
+        self.addresses = Addresses(self.program, constants, memory.offsets)
+        self.arena_bytes = self.addresses.header_bytes + memory.size
+        self.module = Module(self.addresses)
+        self.entry = self.module.add_entry()
+        self.actions = self._actions(self.module, units, ())
+
+    def _buffers(self, unit: Unit) -> list[Buffer]:
+        counters = [self.counters[step] for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
+        return [buffer for step in steps_of(unit) for buffer in buffers_of(step)] + counters
+
+    def _actions(self, module: Module, units: Sequence[Unit], enclosing: Enclosing) -> list[Action]:
+        def nested(steps: Sequence[Step]) -> list[Action]:
+            return self._actions(module, group(steps), enclosing)
+
+        actions: list[Action] = []
+        for unit in units:
+            origins = list(dict.fromkeys(o for step in steps_of(unit) for o in getattr(step, "origins", ())))
+            match unit:
+                case Kernel():
+                    gemm = None if enclosing else library.as_gemm(unit)
+                    actions.append(gemm or _kernel(module, unit, enclosing))
+                case RowRun():
+                    actions.append(row_kernel(Function(module, "rows", enclosing, origins), unit))
+                case Prefix():
+                    actions.append(prefix_kernel(Function(module, "prefix", enclosing, origins), unit))
+                case Sort():
+                    actions.append(sort_kernel(Function(module, "sort", enclosing, origins), unit))
+                case Branch():
+                    actions.append(Select(unit.flag, nested(unit.if_true), nested(unit.if_false)))
+                case Repeat():
+                    actions.append(Until(unit.flag, nested(unit.body)))
+                case Loop():
+                    actions += self._stepwise(module, unit, enclosing, capped=False)
+                case Lanes(cells):
+                    actions.append(self._choice(cells, enclosing))
+        return actions
+
+    def _stepwise(self, module: Module, loop: Loop, enclosing: Enclosing, capped: bool) -> list[Action]:
+        """The schedule that suits any loop: its body's launches, once for each step."""
+        steps = minimum(loop.steps, CAP.expr) if capped else loop.steps
+        ticks = all(isinstance(step, Kernel | Prefix | Sort) for step in loop.body)
+        inside = (*enclosing, HostLoop(loop, self.counters[loop], ticks, steps))
+        body: list[Action] = []
+        if loop.lengths is None:
+            body = self._actions(module, group(loop.body), inside)
+        else:
+            length = scalars.as_index(
+                scalars.load(loop.lengths, loop.row.expr if loop.row else 0), loop.steps + 1
+            )
+            clock = loop.clock(minimum(length, steps), loop.step.expr)
+            by_row = Substitution(clock | {loop.time: maximum(clock[loop.time], 0)})
+            for kernel in loop.body:
+                assert isinstance(kernel, Kernel)
+                body.append(_kernel(module, kernel.rewritten(by_row), inside, (clock[loop.remaining],)))
+        counting = []
+        for kind, change in (("restart", "= 0"), ("advance", "+= frame.tick")):
+            function = Function(module, kind)
+            function.line(f"*{function.pointer(self.counters[loop])} {change};")
+            counting.append(function.finish(1, 1))
+        setup = self._actions(module, group(loop.setup), enclosing)
+        return [*setup, counting[0], Steps(steps, body, counting[1], STEPS_IN_A_GRAPH if ticks else 1)]
+
+    def _choice(self, cells: Sequence[Cell], enclosing: Enclosing) -> Choice:
+        def plain() -> tuple[Module, Sequence[Action]]:
+            module = Module(self.addresses)
+            return module, [
+                a for cell in cells for a in self._stepwise(module, cell.loop, enclosing, capped=True)
+            ]
+
+        def persistent(geometry: Geometry) -> tuple[Module, Sequence[Action]]:
+            module, fits = Module(self.addresses), [Fit(cell, geometry, self.limits) for cell in cells]
+            launches = [fits] if geometry.lanes > 1 else [[fit] for fit in fits]
+            return module, [
+                a for together in launches for a in persistent_actions(module, together, enclosing)
+            ]
+
+        def candidates(rows: int) -> list[Candidate]:
+            ranked = ranked_geometries(cells, rows, self.limits)
+            return [
+                Candidate(str(geometry), partial(persistent, geometry), geometry.family, cost)
+                for cost, geometry in ranked
+            ]
+
+        loops = [cell.loop for cell in cells]
+        state = {buffer for loop in loops for buffer in loop.state}
+        writes = tuple(buffer for buffer in touched(loops)[1] if buffer not in state)
+        return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes)
+
+
+def _kernel(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> Launch:
+    if tiling := tiling_of(kernel):
+        return tiled_kernel(Function(module, "tiled", enclosing, kernel.origins), kernel, tiling, guard)
+    return swept_kernel(Function(module, "sweep", enclosing, kernel.origins), kernel, guard)
+
+
+def choices(actions: Sequence[Action]) -> Iterator[Choice]:
+    for action in actions:
+        match action:
+            case Choice():
+                yield action
+            case Select(_, if_true, if_false):
+                yield from choices([*if_true, *if_false])
+            case Steps(body=body) | Until(body=body):
+                yield from choices(body)

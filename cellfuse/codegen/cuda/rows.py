@@ -1,0 +1,108 @@
+"""Runs of kernels that need only a block's own barrier between them, as one launch.
+
+That covers softmax, normalisation and losses, where each row's statistics feed only that row, and chains of
+kernels so small that one block does them faster than several launches.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from cellfuse.codegen.cuda.actions import Launch
+from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.source import Function
+from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, power_of_two_above, sweep
+from cellfuse.codegen.kernels import Kernel, touched
+from cellfuse.codegen.scalars import Substitution
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, product, stride
+
+MAX_KERNELS = 24  # each may want some shared memory for its partial results
+SMALL_WORK = 8192  # points times fold length that one block gets through in about the time of a launch
+ROW_WORK = 1 << 16
+SMALL_THREADS = 512
+
+
+@dataclass(frozen=True)
+class RowRun:
+    kernels: tuple[Kernel, ...]
+    row: Var | None  # an axis of every kernel; None if one block does everything
+
+
+def _work(kernel: Kernel) -> int:
+    return estimate(kernel.points) * fold_size(kernel) * max(len(kernel.folds()), 1)
+
+
+def _is_small(kernel: Kernel) -> bool:
+    sizes = [kernel.points, *(axis.extent for fold in kernel.folds() for axis in fold.axes)]
+    return all(isinstance(size, int) for size in sizes) and _work(kernel) <= SMALL_WORK
+
+
+def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | None:
+    """The kernel with `row` as one of its axes, if each row then reads only what the same row wrote."""
+    rows, work = estimate(row.extent), _work(kernel)
+    reuses = any(fold.factors and fold.factors[0].leaves != fold.factors[1].leaves for fold in kernel.folds())
+    if kernel.serial or work > rows * (SMALL_WORK if reuses or rows < 32 else ROW_WORK):
+        return None
+    for axis in kernel.axes:
+        if axis.extent == row.extent:
+            axes = [row if other is axis else other for other in kernel.axes]
+            moved = kernel.rewritten(Substitution({axis: row.expr}), axes)
+            run = [*earlier, moved]
+            reads, writes = touched(run)
+            accesses = [(x.buffer, x.offset) for k in run for x in k.loads()]
+            accesses += [(x.buffer, x.offset) for k in run for x in k.stores]
+            passed = [(b, offset) for b, offset in accesses if b in writes and (b in reads or b.overwritten)]
+            if all(
+                stride(offset, row) == b.size // row.extent and b.size % row.extent == 0
+                for b, offset in passed
+            ):
+                return moved
+    return None
+
+
+def longest_run(kernels: Sequence[Kernel]) -> RowRun:
+    """The longest run that starts with the first kernel. It may be that kernel alone."""
+    kernels = kernels[:MAX_KERNELS]
+    small = next((n for n, kernel in enumerate(kernels) if not _is_small(kernel)), len(kernels))
+    best = RowRun(tuple(kernels[: max(small, 1)]), None)
+    for axis in kernels[0].axes:
+        row = Var("row", axis.extent)
+        run: list[Kernel] = []
+        for kernel in kernels:
+            if (moved := _on_rows(kernel, row, run)) is None:
+                break
+            run.append(moved)
+        if len(run) > len(best.kernels):
+            best = RowRun(tuple(run), row)
+    return best
+
+
+def row_kernel(function: Function, run: RowRun) -> Launch:
+    row, threads = run.row, SMALL_THREADS if run.row is None else THREADS
+    rows: Dim = row.extent if row else 1
+    widest = max(map(_work, run.kernels)) // estimate(rows)
+    block_rows = max(min(4 * threads // power_of_two_above(widest), estimate(rows) // 128), 1)
+    local = Var("local", block_rows)
+
+    def enter(point: Point) -> None:
+        if row:
+            position = function.define(
+                "int", f"(int)blockIdx.x * {block_rows} + {point.bindings[local]}", "row"
+            )
+            point.bindings[row] = function.define("int", f"min({position}, {point.index(rows)} - 1)", "row")
+            point.real = both(point.real, f"{position} < {point.index(rows)}")
+
+    written: set[object] = set()
+    for kernel in run.kernels:
+        reads, writes = touched([kernel])
+        if written.intersection([*reads, *(buffer for buffer in writes if buffer.overwritten)]):
+            function.sync()
+            written.clear()
+        written.update(writes, (buffer for buffer in reads if buffer.overwritten))
+        own = replace(kernel, axes=tuple(axis for axis in kernel.axes if axis is not row))
+        points = block_rows * estimate(product(axis.extent for axis in own.axes))
+        sharing = choose_sharing(own, points, threads, threads)
+        sweep(Point(function), own, threads, sharing, leading=[local], enter=enter)
+    return function.finish(ceildiv(rows, block_rows), threads)

@@ -1,0 +1,287 @@
+"""A product phase in a persistent kernel: weights that stay put, partial sums, and the gates.
+
+A thread numbers its rows and units from those that it will finish, by an exclusive or with its place among
+its neighbours. So in every exchange of partial sums each thread keeps its lower half and gives its upper
+half, with no selection.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from cellfuse.codegen import scalars as s
+from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.scan.exchange import BlockExchange
+from cellfuse.codegen.cuda.scan.team import Row, Team, Turn
+from cellfuse.codegen.cuda.source import c_type
+from cellfuse.codegen.kernels import Kernel, Store
+from cellfuse.ir.graph import FLOAT32
+from cellfuse.ir.symbolic import Var, flatten, minimum
+
+PREFETCH_STEPS = 8  # inputs are called into the L2 cache this far ahead, and into registers one turn ahead
+MIN_CHAINS = 4  # independent sums that hide the latency of a multiply-add
+
+
+class Weights:
+    """Hands out homes for groups of four weights: registers first, then shared memory, then the L2 cache."""
+
+    def __init__(self, team: Team) -> None:
+        self.team, self.taken = team, 0
+        self.packing: list[Kernel] = []
+        fit = team.fit
+        self.shared = team.function.shared("float4", 16 * fit.shared_quads * fit.geometry.threads, "weights")
+
+    def home(self, source: str) -> str:
+        function, fit = self.team.function, self.team.fit
+        self.taken += 1
+        beyond = self.taken - 1 - fit.register_quads
+        if beyond < 0:
+            return function.define("float4", source, "w")
+        if beyond >= fit.shared_quads:
+            return source
+        place = f"{self.shared}[{beyond * fit.geometry.threads} + threadIdx.x]"
+        function.line(f"{place} = {source};")
+        return place
+
+
+@dataclass
+class _Item:
+    """A row and unit whose gates this thread computes."""
+
+    sums: tuple[int, int]  # the thread's own numbers for them
+    row_in_tile: str
+    unit: str
+    point: Point  # holds what never changes
+    ahead: dict[s.Load, str]  # the next turn's inputs
+    private: dict[s.Buffer, str]
+    row: Row | None = None  # if there is only one tile
+
+
+class ProductPhase:
+    def __init__(self, team: Team, exchange: BlockExchange, weights: Weights, number: int) -> None:
+        self.team, self.exchange, self.number, self.function = team, exchange, number, team.function
+        self.division = d = team.fit.divisions[number]
+        self.phase, function = d.phase, team.function
+        self.slice = function.define("int", f"threadIdx.x % {d.slices}", "slice")
+        self.copy = function.define("int", f"{self.slice} % {d.copies}", "copy")
+        self.first_row = function.define("int", f"{self.slice} / {d.slices // d.row_parts} * {d.kept_rows}")
+        own_units = f"{self.slice} / {d.copies} % {d.unit_parts} * {d.kept_units}"
+        first_unit = (
+            f"{team.rank} * {d.block_units} + (int)threadIdx.x / {d.slices} * {d.units} + {own_units}"
+        )
+        self.quads = self._place_weights(weights)
+        self.fixed, self.changing = team.cell.outside_loads(self.phase)
+        self.items = [
+            self._item(r, u, function.define("int", f"{first_unit} + {u}", "unit"))
+            for r, u in itertools.product(range(d.kept_rows), range(d.kept_units))
+        ]
+
+    def _place_weights(self, weights: Weights) -> dict[tuple[int, int, int], str]:
+        """The home of each (product, chunk, unit), after a kernel has packed them in the order of the threads."""
+        d, g, function = self.division, self.team.geometry, self.function
+        tables = []
+        for product in self.phase.products:
+            extents = (
+                g.blocks,
+                d.chunks(product),
+                d.unit_parts,
+                d.kept_units,
+                g.threads // d.slices,
+                d.slices,
+                4,
+            )
+            axes = [Var(name, n) for name, n in zip("rcpugse", extents, strict=True)]
+            rank, chunk, part, kept, group, piece, lane = (axis.expr for axis in axes)
+            own_part = s.index_value(piece // d.copies % d.unit_parts)
+            actual_part = s.as_index(s.apply("xor", s.index_value(part), own_part), d.unit_parts)
+            unit = (
+                rank * d.block_units
+                + group * d.units
+                + (actual_part if d.unit_parts > 1 else 0) * d.kept_units
+                + kept
+            )
+            k = (chunk * d.slices + piece) * 4 + lane
+            inside = {
+                self.phase.unit: minimum(unit, self.phase.units - 1),
+                product.fold.axes[0]: minimum(k, product.length - 1),
+            }
+            real = s.holds([self.phase.units - 1 - unit, product.length - 1 - k])
+            value = s.apply("where", real, s.Substitution(inside)(product.weight), s.literal(0, FLOAT32))
+            known = all(x.buffer.kind == "constant" for x in s.walk([value]) if isinstance(x, s.Load))
+            known = (
+                known
+                and all(isinstance(leaf, Var | s.Lookup) for leaf in value.leaves)
+                and value.leaves.isdisjoint(function.bindings)
+            )
+            size = g.blocks * d.chunks(product) * d.units * g.threads * 4
+            buffer = function.module.buffer("packed" if known else "scratch", FLOAT32, size)
+            store = Store(buffer, flatten([axis.expr for axis in axes], extents), value)
+            weights.packing.append(Kernel(tuple(axis for axis in axes if axis.extent != 1), (store,)))
+            start = f"(const float4*){function.pointer(buffer)} + {self.team.rank} * {size // g.blocks // 4} + threadIdx.x"
+            tables.append(function.define("const float4*", start, "table"))
+        return {
+            (n, chunk, u): weights.home(f"{tables[n]}[{(chunk * d.units + u) * g.threads}]")
+            for chunk, n in self._terms()
+            for u in range(d.units)
+        }
+
+    def _terms(self) -> list[tuple[int, int]]:
+        return sorted(
+            (c, n) for n, x in enumerate(self.phase.products) for c in range(self.division.chunks(x))
+        )
+
+    def _item(self, r: int, u: int, unit: str) -> _Item:
+        function, g = self.function, self.team.geometry
+        point = Point(function)
+        padded = self.division.width > self.phase.units
+        point.bindings[self.phase.unit] = (
+            function.define("int", f"min({unit}, {self.phase.units - 1})") if padded else unit
+        )
+        point.real = f"{unit} < {self.phase.units}" if padded else "true"
+        for load in self.fixed:
+            point.value(load)
+        ahead = {load: function.variable(c_type(load.dtype), "0", "ahead") for load in self.changing}
+        private = {}
+        for buffer, variable in self.team.cell.variables.items():
+            if variable.private_start is not None and variable.writers == [self.number]:
+                kind, size = c_type(variable.dtype), g.tiles * g.threads * variable.dtype.itemsize
+                private[buffer] = (
+                    function.shared(kind, size, "own") if g.tiles > 1 else function.variable(kind, "0", "own")
+                )
+        return _Item((r, u), f"({self.first_row} + {r})", unit, point, ahead, private)
+
+    def _private(self, item: _Item, buffer: s.Buffer, tile: str) -> str:
+        g = self.team.geometry
+        return (
+            f"{item.private[buffer]}[{tile} * {g.threads} + threadIdx.x]"
+            if g.tiles > 1
+            else item.private[buffer]
+        )
+
+    def _points(self, turn: Turn) -> Iterator[tuple[_Item, Point]]:
+        for item in self.items:
+            point = item.point.child()
+            self.team.enter(
+                point, item.row or self.team.row(turn.tile, item.row_in_tile), turn.step, self.number
+            )
+            yield item, point
+
+    def start_rows(self) -> None:
+        """Before the first step of the rows in flight."""
+        function = self.function
+        for item in self.items:
+            item.row = self.team.row("0", item.row_in_tile) if self.team.geometry.tiles == 1 else None
+        with function.loop("tile", self.team.geometry.tiles) as tile:
+            for item, point in self._points(Turn("0", tile)):
+                for buffer in item.private:
+                    start = self.team.cell.variables[buffer].private_start
+                    assert start is not None
+                    function.line(f"{self._private(item, buffer, tile)} = {point.value(start)};")
+        self._fetch(Turn("0", "0"))
+
+    def _fetch(self, turn: Turn) -> None:
+        for item, point in self._points(turn):
+            for load, register in item.ahead.items():
+                self.function.line(f"{register} = {point.value(load)};")
+
+    def take_inputs(self, turn: Turn, following: Turn) -> list[dict[s.Scalar, str]]:
+        """This turn's inputs, for each item. The loads of the following turn's are then started."""
+        function = self.function
+        taken = [
+            {x: function.define(c_type(x.dtype), name) for x, name in item.ahead.items()}
+            for item in self.items
+        ]
+        self._fetch(following)
+        for _, point in self._points(Turn(f"{turn.step} + {PREFETCH_STEPS}", turn.tile)):
+            for load in self.changing:
+                if not load.mask and self.team.cell.loop.time in load.leaves:
+                    function.line(f"cf_prefetch(&{point.element(load.buffer, load.offset)});")
+        return [dict(inputs.items()) for inputs in taken]
+
+    def multiply(self, turn: Turn) -> dict[tuple[int, int, int], str]:
+        """This thread's partial sum for each (row, unit, product)."""
+        function, d, team = self.function, self.division, self.team
+        rows, products = range(team.geometry.tile_rows), self.phase.products
+        chains = max(MIN_CHAINS // d.sums, 1)
+        keys = list(itertools.product(rows, range(d.units), range(len(products))))
+        sums: dict[tuple[int, int, int, int], str] = {}
+        starts: dict[tuple[s.Buffer, int, int], str] = {}
+        for x, r in itertools.product(products, rows):
+            if (x.source, x.start, r) not in starts:
+                variable, slot = (
+                    team.cell.variables[x.source],
+                    f"{turn.tile} * {len(rows)} + ({self.first_row} ^ {r})",
+                )
+                start = team.row_start(variable, slot, turn.step, team.cell.reads_old(x.source, self.number))
+                address = f"(const float4*)({team.arrays[variable]} + {start} + {x.start}) + {self.slice}"
+                starts[x.source, x.start, r] = function.define("const float4*", address, "source")
+        loaded: dict[tuple[str, int], str] = {}
+        for chunk, n in self._terms():
+            quads = [function.define("float4", self.quads[n, chunk, u], "q") for u in range(d.units)]
+            for r in rows:
+                start = starts[products[n].source, products[n].start, r]
+                if (start, chunk) not in loaded:
+                    loaded[start, chunk] = function.define("float4", f"{start}[{chunk * d.slices}]", "a")
+                for (lane, part), (u, quad) in itertools.product(enumerate("xyzw"), enumerate(quads)):
+                    key, a, w = (r, u, n, lane % chains), f"{loaded[start, chunk]}.{part}", f"{quad}.{part}"
+                    if key in sums:
+                        function.line(f"{sums[key]} = fmaf({a}, {w}, {sums[key]});")
+                    else:
+                        sums[key] = function.variable("float", f"{a} * {w}", "sum")
+        return {
+            key: function.define("float", " + ".join(sums[*key, c] for c in range(chains))) for key in keys
+        }
+
+    def _total(self, sums: dict[tuple[int, int, int], str]) -> dict[tuple[int, int, int], str]:
+        d = self.division
+        rows, units, mask = self.team.geometry.tile_rows, d.units, d.slices
+        while mask := mask // 2:
+            row_half = rows // 2 if rows > d.kept_rows else 0
+            unit_half = units // 2 if not row_half and units > d.kept_units else 0
+            rows, units = rows - row_half, units - unit_half
+            sums = {
+                (r, u, n): self.function.define(
+                    "float", f"{own} + __shfl_xor_sync(~0u, {sums[r + row_half, u + unit_half, n]}, {mask})"
+                )
+                for (r, u, n), own in sums.items()
+                if r < rows and u < units
+            }
+        return sums
+
+    def finish(
+        self, turn: Turn, sums: dict[tuple[int, int, int], str], inputs: Sequence[dict[s.Scalar, str]]
+    ) -> None:
+        """Completes the sums, computes the gates and passes the results on, the urgent ones first."""
+        function, cell, totals = self.function, self.team.cell, self._total(sums)
+        stores, points = self.phase.kernel.stores, list(self._points(turn))
+        for (item, point), taken in zip(points, inputs, strict=True):
+            point.known |= taken | {x.fold: totals[*item.sums, n] for n, x in enumerate(self.phase.products)}
+            for load in self.phase.kernel.loads():
+                if load.buffer in item.private:
+                    point.known[load] = function.define(
+                        c_type(load.dtype), self._private(item, load.buffer, turn.tile)
+                    )
+            for store in stores:
+                point.value(store.value)
+        for item, point in points:
+            for store in stores:
+                if store.buffer in item.private:
+                    function.line(
+                        f"{self._private(item, store.buffer, turn.tile)} = {point.value(store.value)};"
+                    )
+                elif store.buffer in cell.variables:
+                    self._pass_on(store, item, point, turn)
+        self.exchange.flush(self.number, turn)
+        for _, point in points:
+            point.real = both(point.real, f"{self.copy} == 0")
+            point.store([store for store in stores if store.buffer not in cell.variables])
+
+    def _pass_on(self, store: Store, item: _Item, point: Point, turn: Turn) -> None:
+        if self.team.geometry.kind == "block":
+            point.store([store], lambda _: both(item.point.real, f"{self.copy} == 0"))
+        else:  # padding units send zeros, so that every thread takes part and the counts are fixed
+            value = self.function.define("float", f"{item.point.real} ? {point.value(store.value)} : 0.0f")
+            variable = self.team.cell.variables[store.buffer]
+            self.exchange.send(self.number, variable, turn, item.row_in_tile, item.unit, value, self.copy)

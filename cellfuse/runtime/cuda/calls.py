@@ -1,0 +1,192 @@
+"""Carries out a launch plan at one set of sizes: launch by launch at first, and as graphs when it recurs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Launch, Select, Steps, Until
+from cellfuse.codegen.cuda.plan import Plan
+from cellfuse.codegen.cuda.source import Module, pack_frame
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.ir.symbolic import Dim, Symbol, evaluate
+from cellfuse.runtime.cuda.device import Device, Launcher, StridedMatrix
+
+Work: TypeAlias = (
+    "tuple[Launch, int] | Callable[[], None]"  # a launch and its tick, or something for the host
+)
+
+
+@dataclass
+class Loaded:
+    """A module on the device, with the actions that use it."""
+
+    module: Module
+    actions: Sequence[Action]
+    launchers: dict[Launch, Launcher]
+    packed: tuple[Any, int] | None = None
+
+
+class Region:
+    """Device memory that grows on demand, and loses its contents when it does."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self.memory, self.address, self.size = device, None, 0, 0
+
+    def resize(self, size: int) -> None:
+        self.memory, self.address, self.size = None, 0, 0  # first, so that both need not fit at once
+        (self.memory, self.address), self.size = self.device.allocate(size), size
+
+
+@dataclass
+class Workspace:
+    """The memory that the calls on one stream take turns to use."""
+
+    device: Device
+    plan: Plan
+    constants: int
+    arena: Region
+    scratch: Region
+    table: list[int] | None = None  # the inputs' and outputs' addresses, as the arena's table holds them
+    calls: dict[tuple[int, ...], Call] = field(default_factory=dict)
+    retired: list[Any] = field(default_factory=list)  # scratch that the graphs of the call under way may use
+
+    def grow(self, region: Region, size: int) -> None:
+        for call in self.calls.values():
+            call.replays.clear()  # graphs hold the old address
+        if region is self.scratch:
+            self.retired.append(region.memory)
+        else:
+            self.table = None
+        region.resize(size)
+
+
+class Call:
+    def __init__(
+        self, workspace: Workspace, sizes: Mapping[Symbol, int], choose: Callable[[Choice, Call], Loaded]
+    ) -> None:
+        self.workspace, self.device, self.sizes, self.choose = workspace, workspace.device, sizes, choose
+        self.loaded: dict[Module, Loaded] = {}
+        self.replays: dict[Hashable, list[Callable[[], None]] | None] = {}
+        self.arena_bytes = self.number(workspace.plan.arena_bytes)
+
+    def number(self, value: Dim) -> int:
+        return int(evaluate(value, self.sizes))
+
+    def address(self, buffer: Buffer) -> int:
+        workspace = self.workspace
+        region, offset = workspace.plan.module.locate(buffer)
+        if region == "table":
+            assert workspace.table is not None
+            return workspace.table[self.number(offset)]
+        return (workspace.constants if region == "constants" else workspace.arena.address) + self.number(
+            offset
+        )
+
+    def view(self, buffer: Buffer) -> Any:
+        """The buffer's bytes."""
+        return self.device.view(self.address(buffer), self.number(buffer.size) * buffer.dtype.itemsize)
+
+    def run(self, loaded: Loaded) -> None:
+        self._repeatable(loaded.module, lambda: self._module_work(loaded))
+
+    def _repeatable(self, key: Hashable, work: Callable[[], Iterable[Work]]) -> None:
+        if key not in self.replays:
+            for item in work():
+                self._launch(*item) if isinstance(item, tuple) else item()
+            self.replays[key] = None
+            return
+        replay = self.replays[key] = self.replays[key] or self._record(list(work()))
+        for part in replay:
+            part()
+
+    def _record(self, work: Sequence[Work]) -> list[Callable[[], None]]:
+        def launch_all(launches: Sequence[Any]) -> None:
+            for launch, tick in launches:
+                self._launch(launch, tick)
+
+        parts: list[Any] = []
+        for are_launches, run in itertools.groupby(work, key=lambda item: isinstance(item, tuple)):
+            items = list(run)
+            parts += [self.device.capture(partial(launch_all, items))] if are_launches else items
+        return parts
+
+    def _launch(self, launch: Launch, tick: int) -> None:
+        workspace, loaded = self.workspace, self.loaded[launch.module]
+        packed = loaded.packed[1] if loaded.packed else 0
+        regions = (workspace.arena.address, workspace.constants, packed, workspace.scratch.address)
+        if (blocks := self.number(launch.blocks)) > 0:
+            loaded.launchers[launch](blocks, pack_frame(workspace.plan.addresses, regions, tick, self.sizes))
+
+    def _module_work(self, loaded: Loaded) -> Iterator[Work]:
+        module = loaded.module
+        self.loaded[module] = loaded
+        if (scratch_bytes := self.number(module.region_bytes["scratch"])) > self.workspace.scratch.size:
+            self.workspace.grow(self.workspace.scratch, scratch_bytes)
+        if module.on_load and loaded.packed is None:
+            loaded.packed = self.device.allocate(self.number(module.region_bytes["packed"]))
+            for launch in module.on_load:
+                self._launch(launch, 0)
+            self.device.finish()  # other streams will read it
+        yield from self._work(loaded.actions)
+
+    def _work(self, actions: Sequence[Action]) -> Iterator[Work]:
+        """Lazy, since a choice is made on the data that the work before it leaves."""
+        for action in actions:
+            match action:
+                case Launch():
+                    yield action, 0
+                case Choice():
+                    yield from self._module_work(self.choose(action, self))
+                case Gemm():
+                    yield self._gemm(action)
+                case Steps() if action.chunk > 1 and self.number(action.count) <= action.chunk:
+                    yield from self._ticks(action, self.number(action.count))
+                case _:
+                    yield partial(self._control, action)
+
+    def _ticks(self, steps: Steps, count: int) -> Iterator[Work]:
+        for tick in range(count):
+            yield from ((launch, tick) for launch in steps.body if isinstance(launch, Launch))
+        yield steps.advance, count
+
+    def _nested(self, actions: Sequence[Action]) -> None:
+        self._repeatable(id(actions), lambda: self._work(actions))
+
+    def _control(self, action: Steps | Select | Until) -> None:
+        if isinstance(action, Select):
+            self._nested(action.if_true if self.view(action.flag)[0] else action.if_false)
+        elif isinstance(action, Until):
+            while self.view(action.flag)[0]:
+                self._nested(action.body)
+        elif action.chunk == 1:
+            for _ in range(self.number(action.count)):
+                self._repeatable(
+                    action, lambda: itertools.chain(self._work(action.body), [(action.advance, 1)])
+                )
+        else:
+            total = self.number(action.count)
+            for done in range(0, total, action.chunk):
+                count = min(action.chunk, total - done)
+                self._repeatable((action, count), partial(self._ticks, action, count))
+
+    def _gemm(self, gemm: Gemm) -> Callable[[], None]:
+        shape = [self.number(size) for size in (gemm.batch, gemm.rows, gemm.columns, gemm.inner)]
+        layouts = [
+            (x.buffer, [self.number(n) for n in (x.offset, x.batch_stride, x.row_stride, x.column_stride)])
+            for x in (gemm.left, gemm.right, gemm.result)
+        ]
+        size = np.dtype(np.float32).itemsize
+
+        def multiply() -> None:
+            matrices = [
+                StridedMatrix(self.address(b) + size * start, *strides) for b, (start, *strides) in layouts
+            ]
+            self.device.gemm(matrices, *shape)
+
+        return multiply

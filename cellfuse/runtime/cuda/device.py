@@ -1,0 +1,87 @@
+"""All that the executor asks of a GPU. CuPy and the emulator each provide it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import Launch, Limits
+from cellfuse.codegen.cuda.source import Module
+
+OutputType: TypeAlias = tuple[tuple[int, ...], np.dtype]
+Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of blocks, and the packed argument
+
+
+class UnfitError(Exception):
+    """The device cannot hold this kernel."""
+
+
+@dataclass(frozen=True)
+class StridedMatrix:
+    """In bytes, then in elements."""
+
+    address: int
+    batch_stride: int
+    row_stride: int
+    column_stride: int
+
+
+class Transfer(Protocol):
+    """One call's arrays. While it is entered, their device and stream are the current ones."""
+
+    device: Device
+    stream: Hashable
+    addresses: list[int]  # on the device: the inputs, then the outputs
+
+    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
+        """The outputs, as the caller's kind of array, and the two words at that address if one is given."""
+
+
+class Device(Protocol):
+    name: str
+    limits: Limits
+    xp: Any  # NumPy's interface, for arrays in the device's memory
+    tunes: bool  # whether its times mean anything
+
+    def accepts(self, array: Any) -> bool: ...
+
+    def transfer(
+        self, inputs: Sequence[Any], outputs: Sequence[OutputType]
+    ) -> AbstractContextManager[Transfer]: ...
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """So many bytes, as an array that owns them and their address."""
+
+    def view(self, address: int, size: int) -> Any:
+        """An array of bytes over memory that something else owns."""
+
+    def load(self, module: Module) -> dict[Launch, Launcher]:
+        """Compiles the module. May be called from any thread. Raises `UnfitError`."""
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        """Records the launches with their arguments, without running them, to be replayed as one."""
+
+    def gemm(
+        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+    ) -> None:
+        """The third matrix becomes the product of the first two."""
+
+    def finish(self) -> None:
+        """Waits for the current stream."""
+
+    def seconds(self, work: Callable[[], None]) -> float: ...
+
+
+def open_device(target: str) -> Device:
+    """Raises `BackendError` if the target cannot run here."""
+    if target == "cuda-emulated":
+        from cellfuse.runtime.cuda.emulator import emulator
+
+        return emulator()
+    from cellfuse.runtime.cuda.gpu import current_gpu
+
+    return current_gpu()

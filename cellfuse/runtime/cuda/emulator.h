@@ -1,0 +1,204 @@
+// Runs CUDA kernels on one CPU thread. Each CUDA thread is a fiber, and a seeded generator picks which
+// runs next, so a missing barrier shows as a wrong result. Kernels include this header; built with
+// CF_SCHEDULER, it is the scheduler that they call.
+#define CF_EMULATOR
+#define CF_DEVICE static inline
+#define __global__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+
+struct cf_dim { unsigned x, y; };
+struct alignas(16) float4 { float x, y, z, w; };
+struct cf_inbox { int bytes; short armed, phase; };
+
+extern "C" {
+extern cf_dim threadIdx, blockIdx, gridDim;
+char* cf_shared();
+void* cf_remote(const void* local, int rank);
+int __syncthreads_or(int predicate);
+void cf_cluster_sync();
+unsigned long long cf_shuffle(unsigned long long bits, int lane);
+void cf_yield();     // lets others run while this thread spins
+void cf_progress();  // something happened that a spinning thread may be waiting for
+}
+
+#ifndef CF_SCHEDULER
+#define CF_UNARY(name) extern "C" float name##f(float); extern "C" double name(double);
+CF_UNARY(sqrt) CF_UNARY(exp) CF_UNARY(expm1) CF_UNARY(log) CF_UNARY(log1p) CF_UNARY(tanh) CF_UNARY(erf)
+CF_UNARY(sin) CF_UNARY(cos) CF_UNARY(tan) CF_UNARY(asin) CF_UNARY(acos) CF_UNARY(atan) CF_UNARY(sinh)
+CF_UNARY(cosh) CF_UNARY(asinh) CF_UNARY(acosh) CF_UNARY(atanh) CF_UNARY(floor) CF_UNARY(ceil) CF_UNARY(rint)
+CF_UNARY(fabs)
+extern "C" { float powf(float, float), fmodf(float, float); double pow(double, double), fmod(double, double); }
+
+template <class To, class From> CF_DEVICE To cf_bits(From from) {
+  To to{};
+  __builtin_memcpy(&to, &from, sizeof to < sizeof from ? sizeof to : sizeof from);
+  return to;
+}
+template <class T> CF_DEVICE void cf_call(void (*kernel)(T), const void* p) { kernel(*(const T*)p); }
+CF_DEVICE float fmaf(float a, float b, float c) { return (double)a * b + c; }
+CF_DEVICE float __fdividef(float a, float b) { return a / b; }
+CF_DEVICE float __uint_as_float(unsigned bits) { return cf_bits<float>(bits); }
+CF_DEVICE unsigned __float_as_uint(float x) { return cf_bits<unsigned>(x); }
+CF_DEVICE double __longlong_as_double(unsigned long long bits) { return cf_bits<double>(bits); }
+CF_DEVICE int min(int a, int b) { return a < b ? a : b; }
+CF_DEVICE int max(int a, int b) { return a > b ? a : b; }
+CF_DEVICE int atomicCAS(int* p, int expected, int x) { return __sync_val_compare_and_swap(p, expected, x); }
+CF_DEVICE void __syncthreads() { __syncthreads_or(0); }
+template <class T> CF_DEVICE T __shfl_xor_sync(unsigned, T x, int mask) {
+  return cf_bits<T>(cf_shuffle(cf_bits<unsigned long long>(x), threadIdx.x % 32 ^ mask));
+}
+template <class T> CF_DEVICE T __shfl_up_sync(unsigned, T x, unsigned by) {
+  const unsigned lane = threadIdx.x % 32;
+  return cf_bits<T>(cf_shuffle(cf_bits<unsigned long long>(x), lane < by ? lane : lane - by));
+}
+#ifdef __FLT16_MAX__
+CF_DEVICE float cf_from_float16(unsigned short bits) { return cf_bits<_Float16>(bits); }
+template <class T> CF_DEVICE unsigned short cf_to_float16(T x) { return cf_bits<unsigned short>((_Float16)x); }
+#endif
+
+CF_DEVICE void cf_prefetch(const void*) {}
+CF_DEVICE void cf_publish(float* p, float x) {
+  *p = __float_as_uint(x) == ~0u ? __uint_as_float(~1u) : x;
+  cf_progress();
+}
+CF_DEVICE float4 cf_poll(const float4* p) { return cf_yield(), *p; }
+CF_DEVICE void cf_inbox_change(void* p, int bytes, short armed) {
+  cf_inbox& inbox = *(cf_inbox*)p;
+  inbox.bytes += bytes, inbox.armed += armed;
+  if (inbox.armed == 1 && inbox.bytes == 0) inbox.armed = 0, inbox.phase ^= 1;
+  cf_progress();
+}
+CF_DEVICE void cf_inbox_open(long long* inbox) { *inbox = 0; }
+CF_DEVICE void cf_inbox_close(long long* inbox) { *inbox = -1; }
+CF_DEVICE void cf_inbox_expect(long long* inbox, int bytes) { cf_inbox_change(inbox, bytes, 1); }
+CF_DEVICE void cf_inbox_wait(long long* inbox, int parity) {
+  while (((cf_inbox*)inbox)->phase == parity) cf_yield();
+}
+template <class T> CF_DEVICE void cf_inbox_send(long long* inbox, int rank, T* p, T x) {
+  *(T*)cf_remote(p, rank) = x;
+  cf_inbox_change(cf_remote(inbox, rank), -(int)sizeof x, 0);
+}
+
+#else
+#undef _FORTIFY_SOURCE
+#include <stdlib.h>
+#include <ucontext.h>
+#include <vector>
+
+cf_dim threadIdx, blockIdx, gridDim;
+
+namespace {
+constexpr size_t STACK_BYTES = 64 << 10;
+constexpr unsigned POISON = 0x7ff7dead;  // NaN as a float, and twice over as a double
+
+struct Fiber;
+struct Barrier { std::vector<Fiber*> waiting; };
+struct Warp { Barrier barrier; unsigned long long lanes[2][32]; };
+struct Block { cf_dim index; std::vector<float4> shared; std::vector<Warp> warps; Barrier barrier; int votes[3]; };
+struct Fiber { void* resume[5]; Block* block; unsigned thread, shuffles, barriers; };
+
+std::vector<Fiber*> fibers, ready;
+std::vector<Block> blocks;  // those that are resident together
+Barrier cluster_barrier;
+Fiber* current;
+void* scheduler[5];
+void (*kernel)(const void*);
+const void* argument;
+unsigned long long random_state, spins;
+unsigned block_threads, running;
+
+unsigned random_below(unsigned n) {
+  random_state = random_state * 6364136223846793005ull + 1442695040888963407ull;
+  return (random_state >> 32) * n >> 32;
+}
+__attribute__((noipa)) void jump(void** to) { __builtin_longjmp(to, 1); }
+__attribute__((noipa)) void transfer(void** from, void** to) { if (!__builtin_setjmp(from)) jump(to); }
+void park() { transfer(current->resume, scheduler); }
+
+void arrive(Barrier& barrier, size_t count) {
+  barrier.waiting.push_back(current);
+  if (barrier.waiting.size() == count) {
+    ready.insert(ready.end(), barrier.waiting.begin(), barrier.waiting.end());
+    barrier.waiting.clear();
+    spins = 0;
+  }
+  park();
+}
+void fiber_main() {
+  for (;;) park(), kernel(argument), --running;
+}
+__attribute__((noipa)) void add_fiber() {
+  static ucontext_t context;
+  fibers.push_back(current = new Fiber());
+  getcontext(&context);
+  context.uc_stack = {malloc(STACK_BYTES), 0, STACK_BYTES};
+  makecontext(&context, fiber_main, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&context);
+}
+bool run_resident() {
+  while (!ready.empty() && spins < 1000ull * running + 100000) {
+    Fiber*& picked = ready[random_below(ready.size())];
+    current = picked, picked = ready.back();
+    ready.pop_back();
+    threadIdx = {current->thread, 0}, blockIdx = current->block->index;
+    transfer(scheduler, current->resume);
+  }
+  return running == 0;
+}
+}  // namespace
+
+char* cf_shared() { return (char*)current->block->shared.data(); }
+void* cf_remote(const void* local, int rank) { return (char*)blocks[rank].shared.data() + ((char*)local - cf_shared()); }
+void cf_cluster_sync() { arrive(cluster_barrier, blocks.size() * block_threads); }
+void cf_yield() { ++spins, ready.push_back(current), park(); }
+void cf_progress() { spins = 0; }
+int __syncthreads_or(int predicate) {
+  int* votes = current->block->votes;
+  const unsigned turn = current->barriers++;
+  votes[turn % 3] |= predicate, votes[(turn + 1) % 3] = 0;
+  arrive(current->block->barrier, block_threads);
+  return votes[turn % 3];
+}
+unsigned long long cf_shuffle(unsigned long long bits, int lane) {
+  Warp& warp = current->block->warps[current->thread / 32];
+  unsigned long long* lanes = warp.lanes[current->shuffles++ % 2];
+  lanes[current->thread % 32] = bits;
+  arrive(warp.barrier, 32);
+  return lanes[lane];
+}
+
+// Runs the grid, `together` blocks at a time and in a shuffled order. Gives false on a deadlock.
+extern "C" bool cf_launch(void (*entry)(const void*), const void* frame, unsigned width, unsigned lanes,
+                          unsigned threads, unsigned shared_bytes, unsigned together, unsigned long long seed) {
+  kernel = entry, argument = frame, gridDim = {width, lanes}, block_threads = threads, random_state = seed;
+  while (fibers.size() < together * threads) add_fiber();
+  std::vector<unsigned> order;
+  for (unsigned first = 0; first < width * lanes; first += together) {
+    order.push_back(first);
+    std::swap(order.back(), order[random_below(order.size())]);
+  }
+  float poison;
+  __builtin_memcpy(&poison, &POISON, 4);
+  blocks.assign(together, {});
+  for (unsigned first : order) {
+    for (unsigned n = 0; n < together; ++n) {
+      Block& block = blocks[n];
+      block.index = {(first + n) % width, (first + n) / width}, block.votes[0] = 0;
+      block.shared.assign(shared_bytes / 16, {poison, poison, poison, poison});
+      block.warps.resize((threads + 31) / 32);
+      for (unsigned thread = 0; thread < threads; ++thread) {
+        Fiber* fiber = fibers[n * threads + thread];
+        fiber->block = &block, fiber->thread = thread, fiber->shuffles = fiber->barriers = 0;
+        ready.push_back(fiber);
+      }
+    }
+    running = ready.size(), spins = 0;
+    if (!run_resident()) {  // the stuck fibers cannot be used again
+      fibers.clear(), ready.clear(), cluster_barrier.waiting.clear();
+      return false;
+    }
+  }
+  return true;
+}
+#endif

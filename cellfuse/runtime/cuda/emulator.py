@@ -1,0 +1,171 @@
+"""A device that runs the same CUDA source and launch plan on the CPU, through g++ and `emulator.h`."""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import shutil
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import H100, Launch
+from cellfuse.codegen.cuda.source import ALIGNMENT, Module
+from cellfuse.errors import BackendError, InternalError
+from cellfuse.runtime.cuda.device import Device, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+
+HEADER = Path(__file__).with_name("emulator.h")
+POISON = np.uint32(0x7FF7DEAD)
+
+# A misaligned vector access traps, as it does on a GPU.
+_FLAGS = "-std=c++17 -w -shared -fPIC -fwrapv -fno-strict-aliasing -fcf-protection=none -U_FORTIFY_SOURCE"
+_KERNEL_FLAGS = "-Og -fsanitize=alignment -fsanitize-undefined-trap-on-error"
+_library_numbers = itertools.count()
+
+
+def _build(source: str, flags: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="cellfuse-") as folder:
+        library = f"{folder}/kernels{next(_library_numbers)}.so"
+        command = [
+            "g++",
+            *_FLAGS.split(),
+            *flags.split(),
+            "-include",
+            str(HEADER),
+            "-xc++",
+            "-",
+            "-o",
+            library,
+        ]
+        built = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+        if built.returncode:
+            raise InternalError(f"g++ rejected the generated source:\n{built.stderr[:4000]}")
+        return ctypes.CDLL(library, mode)
+
+
+class _HostTransfer:
+    stream: Hashable = 0
+
+    def __init__(self, device: Emulator, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> None:
+        self.device: Device = device
+        self.inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
+        self.outputs = [
+            device.allocate(int(np.prod(shape)) * dtype.itemsize)[0].view(dtype).reshape(shape)
+            for shape, dtype in outputs
+        ]
+        self.addresses = [array.ctypes.data for array in self.inputs + self.outputs]
+
+    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
+        words = () if error_words is None else self.device.view(error_words, 16).view(np.int64).tolist()
+        return [array.copy() for array in self.outputs], words
+
+
+class Emulator:
+    """Poses as an H100, or as whatever `limits` is set to. Memory starts poisoned."""
+
+    name, tunes = "emulator", False
+    xp: Any = np
+
+    def __init__(self) -> None:
+        if shutil.which("g++") is None:
+            raise BackendError(
+                "The cuda-emulated target needs g++ on the PATH. Fix: install g++, or use cpu."
+            )
+        self.limits = H100
+        self.seed = 0  # of the order in which threads run
+        self._scheduler = _build("", "-O2 -DCF_SCHEDULER", ctypes.RTLD_GLOBAL).cf_launch
+        self._scheduler.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 5 + [ctypes.c_ulonglong]
+        self._scheduler.restype = ctypes.c_bool
+        self._lock = threading.Lock()
+        self._recording: list[Callable[[], None]] | None = None
+
+    def accepts(self, array: Any) -> bool:
+        return type(array) is np.ndarray
+
+    @contextmanager
+    def transfer(self, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> Iterator[Transfer]:
+        with self._lock:  # there is one scheduler
+            yield _HostTransfer(self, inputs, outputs)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        try:
+            memory = np.full((size + ALIGNMENT) // 4 + 1, POISON).view(np.uint8)
+        except MemoryError:
+            raise BackendError(f"Out of memory for {size:,} bytes. Fix: use smaller inputs.") from None
+        skipped = -memory.ctypes.data % ALIGNMENT
+        return memory[skipped : skipped + size], memory.ctypes.data + skipped
+
+    def view(self, address: int, size: int) -> Any:
+        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+
+    def load(self, module: Module) -> dict[Launch, Launcher]:
+        for launch in module.launches:
+            if launch.shared_bytes > self.limits.shared_bytes or launch.threads > 1024:
+                raise UnfitError(f"{launch.name} needs more than the device has")
+        entries = [
+            f'extern "C" void run_{x.name}(const void* p) {{ cf_call({x.name}, p); }}'
+            for x in module.launches
+        ]
+        library = _build("\n".join([module.text(), *entries]), _KERNEL_FLAGS)
+        return {x: partial(self._launch, x, getattr(library, f"run_{x.name}")) for x in module.launches}
+
+    def _launch(self, launch: Launch, entry: Any, blocks: int, argument: np.ndarray) -> None:
+        if self._recording is not None:
+            self._recording.append(partial(self._launch, launch, entry, blocks, argument.copy()))
+            return
+        together = blocks * launch.lanes if launch.cooperative else launch.cluster
+        if blocks % launch.cluster or (launch.cooperative and together > self.limits.multiprocessors):
+            raise InternalError(f"{launch.name} cannot be launched with {blocks} blocks")
+        self.seed += 1
+        shape = (blocks, launch.lanes, launch.threads, launch.shared_bytes, together)
+        if not self._scheduler(entry, argument.ctypes.data, *shape, self.seed):
+            raise InternalError(f"{launch.name} deadlocked: some thread waits for one that never comes")
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        recorded = self._recording = []
+        try:
+            launches()
+        finally:
+            self._recording = None
+
+        def replay() -> None:
+            for launch in recorded:
+                launch()
+
+        return replay
+
+    def gemm(
+        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+    ) -> None:
+        assert self._recording is None, "CuPy cannot capture cuBLAS"
+        left, right, result = (
+            np.lib.stride_tricks.as_strided(
+                self.view(x.address, 4).view(np.float32),
+                (batch, *shape),
+                (4 * x.batch_stride, 4 * x.row_stride, 4 * x.column_stride),
+            )
+            for x, shape in zip(matrices, [(rows, inner), (inner, columns), (rows, columns)], strict=True)
+        )
+        with np.errstate(all="ignore"):
+            result[...] = left @ right
+
+    def finish(self) -> None:
+        pass
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+
+@cache
+def emulator() -> Emulator:
+    return Emulator()

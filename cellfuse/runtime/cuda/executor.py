@@ -1,0 +1,137 @@
+"""A compiled graph on a GPU or its emulator."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import H100, Limits
+from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.codegen.cuda.source import CAP, NO_CAP
+from cellfuse.codegen.cuda.sweep import power_of_two_above
+from cellfuse.errors import BackendError, InternalError
+from cellfuse.ir.graph import Graph
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Symbol, evaluate
+from cellfuse.runtime.cuda.calls import Call, Loaded, Region, Workspace
+from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
+from cellfuse.runtime.cuda.tuning import Tuner, eligible
+from cellfuse.runtime.executable import Executable, Sizes, failed_check
+
+MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
+KEPT_SHAPES = 32  # with their graphs, for each stream
+KEPT_STREAMS = 8  # with their arenas
+
+
+def sources(graph: Graph, symbols: Sequence[Symbol], limits: Limits = H100) -> dict[str, str]:
+    """The model's kernels, and the most promising schedule of each loop. Needs no GPU."""
+    return _sources(Plan(graph, symbols, limits))
+
+
+def _sources(plan: Plan) -> dict[str, str]:
+    texts = {"model.cu": plan.module.text()}
+    for number, choice in enumerate(choices(plan.actions)):
+        rows = choice.rows if isinstance(choice.rows, int) else power_of_two_above(estimate(choice.rows))
+        first = eligible(choice, rows)[0]
+        texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build()[0].text()}"
+    return texts
+
+
+def _remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> Any:
+    if len(table) >= limit:
+        del table[next(iter(table))]
+    table[key] = value
+    return value
+
+
+class _Resident:
+    """The model on one device."""
+
+    def __init__(self, plan: Plan, device: Device) -> None:
+        self.plan, self.device, self.tuner = plan, device, Tuner(device)
+        try:
+            self.loaded = Loaded(plan.module, plan.actions, device.load(plan.module))
+        except UnfitError as error:
+            raise InternalError(f"the device cannot hold a kernel that should fit any: {error}") from error
+        addresses = plan.addresses
+        block = np.zeros(int(evaluate(addresses.constant_bytes, {})), np.uint8)
+        for buffer, offset in addresses.constants.items():
+            assert buffer.data is not None and isinstance(offset, int)
+            block[offset : offset + buffer.data.nbytes] = buffer.data.view(np.uint8)
+        self.constants, self.constants_address = device.allocate(block.size)
+        self.constants[...] = device.xp.asarray(block)
+        device.finish()  # other streams will read them
+        self.workspaces: dict[Hashable, Workspace] = {}
+
+    def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...]) -> list[Any]:
+        device, plan = self.device, self.plan
+        workspace = self.workspaces.get(transfer.stream)
+        if workspace is None:
+            workspace = Workspace(device, plan, self.constants_address, Region(device), Region(device))
+            _remember(self.workspaces, transfer.stream, workspace, KEPT_STREAMS)
+        call = workspace.calls.get(key)
+        if call is None:
+            call = Call(workspace, {**sizes, CAP: NO_CAP}, self.tuner.choose)
+            _remember(workspace.calls, key, call, KEPT_SHAPES)
+        if call.arena_bytes > workspace.arena.size:
+            workspace.grow(workspace.arena, call.arena_bytes)
+        if workspace.table != transfer.addresses:
+            entry = np.array([(workspace.arena.address, transfer.addresses or [0])], plan.addresses.entry)
+            self.loaded.launchers[plan.entry](1, entry)
+            workspace.table = transfer.addresses
+        try:
+            call.run(self.loaded)
+            outputs, error_words = transfer.results(workspace.arena.address if plan.program.checks else None)
+            if error_words and error_words[0]:
+                raise failed_check(plan.program, error_words, sizes)
+        except BaseException:
+            workspace.table = None  # so that the next call clears the error words
+            raise
+        finally:
+            workspace.retired.clear()
+        return outputs
+
+
+class CudaExecutable(Executable):
+    def __init__(self, graph: Graph, symbols: Sequence[Symbol], device: Device) -> None:
+        self.graph, self.symbols, self.device = graph, tuple(symbols), device
+        self.plan = Plan(graph, symbols, device.limits)
+        self.residents: dict[Device, _Resident] = {}
+        self.output_types: dict[tuple[int, ...], list[OutputType]] = {}
+        self.lock = threading.Lock()  # held while a call's work is queued; the stream orders the rest
+
+    def accepts(self, array: Any) -> bool:
+        return self.device.accepts(array)
+
+    def sources(self) -> dict[str, str]:
+        return _sources(self.plan)
+
+    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+        key = tuple([sizes[symbol] for symbol in self.symbols])
+        with self.lock:
+            outputs = self.output_types.get(key) or _remember(
+                self.output_types, key, self._outputs(sizes), KEPT_SHAPES
+            )
+            with self.device.transfer(arguments, outputs) as transfer:
+                device = transfer.device
+                if device not in self.residents:
+                    plan = (
+                        self.plan
+                        if device.limits == self.plan.limits
+                        else Plan(self.graph, self.symbols, device.limits)
+                    )
+                    self.residents[device] = _Resident(plan, device)
+                return self.residents[device].run(transfer, sizes, key)
+
+    def _outputs(self, sizes: Sizes) -> list[OutputType]:
+        program = self.plan.program
+        for buffer in self.plan.buffers:
+            if (count := evaluate(buffer.size, sizes)) > MAX_ELEMENTS:
+                raise BackendError(
+                    f"{buffer.origin or 'The model'} needs a tensor of {count:,} elements; the limit on "
+                    f"CUDA is {MAX_ELEMENTS:,}. Fix: use a smaller batch or shorter sequences."
+                )
+        return list(zip(program.output_shapes(sizes), (x.dtype for x in program.output_types), strict=True))

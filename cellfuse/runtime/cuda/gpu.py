@@ -1,0 +1,157 @@
+"""A real GPU, through CuPy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import Launch, Limits
+from cellfuse.codegen.cuda.source import Module
+from cellfuse.errors import BackendError
+from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+
+try:
+    import cupy
+    from cuda.bindings import driver
+
+    from cellfuse.runtime.cuda.transfers import transfer_for
+except ImportError as error:
+    raise BackendError(
+        f"The cuda target needs CuPy ({error}). Fix: install cellfuse with its `cuda` extra, "
+        "as in pip install '.[cuda]', or use the cpu target."
+    ) from error
+
+CLUSTER_SIZES = (2, 4, 8, 16)
+_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
+
+
+def current_gpu() -> Gpu:
+    try:
+        return gpu(cupy.cuda.runtime.getDevice())
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise BackendError(
+            f"No usable GPU ({error}). Fix: install an NVIDIA driver for CUDA 13, or use the cpu target "
+            "(or cuda-emulated, to test the CUDA kernels)."
+        ) from error
+
+
+@cache
+def gpu(ordinal: int) -> Gpu:
+    return Gpu(ordinal)
+
+
+def _allow(kernel: Any, shared_bytes: int, cluster: int) -> None:
+    """Opts in to what a kernel does not get by default."""
+    kernel.max_dynamic_shared_size_bytes = shared_bytes
+    if cluster > 8:
+        large_clusters = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+        cupy.cuda.driver.funcSetAttribute(kernel.kernel.ptr, int(large_clusters), 1)
+
+
+def _resident_clusters(kernel: Any, size: int, threads: int, shared_bytes: int) -> int:
+    dimensions = driver.CUlaunchAttribute()
+    dimensions.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    dimensions.value.clusterDim.x, dimensions.value.clusterDim.y, dimensions.value.clusterDim.z = size, 1, 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = size, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.attrs, config.numAttrs = shared_bytes, [dimensions], 1
+    failure, count = driver.cuOccupancyMaxActiveClusters(driver.CUfunction(kernel.kernel.ptr), config)
+    return 0 if int(failure) else int(count)
+
+
+class Gpu:
+    xp, tunes = cupy, True
+
+    def __init__(self, ordinal: int) -> None:
+        self.ordinal = ordinal
+        properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+        self.name = properties["name"].decode()
+        shared_bytes, clusters = properties["sharedMemPerBlockOptin"], []
+        if properties["major"] >= 9:
+            with cupy.cuda.Device(ordinal):
+                probe = cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")
+                _allow(probe, shared_bytes, max(CLUSTER_SIZES))
+                clusters = [
+                    (size, _resident_clusters(probe, size, 32, shared_bytes)) for size in CLUSTER_SIZES
+                ]
+        self.limits = Limits(properties["multiProcessorCount"], shared_bytes, tuple(clusters))
+
+    def accepts(self, array: Any) -> bool:
+        return hasattr(array, "__dlpack_device__")
+
+    def transfer(
+        self, inputs: Sequence[Any], outputs: Sequence[OutputType]
+    ) -> AbstractContextManager[Transfer]:
+        return transfer_for(inputs, outputs, gpu)
+
+    def allocate(self, size: int) -> tuple[Any, int]:
+        memory = cupy.empty(size, np.uint8)
+        return memory, memory.data.ptr
+
+    def view(self, address: int, size: int) -> Any:
+        memory = cupy.cuda.UnownedMemory(address, size, None, self.ordinal)
+        return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+
+    def load(self, module: Module) -> dict[Launch, Launcher]:
+        with cupy.cuda.Device(self.ordinal):
+            compiled = cupy.RawModule(code=module.text())
+            return {
+                launch: self._launcher(launch, compiled.get_function(launch.name))
+                for launch in module.launches
+            }
+
+    def _launcher(self, launch: Launch, kernel: Any) -> Launcher:
+        if launch.shared_bytes > self.limits.shared_bytes:
+            raise UnfitError(f"{launch.name} needs {launch.shared_bytes} bytes of shared memory")
+        _allow(kernel, launch.shared_bytes, launch.cluster)
+        function, shape = kernel.kernel, (launch.threads, launch.shared_bytes)
+        # CuPy shrinks a cooperative grid that does not fit. Ours need one block on each multiprocessor.
+        fits = cupy.cuda.driver.occupancyMaxActiveBlocksPerMultiprocessor(function.ptr, *shape) > 0
+        if not fits or (launch.cluster > 1 and not _resident_clusters(kernel, launch.cluster, *shape)):
+            raise UnfitError(f"{launch.name} cannot be resident")
+        return partial(_launch, function, launch)
+
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
+        with cupy.cuda.Stream(non_blocking=True) as stream:
+            stream.begin_capture()
+            try:
+                launches()
+            finally:
+                graph = stream.end_capture()
+        return graph.launch
+
+    def gemm(
+        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+    ) -> None:
+        """cuBLAS is column-major, so it is asked for the transpose: right' @ left'."""
+        cublas = cupy.cuda.cublas
+        left, right, result = matrices
+        flags = [cublas.CUBLAS_OP_N if x.column_stride == 1 else cublas.CUBLAS_OP_T for x in (right, left)]
+        a, b, c = ((x.address, x.row_stride * x.column_stride, x.batch_stride) for x in (right, left, result))
+        handle = cupy.cuda.device.get_cublas_handle()
+        one, zero = _ONE.ctypes.data, _ZERO.ctypes.data
+        if batch == 1:
+            cublas.sgemm(handle, *flags, columns, rows, inner, one, *a[:2], *b[:2], zero, *c[:2])
+        else:
+            cublas.sgemmStridedBatched(handle, *flags, columns, rows, inner, one, *a, *b, zero, *c, batch)
+
+    def finish(self) -> None:
+        cupy.cuda.get_current_stream().synchronize()
+
+    def seconds(self, work: Callable[[], None]) -> float:
+        start, end = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record()
+        work()
+        end.record()
+        end.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+
+def _launch(function: Any, launch: Launch, blocks: int, argument: np.ndarray) -> None:
+    grid, block = (blocks, launch.lanes), (launch.threads,)
+    function(grid, block, (argument,), launch.shared_bytes, enable_cooperative_groups=launch.cooperative)

@@ -1,0 +1,153 @@
+"""Picks a schedule for each loop: by the device's limits, then by timing a few, remembered on disk."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from cellfuse.codegen.cuda.actions import Candidate, Choice
+from cellfuse.codegen.cuda.source import CAP
+from cellfuse.codegen.cuda.sweep import power_of_two_above
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.errors import BackendError
+from cellfuse.ir.graph import HALVES
+from cellfuse.runtime import cache
+from cellfuse.runtime.cuda.calls import Call, Loaded
+from cellfuse.runtime.cuda.device import Device, UnfitError
+
+SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
+TRIED = 6  # candidates
+PLAUSIBLE = 2.0  # times the lowest estimated cost
+CHECKED_STEPS = 8  # few enough that rounding cannot grow into a real difference
+TIMED_STEPS = 128
+TOLERANCE = 1e-3
+
+log = logging.getLogger("cellfuse.cuda")
+
+
+def shortlist(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The best guess of each family of schedules in turn, since the estimates are weakest across families."""
+    seen: dict[str, int] = {}
+    ranked = []
+    for candidate in candidates:
+        if candidate.cost <= PLAUSIBLE * candidates[0].cost:
+            seen[candidate.family] = seen.get(candidate.family, 0) + 1
+            ranked.append((candidate.cost * 1.15 ** seen[candidate.family], candidate))
+    return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])[:TRIED]]
+
+
+def eligible(choice: Choice, rows: int) -> list[Candidate]:
+    """Every candidate, the most promising first and the plain one last, unless the user has named some."""
+    candidates = [*choice.candidates(rows), choice.plain]
+    if pattern := os.environ.get(SCHEDULE_VARIABLE):
+        candidates = [candidate for candidate in candidates if re.search(pattern, candidate.label)]
+        if not candidates:
+            raise BackendError(
+                f"No schedule of this loop matches {pattern!r}. Fix: unset {SCHEDULE_VARIABLE}."
+            )
+    return candidates
+
+
+class Tuner:
+    """A loop keeps its schedule for each power of two of rows, so that equal calls give equal bits."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.chosen: dict[tuple[Choice, int], Loaded] = {}
+        self.by_label: dict[tuple[Choice, str], Loaded] = {}
+
+    def choose(self, choice: Choice, call: Call) -> Loaded:
+        rows = call.number(choice.rows)
+        rows = rows if isinstance(choice.rows, int) else power_of_two_above(rows)
+        if (choice, rows) not in self.chosen:
+            label, loaded = self._pick(choice, rows, call)
+            self.chosen[choice, rows] = self.by_label[choice, label] = loaded
+            log.info("%d rows: chose %s", rows, label, extra={"schedule": label})
+        return self.chosen[choice, rows]
+
+    def _load(self, choice: Choice, candidates: Sequence[Candidate]) -> dict[str, Loaded]:
+        """Those that the device can hold, compiled side by side."""
+
+        def load(candidate: Candidate) -> Loaded | None:
+            if (choice, candidate.label) in self.by_label:
+                return self.by_label[choice, candidate.label]
+            module, actions = candidate.build()
+            try:
+                return Loaded(module, actions, self.device.load(module))
+            except UnfitError as error:
+                log.debug("%s: %s", candidate.label, error)
+                return None
+
+        with ThreadPoolExecutor(min(len(candidates), os.cpu_count() or 1)) as pool:
+            results = list(pool.map(load, candidates))
+        return {c.label: loaded for c, loaded in zip(candidates, results, strict=True) if loaded}
+
+    def _pick(self, choice: Choice, rows: int, call: Call) -> tuple[str, Loaded]:
+        candidates = eligible(choice, rows)
+        tried = shortlist(candidates)
+        if not self.device.tunes or tried == [choice.plain]:
+            return next(x for c in [*tried, choice.plain] for x in self._load(choice, [c]).items())
+        fingerprint = [self.device.name, str(rows), choice.plain.build()[0].text(), *(c.label for c in tried)]
+        key = cache.key_of("schedule", *fingerprint)
+        remembered = cache.read(key)
+        for candidate in [*tried, choice.plain]:
+            if candidate.label.encode() == remembered and (found := self._load(choice, [candidate])):
+                return found.popitem()
+        loaded = self._load(choice, [choice.plain, *tried])
+        times = self._trial(choice, loaded, call, time_plain=choice.plain in candidates)
+        winner = min(times, key=times.__getitem__)
+        cache.write(key, winner.encode())
+        return winner, loaded[winner]
+
+    def _trial(
+        self, choice: Choice, loaded: dict[str, Loaded], call: Call, time_plain: bool
+    ) -> dict[str, float]:
+        """Times the candidates that agree with the plain schedule, on the call's own data.
+
+        A trial writes a part of what the real run will, so it leaves nothing behind.
+        """
+
+        def capped(steps: int) -> Call:
+            return Call(call.workspace, {**call.sizes, CAP: steps}, call.choose)
+
+        buffers = [buffer for buffer in choice.writes if call.number(buffer.size)]
+        views = [call.view(buffer) for buffer in buffers]
+        before = [view.copy() for view in views]
+        capped(CHECKED_STEPS).run(loaded[choice.plain.label])
+        expected = [view.copy() for view in views]
+        times = {choice.plain.label: math.inf}
+        for label, candidate in loaded.items():
+            for view, contents in zip(views, before, strict=True):
+                view[...] = contents
+            capped(CHECKED_STEPS).run(candidate)
+            if not all(self._agree(*case) for case in zip(buffers, views, expected, strict=True)):
+                log.warning("%s disagrees with the plain schedule and is left out", label)
+            elif time_plain or label != choice.plain.label:
+                timed = capped(TIMED_STEPS)
+                times[label] = min(self.device.seconds(lambda: timed.run(candidate)) for _ in range(6))  # noqa: B023
+                log.debug(
+                    "%s: %.1f us",
+                    label,
+                    1e6 * times[label],
+                    extra={"schedule": label, "seconds": times[label]},
+                )
+        for view, contents in zip(views, before, strict=True):
+            view[...] = contents
+        return times
+
+    def _agree(self, buffer: Buffer, actual: Any, expected: Any) -> bool:
+        xp = self.device.xp
+        if buffer.dtype in HALVES:  # they may round to neighbours
+            return bool((abs(actual.view(np.int16) - expected.view(np.int16)) <= 1).all())
+        if buffer.dtype.kind != "f":
+            return bool((actual == expected).all())
+        return bool(
+            xp.allclose(actual.view(buffer.dtype), expected.view(buffer.dtype), TOLERANCE, TOLERANCE, True)
+        )
