@@ -28,6 +28,7 @@ FAMILIES = {
     "shapes": "Shapes and views",
     "slicing": "Shapes and views",
     "indexing": "Indexing",
+    "scatters": "Indexing",
     "resize": "Resizing",
     "signal": "Fourier transforms",
     "quantised": "Quantisation",
@@ -61,6 +62,7 @@ DFT and STFT compute in float64. An integer divided by zero gives 0.
 | If on sizes or on small integer inputs, such as a sample rate | the branch taken; the other gets its own variant when a call needs it |
 | If on computed data | a branch inside the code; if the branches differ in shape, one variant each |
 | Scan, or a Loop whose condition only compares counters with sizes | a scan, fused like a GRU node |
+| A counted Loop that appends to a sequence, joins by Concat or assigns `out[t] = y` | the same scan, which writes each step once |
 | Loop with a real stopping condition | a while loop; with scan outputs it runs twice, first to count the steps |
 | Loop or Scan in which a shape changes from step to step | unrolled, so each length compiles anew |
 | A size computed from data, as in a Slice up to the longest length | a small extra program that runs first |

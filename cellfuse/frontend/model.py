@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,26 +16,13 @@ from cellfuse.frontend.importer import Importer
 from cellfuse.frontend.parsing import parse
 from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
 from cellfuse.frontend.reading import read_model
-from cellfuse.frontend.tensors import numpy_dtype, type_string
+from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import Graph, ShapeError, TensorType
 from cellfuse.ir.scope import Scope, UndecidedError
 from cellfuse.ir.symbolic import Dim, substitute
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    """An input or output as the file declares it. The shape of an output is only a hint."""
-
-    name: str
-    dtype: np.dtype
-    shape: tuple[int | str | None, ...] | None  # a size, a dynamic axis's name, or neither; None: any rank
-
-    @property
-    def type(self) -> str:
-        """onnxruntime's spelling, as in "tensor(float)"."""
-        return type_string(self.dtype)
+from cellfuse.tensor_info import TensorInfo
 
 
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:

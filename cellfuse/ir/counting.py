@@ -3,13 +3,15 @@ and becomes a per-step input of the scan."""
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
+from typing import NamedTuple
 
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.closure import Values
 from cellfuse.ir.folding import as_sizes, sizes
 from cellfuse.ir.graph import Node, Value, originating_from, reachable, watermark
-from cellfuse.ir.primitives import Elementwise, Gather, Sizes, View
+from cellfuse.ir.primitives import Elementwise, Gather, Scatter, Sizes, View
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, leaves, maximum, minimum, stride, substitute, terms
 
 
@@ -24,7 +26,63 @@ def counted_scan(
     start = watermark()
     parameters = [ops.parameter(carry.type) for carry in carries]
     new_carries, ys = step(counter.expr, parameters)
-    results = [*new_carries, *ys]
+    uses = Counter(
+        [*new_carries, *ys, *(x for node in reachable([*new_carries, *ys], after=start) for x in node.inputs)]
+    )
+    fills = {
+        k: fill
+        for k, (old, new) in enumerate(zip(parameters, new_carries, strict=True))
+        if uses[old] == uses[new] == 1 and (fill := _as_fill(old, new, counter))
+    }
+    kept = [k for k in range(len(carries)) if k not in fills]
+    results = [*(new_carries[k] for k in kept), *(fill.part for fill in fills.values()), *ys]
+    states, stacked = _scan(
+        counter, start, [parameters[k] for k in kept], [carries[k] for k in kept], results
+    )
+    finals = dict(zip(kept, states, strict=True))
+    finals |= {k: fill.applied(carries[k], y) for (k, fill), y in zip(fills.items(), stacked, strict=False)}
+    return [finals[k] for k in range(len(carries))], stacked[len(fills) :]
+
+
+class _Fill(NamedTuple):
+    """`buffer[first + step * direction] = part` on one axis. As a carry, it would be copied at every step."""
+
+    axis: int
+    first: Dim
+    direction: int
+    part: Value
+
+    def applied(self, buffer: Value, parts: Value) -> Value:
+        steps, axis = parts.shape[0], self.axis
+        parts = ops.move_axis(
+            ops.reshape(parts, (steps, *buffer.shape[:axis], *buffer.shape[axis + 1 :])), 0, axis
+        )
+        if self.direction > 0:
+            return ops.replace_slice(buffer, axis, self.first, parts)
+        return ops.replace_slice(buffer, axis, self.first - steps + 1, ops.flip(parts, axis))
+
+
+def _as_fill(old: Value, new: Value, counter: Var) -> _Fill | None:
+    match new:
+        case Value(Scatter(axis, None), [buffer, part, index]) if buffer is old:
+            if (line := _as_line(index, counter)) and abs(line[1]) == 1 and not scope.counters(line[0]):
+                return _Fill(axis, *line, part)
+    return None
+
+
+def _as_line(index: Value, counter: Var) -> tuple[Dim, int] | None:
+    """If the index is `first + step * distance`, those two."""
+    if isinstance(index.op, Sizes) and index.size == 1:
+        (position,) = index.op.values
+        if isinstance(distance := stride(position, counter), int) and distance:
+            return substitute(position, {counter: 0}), distance
+    return None
+
+
+def _scan(
+    counter: Var, start: int, parameters: Values, carries: Values, results: Values
+) -> tuple[list[Value], list[Value]]:
+    """Turns a trace, which began at the watermark `start`, into a scan that is free of the counter."""
     nodes = reachable(results, after=start)
     counted = [node.outputs[0] for node in nodes if _counts(node.outputs[0], counter)]
     moving = closure.dependents([*parameters, *counted], results)
@@ -40,7 +98,9 @@ def counted_scan(
         images = [mapping.get(value, value) for value in results]
         return images[: len(carries)], images[len(carries) :]
 
-    return closure.scan(replay, carries, list(sequences.values()), steps=steps)
+    return (
+        closure.scan(replay, carries, list(sequences.values()), steps=counter.extent) if results else ([], [])
+    )
 
 
 def _counts(value: Value, counter: Var) -> bool:
@@ -50,19 +110,10 @@ def _counts(value: Value, counter: Var) -> bool:
 def _walked(node: Node, counter: Var, moving: set[Node]) -> Value | None:
     """If the node is `x[first + step * distance]` of a fixed `x`: a view of its value at every step."""
     match node:
-        case Node(Gather(axis), [x, index]) if (
-            x.node not in moving and _counts(index, counter) and index.size == 1
-        ):
-            assert isinstance(index.op, Sizes)
-            (position,) = index.op.values
-            if isinstance(distance := stride(position, counter), int):
-                with originating_from(node.origin):
-                    walked = ops.slice_axis(
-                        x, axis, substitute(position, {counter: 0}), counter.extent, distance
-                    )
-                    return ops.reshape(
-                        ops.move_axis(walked, axis, 0), (counter.extent, *node.outputs[0].shape)
-                    )
+        case Node(Gather(axis), [x, index]) if x.node not in moving and (line := _as_line(index, counter)):
+            with originating_from(node.origin):
+                walked = ops.slice_axis(x, axis, line[0], counter.extent, line[1])
+                return ops.reshape(ops.move_axis(walked, axis, 0), (counter.extent, *node.outputs[0].shape))
     return None
 
 

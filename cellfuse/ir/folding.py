@@ -56,7 +56,7 @@ def as_array(value: Value) -> np.ndarray | None:
     match value:
         case Value(Const(array)):
             return array
-        case Value(Broadcast() as op, [Value(Const(array))]) if isinstance(value.size, int):
+        case Value(Broadcast() as op, [Value(Const(array))]) if not _has_symbols(value.shape):
             return op.evaluate(array)
     return None
 
@@ -74,9 +74,13 @@ def as_scalar(value: Value) -> Any:
     return first
 
 
+def _is_small(value: Value) -> bool:
+    return isinstance(value.size, int) and value.size <= MAX_SIZES and not _has_symbols(value.shape)
+
+
 def as_sizes(value: Value) -> np.ndarray | None:
     """An object array of `int` and `Expr`, for a small tensor of whole numbers known from shapes."""
-    if not isinstance(value.size, int) or value.size > MAX_SIZES:
+    if not _is_small(value):
         return None
     match value:
         case Value(Sizes(values, shape)):
@@ -122,7 +126,13 @@ def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
     if isinstance(op, Broadcast) and result.size != inputs[0].size:
         return node.outputs
     try:
-        return (_fold_empty(result) or _fold_constants(result) or _fold_sizes(result) or result,)
+        return (
+            _fold_empty(result)
+            or _fold_constants(result)
+            or _fold_sizes(result)
+            or _fold_quotient(result)
+            or result,
+        )
     except scope.VaryingError:
         return node.outputs
 
@@ -189,6 +199,10 @@ def _truncating_divide(a: Dim, b: Dim) -> Dim:
     return a // b if scope.at_least(a, 0, assume=True) else -(-a // b)
 
 
+def _ceiling_divide(a: Dim, b: Dim) -> Dim:
+    return symbolic.ceildiv(a, b) if symbolic.nonnegative(b) else symbolic.ceildiv(-a, -b)
+
+
 def _remainder(a: Dim, b: Dim) -> Dim:
     if scope.at_least(b, 1, assume=True) and scope.at_least(a, 0, assume=True):
         return a % b
@@ -224,10 +238,32 @@ _INTEGER_SIZE_FUNCTIONS = _SIZE_FUNCTIONS | {
 }
 
 
+def _fold_quotient(result: Value) -> Value | None:
+    """A size divided by a whole number in floats and then rounded, as Python's `math.ceil(n / 2)` exports."""
+    rounding: Callable[[Dim, Dim], Dim]
+    match result.op:
+        case Elementwise("floor" | "ceil" as function):
+            rounding = symbolic.floordiv if function == "floor" else _ceiling_divide
+        case Cast(dtype) if dtype.kind == "i" and _holds_sizes(dtype):
+            rounding = _truncating_divide
+        case _:
+            return None
+    match result.inputs[0]:
+        case Value(Elementwise("div"), [a, b]) if a.dtype.kind == "f":
+            dividends, divisors = as_sizes(a), as_sizes(b)
+            if (
+                dividends is not None
+                and divisors is not None
+                and all(isinstance(x, int) and x for x in divisors.flat)
+            ):
+                return sizes(np.frompyfunc(rounding, 2, 1)(dividends, divisors), result.dtype)
+    return None
+
+
 def _fold_sizes(result: Value) -> Value | None:
     """Shape arithmetic. A comparison that the ranges do not settle is taken from the call, and guarded."""
     op = result.op
-    if not isinstance(result.size, int) or result.size > MAX_SIZES or isinstance(op, Iota):
+    if not _is_small(result) or isinstance(op, Iota):
         return None
     operands = [array for value in result.inputs if (array := as_sizes(value)) is not None]
     if len(operands) < len(result.inputs) or not any(_has_symbols(tuple(x.flat)) for x in operands):

@@ -170,6 +170,16 @@ def concat(pieces: Sequence[Value], axis: int) -> Value:
     return pieces[0] if len(pieces) == 1 else _one(p.Concat(axis), *pieces)
 
 
+def replace_slice(x: Value, axis: int, start: Dim, part: Value) -> Value:
+    """`x` with `part` in place of its own elements from `start` on. They must all lie inside the axis."""
+    end = start + part.shape[axis]
+    sides = [(0, start), (end, x.shape[axis] - end)]
+    before, after = (
+        slice_axis(x, axis, at, n if scope.at_least(n, 1, assume=True) else 0) for at, n in sides
+    )
+    return concat([before, part, after], axis)
+
+
 def stack(pieces: Sequence[Value], axis: int = 0) -> Value:
     return concat([unsqueeze(piece, axis) for piece in pieces], axis)
 

@@ -232,14 +232,15 @@ def test_outputs_collected_in_a_sequence(target, new_axis):
 
 
 @pytest.mark.parametrize("target", HOSTS)
-def test_inputs_unbound_into_a_sequence_and_outputs_collected_by_concat(target):
+@pytest.mark.parametrize("split", ["", "one"])
+def test_inputs_unbound_into_a_sequence_and_outputs_collected_by_concat(target, split):
     step = [
         node("SequenceAt", "frames i", "frame"),
         *cell("frame", "h", "new"),
         node("Concat", "so_far new", "longer", axis=1),
     ]
     nodes = [
-        node("SplitToSequence", "x", "frames", keepdims=0),
+        node("SplitToSequence", ["x", split], "frames", keepdims=0),
         for_loop(step, "h0 h0", "h so_far", "new longer", "last ys"),
     ]
     model = model_of(nodes, "ys")
@@ -380,3 +381,28 @@ def test_a_map_over_a_sequence():
         node("ConcatFromSequence", "mapped", "y", axis=0),
     ]
     check_model(model_of(nodes, "y"), INPUTS, "numpy")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("read", ["backwards", "forwards"])
+def test_outputs_assigned_into_a_buffer(target, read):
+    """`out[:, t] = h`, as PyTorch spells it."""
+    step = [
+        *READS.get(read, [node("Identity", "i", "at"), node("Gather", "x at", "frame")]),
+        *cell("frame", "h", "new"),
+        node("Range", "zero rows one", "each"),
+        node("Unsqueeze", "each ones", "row"),
+        node("Shape", "row", "column_shape"),
+        node("Expand", "at column_shape", "time"),
+        node("Concat", "row time", "where", axis=1),
+        node("ScatterND", "out where new", "written"),
+    ]
+    nodes = [
+        node("Gather", "shape one", "rows"),
+        node("Transpose", "x", "buffer", perm=[1, 0, 2]),
+        node("Sub", "steps one", "all_but_one"),
+        for_loop(step, "h0 buffer", "h out", "new written", limit="all_but_one"),
+    ]
+    model = model_of(nodes, "last ys")
+    assert only_scan(model).carry_count == 1
+    check_model(model, INPUTS, target)

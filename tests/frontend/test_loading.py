@@ -14,7 +14,7 @@ from cellfuse import InputError, ModelError, UnsupportedError
 from cellfuse.frontend import load
 from tests.frontend.differential import F32, check_model, draw, floats, one_node, weights
 from tests.frontend.test_control_flow import INPUTS, keras_loop
-from tests.support import assert_matches, make_model, node, shared_folder
+from tests.support import assert_matches, make_model, node
 
 X = {"x": floats("b", 8)}
 W = weights(8, 8)
@@ -153,11 +153,6 @@ def test_an_invalid_cell(attributes, message):
     model, _ = one_node("LSTM", [floats("t", "b", 3), weights(1, 8, 3), weights(1, 8, 2)], **attributes)
     with pytest.raises(ModelError, match=f"LSTM node 'only': .*{message}"):
         cellfuse.compile(model)
-
-
-def test_an_exporters_invalid_projection_is_reported_at_compile_time():
-    with pytest.raises(ModelError, match=r"LSTM node .*initial_c is \[1, batch, 32\], but .* hidden size 16"):
-        cellfuse.compile(shared_folder() / "exports" / "invalid_torch_lstm_proj_dynamo.onnx")
 
 
 def test_everything_unsupported_is_listed_at_once():

@@ -244,6 +244,43 @@ def test_a_size_computed_from_data_is_a_symbol(target):
     check_model(model, inputs, target, SIZES * 3)
 
 
+@pytest.mark.parametrize("target", HOSTS)
+def test_an_assignment_to_a_slice_that_may_be_empty(target):
+    """`x[1:] = -x[:-1]`."""
+    nodes = [
+        node("Shape", "x", "shape", end=1),
+        node("Squeeze", "shape", "steps"),
+        node("Range", "one steps one", "times"),
+        node("Unsqueeze", "times second", "where"),
+        node("Slice", "x first last", "earlier"),
+        node("Neg", "earlier", "updates"),
+        node("ScatterND", "x where updates", "y"),
+    ]
+    inputs, constants = (
+        {"x": floats("t", "b")},
+        {"one": np.int64(1), "first": [0], "second": [1], "last": [-1]},
+    )
+    check_model(
+        make_model(nodes, inputs, ["y"], constants), inputs, target, [*SIZES, {"t": 1, "b": 2}], variants=3
+    )
+
+
+@pytest.mark.parametrize("rounding", ["Floor", "Ceil", "Identity"])
+@pytest.mark.parametrize("divisor", [3, -2])
+def test_a_size_rounded_in_floats_needs_no_call(rounding, divisor):
+    nodes = [
+        node("Shape", "x", "shape"),
+        node("Cast", "shape", "length", to=1),
+        node("Div", "length divisor", "part"),
+        node(rounding, "part", "rounded"),
+        node("Cast", "rounded", "end", to=7),
+        node("Slice", "x start end", "y"),
+    ]
+    inputs = {"x": floats("t")}
+    model = make_model(nodes, inputs, ["y"], {"divisor": F32(divisor), "start": [0]})
+    assert check_model(model, inputs, "cpu").sources("cpu")
+
+
 def test_an_axis_given_as_an_input_may_change_between_calls():
     model, _ = one_node("CumSum", [floats(2, 3), (np.int64, [])])
     compiled, x = cellfuse.compile(model, "cpu"), weights(2, 3)

@@ -12,6 +12,7 @@ from cellfuse.frontend.operators import (  # noqa: F401
     recurrent,
     reductions,
     resize,
+    scatters,
     sequences,
     shapes,
     signal,

@@ -1,23 +1,20 @@
-"""The Gather and Scatter families, and other operators that select by index or by mask."""
+"""The Gather family, and other operators that select by index or by mask."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
 
 import numpy as np
 
-from cellfuse.frontend.operators.pointwise import as_one_number, modulo
+from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.operators.shapes import checked_shape
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Flag, Size, lowering
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_array, as_uniform_size
-from cellfuse.ir.graph import BOOL, INT32, INT64, Value
-from cellfuse.ir.primitives import require
+from cellfuse.ir.graph import BOOL, INT64, Value
+from cellfuse.ir.primitives import Concat, require
 from cellfuse.ir.symbolic import Dim
-
-Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 
 
 def _as_range(index: Value) -> range | None:
@@ -54,12 +51,14 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
     return ops.take_along_axis(x, ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)]), axis)
 
 
-def _index_columns(indices: Value, sizes: Sequence[Dim]) -> list[Value]:
-    """One checked index for each entry of the last axis."""
+def index_columns(indices: Value, sizes: Sequence[Dim]) -> list[Value]:
+    """One index, not yet checked, for each entry of the last axis."""
     require(indices.rank > 0, "the indices need at least one axis")
     count = scope.specialise(indices.shape[-1])
     require(0 < count <= len(sizes), f"{count} coordinates do not fit the axes {list(sizes)}")
-    return [ops.checked_index(ops.index_axis(indices, -1, k), sizes[k]) for k in range(count)]
+    if indices.op == Concat(indices.rank - 1) and len(indices.inputs) == count:
+        return [ops.squeeze(piece, -1) for piece in indices.inputs]
+    return [ops.index_axis(indices, -1, k) for k in range(count)]
 
 
 @lowering("GatherND", keeps_halves=True)
@@ -69,70 +68,8 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     )
     require(fits, f"{x.type} and {indices.type} do not share {batch_dims} batch axes")
     batch = [ops.coordinates(indices.shape[:-1], axis) for axis in range(batch_dims)]
-    return ops.gather(x, batch + _index_columns(indices, x.shape[batch_dims:]))
-
-
-def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: Combination) -> Value:
-    if reduction == "none":
-        return ops.scatter(x, indices, updates)
-    if reduction == "mean":
-        return _scattered_mean(x, indices, updates)
-    wide = INT32 if x.dtype == BOOL else x.dtype
-    return ops.cast(
-        ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), function=reduction), x.dtype
-    )
-
-
-def _scattered_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
-    """The old value counts as one of the group. Integers round down."""
-    ones = ops.full(x.shape, 1, INT64), ops.full(updates.shape, 1, INT64)
-    wide = x.dtype if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
-    count = ops.cast(_scatter(ones[0], indices, ones[1], "add"), wide)
-    total = _scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add")
-    return ops.cast((total if wide.kind == "f" else total - modulo(total, count)) / count, x.dtype)
-
-
-@lowering("Scatter", "ScatterElements")
-def scatter_elements(
-    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
-) -> Value:
-    indices = ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)])
-    return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
-
-
-def _as_box(columns: Sequence[Value]) -> list[range] | None:
-    """Constant coordinates that list a box in row-major order, as `x[a:b, c:d] = y` exports."""
-    known = [array.reshape(-1) for column in columns if (array := as_array(column)) is not None]
-    if len(known) < len(columns) or not known[0].size:
-        return None
-    box = [range(int(line[0]), int(line[-1]) + 1) for line in known]
-    if np.prod([len(side) for side in box], dtype=float) != known[0].size:
-        return None
-    grid = np.meshgrid(*box, indexing="ij")
-    return box if all(np.array_equal(a.reshape(-1), b) for a, b in zip(grid, known, strict=True)) else None
-
-
-def _replace_box(x: Value, box: Sequence[range], updates: Value, axis: int = 0) -> Value:
-    if axis == len(box):
-        return updates
-    side = box[axis]
-    before, inside, after = ops.split(
-        x, checked_shape([side.start, len(side), x.shape[axis] - side.stop]), axis
-    )
-    return ops.concat([before, _replace_box(inside, box, updates, axis + 1), after], axis)
-
-
-@lowering("ScatterND")
-def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combination = "none") -> Value:
-    if indices.shape[-1:] == (0,):  # no coordinates select the whole tensor
-        whole = ops.full((*indices.shape[:-1], 1), 0, INT64)
-        return ops.squeeze(scatter_nd(ops.unsqueeze(x, 0), whole, updates, reduction=reduction), 0)
-    columns = _index_columns(indices, x.shape)
-    expected = (*indices.shape[:-1], *x.shape[len(columns) :])
-    require(scope.same_shape(updates.shape, expected), f"the updates {updates.type} are not {list(expected)}")
-    if reduction == "none" and (box := _as_box(columns)):
-        return _replace_box(x, box, ops.reshape(updates, (*map(len, box), *x.shape[len(box) :])))
-    return _scatter(x, columns, updates, reduction)
+    sizes = x.shape[batch_dims:]
+    return ops.gather(x, [*batch, *map(ops.checked_index, index_columns(indices, sizes), sizes)])
 
 
 def checked_lengths(lengths: Value, rows: Dim, steps: Dim) -> Value | None:

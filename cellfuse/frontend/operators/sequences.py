@@ -112,9 +112,9 @@ def split(
     axis = ops.axis_index(axis, x.rank)
     if split is not None and split.rank:
         return TensorList(x.dtype, _pieces(ops.split(x, checked_shape(prober.dims(split)), axis)))
-    if split is None and not keepdims:
-        return extend(TensorList(x.dtype), ops.move_axis(x, axis, 0))
     part = 1 if split is None else only(prober.ints(split))
+    if part == 1 and not keepdims:  # the standard ignores keepdims beside a split, but PyTorch relies on it
+        return extend(TensorList(x.dtype), ops.move_axis(x, axis, 0))
     require(part > 0, f"cannot split into parts of {part}")
     count, rest = checked_shape([x.shape[axis] // part, x.shape[axis] % part])
     whole = ops.reshape(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
 
@@ -101,10 +102,10 @@ def reshape(x: Value, shape: Dims, *, allowzero: int = 0) -> Value:
         require(0 not in wanted[x.rank :], problem)
         wanted = [x.shape[axis] if size == 0 else size for axis, size in enumerate(wanted)]
     if -1 in wanted:
-        # Empty axes on both sides cancel, so that [0, 0, -1] keeps the features of an empty batch.
-        have = product(size for size in x.shape if size != 0 or 0 not in wanted)
-        others = product(size for size in wanted if size not in (0, -1))
-        require(scope.equal(have % others, 0, assume=True) or 0 in wanted, problem)
+        # Sizes on both sides cancel first, empty ones too: [0, 0, -1] keeps the features of an empty batch.
+        given, taken = Counter(x.shape), Counter(size for size in wanted if size != -1)
+        have, others = product((given - taken).elements()), product((taken - given).elements())
+        require(others != 0 and scope.equal(have % others, 0, assume=True), problem)
         wanted[wanted.index(-1)] = have // others
     return ops.reshape(x, wanted)
 

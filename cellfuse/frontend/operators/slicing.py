@@ -33,7 +33,7 @@ def _slice_one_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Val
     first, stop = (at if scope.at_least(at, 0, assume=True) else at + length for at in (start, end))
     # A bound that is past the far side needs no clamp: the slice is then empty.
     if step > 0:
-        first, stop = -_lesser(-first, 0, start), _lesser(stop, length, end)
+        first, stop = length - _lesser(length - first, length, start), _lesser(stop, length, end)
     else:
         first, stop = _lesser(maximum(first, 0), length - 1, start), -_lesser(-stop, 1, end)
     span = positive_or_zero(stop - first if step > 0 else first - stop)

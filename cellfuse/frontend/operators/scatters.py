@@ -1,0 +1,136 @@
+"""The Scatter family. An assignment to a slice, which exporters spell as ScatterND, becomes views again."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from cellfuse.frontend.operators.indexing import index_columns
+from cellfuse.frontend.operators.pointwise import modulo
+from cellfuse.frontend.table import lowering
+from cellfuse.ir import ops, scope
+from cellfuse.ir.folding import as_uniform_size, sizes
+from cellfuse.ir.graph import BOOL, INT32, INT64, Value
+from cellfuse.ir.primitives import Broadcast, Const, Elementwise, Iota, Reshape, Slice, require
+from cellfuse.ir.symbolic import Dim
+
+Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
+
+
+def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: Combination) -> Value:
+    if reduction == "none":
+        return ops.scatter(x, indices, updates)
+    if reduction == "mean":
+        return _scattered_mean(x, indices, updates)
+    wide = INT32 if x.dtype == BOOL else x.dtype
+    return ops.cast(
+        ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), function=reduction), x.dtype
+    )
+
+
+def _scattered_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
+    """The old value counts as one of the group. Integers round down."""
+    ones = ops.full(x.shape, 1, INT64), ops.full(updates.shape, 1, INT64)
+    wide = x.dtype if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
+    count = ops.cast(_scatter(ones[0], indices, ones[1], "add"), wide)
+    total = _scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add")
+    return ops.cast((total if wide.kind == "f" else total - modulo(total, count)) / count, x.dtype)
+
+
+@lowering("Scatter", "ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
+) -> Value:
+    indices = ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)])
+    return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
+
+
+class _Ramp(NamedTuple):
+    """An index that goes up by one along `axis`, and is the same along every other."""
+
+    start: Dim
+    axis: int | None
+
+
+def _long_axes(x: Value) -> list[int]:
+    return [axis for axis, size in enumerate(x.shape) if size != 1]
+
+
+def _constant_ramp(array: np.ndarray) -> _Ramp | None:
+    start = int(array.flat[0])
+    for axis, size in enumerate(array.shape):
+        if (np.moveaxis(array, axis, -1) == start + np.arange(size)).all():
+            return _Ramp(start, axis)
+    return _Ramp(start, None) if (array == start).all() else None
+
+
+def _as_ramp(index: Value) -> _Ramp | None:
+    if (size := as_uniform_size(index)) is not None:
+        return _Ramp(size, None)
+    match index:
+        case Value(Iota()):
+            return _Ramp(0, 0)
+        case Value(Const(array)):
+            return _constant_ramp(array)
+        case Value(Elementwise("add"), [x, offset]) if (size := as_uniform_size(offset)) is not None:
+            ramp = _as_ramp(x)
+            return ramp and _Ramp(ramp.start + size, ramp.axis)
+        case Value(Broadcast() | Reshape() | Slice(), [x]) if ramp := _as_ramp(x):
+            return ramp if ramp.axis is None else _seen_through(index, ramp.start, ramp.axis)
+    return None
+
+
+def _seen_through(view: Value, start: Dim, axis: int) -> _Ramp | None:
+    (x,) = view.inputs
+    match view.op:
+        case _ if x.shape[axis] == 1:
+            return _Ramp(start, None)
+        case Broadcast():
+            return _Ramp(start, axis + view.rank - x.rank)
+        case Slice(starts, steps) if steps[axis] == 1:
+            return _Ramp(start + starts[axis], axis)
+        case Reshape() if [x.shape[a] for a in _long_axes(x)] == [view.shape[a] for a in _long_axes(view)]:
+            return _Ramp(start, _long_axes(view)[_long_axes(x).index(axis)])
+    return None
+
+
+def _as_box(columns: Sequence[Value], shape: Sequence[Dim]) -> list[tuple[Dim, Dim]] | None:
+    """The start and size of each side, if the coordinates list a box inside `shape` in row-major order."""
+    ramps = [ramp for column in columns if column.size != 0 and (ramp := _as_ramp(column))]
+    long = _long_axes(columns[0])
+    if len(ramps) < len(columns) or [ramp.axis for ramp in ramps if ramp.axis in long] != long:
+        return None
+    box = [(start, 1 if axis is None else columns[0].shape[axis]) for start, axis in ramps]
+    try:
+        margins = [
+            x for (start, size), limit in zip(box, shape, strict=False) for x in (start, limit - start - size)
+        ]
+        return box if all(scope.at_least(margin, 0, assume=True) for margin in margins) else None
+    except scope.VaryingError:
+        return None
+
+
+def _replace_box(x: Value, box: Sequence[tuple[Dim, Dim]], updates: Value, axis: int = 0) -> Value:
+    if axis == len(box):
+        return updates
+    start, size = box[axis]
+    inside = _replace_box(ops.slice_axis(x, axis, start, size), box, updates, axis + 1)
+    if scope.counters(start):
+        return ops.scatter(x, [ops.iota(size) + sizes(start)], inside, axis)
+    return ops.replace_slice(x, axis, start, inside)
+
+
+@lowering("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combination = "none") -> Value:
+    if indices.shape[-1:] == (0,):  # no coordinates select the whole tensor
+        whole = ops.full((*indices.shape[:-1], 1), 0, INT64)
+        return ops.squeeze(scatter_nd(ops.unsqueeze(x, 0), whole, updates, reduction=reduction), 0)
+    columns = index_columns(indices, x.shape)
+    rest = x.shape[len(columns) :]
+    expected = (*indices.shape[:-1], *rest)
+    require(scope.same_shape(updates.shape, expected), f"the updates {updates.type} are not {list(expected)}")
+    if reduction == "none" and (box := _as_box(columns, x.shape)):
+        return _replace_box(x, box, ops.reshape(updates, (*(size for _, size in box), *rest)))
+    return _scatter(x, list(map(ops.checked_index, columns, x.shape)), updates, reduction)
