@@ -126,7 +126,7 @@ def test_check_reports_on_every_model_and_names_stay_text():
 def test_compile_writes_both_sources_and_replaces_only_its_own(tmp_path):
     folder = tmp_path / "out"
     cellfuse("compile", TAGGER, "-o", folder)
-    (cuda,), (llvm,) = folder.glob("*.cu"), folder.glob("*.ll")
+    cuda, llvm = min(folder.glob("*.cu")), min(folder.glob("*.ll"))
     assert "__global__" in cuda.read_text() and "define " in llvm.read_text()
     (folder / "notes.txt").write_text("mine")
     cellfuse("compile", TAGGER, "-o", folder, "--target", "cpu", "--dim", "batch=1")

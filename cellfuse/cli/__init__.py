@@ -39,7 +39,7 @@ def compile_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Writes a model's generated source: CUDA, and LLVM IR for this CPU. Needs no GPU."""
+    """Writes the generated CUDA and LLVM source. Needs no GPU."""
     with output.reporting_errors(as_json, debug):
         from cellfuse.frontend import load
         from cellfuse.model import Model
@@ -142,7 +142,7 @@ def check_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Compares models with onnxruntime, on random inputs where none are given. Exits 1 on a difference."""
+    """Compares models with onnxruntime. Exits 1 on a difference."""
     with output.reporting_errors(as_json, debug):
         from cellfuse.checking import check
         from cellfuse.frontend import load

@@ -40,7 +40,7 @@ class CellCase:
 
     @property
     def feed(self):
-        return {name: array for name, array in self.operands.items() if name in self.fed}
+        return {name: self.operands[name] for name in OPERANDS if name in self.operands and name in self.fed}
 
     @property
     def model(self):
