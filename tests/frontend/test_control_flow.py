@@ -406,3 +406,22 @@ def test_outputs_assigned_into_a_buffer(target, read):
     model = model_of(nodes, "last ys")
     assert only_scan(model).carry_count == 1
     check_model(model, INPUTS, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_decoder_that_advances_by_what_it_computes(target):
+    step = [
+        node("Add", "at one", "end"),
+        node("Slice", "x at end first", "window"),
+        node("Squeeze", "window first", "frame"),
+        *cell("frame", "h", "new"),
+        node("Reshape", "new flat", "scores"),
+        node("ArgMax", "scores", "best"),
+        node("Mod", "best two", "skip"),
+        node("Add", "end skip", "next"),
+        node("Less", "next steps", "inside"),
+        node("Squeeze", "inside", "again"),
+    ]
+    graph = body("i go at h", step, "again next new scores")
+    loop = node("Loop", ["", "yes", "first", "h0"], "stop last ys", body=graph)
+    check_model(model_of([loop], "stop last ys", flat=[-1], two=np.int64(2)), INPUTS, target)

@@ -6,10 +6,12 @@ from typing import Literal
 
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.operators.shapes import checked_shape, positive_or_zero
+from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Dims, Ints, lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import Operand, Value
-from cellfuse.ir.primitives import require
+from cellfuse.ir.folding import as_uniform_size
+from cellfuse.ir.graph import INT64, Operand, Value
+from cellfuse.ir.primitives import Elementwise, Reshape, require
 from cellfuse.ir.symbolic import Dim, ceildiv, maximum, minimum
 
 _FAR = 1 << 20  # exporters write "to the end" as any of several large numbers
@@ -39,6 +41,53 @@ def _slice_one_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Val
     span = positive_or_zero(stop - first if step > 0 else first - stop)
     count = ceildiv(span, abs(step))
     return ops.slice_axis(x, axis, first if count != 0 else 0, count, 1 if count in (0, 1) else step)
+
+
+def _unshaped(x: Value) -> Value:
+    while isinstance(x.op, Reshape):
+        (x,) = x.inputs
+    return x
+
+
+def _moving_window(x: Value, start: Value, end: Value, axis: int) -> Value | None:
+    """`x[start : start + width]`, where a loop computes `start`. The window must not need clamping."""
+    match _unshaped(end):
+        case Value(Elementwise("add"), [base, offset]) if base.size == 1 and _unshaped(base) is _unshaped(
+            start
+        ):
+            width, length = as_uniform_size(offset), x.shape[ops.axis_index(axis, x.rank)]
+            if isinstance(width, int) and width > 0 and scope.at_least(length, width, assume=True):
+                first = ops.cast(as_one_number(start, "starts"), INT64)
+                first = ops.where(first < -width, first + length, first)
+                fix = "keep the whole slice inside the axis"
+                return ops.gather(
+                    x, [ops.iota(width) + ops.bounded(first, 0, length - width, "its start", fix)], axis
+                )
+    return None
+
+
+@lowering(
+    "Slice",
+    since=10,
+    keeps_halves=True,
+    note="a window that a loop moves by computed amounts must stay inside the axis",
+)
+def slice_by_inputs(
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Ints | None = None,
+    steps: Ints | None = None,
+    *,
+    prober: Prober,
+) -> Value:
+    try:
+        bounds = prober.dims(starts), prober.dims(ends)
+    except scope.VaryingError:
+        if steps in (None, [1]) and (window := _moving_window(x, starts, ends, axes[0] if axes else 0)):
+            return window
+        raise
+    return slice_(x, *bounds, axes, steps)
 
 
 @lowering("Slice", keeps_halves=True)
