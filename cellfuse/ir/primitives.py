@@ -306,7 +306,8 @@ class Conv(Op):
         batch, filters, points = shape[0], shape[1] // self.groups, int(np.prod(shape[2:]))
         result = np.zeros((batch, self.groups, filters, points), x.dtype)
         for tap, seen in _taps(x, self.windows, 0):
-            weights = w[:, :, *tap].reshape(self.groups, filters, w.shape[1])
+            at_tap: Any = (..., *tap)
+            weights = w[at_tap].reshape(self.groups, filters, w.shape[1])
             result += weights @ seen.reshape(batch, self.groups, w.shape[1], points)
         return result.reshape(shape)
 
