@@ -48,6 +48,7 @@ INTRINSICS = {
     "cf_shared": """
 extern __shared__ float4 cf_shared_memory[];
 CF_DEVICE char* cf_shared() { return (char*)cf_shared_memory; }""",
+    "cf_global": "CF_DEVICE char* cf_global(char* p) { return __builtin_assume(__isGlobal(p)), p; }",
     "cf_from_float16": """
 CF_DEVICE float cf_from_float16(unsigned short bits) {
   float x;

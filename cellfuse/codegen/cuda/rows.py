@@ -14,9 +14,9 @@ from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.source import Function
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, power_of_two_above, sweep
 from cellfuse.codegen.kernels import Kernel, touched
-from cellfuse.codegen.scalars import Substitution
+from cellfuse.codegen.scalars import Buffer, Lookup, Substitution
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, product, stride
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product, stride
 
 MAX_KERNELS = 24  # each may want some shared memory for its partial results
 SMALL_WORK = 8192  # points times fold length that one block gets through in about the time of a launch
@@ -39,6 +39,12 @@ def _is_small(kernel: Kernel) -> bool:
     return all(isinstance(size, int) for size in sizes) and _work(kernel) <= SMALL_WORK
 
 
+def _stays_in_row(buffer: Buffer, offset: Dim, row: Var) -> bool:
+    """If the rows span the buffer, they are its outermost axis, and what data picks lies within one."""
+    unpicked = map_atoms(offset, lambda atom: 0 if isinstance(atom, Lookup) else atom.expr)
+    return buffer.size % row.extent == 0 and stride(unpicked, row) == buffer.size // row.extent
+
+
 def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | None:
     """The kernel with `row` as one of its axes, if each row then reads only what the same row wrote."""
     rows, work = estimate(row.extent), _work(kernel)
@@ -54,10 +60,7 @@ def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | No
             accesses = [(x.buffer, x.offset) for k in run for x in k.loads()]
             accesses += [(x.buffer, x.offset) for k in run for x in k.stores]
             passed = [(b, offset) for b, offset in accesses if b in writes and (b in reads or b.overwritten)]
-            if all(
-                stride(offset, row) == b.size // row.extent and b.size % row.extent == 0
-                for b, offset in passed
-            ):
+            if all(_stays_in_row(buffer, offset, row) for buffer, offset in passed):
                 return moved
     return None
 

@@ -209,7 +209,7 @@ class Function:
         if buffer not in self.pointers:
             region, offset = self.module.locate(buffer)
             if region == "table":
-                address = f"((char**)(frame.arena + {ERROR_BYTES}))[{offset}]"
+                address = f"cf_global(((char**)(frame.arena + {ERROR_BYTES}))[{offset}])"
             else:
                 address = f"(frame.{region} + {self.index(offset, wide=True)})"
             kind, name = c_type(buffer.dtype), self.fresh(buffer.kind)

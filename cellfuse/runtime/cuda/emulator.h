@@ -57,6 +57,7 @@ CF_DEVICE float cf_from_float16(unsigned short bits) { return cf_bits<_Float16>(
 template <class T> CF_DEVICE unsigned short cf_to_float16(T x) { return cf_bits<unsigned short>((_Float16)x); }
 #endif
 
+CF_DEVICE char* cf_global(char* p) { return p; }
 CF_DEVICE void cf_prefetch(const void*) {}
 CF_DEVICE void cf_publish(float* p, float x) {
   *p = __float_as_uint(x) == ~0u ? __uint_as_float(~1u) : x;

@@ -133,9 +133,10 @@ class Fit:
 
     @cached_property
     def register_quads(self) -> int:
-        return min(
-            self.quads, max(self.spare_registers - 8 * (4 * self.quads > self.spare_registers), 0) // 4
-        )
+        if 4 * self.quads <= self.spare_registers:
+            return self.quads
+        passing = 8 * max(division.units for division in self.divisions.values())  # on their way from memory
+        return max(self.spare_registers - passing - 8, 0) // 4
 
     @cached_property
     def shared_quads(self) -> int:

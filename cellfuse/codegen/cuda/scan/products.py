@@ -21,7 +21,7 @@ from cellfuse.ir.graph import FLOAT32
 from cellfuse.ir.symbolic import Var, flatten, minimum
 
 PREFETCH_STEPS = 8  # inputs are called into the L2 cache this far ahead, and into registers one turn ahead
-MIN_CHAINS = 4  # independent sums that hide the latency of a multiply-add
+MIN_CHAINS = 8  # independent sums that hide the latency of a multiply-add
 
 
 class Weights:
@@ -204,7 +204,7 @@ class ProductPhase:
         """This thread's partial sum for each (row, unit, product)."""
         function, d, team = self.function, self.division, self.team
         rows, products = range(team.geometry.tile_rows), self.phase.products
-        chains = max(MIN_CHAINS // d.sums, 1)
+        chains = min(max(MIN_CHAINS // d.sums, 1), 4)
         keys = list(itertools.product(rows, range(d.units), range(len(products))))
         sums: dict[tuple[int, int, int, int], str] = {}
         starts: dict[tuple[s.Buffer, int, int], str] = {}

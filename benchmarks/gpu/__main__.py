@@ -1,0 +1,93 @@
+"""The GPU report: tests, compute-sanitizer, every candidate schedule's time, and the race against cuDNN.
+
+Each part prints a table and can be run alone. `--target cuda-emulated --tiny` checks this code with no GPU.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu import cells, models
+from cellfuse.runtime.cuda import open_device
+
+PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "models")
+SANITIZED = ["tests/cuda/test_cuda_schedules.py", "tests/cuda/test_cuda_kernels.py"]
+
+
+def run_tests(args: argparse.Namespace, tool: str | None = None) -> dict[str, Any]:
+    emulated = args.target == "cuda-emulated"
+    selection = (
+        ["-k", "emulated and (softmax or nan_stays)" if args.tiny else "emulated"]
+        if emulated
+        else ["-m", "gpu"]
+    )
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(args.workers), *selection]
+    if tool:
+        checker = ["compute-sanitizer", "--tool", tool, "--target-processes", "all", "--error-exitcode", "9"]
+        command = [*([] if emulated else checker), *command, *SANITIZED]
+    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    lines = finished.stdout.splitlines()
+    if finished.returncode:
+        print(*lines[-150:], sep="\n")
+    summary = [
+        line.strip("= ") for line in lines if " passed" in line or " failed" in line or "SUMMARY" in line
+    ]
+    name = "pytest" if emulated else tool or "pytest"
+    print(f"{name}: {'; '.join(summary)}", flush=True)
+    return {"check": name, "summary": summary, "ok": finished.returncode == 0}
+
+
+def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
+    match part:
+        case "tests":
+            return [run_tests(args)]
+        case "sanitizer":
+            return [run_tests(args, tool) for tool in ("memcheck", "racecheck")]
+        case "schedules":
+            return cells.schedules(args)
+        case "race":
+            return cells.race(args)
+        case "layer-norm":
+            return models.layer_norm(args)
+    return models.real_models(args)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; all by default")
+    parser.add_argument("--target", choices=["cuda", "cuda-emulated"], default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="a few very small cases")
+    parser.add_argument("--cells", nargs="+", default=["LSTM", "GRU", "RNN"])
+    parser.add_argument("--hidden", nargs="+", type=int, default=[32, 64, 96, 128, 256, 512, 1024])
+    parser.add_argument("--batch", nargs="+", type=int, default=[1, 8, 32, 128])
+    parser.add_argument("--steps", nargs="+", type=int, default=[100, 1000])
+    parser.add_argument("--modes", nargs="+", choices=cells.MODES, default=cells.MODES)
+    parser.add_argument(
+        "--candidates", type=int, help="how many schedules to time; by default, as the tuner does"
+    )
+    parser.add_argument("--workers", type=int, default=min(max((os.cpu_count() or 1) - 2, 1), 12))
+    parser.add_argument("--json", type=Path, help="also write every figure to this file")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    if args.tiny:
+        args.cells, args.hidden, args.batch, args.steps, args.candidates = args.cells[:2], [12], [3], [6], 2
+    os.environ["CELLFUSE_CACHE"] = ""  # tune afresh
+    report: dict[str, Any] = {"device": open_device(args.target).name}
+    for part in args.parts or PARTS:
+        print(f"\n## {part}, on {report['device']}", flush=True)
+        report[part] = run_part(part, args)
+        if args.json:
+            args.json.write_text(json.dumps(report, indent=1), encoding="utf-8")
+    failed = [part for part in args.parts or PARTS if not all(row["ok"] for row in report[part])]
+    sys.exit(f"failed: {', '.join(failed)}" if failed else 0)
+
+
+if __name__ == "__main__":
+    main()

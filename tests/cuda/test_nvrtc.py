@@ -1,0 +1,66 @@
+"""The CUDA source compiles for real GPUs, and keeps its values in registers. No GPU is needed."""
+
+import pytest
+
+import cellfuse
+from cellfuse.codegen.cuda.actions import A100, H100
+from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.runtime.cuda.tuning import shortlist
+from tests.cuda import graphs
+from tests.cuda.nvrtc import spilled_bytes
+from tests.support import MODELS, model_case
+from tests.support.cells import cell_case
+
+pytestmark = pytest.mark.parametrize("architecture, limits", [("sm_80", A100), ("sm_90", H100)])
+
+
+@pytest.fixture
+def plan_for(monkeypatch):
+    def plan(source, feed, limits):
+        plans = []
+        monkeypatch.setattr(
+            "cellfuse.runtime.cuda.sources", lambda *graph: plans.append(Plan(*graph, limits))
+        )
+        constants = {name: array for name, array in feed.items() if array.ndim == 0}
+        shapes = {name: array.shape for name, array in feed.items() if array.ndim}
+        cellfuse.compile(source, target="numpy", shapes=shapes, constants=constants).sources("cuda")
+        return plans[0]
+
+    return plan
+
+
+def assert_no_spills(plan, architecture, candidates=1):
+    modules = {"model": plan.module}
+    for n, choice in enumerate(choices(plan.actions)):
+        for candidate in [choice.plain, *shortlist(choice.candidates(choice.rows))[:candidates]]:
+            modules[f"loop {n}: {candidate.label}"] = candidate.build()[0]
+    for label, module in modules.items():
+        assert not any(spilled_bytes(module.text(), architecture).values()), label
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_real_model(name, architecture, limits, plan_for):
+    case = model_case(name)
+    assert_no_spills(plan_for(case.path, case.feed, limits), architecture)
+
+
+@pytest.mark.parametrize(
+    "cell, hidden, batch, attributes",
+    [
+        ("LSTM", 96, 128, {"direction": "bidirectional"}),
+        ("LSTM", 256, 8, {"lengths": True, "optional": ("B", "P", "initial_c"), "clip": 3.0}),
+        ("LSTM", 1024, 32, {}),
+        ("GRU", 128, 1, {}),
+        ("GRU", 512, 32, {"linear_before_reset": 1, "lengths": True}),
+        ("RNN", 1024, 32, {}),
+    ],
+)
+def test_cell(cell, hidden, batch, attributes, architecture, limits, plan_for):
+    case = cell_case(cell, hidden=hidden, batch=batch, steps=20, **attributes)
+    assert_no_spills(plan_for(case.model, case.feed, limits), architecture, candidates=3)
+
+
+@pytest.mark.parametrize("cell", [graphs.layer_norm_lstm, graphs.projection_lstm])
+def test_custom_cell(cell, architecture, limits):
+    graph, _ = graphs.custom_cell(cell, (256, 256), batch=8)
+    assert_no_spills(graphs.plan_of(graph, limits), architecture, candidates=3)
