@@ -44,6 +44,14 @@ def test_products_of_symbolic_sizes(machine):
     check(products, *calls, axes=["m.", "km", "nm"], machine=machine)
 
 
+@pytest.mark.parametrize(("scale", "bytes_each"), [(9, 1), (900, 2), (1e6, 4)])
+def test_whole_weights_that_are_streamed_are_stored_narrow_and_lose_nothing(scale, bytes_each):
+    whole = (normal(300, 256) * np.float32(scale)).round()
+    one_hot = np.eye(300, dtype=np.float32)[7]
+    executable = check(lambda x: x @ const(whole), [one_hot], tolerance=0)
+    assert executable.constants.size // whole.size == bytes_each
+
+
 @pytest.mark.parametrize("dtype", ["float64", "int32", "int64", "uint8"])
 def test_products_of_other_types(dtype):
     x, y = ((normal(*shape) * 9).astype(np.int64).astype(dtype) for shape in [(7, 21), (21, 19)])

@@ -15,7 +15,8 @@ import numpy as np
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import Nest, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store, tabulate
-from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution
+from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
+from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, flatten, product
 
 
@@ -32,6 +33,8 @@ def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
         groups[axes, load.dtype, fixed and load.buffer.data is not None].append(load)
     moved: dict[Scalar, Scalar] = {}
     copies = []
+    rows = math.prod(sizes[0] for axis, sizes in nest.blocks.items() if axis is not nest.lane)
+    is_streamed = rows == 1 and nest.weight_bytes > machine.l1_bytes
     for (axes, dtype, is_constant), loads in groups.items():
         lane = nest.lane or axes[-1]
         outer = [axis for axis in axes if axis is not lane and axis not in folded]
@@ -40,10 +43,10 @@ def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
         if not is_constant:
             copies.append(_staged(loads, outer + inner, lane, lanes, moved))
         elif nest.lane:
-            moved |= _panels(loads, outer, inner, lane, nest.blocks[lane][0], panel)
+            moved |= _panels(loads, outer, inner, lane, nest.blocks[lane][0], panel, is_streamed)
         else:
             moved |= _panels(
-                loads, outer + inner, [], lane, -(-_extent(lane) // lanes) * lanes, Var("panel", 1)
+                loads, outer + inner, [], lane, -(-_extent(lane) // lanes) * lanes, Var("panel", 1), False
             )
     return replace(nest, kernel=kernel.rewritten(Substitution({}, moved)), panel=panel), copies
 
@@ -54,7 +57,13 @@ def _extent(axis: Var) -> int:
 
 
 def _panels(
-    loads: Sequence[Load], outer: Sequence[Var], inner: Sequence[Var], lane: Var, width: int, panel: Var
+    loads: Sequence[Load],
+    outer: Sequence[Var],
+    inner: Sequence[Var],
+    lane: Var,
+    width: int,
+    panel: Var,
+    narrow: bool,
 ) -> dict[Scalar, Scalar]:
     """One table of [*outer, panel, *inner, load, width], so that a fold reads a single stream."""
     shape = [*map(_extent, outer), -(-_extent(lane) // width), *map(_extent, inner), width]
@@ -62,12 +71,23 @@ def _panels(
     index = dict(zip([*outer, panel, *inner], grid, strict=False))
     index[lane] = np.minimum(index.pop(panel) * width + grid[-1], _extent(lane) - 1)
     table = np.stack([tabulate(load, index) for load in loads], axis=-2)
+    table = _narrowest(table) if narrow and inner else table
     buffer = Buffer("constant", table.dtype, table.size, table.ravel())
     depth = math.prod(map(_extent, inner)) * len(loads)
     start = (_position(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
     return {
-        x: Load(buffer, start + (_position(inner) * len(loads) + n) * width, ()) for n, x in enumerate(loads)
+        x: cast(Load(buffer, start + (_position(inner) * len(loads) + n) * width, ()), x.dtype)
+        for n, x in enumerate(loads)
     }
+
+
+def _narrowest(table: np.ndarray) -> np.ndarray:
+    """The same numbers in fewer bytes, if they fit exactly, as those of a quantised model do."""
+    for dtype in {FLOAT32: (np.int8, np.int16, BFLOAT16), INT32: (np.int8, np.int16)}.get(table.dtype, ()):
+        with np.errstate(all="ignore"):
+            if all(np.array_equal(part.astype(dtype), part) for part in (table.flat[:256], table)):
+                return table.astype(dtype)
+    return table
 
 
 def _position(axes: Sequence[Var]) -> Dim:
