@@ -33,6 +33,7 @@ class Case:
     name: str
     model: bytes
     feed: Feed
+    share: float = 1  # of its steps that are not padding
 
 
 def real_models() -> Iterator[Case]:
@@ -53,7 +54,13 @@ def bare_cells() -> Iterator[Case]:
             case = cell_case(cell, **sizes, **attributes)
             name = f"{cell}-h{hidden}-b{batch}-t{steps}" + "-ragged" * ragged
             feed = {key: np.nan_to_num(array) for key, array in case.feed.items()}
-            yield Case("cells", name, case.model.SerializeToString(), feed)
+            yield Case(
+                "cells",
+                name,
+                case.model.SerializeToString(),
+                feed,
+                statistics.mean(lengths or [steps]) / steps,
+            )
 
 
 def measure(case: Case, peers: Sequence[str], threads: int) -> float:
@@ -63,19 +70,17 @@ def measure(case: Case, peers: Sequence[str], threads: int) -> float:
     runs = {"cellfuse": open_cellfuse(case.model, case.feed, threads)}
     results = runs["cellfuse"]()
     compile_seconds = time.perf_counter() - start
-    # One step of quantisation is as far as a rounding tie can move a quantised model's output.
-    tolerance = 1e-2 if b"DynamicQuantizeLinear" in case.model else 1e-4
-    assert_matches(results, expected, tolerance)
+    assert_matches(results, expected)
     for peer in peers:
         try:
             run = PEERS[peer](case.model, case.feed, threads)
-            assert_matches(list(run()), expected, max(tolerance, 1e-3))
+            assert_matches(list(run()), expected, 1e-3)
         except Exception:
             continue
         runs[peer] = run
     times = race(runs)
     ours = times.pop("cellfuse")
-    ratio, least = min(times.values()) / ours, floor(case.model, case.feed) / threads
+    ratio, least = min(times.values()) / ours, floor(case.model, case.feed, case.share) / threads
     cells = [f"{ours:,.1f}", *(f"{times[peer]:,.1f}" if peer in times else "-" for peer in peers)]
     print_row(case.name, [*cells, f"{ratio:.2f}", f"{ours / least:.1f}", f"{compile_seconds:.2f}"])
     return ratio

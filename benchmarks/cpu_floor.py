@@ -18,7 +18,7 @@ from cellfuse.ir.scope import Scope, estimate
 from cellfuse.ir.symbolic import product
 from cellfuse.runtime.cpu import jit, pages
 
-CALL_MICROSECONDS = 0.5
+CALL_MICROSECONDS = 0.2
 _CHAINS = 12
 
 
@@ -28,13 +28,13 @@ def optimised_graph(model: bytes, feed: Feed) -> tuple[Graph, Scope]:
     return optimise(imported.graph, None), scope
 
 
-def floor(model: bytes, feed: Feed) -> float:
-    """In microseconds. Pointwise work and latency are left out; padding is counted."""
+def floor(model: bytes, feed: Feed, share: float = 1) -> float:
+    """In microseconds. Pointwise work and latency are left out. `share` of the steps are not padding."""
     graph, scope = optimised_graph(model, feed)
     steps = lower(graph, scope.symbols, Policy()).steps
     weights = sum(buffer.data.nbytes for buffer in touched(steps)[0] if buffer.data is not None)
     size = max(weights >> 17 << 17, 1 << 14)
-    arithmetic = _multiply_adds(steps) * _microseconds_a_float(0)
+    arithmetic = _multiply_adds(steps) * share * _microseconds_a_float(0)
     return max(arithmetic, weights / 4 * _microseconds_a_float(size)) + CALL_MICROSECONDS
 
 

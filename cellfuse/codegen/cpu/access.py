@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from cellfuse.codegen.cpu.builder import BITS, Val, constant, suffix, vector, zeros
 from cellfuse.codegen.cpu.indices import Affine, Indices, combined, fixed
-from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 
 ZEROS_BYTES = 1 << 16
 ZEROS = Val("@zeros", "ptr")  # a load whose mask fails reads here instead, so that it needs no branch
@@ -118,6 +118,16 @@ class Memory:
         if value:
             return self.f.call(name, "void", value, *operands)
         return self.f.call(name, element, *operands, zeros(element, mask.lanes), lanes=mask.lanes)
+
+    def prefetch(self, place: Place) -> None:
+        """Asks for the cache lines of an access that is to come. Any address is harmless."""
+        ix, stride = self.indices, self.indices.stride(place.offset)
+        if stride is not None:
+            start = ix.address(place.base, place.offset.uniform, place.element)
+            apart = stride.terms or abs(stride.constant) * BITS[place.element] >= CACHE_LINE * 8
+            for lane in range(place.count if apart else 1):
+                pointer = self._lane(start, stride, lane, place.element)
+                self.f.call("llvm.prefetch.p0", "void", pointer, *(constant(n, "i32") for n in (0, 3, 1)))
 
     def store(self, place: Place, value: Val) -> None:
         """The caller has branched on the conditions that all lanes share."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,15 +11,16 @@ from cellfuse.codegen.cpu import arithmetic
 from cellfuse.codegen.cpu.blocks import Position, cover
 from cellfuse.codegen.cpu.builder import Val
 from cellfuse.codegen.cpu.indices import Affine
-from cellfuse.codegen.cpu.schedule import lanes_for
+from cellfuse.codegen.cpu.schedule import Nest, lanes_for
 from cellfuse.codegen.cpu.tile import Point, Tile
-from cellfuse.codegen.scalars import Fold, Literal, Load, walk
+from cellfuse.codegen.scalars import Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.symbolic import leaves
 
 CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
 LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
 UNROLLED_BODY = 80  # accumulations up to which a short axis gets no loop
+PREFETCH_BYTES = 2048  # ahead in a stream of weights
 
 
 @dataclass(frozen=True)
@@ -27,17 +29,26 @@ class _Sum:
     point: Point
 
 
-def accumulate(tile: Tile, folds: Sequence[Fold], points: Sequence[Point], lanes: int, across: bool) -> None:
-    """Makes the folds' values known at the points. With `across`, vectors lie along their last axis."""
+def accumulate(tile: Tile, folds: Sequence[Fold], points: Sequence[Point], nest: Nest) -> None:
+    """Makes the folds' values known at the points."""
     sums = {point.key(fold): _Sum(fold, point) for point in points for fold in folds}
-    tile.known.update(zip(sums, _Folding(tile, list(sums.values()), lanes, across).results(), strict=True))
+    tile.known.update(zip(sums, _Folding(tile, list(sums.values()), nest).results(), strict=True))
 
 
 class _Folding:
-    def __init__(self, tile: Tile, sums: list[_Sum], lanes: int, across: bool) -> None:
+    def __init__(self, tile: Tile, sums: list[_Sum], nest: Nest) -> None:
+        lanes, across = nest.lanes, nest.across
         self.tile, self.sums, self.across, self.f = tile, sums, across, tile.f
         self.axes = sums[0].fold.axes
         self.bodies = walk(list(dict.fromkeys(x.fold.body for x in sums)))
+        self.cold = [
+            x
+            for x in self.bodies
+            if nest.has_cold_weights
+            and isinstance(x, Load)
+            and x.buffer.data is not None
+            and not lookups([x.offset])
+        ]
         self.lanes = [1] * len(self.axes)
         if across:
             self.lanes[-1] = lanes = lanes_for(
@@ -130,6 +141,8 @@ class _Folding:
     def _step(self, tile: Tile, points: list[Point], totals: list[Val]) -> list[Val]:
         f, totals = self.f, list(totals)
         self.turn += 1
+        for load, point in itertools.product(self.cold, points):
+            tile.prefetch(load.buffer, load.offset, point, PREFETCH_BYTES)
         for n, (x, point) in enumerate(zip(self.sums, points, strict=True)):
             fold, slot = x.fold, n * self.split + self.turn % self.split
             if tile.conditions(_mask_of(fold), point) is None:
@@ -152,7 +165,7 @@ def _varies(x: _Sum) -> bool:
     return any(index.lanes > 1 for axis, index in x.point.at.items() if axis in x.fold.leaves)
 
 
-def _mask_of(fold: Fold) -> tuple:
+def _mask_of(fold: Fold) -> Conditions:
     """Conditions without which a step of the fold changes nothing."""
     sides = fold.factors or ((fold.body,) if fold.function == "add" else ())
     return tuple(condition for side in sides if isinstance(side, Load) for condition in side.mask)

@@ -15,7 +15,7 @@ from cellfuse.codegen.cpu.indices import Affine
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.plan import Plan
 from cellfuse.codegen.cpu.steps import POOL, THREADS, TICKS, Emitter
-from cellfuse.codegen.kernels import Program, Step
+from cellfuse.codegen.kernels import Program, Step, touched
 from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Atom, Dim
@@ -36,7 +36,8 @@ def generate(
     program: Program, machine: Machine, threads: int = 1, profile: bool = False
 ) -> tuple[Module, np.ndarray]:
     """The module, and the bytes of its constants."""
-    plan = Plan(machine, threads)
+    constants = [buffer.data for buffer in touched(program.steps)[0] if buffer.data is not None]
+    plan = Plan(machine, threads, sum(data.nbytes for data in constants))
     steps = plan.steps(program.steps)
     emitter = Emitter(plan, profile)
     top = _Top(program, steps, machine, emitter.declarations)

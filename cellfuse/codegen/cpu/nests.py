@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
@@ -11,14 +12,16 @@ from cellfuse.codegen.cpu.builder import Val
 from cellfuse.codegen.cpu.folds import accumulate
 from cellfuse.codegen.cpu.frame import Frame
 from cellfuse.codegen.cpu.indices import Affine, fixed
-from cellfuse.codegen.cpu.schedule import Nest
+from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.schedule import Nest, likely
 from cellfuse.codegen.cpu.tile import Point, Tile
 from cellfuse.codegen.kernels import Prefix
-from cellfuse.codegen.scalars import Fold, walk
+from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import Var
+from cellfuse.ir.symbolic import Var, product
 
 Shared = tuple[Var, Share]
+_HIDES_A_MISS = 32  # steps of a fold
 
 
 def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backwards: Val | None = None) -> None:
@@ -28,11 +31,14 @@ def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backward
     for fold in nest.kernel.folds():
         groups[fold.axes].append(fold)
     values = walk([store.value for store in stores], into_folds=False)
+    distant = _distant(nest, values, frame.machine)
 
     def tile_at(points: list[Point]) -> None:
         tile = Tile(frame)
+        for load, point in itertools.product(distant, points):
+            tile.prefetch(load.buffer, load.offset, point)
         for folds in groups.values():
-            accumulate(tile, folds, points, nest.lanes, nest.across)
+            accumulate(tile, folds, points, nest)
         tile.load_blocks(nest.turned, points)
         # A few points advance together: enough to overlap their latencies, too few to spill.
         for first in range(0, len(points), 4):
@@ -42,6 +48,19 @@ def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backward
         tile.store([(x, point, tile.value(x.value, point)) for point in points for x in stores])
 
     _loops(frame, nest, list(nest.blocks), [Point({})], tile_at, shared, backwards)
+
+
+def _distant(nest: Nest, values: Sequence[Scalar], machine: Machine) -> list[Load]:
+    """The loads from large buffers that follow a fold, and can be fetched while that runs."""
+    depth = sum(likely(product(axis.extent for axis in fold.axes)) for fold in nest.kernel.folds())
+    return [
+        x
+        for x in values
+        if isinstance(x, Load)
+        and depth >= _HIDES_A_MISS
+        and likely(x.buffer.size) * x.dtype.itemsize > machine.l2_bytes
+        and not any(isinstance(scalar, Fold | Checked) for scalar in walk([], [x.offset]))
+    ]
 
 
 def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:

@@ -26,7 +26,8 @@ _ROWS_A_THREAD = 4
 @dataclass
 class Plan:
     machine: Machine
-    threads: int = 1
+    threads: int
+    constant_bytes: int  # of the whole program
     nests: dict[Kernel | Prefix, Nest] = field(default_factory=dict)
     rows: dict[Loop, loops.Rows] = field(default_factory=dict)
     counts: dict[Symbol, tuple[Scalar, Dim]] = field(default_factory=dict)  # sizes in memory, with guesses
@@ -70,6 +71,11 @@ class Plan:
     def _kernel(self, kernel: Kernel, around: Surroundings, part: int | None) -> list[Step]:
         """The copies of its operands, then the kernel. `part` is the least work for a thread."""
         nest, copies = pack(schedule(kernel, self.machine, around), self.machine)
+        rivals = nest.weight_bytes // 2 if around.repeats > 1 else self.constant_bytes  # for the cache
+        nest = replace(
+            nest,
+            has_cold_weights=rivals > self.machine.l2_bytes and nest.weight_bytes > self.machine.l1_bytes,
+        )
         self.nests[nest.kernel] = nest
         blocks = {
             a: likely(a.extent) // sizes[0] for a, sizes in nest.blocks.items() if a not in kernel.serial

@@ -12,7 +12,7 @@ import numpy as np
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
 from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE
-from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.maths import FLOAT32_FUNCTIONS
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
@@ -23,6 +23,7 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Symbol, Var, atoms_of, evalu
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
 _MANY_ROWS = 48  # a symbolic axis is tiled for this extent as much as for the one at hand
 _SHORT_FOLD = 16
+_STREAMED_WIDTH = 6
 _COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
@@ -52,6 +53,7 @@ class Nest:
     panel: Var | None = None  # in packed offsets: where the current block of `lane` starts
     cycles: float = 0
     weight_bytes: int = 0
+    has_cold_weights: bool = False  # they come from beyond the second cache
 
     def __str__(self) -> str:
         """As in "100/6 x 256/64v, sums 3*32": extents over block sizes, with v on the vector axis."""
@@ -122,6 +124,7 @@ class _Phase:
     arithmetic: dict[frozenset[Atom], float] = field(default_factory=lambda: defaultdict(float))
     strided: list[tuple[s.Load | Store, float]] = field(default_factory=list)  # and their part of `memory`
     copying: float = 0  # in all, to lay out operands that are not constant
+    is_far: bool = False  # whether its vectors overflow the nearest cache
     sums: int = 0
     streams: int = 0  # vector loads that a tile's rows may share
 
@@ -263,17 +266,16 @@ class _Planner:
                 repacked.append(x)
                 phase.copying += self.size(x) / lanes * (cost + _COPY) / self.around.repeats
                 cost = 0.5
-        if in_fold and width > 1:
-            footprint = self.size(x) * x.dtype.itemsize * phase.sums
-            cost += (
-                0.5
-                * (footprint > self.machine.l1_bytes)
-                * width
-                * x.dtype.itemsize
-                / self.machine.vector_bytes
-            )
+        if in_fold and width == 1 and self.size(x) * x.dtype.itemsize > self.machine.l1_bytes:
+            nearest = min(_distance(x.offset, axis) for axis in self.fold_axes & x.leaves)
+            cost += 1.5 * (nearest * x.dtype.itemsize >= CACHE_LINE)  # a new line in every step
+        elif in_fold and width > 1:
+            if self.size(x) * x.dtype.itemsize * phase.sums > self.machine.l1_bytes:
+                phase.is_far = True
+                cost += 0.5 * width * x.dtype.itemsize / self.machine.vector_bytes
         elif (
-            cost > 3
+            not in_fold
+            and cost > 3
             and not x.mask
             and not s.lookups([x.offset])
             and lane
@@ -336,7 +338,10 @@ class _Planner:
                     cycles, size = cycles + time * across_count * down_count, size + instructions
             return cycles * others * waste + copying * height / real_height, size * copies
 
-        for vectors in range(1, min(width, 8 if self.groups else 4) + 1):
+        # Weights that few rows share come from a far cache, which serves narrow tiles best.
+        is_streamed = height * others <= 2 and any(phase.is_far for phase in phases)
+        widest = max(_STREAMED_WIDTH // sums, 1) if is_streamed else 8 if self.groups else 4
+        for vectors in range(1, min(width, widest) + 1):
             spare = self.machine.registers - 2 - (min(streams * vectors, 8) if row else 0)
             most = spare // (max(sums, 1) * vectors)
             if most < 1 + bool(row) and (vectors > 1 or row):
@@ -351,7 +356,7 @@ class _Planner:
                         size * 2,
                     )
                 # Code costs time to fetch, and to compile.
-                yield score * (1 + size * 2e-5) + size * 0.7 / self.around.repeats, cycles, vectors, row, rows
+                yield score * (1 + size * 1e-5) + size * 0.7 / self.around.repeats, cycles, vectors, row, rows
 
     def _row_counts(self, row: Var | None, most: int) -> set[int]:
         if row is None:

@@ -10,9 +10,10 @@ from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cpu import arithmetic, transposes
 from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE, Place
 from cellfuse.codegen.cpu.blocks import Position
-from cellfuse.codegen.cpu.builder import Val, constant, suffix
+from cellfuse.codegen.cpu.builder import NULL, Val, constant, suffix
 from cellfuse.codegen.cpu.frame import ERRORS, Frame
 from cellfuse.codegen.cpu.indices import Affine, combined
+from cellfuse.codegen.cpu.machine import CACHE_LINE
 from cellfuse.codegen.kernels import Store
 from cellfuse.ir.graph import BOOL
 from cellfuse.ir.symbolic import Atom, Dim, Var
@@ -104,6 +105,15 @@ class Tile:
             for run in transposes.blocks(self.frame.memory, places, SHUFFLED_STRIDE):
                 keys = ((load.buffer, place.offset, ()) for place in run)
                 self.known.update(zip(keys, transposes.load_block(self.frame.memory, run), strict=True))
+
+    def prefetch(self, buffer: s.Buffer, offset: Dim, point: Point, ahead: int = 0) -> None:
+        """Once for each cache line. `ahead` is in bytes."""
+        size = buffer.dtype.itemsize
+        index = self.index(offset, point).plus(ahead // size)
+        line = (buffer, index.terms, index.constant * size // CACHE_LINE)
+        if line not in self.known:
+            self.known[line] = NULL
+            self.frame.memory.prefetch(self._place(buffer, index, (), point))
 
     def in_use(self, vector: Position) -> Val:
         """The lanes that are not padding."""
