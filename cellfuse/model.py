@@ -207,7 +207,8 @@ def _place(array: Any) -> tuple[type, Any]:
 
 
 def _bind(plan: _Plan, call: Call, read: frozenset[str], target: str) -> BoundCall:
-    dtypes = plan.variant.dtypes
+    # A GPU array is compared with its own library's dtype.
+    dtypes = [array.dtype for array in call.arrays.values()] if call.on_gpu else plan.variant.dtypes
     expected = [
         ExpectedInput(name, dtypes[n], tuple(array.shape), n, array.tobytes() if name in read else None)
         for n, (name, array) in enumerate(call.arrays.items())

@@ -6,11 +6,11 @@ import sys
 import numpy as np
 import onnx
 import pytest
-import soundfile
-import soxr
 
 from tests.support import shared_folder
 from tests.support.examples import EXAMPLES, TAGGER
+
+soundfile, soxr = map(pytest.importorskip, ["soundfile", "soxr"])
 
 
 @pytest.fixture

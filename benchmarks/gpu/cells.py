@@ -1,4 +1,4 @@
-"""Bare LSTM, GRU and RNN layers beside `torch.nn`, which runs them on cuDNN. Inputs are as wide as the cell."""
+"""Bare LSTM, GRU and RNN layers beside `torch.nn`, and so cuDNN. Inputs are as wide as the cell."""
 
 from __future__ import annotations
 
@@ -170,9 +170,8 @@ def race(args: argparse.Namespace) -> list[Row]:
         for peer in ("cudnn", "cudnn_tf32"):
             if ratios := [row[peer] / row["cellfuse"] for row in rows if belongs(row)]:
                 mean = statistics.geometric_mean(ratios)
-                print(
-                    f"{title}, over {peer}: {mean:.2f}x in geometric mean, least {min(ratios):.2f}x, {len(ratios)} cases"
-                )
+                least = f"least {min(ratios):.2f}x of {len(ratios)} cases"
+                print(f"{title}, over {peer}: {mean:.2f}x in geometric mean, {least}")
     return rows
 
 

@@ -96,9 +96,8 @@ def layer_norm(args: argparse.Namespace) -> list[Row]:
     print("hidden batch steps  cellfuse us  PyTorch us  ratio  errors: ours, PyTorch")
     for x in rows:
         times = f"{x['cellfuse']:12.0f} {x['torch']:11.0f} {x['torch'] / x['cellfuse']:6.1f}"
-        print(
-            f"{x['hidden']:6} {x['batch']:5} {x['steps']:5} {times}  {x['cellfuse_error']:.0e} {x['torch_error']:.0e}"
-        )
+        errors = f"{x['cellfuse_error']:.0e} {x['torch_error']:.0e}"
+        print(f"{x['hidden']:6} {x['batch']:5} {x['steps']:5} {times}  {errors}")
     return rows
 
 

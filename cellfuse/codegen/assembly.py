@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,25 +14,38 @@ from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer, Conditions, Scalar
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import Value
-from cellfuse.ir.symbolic import Dim, Var, flatten
+from cellfuse.ir.graph import INT64, Value
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, flatten, total
+
+
+def _ramp(array: np.ndarray) -> Callable[[Position], Dim] | None:
+    """For int64 that rises evenly along each axis, as folded ranges do: its value from the position."""
+    if array.dtype != INT64 or not 0 <= array.min() <= array.max() <= MAX_SIZE:
+        return None
+    rises = [np.diff(array, axis=axis) for axis in range(array.ndim)]
+    steps = [int(rise.flat[0]) if rise.size else 0 for rise in rises]
+    if any((rise != step).any() for rise, step in zip(rises, steps, strict=True)):
+        return None
+    return lambda at: total([int(array.flat[0]), *(i * step for i, step in zip(at, steps, strict=True))])
 
 
 class Tables:
     """The constants and checks of one program."""
 
     def __init__(self) -> None:
-        self.constants: dict[p.Const, Buffer | Scalar] = {}
+        self.constants: dict[p.Const, Buffer | Scalar | Callable[[Position], Dim]] = {}
         self.checks: dict[p.Bounded, int] = {}
 
-    def constant(self, op: p.Const, value: Value) -> Buffer | Scalar:
+    def constant(self, op: p.Const, value: Value, at: Position) -> Buffer | Scalar:
+        """The constant's buffer, or its element if that needs no memory."""
         if op not in self.constants:
-            uniform = as_scalar(value)
-            if uniform is None:
-                self.constants[op] = Buffer("constant", value.dtype, value.size, np.ravel(op.array))
-            else:
+            if (uniform := as_scalar(value)) is not None:
                 self.constants[op] = scalars.literal(uniform, value.dtype)
-        return self.constants[op]
+            else:
+                stored = Buffer("constant", value.dtype, value.size, np.ravel(op.array))
+                self.constants[op] = _ramp(op.array) or stored
+        known = self.constants[op]
+        return known if isinstance(known, Buffer | Scalar) else scalars.index_value(known(at))
 
 
 class Assembler:
@@ -49,7 +62,7 @@ class Assembler:
         if value.size == 0 or scalars.simplified(mask) is None:
             return zero
         if isinstance(value.op, p.Const):
-            known = self.tables.constant(value.op, value)
+            known = self.tables.constant(value.op, value, at)
             if isinstance(known, Buffer):
                 return scalars.load(known, flatten(at, value.shape), mask)
         elif value in self.fusion.source and self.fusion.home.get(value) is not self.group:

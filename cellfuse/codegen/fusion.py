@@ -77,8 +77,8 @@ class Read:
     count: Dim  # how often it happens in one run of the kernel
     depth: int = 0
     one_to_one: bool = False  # the kernel's points and the value's elements pair off
-    in_fold: bool = False
-    from_memory: bool = False  # masked, or at a position that data picks
+    in_fold: bool = False  # or at a position that data picks: no place for a fold either
+    from_memory: bool = False  # it is masked
 
 
 class Fusion:
@@ -234,7 +234,8 @@ class Recorder:
 
     def read(self, value: Value, at: Position, mask: Conditions = ()) -> Scalar:
         picked = isinstance(self.value.op, p.Gather) and value is self.value.inputs[0]
-        self.fusion.note(value, replace(self.context, at=at, from_memory=picked or bool(mask)))
+        scattered = self.context.in_fold or picked
+        self.fusion.note(value, replace(self.context, at=at, in_fold=scattered, from_memory=bool(mask)))
         stand_in = self.fusion.stand_ins.setdefault(value, Buffer("temporary", value.dtype, value.size))
         return Load(stand_in, flatten(at, value.shape), ())
 

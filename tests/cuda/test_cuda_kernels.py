@@ -23,7 +23,9 @@ def softmax(x):
     return weights / ops.sum(weights, -1, keepdims=True)
 
 
-@pytest.mark.parametrize("rows, inner, columns", [(67, 130, 91), (700, 9, 203), (9, 1001, 70)])
+@pytest.mark.parametrize(
+    "rows, inner, columns", [(67, 130, 91), (700, 9, 203), (9, 1001, 70), (1700, 11, 1801)]
+)
 def test_product_with_an_epilogue(target, rows, inner, columns):
     arrays = normal(rows, inner), normal(inner, columns) / 30, normal(columns)
     check(target, "tiled", lambda x, w, b: ops.tanh(x @ w + b), *arrays)
@@ -48,7 +50,7 @@ def test_matrix_times_vector(target, weights_first):
 
 @pytest.mark.parametrize("transposed", [(), (0,), (1,), (0, 1)])
 def test_large_plain_product_goes_to_the_library(target, transposed):
-    shapes = [(330, 350), (350, 310)]
+    shapes = [(1330, 350), (350, 1210)]
     arrays = [normal(*shape[:: -1 if n in transposed else 1]) / 4 for n, shape in enumerate(shapes)]
 
     def product(*operands):
@@ -59,7 +61,7 @@ def test_large_plain_product_goes_to_the_library(target, transposed):
 
 
 def test_batch_first_input_goes_to_the_library_without_a_copy(target):
-    arrays = normal(3, 120, 330), normal(330, 310) / 18
+    arrays = normal(3, 520, 330), normal(330, 1110) / 18
     check(target, "gemm", lambda x, w: ops.transpose(x, (1, 0, 2)) @ w, *arrays)
 
 

@@ -123,7 +123,7 @@ def test_no_candidate_exceeds_the_device(limits):
     (choice,) = choices(plan_of(graph, limits).actions)
     assert isinstance(choice, Choice)
     for candidate in choice.candidates(40)[::97]:
-        launch = candidate.build()[1][-1]
+        launch = candidate.build(0)[1][-1]
         assert isinstance(launch, Launch)
         assert launch.shared_bytes <= limits.shared_bytes
         assert launch.blocks * launch.lanes <= limits.multiprocessors

@@ -1,11 +1,13 @@
 """The CUDA source compiles for real GPUs, and keeps its values in registers. No GPU is needed."""
 
+from functools import cache
+
 import pytest
 
 import cellfuse
 from cellfuse.codegen.cuda.actions import A100, H100
 from cellfuse.codegen.cuda.plan import Plan, choices
-from cellfuse.runtime.cuda.tuning import shortlist
+from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.cuda import graphs
 from tests.cuda.nvrtc import spilled_bytes
 from tests.support import MODELS, model_case
@@ -30,12 +32,17 @@ def plan_for(monkeypatch):
 
 
 def assert_no_spills(plan, architecture, candidates=1):
-    modules = {"model": plan.module}
-    for n, choice in enumerate(choices(plan.actions)):
+    """One candidate is built as `cellfuse compile` writes it; several, as the tuner builds them."""
+
+    @cache
+    def spills(module):
+        return any(spilled_bytes(module.text(), architecture).values())
+
+    assert not spills(plan.module)
+    for choice in choices(plan.actions):
         for candidate in [choice.plain, *shortlist(choice.candidates(choice.rows))[:candidates]]:
-            modules[f"loop {n}: {candidate.label}"] = candidate.build()[0]
-    for label, module in modules.items():
-        assert not any(spilled_bytes(module.text(), architecture).values()), label
+            module = build_lean(candidate, spills)[0] if candidates > 1 else candidate.build(0)[0]
+            assert not spills(module), candidate.label
 
 
 @pytest.mark.parametrize("name", MODELS)

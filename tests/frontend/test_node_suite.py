@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 from onnx.backend.test.loader import load_model_tests
+from packaging.version import Version
 
 import cellfuse
 from cellfuse import backend
@@ -19,12 +20,17 @@ REQUIRED = {"RNN", "GRU", "LSTM", "SoftmaxCrossEntropyLoss", "NegativeLogLikelih
 # 2e-7 where the truth is 0, and a softmax summed in float16. Ours must be at least as near to float64.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
 
+# onnx 1.23 expects other values here than onnx 1.24 and onnxruntime give.
+CORRECTED_IN_1_24 = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
+
 
 @cache
 def all_cases():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return load_model_tests(kind="node")
+        cases = load_model_tests(kind="node")
+    outdated = CORRECTED_IN_1_24 if Version(onnx.__version__) < Version("1.24") else ()
+    return [case for case in cases if case.name not in outdated]
 
 
 def operators(case):
@@ -89,8 +95,12 @@ def test_every_supported_case_on_cpu(shard):
 @cache
 def sample():
     """The last case of each operator, which tends to be its most unusual."""
-    single = [case for case in supported_cases() if len(operators(case)) == 1 and "expanded" not in case.name]
-    return list({min(operators(case)): case for case in single}.values())
+    chosen = {}
+    for case in reversed(all_cases()):
+        operator, *others = operators(case)
+        if not others and "expanded" not in case.name and operator not in chosen and passes(case, "numpy"):
+            chosen[operator] = case
+    return list(chosen.values())
 
 
 @pytest.mark.parametrize("shard", range(SHARDS))

@@ -26,7 +26,7 @@ class Limits:
 
 
 A100 = Limits(108, 163 * 1024)
-H100 = Limits(132, 227 * 1024, ((2, 66), (4, 32), (8, 16), (16, 7)))
+H100 = Limits(132, 227 * 1024, ((2, 66), (4, 30), (8, 15), (16, 7)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -98,7 +98,7 @@ class Candidate:
     """One way to run the loops of a `Choice`."""
 
     label: str
-    build: Callable[[], tuple[Module, Sequence[Action]]]
+    build: Callable[[int], tuple[Module, Sequence[Action]]]  # takes the registers to leave unused
     family: str = ""  # candidates of one family differ only in detail
     cost: float = math.inf  # a guess, comparable only with those of the other candidates
 

@@ -13,6 +13,7 @@ from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Repeat, Step, touched
 
 MAX_LANES = 2
+MAX_WAITING = 16  # steps between two loops that are still paired
 
 
 @dataclass(frozen=True)
@@ -39,24 +40,26 @@ def _must_follow(later: Sequence[Step], earlier: Sequence[Step]) -> bool:
 
 
 def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
-    """Holds each loop back until something needs it, in the hope of a partner."""
+    """Holds each loop back, with whatever must follow it, until the next loop shows if it is a partner."""
     units: list[Unit] = []
     held: list[Cell] = []
+    waiting: list[Step] = []
 
     def release() -> None:
-        units.extend([Lanes(tuple(held))] if held else [])
+        units.extend([Lanes(tuple(held)), *waiting] if held else [])
         held.clear()
+        waiting.clear()
 
     for step in steps:
         cell = Cell.of(step) if isinstance(step, Loop) else None
-        mismatch = cell and held and cell.outline != held[0].outline
-        if mismatch or (held and _must_follow([step], [c.loop for c in held])):
-            release()
+        depends = bool(held) and _must_follow([step], [*(c.loop for c in held), *waiting])
         if cell is None:
-            units.append(step)
+            waiting.append(step) if depends else units.append(step)
         else:
+            if depends or (held and cell.outline != held[0].outline):
+                release()
             held.append(cell)
-        if len(held) == MAX_LANES:
+        if len(held) == MAX_LANES or len(waiting) == MAX_WAITING:
             release()
     release()
     return units

@@ -12,8 +12,8 @@ from cellfuse.ir.primitives import Dot
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Symbol, Var, leaves, nonnegative, product, stride, substitute
 
-# cuBLAS cannot join a graph or take an epilogue, so it must save more than an extra launch and pass.
-MIN_WORK = 1 << 25
+# cuBLAS cannot join a graph or take an epilogue, and a call costs the host about 40 us.
+MIN_WORK = 1 << 29
 MIN_SIDE = 16
 
 

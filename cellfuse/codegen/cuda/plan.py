@@ -103,14 +103,17 @@ class Plan:
         return [*setup, counting[0], Steps(steps, body, counting[1], STEPS_IN_A_GRAPH if ticks else 1)]
 
     def _choice(self, cells: Sequence[Cell], enclosing: Enclosing) -> Choice:
-        def plain() -> tuple[Module, Sequence[Action]]:
+        def plain(margin: int) -> tuple[Module, Sequence[Action]]:
             module = Module(self.addresses)
             return module, [
                 a for cell in cells for a in self._stepwise(module, cell.loop, enclosing, capped=True)
             ]
 
-        def persistent(geometry: Geometry) -> tuple[Module, Sequence[Action]]:
-            module, fits = Module(self.addresses), [Fit(cell, geometry, self.limits) for cell in cells]
+        def persistent(geometry: Geometry, margin: int) -> tuple[Module, Sequence[Action]]:
+            module, fits = (
+                Module(self.addresses),
+                [Fit(cell, geometry, self.limits, margin) for cell in cells],
+            )
             launches = [fits] if geometry.lanes > 1 else [[fit] for fit in fits]
             return module, [
                 a for together in launches for a in persistent_actions(module, together, enclosing)

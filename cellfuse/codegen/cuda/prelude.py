@@ -36,11 +36,11 @@ CF_DEVICE long long cf_checked(long long x, long long low, long long high, char*
   if (report && atomicCAS((int*)arena, 0, check + 1) == 0) ((long long*)arena)[1] = x;
   return low > 0 ? low : 0;
 }""",
-    "cf_missing": """
-// A word of all ones has not been written yet. cf_publish never writes one.
-CF_DEVICE bool cf_missing(float4 v) {
-  return __float_as_uint(v.x) == ~0u || __float_as_uint(v.y) == ~0u || __float_as_uint(v.z) == ~0u ||
-         __float_as_uint(v.w) == ~0u;
+    "cf_highest": """
+CF_DEVICE unsigned cf_highest(unsigned so_far, float4 v) {
+  const unsigned words[] = {__float_as_uint(v.x), __float_as_uint(v.y), __float_as_uint(v.z), __float_as_uint(v.w)};
+  for (unsigned word : words) so_far = word > so_far ? word : so_far;
+  return so_far;
 }""",
 }
 
@@ -110,11 +110,6 @@ CF_DEVICE void cf_inbox_wait(long long* inbox, int parity) {
 CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [%0], %1, [%2];"
                ::"r"(cf_remote(p, rank)), "f"(x), "r"(cf_remote(inbox, rank)) : "memory");
-}
-CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float4* p, float4 v) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(cf_remote(p, rank)), "f"(v.x), "f"(v.y), "f"(v.z), "f"(v.w), "r"(cf_remote(inbox, rank))
-               : "memory");
 }""",
 }
 

@@ -106,12 +106,13 @@ class Module:
 
     def add_entry(self) -> Launch:
         """The kernel that starts a call: it fills the table and clears the error words."""
+        table = f"((char**)(entry.arena + {ERROR_BYTES}))"
         self.functions.append(
             f"""{_struct("Entry", self.addresses.entry)}
 extern "C" __global__ void enter(const Entry entry) {{
   *(long long*)entry.arena = 0;
   #pragma unroll
-  for (int i = 0; i < {len(self.addresses.table)}; ++i) ((char**)(entry.arena + {ERROR_BYTES}))[i] = entry.table[i];
+  for (int i = 0; i < {len(self.addresses.table)}; ++i) {table}[i] = entry.table[i];
 }}"""
         )
         self.launches.append(Launch(self, "enter", 1, 1))
@@ -243,7 +244,8 @@ def format_index(value: Dim, name_of: Any, wide: bool = False) -> str:
             return f"(long long){name_of(atom)}" if wide else str(name_of(atom))
         left, right = (format_index(side, name_of, wide) for side in (atom.left, atom.right))
         if atom.function in ("min", "max"):
-            return f"({kind})cf_{atom.function}<{'long long' if 'LL' in left + right else kind}>({left}, {right})"
+            compared = "long long" if "LL" in left + right else kind
+            return f"({kind})cf_{atom.function}<{compared}>({left}, {right})"
         if symbolic.nonnegative(atom.left):
             return f"({left} {'/' if atom.function == 'div' else '%'} {right})"
         return f"cf_floor{atom.function}<{kind}>({left}, {right})"

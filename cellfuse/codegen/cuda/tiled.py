@@ -19,6 +19,7 @@ from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, product
 SIDE = 16  # a block is SIDE x SIDE threads
 THREADS = SIDE * SIDE
 MIN_BLOCKS = 96  # fewer leave much of a large GPU idle
+MAX_TOTALS = 64  # of one thread
 MIN_WORK = 1 << 19  # multiplications below which a sweep is as quick
 
 
@@ -28,7 +29,7 @@ class _Side:
 
     axes: list[Var]
     factors: list[Scalar]  # one for each fold
-    per_thread: int = 4
+    per_thread: int = 8
 
     @property
     def size(self) -> Dim:
@@ -41,6 +42,11 @@ class _Side:
     @property
     def tiles(self) -> Dim:
         return ceildiv(self.size, self.tile)
+
+    def place(self, thread: str, n: str) -> str:
+        """A thread owns every SIDE-th point, so that stores coalesce. In a tile they lie side by side."""
+        run = min(self.per_thread, 4)
+        return f"({n}) / {run} * {SIDE * run} + ({thread}) * {run} + ({n}) % {run}"
 
     @property
     def distinct(self) -> list[Scalar]:
@@ -77,13 +83,19 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     if axes[-1] in down.axes:
         down, across = across, down
     tiling = Tiling(folds, [a for a in axes if a not in down.axes + across.axes], down, across)
+    # The largest tiles leave no registers for masks and divisions, and unroll the epilogue too far.
+    plain = all(isinstance(x, Load) and not x.mask for pair in pairs for x in pair)
+    simple = (
+        plain and len(folds[0].axes) == len(down.axes) == len(across.axes) == 1 and len(kernel.scalars()) < 24
+    )
     for side in (down, across):
         while side.per_thread > 1 and (
             side.tile >= 2 * estimate(side.size) or side.per_thread * len(side.distinct) > 8
         ):
             side.per_thread //= 2
     while (larger := max(down, across, key=lambda side: side.per_thread)).per_thread > 1 and (
-        estimate(tiling.blocks) < MIN_BLOCKS or down.per_thread * across.per_thread * len(folds) > 32
+        estimate(tiling.blocks) < MIN_BLOCKS * (2 if larger.per_thread == 8 else 1)
+        or down.per_thread * across.per_thread * len(folds) > (MAX_TOTALS if simple else MAX_TOTALS // 4)
     ):
         larger.per_thread //= 2
     return tiling
@@ -91,17 +103,15 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
 
 def tiled_kernel(function: Function, kernel: Kernel, tiling: Tiling, guard: Conditions = ()) -> Launch:
     down, across, folds = tiling.down, tiling.across, tiling.folds
-    depth = 16 if sum(side.per_thread * len(side.distinct) for side in (down, across)) > 4 else 32
+    moved = sum(side.per_thread * len(side.distinct) for side in (down, across))
+    depth = 8 if down.per_thread == across.per_thread == 8 else 16 if moved > 4 else 32
     block = Point(function)
     tile_axes = [Var("down", down.tiles), Var("across", across.tiles)]
     block.decode("blockIdx.x", [*tiling.batch, *tile_axes])
     starts = [
         f"{block.bindings[axis]} * {side.tile}" for axis, side in zip(tile_axes, (down, across), strict=True)
     ]
-    own = [
-        function.define("int", f"(int)threadIdx.x {operator} {SIDE} * {side.per_thread}", "own")
-        for operator, side in (("/", down), ("%", across))
-    ]
+    own = [function.define("int", f"threadIdx.x {operator} {SIDE}", "own") for operator in "/%"]
     inner = block.index(product(axis.extent for axis in folds[0].axes))
     if guard:
         for side, start in zip((down, across), starts, strict=True):
@@ -124,11 +134,13 @@ def tiled_kernel(function: Function, kernel: Kernel, tiling: Tiling, guard: Cond
                 stage.fetch(f"{base} + {depth}")
         with function.loop("k", depth, unroll="") as k, _own_points(function, tiling) as (i, j):
             for n, (a, b) in enumerate(zip(down.factors, across.factors, strict=True)):
-                left, right = stages[0][a].at(k, f"{own[0]} + {i}"), stages[1][b].at(k, f"{own[1]} + {j}")
+                left, right = stages[0][a].at(k, own[0], i), stages[1][b].at(k, own[1], j)
                 function.line(f"{totals}[{n}][{i}][{j}] += {left} * {right};")
         function.sync()
     with _own_points(function, tiling) as (i, j):
-        at = [f"{start} + {first} + {n}" for start, first, n in zip(starts, own, (i, j), strict=True)]
+        at = [
+            f"{start} + {first} + {n} * {SIDE}" for start, first, n in zip(starts, own, (i, j), strict=True)
+        ]
         with function.block(
             f"if ({at[0]} < {block.index(down.size)} && {at[1]} < {block.index(across.size)})"
         ):
@@ -139,7 +151,7 @@ def tiled_kernel(function: Function, kernel: Kernel, tiling: Tiling, guard: Cond
                 function.line(f"if (!({point.condition(guard)})) continue;")
             point.known |= {fold: f"{totals}[{n}][{i}][{j}]" for n, fold in enumerate(folds)}
             point.store(kernel.stores)
-    return function.finish(tiling.blocks, THREADS)
+    return function.finish(tiling.blocks, THREADS, resident=2 if depth == 8 else 0)
 
 
 @contextmanager
@@ -182,7 +194,7 @@ class _Stage:
 
     def _slot(self, n: str) -> tuple[str, str]:
         """The depth and the place along the side of the n-th element that this thread moves."""
-        slot = f"((int)threadIdx.x + {n} * {THREADS})"
+        slot = f"(threadIdx.x + {n} * {THREADS})"
         if self.along_fold:
             return f"{slot} % {self.depth}", f"{slot} / {self.depth}"
         return f"{slot} / {self.side.tile}", f"{slot} % {self.side.tile}"
@@ -191,7 +203,7 @@ class _Stage:
         function, block = self.block.function, self.block
         with function.loop("n", self.count, unroll="") as n:
             k, along = self._slot(n)
-            k, along = f"{base} + {k}", f"{self.start} + {along}"
+            k, along = f"{base} + (int)({k})", f"{self.start} + (int)({along})"
             inner = block.index(product(axis.extent for axis in self.axes))
             function.line(f"{self.held}[{n}] = 0;")
             with function.block(f"if ({both(f'{k} < {inner}', f'{along} < {block.index(self.side.size)}')})"):
@@ -202,7 +214,9 @@ class _Stage:
 
     def commit(self) -> None:
         with self.block.function.loop("n", self.count, unroll="") as n:
-            self.block.function.line(f"{self.at(*self._slot(n))} = {self.held}[{n}];")
+            k, along = self._slot(n)
+            target = self.at(k, f"{along} % {SIDE}", f"{along} / {SIDE}")
+            self.block.function.line(f"{target} = {self.held}[{n}];")
 
-    def at(self, k: str, along: str) -> str:
-        return f"{self.tile}[{k} * {self.pitch} + {along}]"
+    def at(self, k: str, thread: str, n: str) -> str:
+        return f"{self.tile}[{k} * {self.pitch} + {self.side.place(thread, n)}]"

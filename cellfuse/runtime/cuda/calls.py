@@ -88,17 +88,23 @@ class Call:
             offset
         )
 
-    def view(self, buffer: Buffer) -> Any:
-        """The buffer's bytes."""
-        return self.device.view(self.address(buffer), self.number(buffer.size) * buffer.dtype.itemsize)
+    def _is_set(self, flag: Buffer) -> bool:
+        return any(self.device.read(self.address(flag), 1))
 
     def run(self, loaded: Loaded) -> None:
         self._repeatable(loaded.module, lambda: self._module_work(loaded))
 
+    def run_once(self, loaded: Loaded, actions: Sequence[Action] | None = None) -> None:
+        """Launch by launch. `actions` take the place of the module's own."""
+        self._perform(self._module_work(loaded, actions))
+
+    def _perform(self, work: Iterable[Work]) -> None:
+        for item in work:
+            self._launch(*item) if isinstance(item, tuple) else item()
+
     def _repeatable(self, key: Hashable, work: Callable[[], Iterable[Work]]) -> None:
         if key not in self.replays:
-            for item in work():
-                self._launch(*item) if isinstance(item, tuple) else item()
+            self._perform(work())
             self.replays[key] = None
             return
         replay = self.replays[key] = self.replays[key] or self._record(list(work()))
@@ -106,14 +112,10 @@ class Call:
             part()
 
     def _record(self, work: Sequence[Work]) -> list[Callable[[], None]]:
-        def launch_all(launches: Sequence[Any]) -> None:
-            for launch, tick in launches:
-                self._launch(launch, tick)
-
         parts: list[Any] = []
         for are_launches, run in itertools.groupby(work, key=lambda item: isinstance(item, tuple)):
             items = list(run)
-            parts += [self.device.capture(partial(launch_all, items))] if are_launches else items
+            parts += [self.device.capture(partial(self._perform, items))] if are_launches else items
         return parts
 
     def _launch(self, launch: Launch, tick: int) -> None:
@@ -123,7 +125,7 @@ class Call:
         if (blocks := self.number(launch.blocks)) > 0:
             loaded.launchers[launch](blocks, pack_frame(workspace.plan.addresses, regions, tick, self.sizes))
 
-    def _module_work(self, loaded: Loaded) -> Iterator[Work]:
+    def _module_work(self, loaded: Loaded, actions: Sequence[Action] | None = None) -> Iterator[Work]:
         module = loaded.module
         self.loaded[module] = loaded
         if (scratch_bytes := self.number(module.region_bytes["scratch"])) > self.workspace.scratch.size:
@@ -133,7 +135,7 @@ class Call:
             for launch in module.on_load:
                 self._launch(launch, 0)
             self.device.finish()  # other streams will read it
-        yield from self._work(loaded.actions)
+        yield from self._work(loaded.actions if actions is None else actions)
 
     def _work(self, actions: Sequence[Action]) -> Iterator[Work]:
         """Lazy, since a choice is made on the data that the work before it leaves."""
@@ -160,9 +162,9 @@ class Call:
 
     def _control(self, action: Steps | Select | Until) -> None:
         if isinstance(action, Select):
-            self._nested(action.if_true if self.view(action.flag)[0] else action.if_false)
+            self._nested(action.if_true if self._is_set(action.flag) else action.if_false)
         elif isinstance(action, Until):
-            while self.view(action.flag)[0]:
+            while self._is_set(action.flag):
                 self._nested(action.body)
         elif action.chunk == 1:
             for _ in range(self.number(action.count)):

@@ -37,14 +37,13 @@ class Transfer(Protocol):
     stream: Hashable
     addresses: list[int]  # on the device: the inputs, then the outputs
 
-    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
-        """The outputs, as the caller's kind of array, and the two words at that address if one is given."""
+    def results(self) -> list[Any]:
+        """The outputs, as the caller's kind of array. Only host arrays are waited for."""
 
 
 class Device(Protocol):
     name: str
     limits: Limits
-    xp: Any  # NumPy's interface, for arrays in the device's memory
     tunes: bool  # whether its times mean anything
 
     def accepts(self, array: Any) -> bool: ...
@@ -56,8 +55,14 @@ class Device(Protocol):
     def allocate(self, size: int) -> tuple[Any, int]:
         """So many bytes, as an array that owns them and their address."""
 
-    def view(self, address: int, size: int) -> Any:
-        """An array of bytes over memory that something else owns."""
+    def upload(self, data: np.ndarray) -> tuple[Any, int]:
+        """As `allocate`, filled with these bytes."""
+
+    def read(self, address: int, size: int) -> bytes:
+        """Waits for the current stream."""
+
+    def spills(self, module: Module) -> bool:
+        """Whether some kernel keeps values in local memory."""
 
     def load(self, module: Module) -> dict[Launch, Launcher]:
         """Compiles the module. May be called from any thread. Raises `UnfitError`."""

@@ -76,8 +76,8 @@ CF_DEVICE void cf_inbox_expect(long long* inbox, int bytes) { cf_inbox_change(in
 CF_DEVICE void cf_inbox_wait(long long* inbox, int parity) {
   while (((cf_inbox*)inbox)->phase == parity) cf_yield();
 }
-template <class T> CF_DEVICE void cf_inbox_send(long long* inbox, int rank, T* p, T x) {
-  *(T*)cf_remote(p, rank) = x;
+CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
+  *(float*)cf_remote(p, rank) = x;
   cf_inbox_change(cf_remote(inbox, rank), -(int)sizeof x, 0);
 }
 

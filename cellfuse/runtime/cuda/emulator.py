@@ -63,16 +63,14 @@ class _HostTransfer:
         ]
         self.addresses = [array.ctypes.data for array in self.inputs + self.outputs]
 
-    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
-        words = () if error_words is None else self.device.view(error_words, 16).view(np.int64).tolist()
-        return [array.copy() for array in self.outputs], words
+    def results(self) -> list[Any]:
+        return [array.copy() for array in self.outputs]
 
 
 class Emulator:
     """Poses as an H100, or as whatever `limits` is set to. Memory starts poisoned."""
 
     name, tunes = "emulator", False
-    xp: Any = np
 
     def __init__(self) -> None:
         if shutil.which("g++") is None:
@@ -103,8 +101,16 @@ class Emulator:
         skipped = -memory.ctypes.data % ALIGNMENT
         return memory[skipped : skipped + size], memory.ctypes.data + skipped
 
-    def view(self, address: int, size: int) -> Any:
-        return np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+    def upload(self, data: np.ndarray) -> tuple[Any, int]:
+        memory, address = self.allocate(data.size)
+        memory[...] = data
+        return memory, address
+
+    def read(self, address: int, size: int) -> bytes:
+        return ctypes.string_at(address, size)
+
+    def spills(self, module: Module) -> bool:
+        return False
 
     def load(self, module: Module) -> dict[Launch, Launcher]:
         for launch in module.launches:
@@ -148,7 +154,7 @@ class Emulator:
         assert self._recording is None, "CuPy cannot capture cuBLAS"
         left, right, result = (
             np.lib.stride_tricks.as_strided(
-                self.view(x.address, 4).view(np.float32),
+                np.ctypeslib.as_array((ctypes.c_float * 1).from_address(x.address)),
                 (batch, *shape),
                 (4 * x.batch_stride, 4 * x.row_stride, 4 * x.column_stride),
             )

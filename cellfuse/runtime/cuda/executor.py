@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 import threading
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import Plan, choices
-from cellfuse.codegen.cuda.source import CAP, NO_CAP
+from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
 from cellfuse.codegen.cuda.sweep import power_of_two_above
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
@@ -36,7 +37,7 @@ def _sources(plan: Plan) -> dict[str, str]:
     for number, choice in enumerate(choices(plan.actions)):
         rows = choice.rows if isinstance(choice.rows, int) else power_of_two_above(estimate(choice.rows))
         first = eligible(choice, rows)[0]
-        texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build()[0].text()}"
+        texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build(0)[0].text()}"
     return texts
 
 
@@ -61,8 +62,7 @@ class _Resident:
         for buffer, offset in addresses.constants.items():
             assert buffer.data is not None and isinstance(offset, int)
             block[offset : offset + buffer.data.nbytes] = buffer.data.view(np.uint8)
-        self.constants, self.constants_address = device.allocate(block.size)
-        self.constants[...] = device.xp.asarray(block)
+        self.constants, self.constants_address = device.upload(block)
         device.finish()  # other streams will read them
         self.workspaces: dict[Hashable, Workspace] = {}
 
@@ -84,15 +84,16 @@ class _Resident:
             workspace.table = transfer.addresses
         try:
             call.run(self.loaded)
-            outputs, error_words = transfer.results(workspace.arena.address if plan.program.checks else None)
-            if error_words and error_words[0]:
-                raise failed_check(plan.program, error_words, sizes)
+            if plan.program.checks:
+                error_words = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
+                if error_words[0]:
+                    raise failed_check(plan.program, error_words, sizes)
+            return transfer.results()
         except BaseException:
             workspace.table = None  # so that the next call clears the error words
             raise
         finally:
             workspace.retired.clear()
-        return outputs
 
 
 class CudaExecutable(Executable):

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
 
@@ -65,7 +66,7 @@ def _resident_clusters(kernel: Any, size: int, threads: int, shared_bytes: int) 
 
 
 class Gpu:
-    xp, tunes = cupy, True
+    tunes = True
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
@@ -82,7 +83,7 @@ class Gpu:
         self.limits = Limits(properties["multiProcessorCount"], shared_bytes, tuple(clusters))
 
     def accepts(self, array: Any) -> bool:
-        return hasattr(array, "__dlpack_device__")
+        return hasattr(array, "__dlpack__")
 
     def transfer(
         self, inputs: Sequence[Any], outputs: Sequence[OutputType]
@@ -93,17 +94,32 @@ class Gpu:
         memory = cupy.empty(size, np.uint8)
         return memory, memory.data.ptr
 
-    def view(self, address: int, size: int) -> Any:
-        memory = cupy.cuda.UnownedMemory(address, size, None, self.ordinal)
-        return cupy.ndarray(size, np.uint8, cupy.cuda.MemoryPointer(memory, 0))
+    def upload(self, data: np.ndarray) -> tuple[Any, int]:
+        memory = cupy.asarray(data)
+        return memory, memory.data.ptr
+
+    def read(self, address: int, size: int) -> bytes:
+        runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
+        pinned = cupy.cuda.alloc_pinned_memory(size)
+        runtime.memcpyAsync(pinned.ptr, address, size, runtime.memcpyDeviceToHost, stream.ptr)
+        stream.synchronize()
+        return ctypes.string_at(pinned.ptr, size)
+
+    @contextmanager
+    def _kernels(self, module: Module) -> Iterator[dict[Launch, Any]]:
+        """CuPy keeps what it has compiled, in memory and on disk."""
+        with cupy.cuda.Device(self.ordinal):
+            cupy.cuda.runtime.free(0)  # gives a new thread the context that the driver's calls need
+            compiled = cupy.RawModule(code=module.text())
+            yield {launch: compiled.get_function(launch.name) for launch in module.launches}
+
+    def spills(self, module: Module) -> bool:
+        with self._kernels(module) as kernels:
+            return any(kernel.local_size_bytes for kernel in kernels.values())
 
     def load(self, module: Module) -> dict[Launch, Launcher]:
-        with cupy.cuda.Device(self.ordinal):
-            compiled = cupy.RawModule(code=module.text())
-            return {
-                launch: self._launcher(launch, compiled.get_function(launch.name))
-                for launch in module.launches
-            }
+        with self._kernels(module) as kernels:
+            return {launch: self._launcher(launch, kernel) for launch, kernel in kernels.items()}
 
     def _launcher(self, launch: Launch, kernel: Any) -> Launcher:
         if launch.shared_bytes > self.limits.shared_bytes:

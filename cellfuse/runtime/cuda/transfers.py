@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from cellfuse.codegen.cuda.source import ALIGNMENT, ERROR_BYTES
+from cellfuse.codegen.cuda.source import ALIGNMENT
 from cellfuse.errors import BackendError, InputError
 from cellfuse.runtime.cuda.device import Device, OutputType
 
@@ -27,8 +27,9 @@ def transfer_for(
     if resident is None:
         return _NumpyTransfer(gpu, runtime.getDevice(), None, inputs, outputs)
     if torch and isinstance(resident, torch.Tensor):
-        ordinal = resident.device.index
-        stream = _borrowed_stream(ordinal, torch.cuda.current_stream(ordinal).cuda_stream)
+        ordinal = resident.get_device()
+        # What PyTorch's own compiler calls; `torch.cuda.current_stream` takes microseconds.
+        stream = _borrowed_stream(ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
         return _TorchTransfer(gpu, ordinal, stream, inputs, outputs)
     ordinal = resident.device.id if isinstance(resident, cupy.ndarray) else resident.__dlpack_device__()[1]
     return _CupyTransfer(gpu, ordinal, None, inputs, outputs)
@@ -100,13 +101,8 @@ class _Transfer:
                 f"The inputs are on GPUs {self.ordinal} and {ordinal}. Fix: move them to one GPU."
             )
 
-    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
-        if error_words is None:
-            return self.outputs, ()
-        words, address = _pinned(ERROR_BYTES)
-        runtime.memcpyAsync(address, error_words, ERROR_BYTES, runtime.memcpyDeviceToHost, self.queue.ptr)
-        self.queue.synchronize()
-        return self.outputs, words.view(np.int64).tolist()
+    def results(self) -> list[Any]:
+        return self.outputs
 
 
 class _CupyTransfer(_Transfer):
@@ -166,9 +162,8 @@ class _NumpyTransfer(_Transfer):
         self.inputs, self.outputs = [staging, memory], views[len(self.given) :]
         self.addresses = [self.base + start for start in starts[:-1]]
 
-    def results(self, error_words: int | None) -> tuple[list[Any], Sequence[int]]:
+    def results(self) -> list[Any]:
         down = (self.host + self.split, self.base + self.split, self.size - self.split)
         runtime.memcpyAsync(*down, runtime.memcpyDeviceToHost, self.queue.ptr)
-        views, words = super().results(error_words)
         self.queue.synchronize()
-        return [view.copy() for view in views], words
+        return [view.copy() for view in self.outputs]

@@ -6,18 +6,15 @@ import logging
 import math
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from functools import partial
 
-import numpy as np
-
-from cellfuse.codegen.cuda.actions import Candidate, Choice
-from cellfuse.codegen.cuda.source import CAP
+from cellfuse.codegen.cuda.actions import Action, Candidate, Choice
+from cellfuse.codegen.cuda.comparing import Comparison
+from cellfuse.codegen.cuda.source import CAP, Module
 from cellfuse.codegen.cuda.sweep import power_of_two_above
-from cellfuse.codegen.scalars import Buffer
 from cellfuse.errors import BackendError
-from cellfuse.ir.graph import HALVES
 from cellfuse.runtime import cache
 from cellfuse.runtime.cuda.calls import Call, Loaded
 from cellfuse.runtime.cuda.device import Device, UnfitError
@@ -27,7 +24,7 @@ TRIED = 6  # candidates
 PLAUSIBLE = 2.0  # times the lowest estimated cost
 CHECKED_STEPS = 8  # few enough that rounding cannot grow into a real difference
 TIMED_STEPS = 128
-TOLERANCE = 1e-3
+MARGINS = (0, 12, 28, 60)  # registers
 
 log = logging.getLogger("cellfuse.cuda")
 
@@ -41,6 +38,15 @@ def shortlist(candidates: Sequence[Candidate]) -> list[Candidate]:
             seen[candidate.family] = seen.get(candidate.family, 0) + 1
             ranked.append((candidate.cost * 1.15 ** seen[candidate.family], candidate))
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])[:TRIED]]
+
+
+def build_lean(candidate: Candidate, spills: Callable[[Module], bool]) -> tuple[Module, Sequence[Action]]:
+    """Only the compiler knows how many registers the work takes, so weights make way until nothing spills."""
+    for margin in MARGINS:
+        module, actions = candidate.build(margin)
+        if not spills(module):
+            break
+    return module, actions
 
 
 def eligible(choice: Choice, rows: int) -> list[Candidate]:
@@ -78,7 +84,7 @@ class Tuner:
         def load(candidate: Candidate) -> Loaded | None:
             if (choice, candidate.label) in self.by_label:
                 return self.by_label[choice, candidate.label]
-            module, actions = candidate.build()
+            module, actions = build_lean(candidate, self.device.spills)
             try:
                 return Loaded(module, actions, self.device.load(module))
             except UnfitError as error:
@@ -94,7 +100,12 @@ class Tuner:
         tried = shortlist(candidates)
         if not self.device.tunes or tried == [choice.plain]:
             return next(x for c in [*tried, choice.plain] for x in self._load(choice, [c]).items())
-        fingerprint = [self.device.name, str(rows), choice.plain.build()[0].text(), *(c.label for c in tried)]
+        fingerprint = [
+            self.device.name,
+            str(rows),
+            choice.plain.build(0)[0].text(),
+            *(c.label for c in tried),
+        ]
         key = cache.key_of("schedule", *fingerprint)
         remembered = cache.read(key)
         for candidate in [*tried, choice.plain]:
@@ -109,45 +120,28 @@ class Tuner:
     def _trial(
         self, choice: Choice, loaded: dict[str, Loaded], call: Call, time_plain: bool
     ) -> dict[str, float]:
-        """Times the candidates that agree with the plain schedule, on the call's own data.
-
-        A trial writes a part of what the real run will, so it leaves nothing behind.
-        """
+        """Times the candidates that agree with the plain schedule, on the call's own data."""
 
         def capped(steps: int) -> Call:
             return Call(call.workspace, {**call.sizes, CAP: steps}, call.choose)
 
-        buffers = [buffer for buffer in choice.writes if call.number(buffer.size)]
-        views = [call.view(buffer) for buffer in buffers]
-        before = [view.copy() for view in views]
-        capped(CHECKED_STEPS).run(loaded[choice.plain.label])
-        expected = [view.copy() for view in views]
+        comparison = Comparison(call.workspace.plan.addresses, choice.writes)
+        module, checking = comparison.module, capped(CHECKED_STEPS)
+        copies = self.device.allocate(call.number(module.region_bytes["packed"]))
+        judge = Loaded(module, (), self.device.load(module), copies)
+        checking.run_once(judge, comparison.keep)
+        checking.run_once(loaded[choice.plain.label])
+        checking.run_once(judge, comparison.expect)
         times = {choice.plain.label: math.inf}
         for label, candidate in loaded.items():
-            for view, contents in zip(views, before, strict=True):
-                view[...] = contents
-            capped(CHECKED_STEPS).run(candidate)
-            if not all(self._agree(*case) for case in zip(buffers, views, expected, strict=True)):
+            checking.run_once(judge, comparison.restore)
+            checking.run_once(candidate)
+            checking.run_once(judge, comparison.compare)
+            if any(self.device.read(copies[1] + call.number(module.locate(comparison.differs)[1]), 1)):
                 log.warning("%s disagrees with the plain schedule and is left out", label)
             elif time_plain or label != choice.plain.label:
-                timed = capped(TIMED_STEPS)
-                times[label] = min(self.device.seconds(lambda: timed.run(candidate)) for _ in range(6))  # noqa: B023
-                log.debug(
-                    "%s: %.1f us",
-                    label,
-                    1e6 * times[label],
-                    extra={"schedule": label, "seconds": times[label]},
-                )
-        for view, contents in zip(views, before, strict=True):
-            view[...] = contents
+                timed = partial(capped(TIMED_STEPS).run, candidate)
+                seconds = times[label] = min(self.device.seconds(timed) for _ in range(5))
+                log.debug("%s: %.1f us", label, 1e6 * seconds, extra={"schedule": label, "seconds": seconds})
+        checking.run_once(judge, comparison.restore)
         return times
-
-    def _agree(self, buffer: Buffer, actual: Any, expected: Any) -> bool:
-        xp = self.device.xp
-        if buffer.dtype in HALVES:  # they may round to neighbours
-            return bool((abs(actual.view(np.int16) - expected.view(np.int16)) <= 1).all())
-        if buffer.dtype.kind != "f":
-            return bool((actual == expected).all())
-        return bool(
-            xp.allclose(actual.view(buffer.dtype), expected.view(buffer.dtype), TOLERANCE, TOLERANCE, True)
-        )

@@ -20,8 +20,6 @@ PREFETCH_STEPS = 4
 class BlockExchange:
     """One block has all the units: results are written to shared memory, and a barrier follows."""
 
-    waits_long = False  # whether there is idle time before `receive` returns
-
     def __init__(self, team: Team) -> None:
         self.team, self.function, self.geometry = team, team.function, team.geometry
         self.channels = {n: sent for n in team.fit.divisions if (sent := team.cell.sent_by(n))}
@@ -34,9 +32,6 @@ class BlockExchange:
     ) -> None:
         """`row` counts within the tile. `copy` tells apart the threads that hold the same value."""
         raise NotImplementedError
-
-    def flush(self, phase: int, turn: Turn) -> None:
-        """After all of a phase's sends."""
 
     def look_ahead(self, turn: Turn, following: Turn) -> None:
         """Late in a turn, when the data for the following one may well have arrived."""
@@ -61,21 +56,11 @@ class ClusterExchange(BlockExchange):
     Two inboxes alternate, since a block can be at most one step ahead: it needs everyone's last results.
     """
 
-    waits_long = True
-
     def __init__(self, team: Team) -> None:
         super().__init__(team)
         g = self.geometry
         self.inbox_count = 2 * g.tiles * len(self.channels)
         self.inboxes = self.function.shared("long long", 8 * self.inbox_count, "inboxes")
-        self.staging = {
-            variable: self.function.shared(
-                "float", 4 * team.slot_count * team.fit.divisions[n].block_units, "staging"
-            )
-            for n, variables in self.channels.items()
-            for variable in variables
-            if g.staged
-        }
 
     def _inbox(self, phase: int, turn: Turn) -> str:
         first = 2 * self.geometry.tiles * list(self.channels).index(phase)
@@ -91,36 +76,12 @@ class ClusterExchange(BlockExchange):
         self, phase: int, variable: Variable, turn: Turn, row: str, unit: str, value: str, copy: str
     ) -> None:
         function, g, division = self.function, self.geometry, self.team.fit.divisions[phase]
-        if g.staged:
-            slot = f"({turn.tile} * {g.tile_rows} + {row}) * {division.block_units}"
-            function.line(
-                f"if ({copy} == 0) {self.staging[variable]}[{slot} + {unit} % {division.block_units}] = {value};"
-            )
-            return
         for first in range(0, g.blocks, division.copies):
             check = f"if ({first} + {copy} < {g.blocks}) " if first + division.copies > g.blocks else ""
             place = self._place(variable, turn, row, unit)
             function.line(
                 f"{check}cf_inbox_send({self._inbox(phase, turn)}, {first} + {copy}, {place}, {value});"
             )
-
-    def flush(self, phase: int, turn: Turn) -> None:
-        function, g, units = self.function, self.geometry, self.team.fit.divisions[phase].block_units
-        if not g.staged or phase not in self.channels:
-            return
-        function.sync()
-        quads = g.tile_rows * units // 4
-        for variable in self.channels[phase]:
-            for first in range(0, quads * g.blocks, g.threads):
-                n = function.define("unsigned", f"{first} + threadIdx.x")
-                row, unit = (
-                    f"{n} % {quads} / {units // 4}",
-                    f"{self.team.rank} * {units} + {n} % {units // 4} * 4",
-                )
-                place = f"(float4*)({self._place(variable, turn, row, unit)})"
-                value = f"((float4*){self.staging[variable]})[{turn.tile} * {quads} + {n} % {quads}]"
-                send = f"cf_inbox_send({self._inbox(phase, turn)}, {n} / {quads}, {place}, {value});"
-                function.line(f"if ({n} < {quads * g.blocks}) {send}")
 
     def receive(self, phase: int, turn: Turn, when: str = "true") -> None:
         function = self.function
@@ -147,10 +108,8 @@ class ClusterExchange(BlockExchange):
 class GridExchange(BlockExchange):
     """Results go through a board in global memory that starts as all ones, and readers poll it.
 
-    Every word of the board is written once, so a reader needs no flag and a writer no fence.
+    Every word is written once, and never as all ones, so a reader needs no flag and a writer no fence.
     """
-
-    waits_long = True
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
@@ -174,7 +133,8 @@ class GridExchange(BlockExchange):
 
     def _tile_on_board(self, phase: int, variable: Variable, turn: Turn) -> str:
         team, function = self.team, self.function
-        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {team.first_tile} + {turn.tile} * {team.count}"
+        within_step = f"{team.first_tile} + {turn.tile} * {team.count}"
+        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {within_step}"
         size = self.geometry.tile_rows * team.fit.divisions[phase].width
         return f"{function.pointer(self.boards[variable])} + (long long)({tile}) * {size}"
 
@@ -200,7 +160,8 @@ class GridExchange(BlockExchange):
             )
             for first in range(0, quads, g.threads):
                 n = f"({first} + threadIdx.x)"
-                place = self._place(variable, turn, f"{n} / {row_quads}", f"{n} % {row_quads} * 4")
+                gap = self.team.fit.pitch(variable) - 4 * row_quads
+                place = self._place(variable, turn, "0", f"{n} * 4 + {n} / {row_quads} * {gap}")
                 mine = f"{n} < {quads}" if first + g.threads > quads else "true"
                 polls.append(
                     (mine, f"{self.seen[phase]}[{len(polls)}]", f"{board} + {n}", f"*(float4*)({place})")
@@ -226,9 +187,13 @@ class GridExchange(BlockExchange):
                     if phase == self.last:
                         stack.enter_context(function.block(f"if (!{self.looked})"))
                     self._load(polls)
-                missing = " || ".join(f"({mine} && cf_missing({register}))" for mine, register, _, _ in polls)
-                with function.block(f"while ({missing})"):
+                highest = "0"
+                for mine, register, _, _ in polls:
+                    highest = f"cf_highest({highest}, {mine} ? {register} : float4{{}})"
+                with function.block(f"while ({highest} == ~0u)"):
                     self._load(polls)
+                if any(map(self.team.fit.replaces_in_place, self.channels[phase])):
+                    function.sync()
                 for mine, register, _, destination in polls:
                     function.line(f"if ({mine}) {destination} = {register};")
         function.sync()

@@ -35,15 +35,15 @@ class Geometry:
     tile_rows: int
     tiles: int  # in flight in a team
     lanes: int = 1  # loops that run side by side
-    staged: bool = False  # a cluster's blocks collect their results and send them four at a time
 
     @property
     def family(self) -> str:
-        return f"{self.kind} {self.blocks} {self.tiles > 1} {self.staged}"
+        return f"{self.kind} {self.blocks} {self.tiles > 1}"
 
     def __str__(self) -> str:
-        extras = " staged" * self.staged + " side by side" * (self.lanes > 1)
-        return f"{self.kind} {self.blocks}x{self.threads}/{self.slices} rows {self.tile_rows}x{self.tiles}{extras}"
+        lanes = " side by side" if self.lanes > 1 else ""
+        team = f"{self.kind} {self.blocks}x{self.threads}/{self.slices}"
+        return f"{team} rows {self.tile_rows}x{self.tiles}{lanes}"
 
 
 class Division:
@@ -76,17 +76,23 @@ class Division:
 class Fit:
     """A cell in a geometry: where its weights go, and how long a step might take."""
 
-    def __init__(self, cell: Cell, geometry: Geometry, limits: Limits) -> None:
-        self.cell, self.geometry, self.limits = cell, geometry, limits
+    def __init__(self, cell: Cell, geometry: Geometry, limits: Limits, margin: int = 0) -> None:
+        """`margin` is a number of registers to leave free, beyond the estimate of what the work needs."""
+        self.cell, self.geometry, self.limits, self.margin = cell, geometry, limits, margin
         self.divisions = {n: Division(p, geometry) for n, p in enumerate(cell.phases) if p.products}
         self.quads = sum(division.quads for division in self.divisions.values())
 
     def slots(self, variable: Variable) -> int:
         """Two copies, for even and odd steps, where the next value may arrive while this one is in use."""
-        sent = self.geometry.kind == "cluster" and any(
-            writer in self.divisions for writer in variable.writers
-        )
-        return 2 if variable.writers and (variable.carried or sent) else 1
+        g, sent = self.geometry, any(writer in self.divisions for writer in variable.writers)
+        if sent and self.replaces_in_place(variable):
+            return 1
+        return 2 if variable.writers and (variable.carried or (sent and g.kind == "cluster")) else 1
+
+    def replaces_in_place(self, variable: Variable) -> bool:
+        """A grid's blocks fetch results themselves. With many rows, room is worth one more barrier."""
+        g = self.geometry
+        return g.kind == "grid" and variable.carried and g.tile_rows * g.tiles >= 8
 
     def pitch(self, variable: Variable) -> int:
         """Elements from one row to the next in shared memory. What lies past its size is zero."""
@@ -112,9 +118,8 @@ class Fit:
                 total += (
                     g.tiles * self.divisions[variable.writers[0]].items * g.threads * variable.dtype.itemsize
                 )
-        staging = sum(4 * rows * d.block_units * len(cell.sent_by(n)) for n, d in self.divisions.items())
         partials = sum(8 * g.threads * len(p.kernel.folds()) for p in cell.phases if not p.products)
-        return total + staging * g.staged + partials + 8 * rows + 16 * g.tiles * len(cell.phases) + 256
+        return total + partials + 8 * rows + 16 * g.tiles * len(cell.phases) + 256
 
     @cached_property
     def working_registers(self) -> int:
@@ -129,13 +134,20 @@ class Fit:
 
     @cached_property
     def spare_registers(self) -> int:
-        return min(self.limits.registers // max(self.geometry.threads, 128), 255) - self.working_registers
+        return (
+            min(self.limits.registers // max(self.geometry.threads, 128), 255)
+            - self.working_registers
+            - self.margin
+        )
 
     @cached_property
     def register_quads(self) -> int:
         if 4 * self.quads <= self.spare_registers:
             return self.quads
-        passing = 8 * max(division.units for division in self.divisions.values())  # on their way from memory
+        # Some are always on their way from memory.
+        passing = max(
+            d.units * (4 + 2 * len(d.phase.products)) + d.sums // 4 for d in self.divisions.values()
+        )
         return max(self.spare_registers - passing - 8, 0) // 4
 
     @cached_property
@@ -156,7 +168,7 @@ class Fit:
         if self.quads > MAX_QUADS or 4 * self.quads * g.tile_rows > MAX_MULTIPLIES or self.resident_teams < 1:
             return False
         for division in self.divisions.values():
-            if (g.kind == "grid" and division.width % 4) or (g.staged and division.block_units % 4):
+            if g.kind == "grid" and division.width % 4:
                 return False
             for x in division.phase.products:  # padding terms must read zeros, not a neighbour's infinity
                 if x.length % (4 * g.slices) and x.start + x.length != cell.variables[x.source].size:
@@ -194,8 +206,8 @@ class Fit:
         issue = 4 * g.tile_rows * d.quads + loads + 2 * shuffles + d.items * (25 + 22 * gates) + 20
         memory = warps * (loads * (4 if g.slices > 4 else 2) + shuffles)
         sent = len(self.cell.sent_by(number)) * g.tile_rows * d.width
-        traffic = {"block": 0, "cluster": sent / 4 if g.staged else sent, "grid": sent / 8}[g.kind]
-        latency = 100 + 25 * gates + 30 * math.log2(g.slices) + 80 * g.staged
+        traffic = {"block": 0, "cluster": sent, "grid": sent / 8}[g.kind]
+        latency = 100 + 25 * gates + 30 * math.log2(g.slices)
         return max(_ceil(g.threads, 4 * WARP) * issue, memory) + 0.3 * memory + latency + traffic
 
 
@@ -210,15 +222,11 @@ def _geometries(cell: Cell, lanes: int, rows: int, limits: Limits) -> Iterator[G
             continue
         counts = {_ceil(widest, threads // slices * units) for units in (1, 2, 3, 4, 8)}
         for blocks in sorted(counts | {1}) if cell.can_be_divided else [1]:
-            kinds = (
-                [("block", False)]
-                if blocks == 1
-                else [("cluster", False), ("cluster", True), ("grid", False)]
-            )
-            for (kind, staged), tile_rows, tiles in itertools.product(kinds, (1, 2, 4, 8), (1, 2, 4)):
+            kinds = ["block"] if blocks == 1 else ["cluster", "grid"]
+            for kind, tile_rows, tiles in itertools.product(kinds, (1, 2, 4, 8), (1, 2, 4)):
                 if (tiles == 1 or blocks > 1) and tile_rows * tiles < 2 * rows:
                     for side_by_side in sorted({1, lanes}):
-                        yield Geometry(kind, blocks, threads, slices, tile_rows, tiles, side_by_side, staged)
+                        yield Geometry(kind, blocks, threads, slices, tile_rows, tiles, side_by_side)
 
 
 def ranked_geometries(cells: Sequence[Cell], rows: int, limits: Limits) -> list[tuple[float, Geometry]]:

@@ -10,8 +10,9 @@ from cellfuse.codegen.cuda.ordered import sort_kernel
 from cellfuse.codegen.cuda.point import Point
 from cellfuse.codegen.cuda.scan.exchange import EXCHANGES, GridExchange
 from cellfuse.codegen.cuda.scan.geometry import Fit
-from cellfuse.codegen.cuda.scan.products import ProductPhase, Weights
+from cellfuse.codegen.cuda.scan.products import ProductPhase
 from cellfuse.codegen.cuda.scan.team import Team, Turn
+from cellfuse.codegen.cuda.scan.weights import Weights
 from cellfuse.codegen.cuda.source import Function, HostLoop, Module
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, sweep, swept_kernel
 from cellfuse.codegen.kernels import Kernel, Sort
@@ -162,7 +163,10 @@ class _Lane:
     def _phase(self, number: int, turn: Turn, following: Turn) -> None:
         exchange, last = self.exchange, len(self.cell.phases) - 1
         product = self.products.get(number)
-        early = product.take_inputs(turn, following) if product and exchange.waits_long else None
+        idles = (
+            self.geometry.blocks > 1 and self.geometry.tiles == 1
+        )  # so there is time to spare before the wait
+        early = product.take_inputs(turn, following) if product and idles else None
         if number == 0:
             exchange.receive(last, Turn(f"{turn.step} - 1", turn.tile), f"{turn.step} > 0")
         else:

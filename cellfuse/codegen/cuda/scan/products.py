@@ -15,35 +15,13 @@ from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.scan.exchange import BlockExchange
 from cellfuse.codegen.cuda.scan.team import Row, Team, Turn
+from cellfuse.codegen.cuda.scan.weights import Weights, packing_kernel
 from cellfuse.codegen.cuda.source import c_type
-from cellfuse.codegen.kernels import Kernel, Store
-from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import Var, flatten, minimum
+from cellfuse.codegen.kernels import Store
 
 PREFETCH_STEPS = 8  # inputs are called into the L2 cache this far ahead, and into registers one turn ahead
+LONG_TURN = 384  # multiplications for a thread: one such turn is time enough to load from DRAM
 MIN_CHAINS = 8  # independent sums that hide the latency of a multiply-add
-
-
-class Weights:
-    """Hands out homes for groups of four weights: registers first, then shared memory, then the L2 cache."""
-
-    def __init__(self, team: Team) -> None:
-        self.team, self.taken = team, 0
-        self.packing: list[Kernel] = []
-        fit = team.fit
-        self.shared = team.function.shared("float4", 16 * fit.shared_quads * fit.geometry.threads, "weights")
-
-    def home(self, source: str) -> str:
-        function, fit = self.team.function, self.team.fit
-        self.taken += 1
-        beyond = self.taken - 1 - fit.register_quads
-        if beyond < 0:
-            return function.define("float4", source, "w")
-        if beyond >= fit.shared_quads:
-            return source
-        place = f"{self.shared}[{beyond * fit.geometry.threads} + threadIdx.x]"
-        function.line(f"{place} = {source};")
-        return place
 
 
 @dataclass
@@ -79,48 +57,16 @@ class ProductPhase:
         ]
 
     def _place_weights(self, weights: Weights) -> dict[tuple[int, int, int], str]:
-        """The home of each (product, chunk, unit), after a kernel has packed them in the order of the threads."""
+        """The home of each (product, chunk, unit)."""
         d, g, function = self.division, self.team.geometry, self.function
         tables = []
         for product in self.phase.products:
-            extents = (
-                g.blocks,
-                d.chunks(product),
-                d.unit_parts,
-                d.kept_units,
-                g.threads // d.slices,
-                d.slices,
-                4,
+            weights.packing.append(packing_kernel(function, g, d, product))
+            buffer = weights.packing[-1].stores[0].buffer
+            first = f"{self.team.rank} * {buffer.size // (4 * g.blocks)} + threadIdx.x"
+            tables.append(
+                function.define("const float4*", f"(float4*){function.pointer(buffer)} + {first}", "table")
             )
-            axes = [Var(name, n) for name, n in zip("rcpugse", extents, strict=True)]
-            rank, chunk, part, kept, group, piece, lane = (axis.expr for axis in axes)
-            own_part = s.index_value(piece // d.copies % d.unit_parts)
-            actual_part = s.as_index(s.apply("xor", s.index_value(part), own_part), d.unit_parts)
-            unit = (
-                rank * d.block_units
-                + group * d.units
-                + (actual_part if d.unit_parts > 1 else 0) * d.kept_units
-                + kept
-            )
-            k = (chunk * d.slices + piece) * 4 + lane
-            inside = {
-                self.phase.unit: minimum(unit, self.phase.units - 1),
-                product.fold.axes[0]: minimum(k, product.length - 1),
-            }
-            real = s.holds([self.phase.units - 1 - unit, product.length - 1 - k])
-            value = s.apply("where", real, s.Substitution(inside)(product.weight), s.literal(0, FLOAT32))
-            known = all(x.buffer.kind == "constant" for x in s.walk([value]) if isinstance(x, s.Load))
-            known = (
-                known
-                and all(isinstance(leaf, Var | s.Lookup) for leaf in value.leaves)
-                and value.leaves.isdisjoint(function.bindings)
-            )
-            size = g.blocks * d.chunks(product) * d.units * g.threads * 4
-            buffer = function.module.buffer("packed" if known else "scratch", FLOAT32, size)
-            store = Store(buffer, flatten([axis.expr for axis in axes], extents), value)
-            weights.packing.append(Kernel(tuple(axis for axis in axes if axis.extent != 1), (store,)))
-            start = f"(const float4*){function.pointer(buffer)} + {self.team.rank} * {size // g.blocks // 4} + threadIdx.x"
-            tables.append(function.define("const float4*", start, "table"))
         return {
             (n, chunk, u): weights.home(f"{tables[n]}[{(chunk * d.units + u) * g.threads}]")
             for chunk, n in self._terms()
@@ -194,10 +140,11 @@ class ProductPhase:
             for item in self.items
         ]
         self._fetch(following)
-        for _, point in self._points(Turn(f"{turn.step} + {PREFETCH_STEPS}", turn.tile)):
-            for load in self.changing:
-                if not load.mask and self.team.cell.loop.time in load.leaves:
-                    function.line(f"cf_prefetch(&{point.element(load.buffer, load.offset)});")
+        if 4 * self.division.quads * self.team.geometry.tile_rows < LONG_TURN:
+            for _, point in self._points(Turn(f"{turn.step} + {PREFETCH_STEPS}", turn.tile)):
+                for load in self.changing:
+                    if not load.mask and self.team.cell.loop.time in load.leaves:
+                        function.line(f"cf_prefetch(&{point.element(load.buffer, load.offset)});")
         return [dict(inputs.items()) for inputs in taken]
 
     def multiply(self, turn: Turn) -> dict[tuple[int, int, int], str]:
@@ -273,7 +220,6 @@ class ProductPhase:
                     )
                 elif store.buffer in cell.variables:
                     self._pass_on(store, item, point, turn)
-        self.exchange.flush(self.number, turn)
         for _, point in points:
             point.real = both(point.real, f"{self.copy} == 0")
             point.store([store for store in stores if store.buffer not in cell.variables])

@@ -66,7 +66,7 @@ class Team:
         return f"{self.lengths}[{tile} * {self.geometry.tile_rows}]"
 
     def enter(self, point: Point, row: Row, step: str, phase: int) -> None:
-        """Puts the point at a row and step. A row that has ended stays at a time that is safe to load from."""
+        """Puts the point at a row and step. A row that has ended keeps to times that are safe to load."""
         loop, function = self.cell.loop, self.function
         remaining = f"({row.length} - 1 - ({step}))"
         time = f"max({remaining}, 0)" if loop.reverse else f"min({step}, {point.index(loop.steps - 1)})"
