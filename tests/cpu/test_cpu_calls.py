@@ -102,20 +102,20 @@ def layers(x):
 
 @pytest.fixture(scope="module")
 def threaded():
-    executable = check(layers, [normal(500, 150)], [normal(3, 150)], axes=["n."], threads=3)
+    executable = check(layers, [normal(700, 150)], [normal(3, 150)], axes=["n."], threads=3)
     assert "cellfuse_share" in executable.sources()["model.ll"]
-    return compiled(layers, normal(500, 150), threads=2)
+    return compiled(layers, normal(700, 150), threads=2)
 
 
 def test_concurrent_calls_give_the_same_bits_whoever_gets_the_helpers(threaded):
-    inputs = [normal(500, 150) + n for n in range(4)]
+    inputs = [normal(700, 150) + n for n in range(4)]
     expected = [threaded(x) for x in inputs]
     with ThreadPoolExecutor(4) as callers:
         np.testing.assert_array_equal(list(callers.map(threaded, inputs * 20)), expected * 20)
 
 
 def test_helpers_sleep_between_calls(threaded):
-    threaded(normal(500, 150))
+    threaded(normal(700, 150))
     time.sleep(0.05)
     before = time.process_time()
     time.sleep(0.2)
@@ -125,7 +125,7 @@ def test_helpers_sleep_between_calls(threaded):
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_starts_its_own_helpers(threaded):
-    x = normal(500, 150)
+    x = normal(700, 150)
     expected = threaded(x)
     if (child := os.fork()) == 0:
         os._exit(

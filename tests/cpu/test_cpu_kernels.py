@@ -1,5 +1,7 @@
 """Each kind of step and schedule against the interpreter, at sizes that no vector divides."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.primitives import Window
 from cellfuse.runtime.cpu import jit
-from tests.cpu.native import FOUR_LANES, MACHINES, check, compiled, normal, trace
+from tests.cpu.native import FOUR_LANES, HOST, MACHINES, check, compiled, normal, trace
 
 every_machine = pytest.mark.parametrize("machine", [*MACHINES, pytest.param(FOUR_LANES, id="four-lanes")])
 
@@ -181,6 +183,35 @@ def test_both_directions_on_any_number_of_threads(hidden, batch, steps, threads,
     check(both, call(batch), threads=threads)
     if threads == 3:
         check(both, call(batch), call(1), call(38), axes=["tb.", "b.", "b"], threads=threads)
+
+
+SMALL_CACHES = replace(HOST, l1_bytes=1 << 10, l2_bytes=12 << 10)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("axes", [(), ["tb.", "b."]], ids=["fixed", "symbolic"])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_loop_makes_its_input_product_in_pieces(reverse, axes, threads):
+    calls = [[normal(steps, rows, 5), normal(rows, 40)] for steps, rows in [(901, 9), (1, 1), (50, 2)]]
+    executable = check(
+        recurrence(40, reverse), *calls[: 3 if axes else 1], axes=axes, machine=SMALL_CACHES, threads=threads
+    )
+    sizes = dict(zip(executable.program.symbols, (901, 9), strict=False))
+    assert executable.setting(sizes).arena_bytes < 901 * 9 * 120 * 4 // 10
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("length", "axes"), [(600, ()), (601, ()), (601, ["..t."])])
+def test_a_chain_of_kernels_runs_in_pieces(length, axes, threads):
+    def layers(x):
+        y = ops.conv(x, weights(20, 2, 3, 3), [Window(3, before=2), Window(3, before=1, after=1)])
+        y = ops.tanh(ops.conv(y, weights(20, 1, 1, 3), [Window(1), Window(3, 2, before=1)], 20))
+        return [y, ops.reduce_window("max", ops.conv(y, weights(7, 20, 1, 1), [Window(1)] * 2), [Window(2)])]
+
+    calls = [[normal(1, 2, size, 12)] for size in (length, 1, 30)]
+    executable = check(layers, *calls[: 3 if axes else 1], axes=axes, machine=SMALL_CACHES, threads=threads)
+    sizes = dict.fromkeys(executable.program.symbols, length)
+    assert executable.setting(sizes).arena_bytes < length * 12 * 20 * 4 * 0.6
 
 
 def test_a_loop_over_transposed_weights_that_are_an_input():

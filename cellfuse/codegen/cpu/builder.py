@@ -194,7 +194,7 @@ class Function:
 
     def stack(self, element: str, count: int = 1) -> Val:
         result = Val(self._name(), "ptr")
-        self.regions[0].lines.append(f"  {result.name} = alloca {element}, i64 {count}")
+        self.regions[0].lines.insert(0, f"  {result.name} = alloca {element}, i64 {count}")
         return result
 
     def at(self, pointer: Val, offset: Val | int, element: str = "i64") -> Val:

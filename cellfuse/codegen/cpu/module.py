@@ -13,12 +13,12 @@ from cellfuse.codegen.cpu.convention import ARENA, CONSTANTS, THREAD_COUNT, flus
 from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
 from cellfuse.codegen.cpu.indices import Affine
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
-from cellfuse.codegen.cpu.plan import Plan
+from cellfuse.codegen.cpu.plan import THREADED_CALL, Plan
 from cellfuse.codegen.cpu.steps import POOL, THREADS, TICKS, Emitter
 from cellfuse.codegen.kernels import Program, Step, touched
 from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.scalars import Buffer
-from cellfuse.ir.symbolic import Atom, Dim
+from cellfuse.ir.symbolic import Atom, Dim, bounds
 
 SLACK = 1024  # bytes past the arena and the constants that a vector load may touch
 
@@ -28,6 +28,7 @@ class Module:
     source: str
     arena_bytes: Dim
     work: Dim  # see `Plan.work`
+    shared_work: Dim
     is_threaded: bool  # whether it calls cellfuse_open, cellfuse_share and cellfuse_close
     timed: tuple[tuple[Step, str], ...]  # when profiling, the steps timed in the global `ticks`, described
 
@@ -38,14 +39,17 @@ def generate(
     """The module, and the bytes of its constants."""
     constants = [buffer.data for buffer in touched(program.steps)[0] if buffer.data is not None]
     plan = Plan(machine, threads, sum(data.nbytes for data in constants))
-    steps = plan.steps(program.steps)
+    steps = plan.steps(program.steps, is_top=True)
+    if plan.parts and bounds(plan.shared_work(steps))[1] < THREADED_CALL:
+        return generate(program, machine, 1, profile)  # fixed sizes make better tiles than shares do
+    is_threaded = bool(plan.parts)
     emitter = Emitter(plan, profile)
     top = _Top(program, steps, machine, emitter.declarations)
     with flushing_denormals(top.f, machine):
-        if plan.parts:
+        if is_threaded:
             top.pointers[POOL] = top.f.call("cellfuse_open", "ptr", top.argument(THREAD_COUNT, "i64"))
         emitter.call_each(top, steps)
-        if plan.parts:
+        if is_threaded:
             top.f.call("cellfuse_close", "void", top.pointers[POOL])
     top.f.line("ret void")
     parts = [
@@ -57,7 +61,9 @@ def generate(
         'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" }\n',
     ]
     arena, timed = top.memory_plan.size + SLACK, tuple(emitter.timed)
-    return Module("\n".join(parts), arena, plan.work(steps), bool(plan.parts), timed), top.constants()
+    return Module(
+        "\n".join(parts), arena, plan.work(steps), plan.shared_work(steps), is_threaded, timed
+    ), top.constants()
 
 
 class _Top(Frame):

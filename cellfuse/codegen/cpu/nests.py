@@ -37,8 +37,11 @@ def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backward
         tile = Tile(frame)
         for load, point in itertools.product(distant, points):
             tile.prefetch(load.buffer, load.offset, point)
-        for folds in groups.values():
+        sums = [dict.fromkeys(p.key(fold) for p in points for fold in folds) for folds in groups.values()]
+        for number, folds in enumerate(groups.values()):
             accumulate(tile, folds, points, nest)
+            if number + 1 < len(sums) and sum(map(len, sums)) > frame.machine.registers // 2:
+                tile.park(sums[number])
         tile.load_blocks(nest.turned, points)
         # A few points advance together: enough to overlap their latencies, too few to spill.
         for first in range(0, len(points), 4):

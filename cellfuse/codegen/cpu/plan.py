@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen.cpu import loops
+from cellfuse.codegen.cpu.chunks import Chunker
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.packing import pack
 from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely, schedule
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, touched
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, nested, touched
 from cellfuse.codegen.scalars import Buffer, Scalar
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.symbolic import Dim, Symbol, Var, minimum, product, substitute, total
+from cellfuse.ir.symbolic import Atom, Dim, Symbol, Var, maximum, minimum, product, substitute, total
 
 CYCLE = 256  # units of work, which is counted in integers
-THREADED_CALL = 300_000 * CYCLE  # less is over before a sleeping thread has woken
+THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
 _PART = 15_000 * CYCLE  # the least for one thread, whose data must first come from another's cache
-_PART_OF_A_STEP = 3_500 * CYCLE  # less, since each thread keeps its weights from step to step
+_PART_OF_A_STEP = 5_000 * CYCLE  # less, since each thread keeps its weights from step to step
 _LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
 _ROWS_A_THREAD = 4
 
@@ -31,26 +33,39 @@ class Plan:
     nests: dict[Kernel | Prefix, Nest] = field(default_factory=dict)
     rows: dict[Loop, loops.Rows] = field(default_factory=dict)
     counts: dict[Symbol, tuple[Scalar, Dim]] = field(default_factory=dict)  # sizes in memory, with guesses
-    guesses: dict[Symbol, Dim] = field(default_factory=dict)
+    guesses: dict[Atom, Dim] = field(default_factory=lambda: {loops.PART: 0, loops.PARTS: 1})
     parts: dict[Step, Dim] = field(default_factory=dict)  # the most threads that a step can keep busy
     split: dict[Kernel, Var] = field(default_factory=dict)
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
 
-    def steps(self, steps: Sequence[Step], shared: bool = True) -> tuple[Step, ...]:
+    def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
         """Threads take part only if `shared`."""
         shared &= self.threads > 1
         steps = loops.without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
-        merged = [
+        steps = [
             loops.interleaved([x for x in group if isinstance(x, Loop)]) if len(group) > 1 else group[0]
             for group in loops.gathered(steps, _can_interleave)
         ]
+        chunker = Chunker(steps if is_top else (), self.machine, self.threads)
+        steps = chunker.before_loops(steps) if is_top else steps
+        groups = loops.gathered(steps, lambda group, new: shared and self._can_pair([*group, new]))
         planned: list[Step] = []
-        for group in loops.gathered(merged, lambda group, new: shared and self._can_pair([*group, new])):
-            if len(group) == 1:
-                planned += self._step(group[0], shared)
-            else:
-                planned += self._side_by_side([self._step(loop, False) for loop in group])
+        for are_kernels, run in itertools.groupby(
+            groups, lambda group: is_top and isinstance(group[0], Kernel)
+        ):
+            if are_kernels:
+                kernels = [group[0] for group in run if isinstance(group[0], Kernel)]
+                run = ([step] for step in chunker.between_kernels(kernels))
+            self.guesses |= dict.fromkeys(chunker.pieces, 0)
+            for group in run:
+                if len(group) > 1:
+                    planned += self._side_by_side([self._step(loop, False) for loop in group])
+                elif group[0] in chunker.chains:
+                    planned += self._step(group[0], False)
+                    self._share(planned[-1], self.work(planned[-1:]) // _PART if shared else 1)
+                else:
+                    planned += self._step(group[0], shared)
         return tuple(planned)
 
     def _step(self, step: Step, shared: bool) -> list[Step]:
@@ -135,7 +150,10 @@ class Plan:
 
     def _can_pair(self, group: Sequence[Loop]) -> bool:
         """Directions take a thread each, unless rows or units can keep more threads busy."""
-        for loop in group:
+        for outer in group:
+            loop = next(
+                (step for step in outer.body if isinstance(step, Loop)), outer
+            )  # if it runs in pieces
             weights = _weight_bytes(loop)
             by_units = weights > self.machine.l2_bytes * 3 // 4 / (self.threads // 2)
             if by_units or (self._shares_rows(loop) and likely(loop.rows) >= 2 * _ROWS_A_THREAD):
@@ -154,14 +172,25 @@ class Plan:
         """A rough count of cycles, times `CYCLE`."""
         return total(map(self._work, steps))
 
+    def shared_work(self, steps: Sequence[Step]) -> Dim:
+        """The part of `work` that more threads would shorten."""
+        amounts = []
+        for step in steps:
+            if step in self.parts:
+                amounts.append(self._work(step) * minimum(maximum(self.parts[step] - 1, 0), 1))
+            else:
+                repeats = substitute(step.steps, self.guesses) if isinstance(step, Loop) else 1
+                amounts.append(repeats * self.shared_work(nested(step)))
+        return total(amounts)
+
     def _work(self, step: Step) -> Dim:
         match step:
             case Loop():
-                return self.work(step.setup) + step.steps * self.work(step.body)
+                return self.work(step.setup) + substitute(step.steps, self.guesses) * self.work(step.body)
             case Branch():
                 return self.work(step.if_true + step.if_false)
             case Repeat():
-                return self.work(step.body) + THREADED_CALL // 2  # nobody knows, but it may be long
+                return self.work(step.body) + THREADED_CALL  # nobody knows, but it may be long
             case Sort():
                 return step.rows * step.length * 100 * CYCLE
         nest = self.nests[step]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -23,6 +23,7 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Symbol, Var, atoms_of, evalu
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
 _MANY_ROWS = 48  # a symbolic axis is tiled for this extent as much as for the one at hand
 _SHORT_FOLD = 16
+_FOLDS_A_LOOP = 4
 _STREAMED_WIDTH = 6
 _COPY = 6  # cycles to write a vector to a far cache and read it back
 
@@ -78,7 +79,7 @@ def lanes_for(extent: Dim, dtype: np.dtype, machine: Machine) -> int:
 
 
 def schedule(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
-    options = []
+    options, kernel = [], _with_folds_apart(kernel)
     for across in (False, True) if kernel.folds() else (False,):
         planner = _Planner(_with_ordered_folds(kernel, across), machine, around)
         lanes = [] if across else [axis for axis in kernel.axes if axis not in kernel.serial]
@@ -98,6 +99,21 @@ class _Reorder(s.Substitution):
 
     def fold_axes(self, axes: tuple[Var, ...]) -> tuple[Var, ...]:
         return self.orders[axes]
+
+
+def _with_folds_apart(kernel: Kernel) -> Kernel:
+    """Many folds in one loop leave registers for few rows, so those that share no operand get their own."""
+    counts, moved = Counter(fold.axes for fold in kernel.folds()), {}
+    fresh: dict[tuple[s.Scalar, tuple[Var, ...]], tuple[Var, ...]] = {}
+    for fold in kernel.folds():
+        if counts[fold.axes] > _FOLDS_A_LOOP and fold.factors:
+            shared = min(
+                fold.factors, key=lambda side: isinstance(side, s.Load) and side.buffer.data is not None
+            )
+            axes = fresh.setdefault((shared, fold.axes), tuple(Var(x.name, x.extent) for x in fold.axes))
+            renamed = s.Substitution({old: new.expr for old, new in zip(fold.axes, axes, strict=True)})
+            moved[fold] = s.Fold(fold.function, axes, renamed(fold.body))
+    return kernel.rewritten(s.Substitution({}, moved)) if len(fresh) == 2 else kernel
 
 
 def _with_ordered_folds(kernel: Kernel, across: bool) -> Kernel:
@@ -198,7 +214,7 @@ class _Planner:
             return sorted(kernel.axes, key=lambda axis: axis is lane)
         offset = kernel.stores[0].offset
         order = sorted(kernel.axes, key=lambda axis: (axis is lane, -_distance(offset, axis)))
-        if weight_bytes > self.machine.l2_bytes // 3 or (weights and self.around.repeats > 1):
+        if weight_bytes > (self.machine.l1_bytes if self.around.repeats > 1 else self.machine.l2_bytes // 3):
             # Each block of weights is then fetched once, and serves all rows from a near cache.
             order.sort(key=lambda axis: not any(axis in load.leaves for load in weights))
         return order
@@ -266,13 +282,13 @@ class _Planner:
                 repacked.append(x)
                 phase.copying += self.size(x) / lanes * (cost + _COPY) / self.around.repeats
                 cost = 0.5
-        if in_fold and width == 1 and self.size(x) * x.dtype.itemsize > self.machine.l1_bytes:
+        is_far = self.size(x) * x.dtype.itemsize * phase.sums > self.machine.l1_bytes
+        if in_fold and width == 1 and is_far:
             nearest = min(_distance(x.offset, axis) for axis in self.fold_axes & x.leaves)
             cost += 1.5 * (nearest * x.dtype.itemsize >= CACHE_LINE)  # a new line in every step
-        elif in_fold and width > 1:
-            if self.size(x) * x.dtype.itemsize * phase.sums > self.machine.l1_bytes:
-                phase.is_far = True
-                cost += 0.5 * width * x.dtype.itemsize / self.machine.vector_bytes
+        elif in_fold and is_far:
+            phase.is_far = True
+            cost += 0.5 * width * x.dtype.itemsize / self.machine.vector_bytes
         elif (
             not in_fold
             and cost > 3

@@ -39,6 +39,7 @@ class Tile:
     def __init__(self, frame: Frame, known: Mapping[Any, Val] | None = None) -> None:
         self.frame, self.f, self.indices = frame, frame.f, frame.indices
         self.known = dict(known or {})
+        self.parked: dict[Any, tuple[Val, Val]] = {}
 
     def copy(self) -> Tile:
         return Tile(self.frame, self.known)
@@ -61,6 +62,13 @@ class Tile:
             self.known[key] = self._compute(scalar, point)
         return self.known[key]
 
+    def park(self, keys: Iterable[Any]) -> None:
+        """Moves values to the stack until they are used. LLVM would rather spill in a later loop."""
+        for key in keys:
+            value = self.known.pop(key)
+            self.parked[key] = self.f.stack(value.type), value
+            self.f.store(value, self.parked[key][0])
+
     def _compute(self, scalar: s.Scalar, point: Point) -> Val:
         match scalar:
             case s.Load():
@@ -70,6 +78,9 @@ class Tile:
             case s.Apply(function, arguments):
                 values = [self.value(x, point) for x in arguments]
                 return arithmetic.apply(self.f, function, values, arguments[-1].dtype)
+            case s.Fold():
+                slot, like = self.parked[point.key(scalar)]
+                return self.f.load(slot, like.element, like.lanes)
             case s.Literal():
                 return arithmetic.literal_value(scalar.value, scalar.dtype)
             case s.Index(value):

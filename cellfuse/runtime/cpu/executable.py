@@ -50,7 +50,7 @@ class CpuExecutable(NativeExecutable):
                 (evaluate(x.low, sizes), evaluate(x.high, sizes), x.subject, x.fix) for x in program.checks
             ],
             arena_bytes=evaluate(self.module.arena_bytes, sizes),
-            threads=self.threads if work >= THREADED_CALL else 1,
+            threads=self.threads if evaluate(self.module.shared_work, sizes) >= THREADED_CALL else 1,
             releases_gil=work >= _SHORT_CALL,
         )
 

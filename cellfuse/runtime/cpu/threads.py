@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,9 +24,10 @@ _NAMES = ("cellfuse_open", "cellfuse_share", "cellfuse_close")
 # The pool is a row of boxes of words, two cache lines each. Box 0 is the pool's own; box n is helper n's.
 _BOX = 16
 _OWNED, _STARTED, _INVITED = range(3)
-_STATE, _FUNCTION, _ARGUMENTS, _PART, _PARTS, _LOCK = range(6)
+_STATE, _FUNCTION, _ARGUMENTS, _PART, _PARTS, _LOCK, _THREAD = range(7)
 _DISMISSED, _ASLEEP, _IDLE, _POSTED, _TAKEN = range(5)
 _SPINS = 2000  # before a waiting thread offers its core to others, or a dismissed one sleeps
+_MASK_BYTES = 128
 _POOL = Val("@pool", "ptr")
 
 
@@ -100,6 +102,7 @@ def _helpers(f: Function, start: Val | int, stop: Val) -> Iterator[tuple[Val, Va
 
 def _helper(f: Function) -> None:
     box = Val("%box", "ptr")
+    f.store(f.call("pthread_self", "i64"), f.at(box, _THREAD))
     with flushing_denormals(f, jit.host()), f.repeat() as life:
         _wait_while(f, box, _IDLE)
         with f.when(_swap(f, box, _POSTED, _TAKEN)):
@@ -112,6 +115,17 @@ def _helper(f: Function) -> None:
                 f.call("PyThread_acquire_lock", "i32", f.word(box, _LOCK, "ptr"), constant(1, "i32"))
         life.again = constant(True, "i1")
     f.line("ret void")
+
+
+def _keep_off_this_core(f: Function, thread: Val) -> None:
+    """In a virtual machine Linux wakes a thread on the waker's core, and leaves it there for milliseconds."""
+    cores, size = f.stack("i64", _MASK_BYTES // 8), constant(_MASK_BYTES)
+    with f.when(f.op("icmp eq", f.call("sched_getaffinity", "i32", constant(0, "i32"), size, cores), 0)):
+        here = f.op("and", f.convert("zext", f.call("sched_getcpu", "i32"), "i64"), _MASK_BYTES * 8 - 1)
+        word = f.at(cores, f.op("lshr", here, 6))
+        others = f.op("xor", f.op("shl", 1, f.op("and", here, 63)), -1)
+        f.store(f.op("and", f.load(word, "i64"), others), word)
+        f.call("pthread_setaffinity_np", "i32", thread, size, cores)  # refused if no core is left
 
 
 def _open(f: Function) -> None:
@@ -130,6 +144,8 @@ def _open(f: Function) -> None:
         f.store(f.intrinsic("smax", started, threads), f.at(_POOL, _STARTED))
         with _helpers(f, 1, threads) as (_, box), f.when(f.op("xor", _swap(f, box, _DISMISSED, _IDLE), True)):
             _publish(f, box, _IDLE)
+            if sys.platform == "linux":
+                _keep_off_this_core(f, f.word(box, _THREAD))
             f.call("PyThread_release_lock", "void", f.word(box, _LOCK, "ptr"))
         f.line(f"ret {_POOL}")
     f.line(f"ret {NULL}")

@@ -1,0 +1,229 @@
+"""Runs a chain of steps piece by piece, so that what passes between them stays in cache at any length."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from cellfuse.codegen.cpu.loops import PART, PARTS
+from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.scalars import Buffer, Substitution, lookups
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, minimum, stride, substitute, terms, total
+
+_LONG = 10_000  # what a symbolic axis may well reach
+_WHOLE_TILES = 24  # rows that the usual tiles divide
+
+Rings = dict[Buffer, tuple[Buffer, Dim]]
+
+
+@dataclass(frozen=True)
+class _Link:
+    """A step of a chain, and its axis along which the chain is cut."""
+
+    step: Kernel | Loop
+    axis: Var
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        steps = self.step.body if isinstance(self.step, Loop) else [self.step]
+        return [step for step in steps if isinstance(step, Kernel)]
+
+    def is_aligned(self, buffer: Buffer) -> bool:
+        """Whether each step of the axis has its own equal share of the buffer.
+
+        An access is in range for every step, so one that moves by a whole share stays in its own.
+        """
+        accesses = [(x.offset, x.mask) for k in self.kernels for x in k.loads() if x.buffer is buffer]
+        accesses += [(x.offset, x.when) for k in self.kernels for x in k.stores if x.buffer is buffer]
+        return all(
+            (step := stride(offset, self.axis)) is not None
+            and step * self.axis.extent == buffer.size
+            and not lookups([offset, *conditions])
+            and not any(self.axis in leaves(condition) for condition in conditions)
+            for offset, conditions in accesses
+        )
+
+
+class _Cut(Substitution):
+    """Moves a step to one piece. A buffer in `rings` holds only that piece, from the given offset."""
+
+    def __init__(self, variables: dict[Var, Dim], inside: dict[Var, Dim], rings: Rings) -> None:
+        super().__init__(variables)
+        self.inside, self.rings = inside, rings
+
+    def access(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
+        if buffer not in self.rings:
+            return buffer, self.index(offset)
+        ring, start = self.rings[buffer]
+        return ring, start + self.index(substitute(offset, self.inside))
+
+
+class Chunker:
+    """For the top level of a program only, where all uses of a buffer are in sight."""
+
+    def __init__(self, steps: Sequence[Step], machine: Machine, threads: int) -> None:
+        self.machine, self.threads = machine, threads
+        self.uses = {step: touched([step]) for step in steps}
+        self.chains: set[Loop] = set()  # the loops over pieces that threads may share
+        self.pieces: list[Var] = []
+
+    def before_loops(self, steps: Sequence[Step]) -> list[Step]:
+        """A hoisted product is made some steps at a time."""
+        result: list[Step] = []
+        for step in steps:
+            if isinstance(step, Loop) and not step.lengths and result and isinstance(result[-1], Kernel):
+                chain = _started(result[-1])
+                link = _Link(step, step.time)
+                plain = len(link.kernels) == len(step.body) and not self._passed(chain, step.setup)
+                if chain and plain and self._joins(chain, link) and (cut := self._cut_loop(chain[0], link)):
+                    result[-1] = cut
+                    continue
+            result.append(step)
+        return result
+
+    def between_kernels(self, kernels: Sequence[Kernel]) -> list[Step]:
+        result: list[Step] = []
+        pending = list(kernels)
+        while pending:
+            chain = _started(pending[0])
+            for kernel in pending[1:] if chain else ():
+                link = next((x for x in _links(kernel) if self._joins(chain, x)), None)
+                # The weights must stay in cache from piece to piece.
+                if link is None or _constant_bytes([*chain, link]) > self.machine.l2_bytes // 3:
+                    break
+                chain.append(link)
+            cut = self._cut_kernels(chain) if len(chain) > 1 else None
+            result.append(cut or pending[0])
+            del pending[: len(chain) if cut else 1]
+        return result
+
+    def _passed(self, chain: Sequence[_Link], steps: Iterable[Step]) -> set[Buffer]:
+        """The buffers that tie the steps to the chain."""
+        (reads, writes), (new_reads, new_writes) = touched(x.step for x in chain), touched(steps)
+        return (writes.keys() & (new_reads | new_writes)) | (reads.keys() & new_writes)
+
+    def _joins(self, chain: Sequence[_Link], new: _Link) -> bool:
+        passed, longer = self._passed(chain, [new.step]), [*chain, new]
+        units = _units(longer)
+        enough = likely(units) >= max(16, 4 * self.threads)
+        return bool(passed) and enough and all(x.is_aligned(buffer) for x in longer for buffer in passed)
+
+    def _private(self, chain: Sequence[_Link]) -> list[Buffer]:
+        steps = [link.step for link in chain]
+        others = [side for step, sides in self.uses.items() if step not in steps for side in sides]
+        return [
+            buffer
+            for buffer in touched(steps[:-1])[1]
+            if buffer.kind == "temporary"
+            and not any(buffer in side for side in others)
+            and all(link.is_aligned(buffer) for link in chain)
+        ]
+
+    def _rings(self, chain: Sequence[_Link], units: Dim, size: Dim, copies: int) -> Rings:
+        shares = {buffer: buffer.size // units * size for buffer in self._private(chain)}
+        part = PART.expr if copies > 1 else 0
+        return {b: (replace(b, size=share * copies), part * share) for b, share in shares.items()}
+
+    def _cut_loop(self, producer: _Link, link: _Link) -> Loop | None:
+        loop, units = link.step, link.axis.extent
+        assert isinstance(loop, Loop)
+        step_bytes = _bytes(self._private([producer, link])) // units
+        piece_bytes = self.machine.l2_bytes  # enough to make up for fetching both sets of weights anew
+        if _units([producer, link]) != units or likely(step_bytes) * _at_most(units) < 4 * piece_bytes:
+            return None
+        size = (piece_bytes // 12 // (step_bytes + 1) + 1) * 12  # even, so that carries end where they began
+        piece = Var("piece", ceildiv(units, size))
+        done, count = piece.expr * size, minimum(size, units - piece.expr * size)
+        start = units - done - count if loop.reverse else done
+        step, time, remaining = (Var(x.name, count) for x in (loop.step, loop.time, loop.remaining))
+        rings = self._rings([producer, link], units, size, 1)
+        clock = {
+            loop.time: start + time.expr,
+            loop.step: done + step.expr,
+            loop.remaining: units - 1 - done - step.expr,
+        }
+        change = _Cut(clock, {loop.time: time.expr}, rings)
+        body = tuple(kernel.rewritten(change) for kernel in link.kernels)
+        inner = replace(loop, step=step, time=time, remaining=remaining, setup=(), body=body)
+        outer = self._over(piece, [_restricted(producer, units, start, count, rings), inner], loop.origins)
+        return replace(outer, setup=loop.setup, state=loop.state)
+
+    def _cut_kernels(self, chain: Sequence[_Link]) -> Loop | None:
+        units, (reads, writes) = _units(chain), touched(link.step for link in chain)
+        unit_bytes = _bytes(reads.keys() & writes.keys()) // units
+        piece_bytes = self.machine.l2_bytes // 3
+        if not isinstance(unit_bytes, int) or unit_bytes * _at_most(units) < 8 * piece_bytes:
+            return None
+        size = max(piece_bytes // unit_bytes, 1)
+        even = [
+            n for n in range(size // 3 + 1, size + size // 2 + 1) if isinstance(units, int) and units % n == 0
+        ]
+        if (
+            even and likely(units) // even[0] >= 4 * self.threads
+        ):  # all pieces are alike, and sizes stay fixed
+            units, size = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - size))), 1
+        size -= size % _WHOLE_TILES if size > _WHOLE_TILES else 0
+        part, parts = (PART.expr, PARTS.expr) if self.threads > 1 else (0, 1)
+        first, stop = units * part // parts, units * (part + 1) // parts
+        piece = Var("piece", ceildiv(stop - first, size))
+        start = first + piece.expr * size
+        count, rings = (
+            1 if size == 1 else minimum(size, stop - start),
+            self._rings(chain, units, size, self.threads),
+        )
+        origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
+        loop = self._over(piece, [_restricted(x, units, start, count, rings) for x in chain], tuple(origins))
+        self.chains.add(loop)
+        return loop
+
+    def _over(self, piece: Var, body: Sequence[Step], origins: tuple[str, ...]) -> Loop:
+        self.pieces.append(piece)
+        time, remaining = Var("time", piece.extent), Var("remaining", piece.extent)
+        return Loop(piece, time, remaining, False, (), tuple(body), (), (), None, None, origins)
+
+
+def _links(kernel: Kernel) -> list[_Link]:
+    """Weights are packed for fixed axes, so an axis that they depend on is not cut."""
+    weights = [x for x in kernel.loads() if x.buffer.data is not None and not lookups([x.offset])]
+    free = [axis for axis in kernel.axes if not any(axis in load.leaves for load in weights)]
+    return (
+        []
+        if kernel.serial or lookups(x.offset for x in kernel.stores)
+        else [_Link(kernel, axis) for axis in free]
+    )
+
+
+def _started(kernel: Kernel) -> list[_Link]:
+    return [link for link in _links(kernel) if link.is_aligned(kernel.stores[0].buffer)][:1]
+
+
+def _units(chain: Sequence[_Link]) -> Dim:
+    """The most pieces that all the axes can be cut into."""
+    extents = [link.axis.extent for link in chain]
+    numbers = [math.gcd(*(factor for _, factor in terms(extent))) for extent in extents]
+    rests = [extent // number for extent, number in zip(extents, numbers, strict=True)]
+    shared = (rest for rest in rests if all(other % rest == 0 for other in rests))
+    return math.gcd(*numbers) * next(shared, 1)
+
+
+def _at_most(units: Dim) -> int:
+    return units if isinstance(units, int) else max(likely(units), _LONG)
+
+
+def _constant_bytes(chain: Sequence[_Link]) -> int:
+    return sum(x.data.nbytes for x in touched(link.step for link in chain)[0] if x.data is not None)
+
+
+def _bytes(buffers: Iterable[Buffer]) -> Dim:
+    return total(buffer.size * buffer.dtype.itemsize for buffer in buffers)
+
+
+def _restricted(link: _Link, units: Dim, start: Dim, count: Dim, rings: Rings) -> Kernel:
+    (kernel,), scale = link.kernels, link.axis.extent // units
+    inside = Var(link.axis.name, count * scale)
+    axes = [inside if axis is link.axis else axis for axis in kernel.axes]
+    change = _Cut({link.axis: start * scale + inside.expr}, {link.axis: inside.expr}, rings)
+    return kernel.rewritten(change, [axis for axis in axes if axis.extent != 1])
