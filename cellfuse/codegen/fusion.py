@@ -20,7 +20,7 @@ from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer, Conditions, Load, Scalar
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Shape, Value, reachable
-from cellfuse.ir.symbolic import Dim, Var, evaluate, flatten, leaves, product
+from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, evaluate, flatten, leaves, product
 
 MAX_FOLDS = 8  # in one kernel: each needs its own accumulators
 MAX_DEPTH = 48  # of one scalar expression
@@ -189,9 +189,11 @@ class Fusion:
         """Whether the kernel of `read` could compute the value right there."""
         if read.group.block is not block or read.from_memory or read.depth > MAX_DEPTH:
             return False
-        return not isinstance(value.op, FOLDS) or (
-            not read.in_fold and read.group.folds + copies <= MAX_FOLDS
-        )
+        if not isinstance(value.op, FOLDS):
+            return True
+        # A crop of a reshape divides in a way that no split of the axes removes, and leaves no tile.
+        uneven = not read.one_to_one and any(isinstance(x, Binary) for i in read.at for x in atoms_of(i))
+        return not read.in_fold and not uneven and read.group.folds + copies <= MAX_FOLDS
 
     def _can_inline(self, value: Value, reads: Sequence[Read], block: Block) -> bool:
         copies = Counter(read.group for read in reads)

@@ -25,6 +25,7 @@ MACHINES = [
 ]
 # Four lanes and no masked loads, as on NEON, but runnable here.
 FOUR_LANES = replace(HOST, cpu="nehalem", features="+sse4.2") if HOST.is_x86 else HOST
+SMALL_CACHES = replace(HOST, l1_bytes=1 << 10, l2_bytes=12 << 10)  # so that small cases count as large
 
 
 def normal(*shape, dtype=np.float32):

@@ -41,7 +41,7 @@ import sys, numpy as np, cellfuse
 model = cellfuse.compile("model.onnx")
 assert np.array_equal(model(x=np.load("x.npy"))["y"], np.load("y.npy"))
 assert (model.get_inputs()[0].shape, model.get_outputs()[0].type) == (["n", 5], "tensor(float)")
-assert not {"onnx", "cellfuse.codegen.lower"} & set(sys.modules)
+assert not {"onnx", "ml_dtypes", "cellfuse.codegen.lower"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
 

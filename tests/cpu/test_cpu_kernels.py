@@ -1,7 +1,5 @@
 """Each kind of step and schedule against the interpreter, at sizes that no vector divides."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
@@ -12,8 +10,9 @@ from cellfuse.errors import InputError
 from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.primitives import Window
+from cellfuse.ir.symbolic import product
 from cellfuse.runtime.cpu import jit
-from tests.cpu.native import FOUR_LANES, HOST, MACHINES, check, compiled, normal, trace
+from tests.cpu.native import FOUR_LANES, MACHINES, SMALL_CACHES, check, compiled, normal, trace
 
 every_machine = pytest.mark.parametrize("machine", [*MACHINES, pytest.param(FOUR_LANES, id="four-lanes")])
 
@@ -133,6 +132,37 @@ def test_sorting_keeps_ties_in_order(dtype):
     check(lambda x: [ops.argsort(x), ops.argsort(x, descending=True)], *calls, axes=[".n"])
 
 
+@pytest.mark.parametrize("axes", [(), [".n"]], ids=["fixed", "symbolic"])
+def test_a_top_few_are_sorted_alone(axes):
+    def tops(x):
+        return [ops.slice_axis(ops.argsort(x, descending=k > 1), 1, k // 3, k) for k in (1, 6)]
+
+    calls = [[(normal(3, n) * 4).round()] for n in (300, 8)]
+    check(tops, *calls[: 2 if axes else 1], axes=axes)
+
+
+@pytest.mark.parametrize(
+    "window",
+    [
+        Window(16, before=11, after=11, spread=8),
+        Window(3, before=2, after=3, spread=2),
+        Window(2, before=4, after=7, spread=5),
+        Window(7, before=-1, after=4, spread=3),
+    ],
+)
+@pytest.mark.parametrize("filters", [1, 19])
+def test_transposed_convolutions_skip_their_holes(window, filters):
+    def layer(x):
+        return ops.tanh(
+            ops.conv(x, weights(filters, 5, 2, window.size), [Window(2, before=1, spread=2), window])
+        )
+
+    check(layer, [normal(2, 5, 3, 9)])
+    executable = check(layer, [normal(2, 5, 3, 9)], [normal(1, 5, 3, 2)], axes=["n..t"])
+    folds = [fold for step in executable.program.steps for fold in step.folds()]
+    assert all(product(x.extent for x in fold.axes) <= 5 * -(-window.size // window.spread) for fold in folds)
+
+
 def recurrence(hidden, reverse=False):
     def run(xs, state, lengths=None, recurrent=None):
         def step(carries, x):
@@ -183,9 +213,6 @@ def test_both_directions_on_any_number_of_threads(hidden, batch, steps, threads,
     check(both, call(batch), threads=threads)
     if threads == 3:
         check(both, call(batch), call(1), call(38), axes=["tb.", "b.", "b"], threads=threads)
-
-
-SMALL_CACHES = replace(HOST, l1_bytes=1 << 10, l2_bytes=12 << 10)
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -8,7 +8,7 @@ from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.primitives import Window
 from cellfuse.runtime.cpu import jit
-from tests.cpu.native import FOUR_LANES, HOST, MACHINES, check, normal
+from tests.cpu.native import FOUR_LANES, HOST, MACHINES, SMALL_CACHES, check, normal
 from tests.support import MODELS, assert_matches, model_case, run_onnxruntime
 
 SIZES = [1, 2, 3, 4, 5, 8, 13, 16, 17, 33, 48, 70]
@@ -57,7 +57,7 @@ def check_random_graph(seed):
             values.append(random_step(values[-1], rng))
         return [values[-1], values[rng.integers(len(values))]]
 
-    machines = [HOST, HOST, FOUR_LANES, MACHINES[HOST.has("avx2")].values[0]]
+    machines = [HOST, SMALL_CACHES, FOUR_LANES, MACHINES[HOST.has("avx2")].values[0]]
     calls = [[normal(batch, *shape[1:])] for batch in (shape[0], 1, 19)[: 1 + seed % 3]]
     axes = ["b.."] if len(calls) > 1 else ()
     check(chain, *calls, axes=axes, machine=machines[seed % 4], threads=1 + seed % 5 // 2, tolerance=1e-4)

@@ -12,7 +12,19 @@ from cellfuse.codegen.cpu.chunks import Chunker
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.packing import pack
 from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely, schedule
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, nested, touched
+from cellfuse.codegen.cpu.sorting import places_read
+from cellfuse.codegen.kernels import (
+    Branch,
+    Kernel,
+    Loop,
+    Prefix,
+    Repeat,
+    Sort,
+    Step,
+    all_steps,
+    nested,
+    touched,
+)
 from cellfuse.codegen.scalars import Buffer, Scalar
 from cellfuse.ir.graph import INT64
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, Var, maximum, minimum, product, substitute, total
@@ -36,11 +48,14 @@ class Plan:
     guesses: dict[Atom, Dim] = field(default_factory=lambda: {loops.PART: 0, loops.PARTS: 1})
     parts: dict[Step, Dim] = field(default_factory=dict)  # the most threads that a step can keep busy
     split: dict[Kernel, Var] = field(default_factory=dict)
+    sorted_places: dict[Sort, Dim] = field(default_factory=dict)  # where only the first are read
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
 
     def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
         """Threads take part only if `shared`."""
         shared &= self.threads > 1
+        sorts = [step for step in all_steps(steps) if is_top and isinstance(step, Sort)]
+        self.sorted_places |= {sort: places_read(sort, steps) for sort in sorts}
         steps = loops.without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
         steps = [

@@ -2,15 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from cellfuse.codegen.cpu import arithmetic
 from cellfuse.codegen.cpu.builder import Val, constant
 from cellfuse.codegen.cpu.frame import Frame
-from cellfuse.codegen.kernels import Sort
+from cellfuse.codegen.kernels import Kernel, Prefix, Sort, Step, all_steps
+from cellfuse.ir.symbolic import Dim, bounds, minimum
 
 
-def emit_sort(frame: Frame, sort: Sort) -> None:
+def places_read(sort: Sort, program: Sequence[Step]) -> Dim:
+    """How many of each row's first places anything reads: for a top-k, few."""
+    most = 1
+    for step in all_steps(program):
+        reader = step.kernel if isinstance(step, Prefix) else step
+        if isinstance(reader, Kernel):
+            offsets = [load.offset for load in reader.loads() if load.buffer is sort.order]
+            most = max([most, *(bounds(offset % sort.length)[1] + 1 for offset in offsets)])
+        elif sort.order in (getattr(reader, "keys", None), getattr(reader, "lengths", None)):
+            return sort.length
+    return minimum(most, sort.length) if sort.order.kind == "temporary" else sort.length
+
+
+def emit_sort(frame: Frame, sort: Sort, needed: Dim) -> None:
+    """Fills only the first `needed` places of each row."""
     f, dtype, element = frame.f, sort.keys.dtype, arithmetic.stored_as(sort.keys.dtype)
-    rows, length = (frame.indices.value(frame.index(size)) for size in (sort.rows, sort.length))
+    rows, length, kept = (frame.indices.value(frame.index(size)) for size in (sort.rows, sort.length, needed))
     with f.loop(0, rows) as row:
         start = f.op("mul", row.index, length)
         keys, order = f.at(frame.pointer(sort.keys), start, element), f.at(frame.pointer(sort.order), start)
@@ -39,14 +56,16 @@ def emit_sort(frame: Frame, sort: Sort) -> None:
                 f.store(f.select(descent.again, child, item), f.at(order, parent))
                 descent.values = [f.select(takes_right, children[1], children[0])]
 
-        with f.loop(0, length) as position:
+        with f.loop(0, kept) as position:
             f.store(position.index, f.at(order, position.index))
-        parents = f.op("lshr", length, 1)
+        parents = f.op("lshr", kept, 1)
         with f.loop(1, f.op("add", parents, 1)) as count:
             root = f.op("sub", parents, count.index)
-            sift_down(f.word(order, root), root, length)
-        with f.loop(1, length) as count:
-            size = f.op("sub", length, count.index)
+            sift_down(f.word(order, root), root, kept)
+        with f.loop(kept, length) as position, f.when(precedes(position.index, f.word(order, 0))):
+            sift_down(position.index, constant(0), kept)
+        with f.loop(1, kept) as count:
+            size = f.op("sub", kept, count.index)
             item = f.word(order, size)
             f.store(f.word(order, 0), f.at(order, size))
             sift_down(item, constant(0), size)

@@ -85,7 +85,7 @@ class Emitter:
             case Prefix():
                 emit_prefix(frame, step, self.plan.nests[step])
             case Sort():
-                emit_sort(frame, step)
+                emit_sort(frame, step, self.plan.sorted_places.get(step, step.length))
             case Loop() if step in self.plan.together:
                 for number, loop in enumerate(step.body):
                     turn = difference(frame.index(number % PARTS.expr), frame.leaf(PART))

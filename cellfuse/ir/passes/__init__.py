@@ -30,6 +30,8 @@ PASSES: list[tuple[str, Pass]] = [
     ("unroll", rewrite(loops.unroll)),
     ("simplify", simplify),
     ("fold-into-weights", rewrite(weights.fold_into_weights)),
+    # After the folding, which needs a convolution's own result.
+    ("split-phases", rewrite(products.split_phases)),
     ("merge-gate-products", products.merge_gate_products),
     ("merge-step-products", products.merge_step_products),
     ("prune", loops.prune),

@@ -16,6 +16,7 @@ from cellfuse.ir.folding import apply, as_scalar
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
 from cellfuse.ir.passes.views import behind_reshapes, ranges, take
+from cellfuse.ir.symbolic import Dim
 
 
 @rule(p.Dot)
@@ -83,6 +84,42 @@ def slice_before_computing(value: Value, uses: Uses) -> Replacement:
             ]
             return apply(x.op, operands)
     return None
+
+
+@rule(p.Conv)
+def split_phases(value: Value, uses: Uses) -> Replacement:
+    """A transposed convolution as plain ones, with filters for each phase of its stride. Exact.
+
+    No tap then falls in a hole. Each use removes the holes of one axis.
+    """
+    assert isinstance(value.op, p.Conv)
+    (x, weights), windows = value.inputs, list(value.op.windows)
+    spread = [n for n, w in enumerate(windows) if w.spread > 1 and w.stride == w.dilation == 1]
+    if not spread or value.op.groups != 1 or not isinstance(before := windows[spread[-1]].before, int):
+        return None
+    axis, size, period = spread[-1] + 2, windows[spread[-1]].size, windows[spread[-1]].spread
+    # Output `q * period + phase` of the uncropped result sums `x[q - t] * flipped[t * period + phase]`.
+    first, skipped = divmod(size - 1 - before, period)
+    count, (whole, longer) = (skipped + value.shape[axis] + period - 1) // period, divmod(size, period)
+
+    def resized(shape: Sequence[Dim], *sizes: Dim) -> tuple[Dim, ...]:
+        return (*shape[:axis], *sizes, *shape[axis + 1 :])
+
+    padded = ops.pad(ops.flip(weights, axis), [(0, (period - longer) * (n == axis)) for n in range(x.rank)])
+    by_phase = ops.move_axis(ops.reshape(padded, resized(weights.shape, whole + 1, period)), axis + 1, 0)
+    batch, filters, *space = resized(value.shape, count)
+    pieces = []
+    for phase, phases, taps in ((0, longer, whole + 1), (longer, period - longer, whole)):
+        if phases and not taps:
+            pieces.append(ops.full((batch, phases * filters, *space), 0, value.dtype))
+        elif phases:
+            own = ops.slice_axis(ops.slice_axis(by_phase, 0, phase, phases), axis + 1, taps - 1, taps, -1)
+            windows[axis - 2] = p.Window(taps, before=taps - 1 - first, after=count + first - x.shape[axis])
+            pieces.append(ops.conv(x, ops.reshape(own, (phases * filters, *own.shape[2:])), windows))
+    joined = ops.move_axis(ops.reshape(ops.concat(pieces, 1), (batch, period, filters, *space)), 1, axis + 1)
+    return ops.slice_axis(
+        ops.reshape(joined, resized(value.shape, count * period)), axis, skipped, value.shape[axis]
+    )
 
 
 def _weighted(graph: Graph) -> list[tuple[Value, p.Dot]]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 
 from cellfuse.codegen.cpu import convention
-from cellfuse.ir.primitives import Bounded
 from cellfuse.runtime.cpu import entry, jit, pages, threads
 from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
+from cellfuse.tensor_info import dtype_named
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,8 @@ class NativeExecutable(Executable):
         setting = self.setting(sizes)
 
         def fail(check: int, value: int) -> None:
+            from cellfuse.ir.primitives import Bounded
+
             low, high, subject, fix = setting.checks[check - 1]
             raise Bounded(low, high, subject, fix).error(value, low, high)
 
@@ -64,7 +66,7 @@ class NativeExecutable(Executable):
             run=self.library["run"],
             words=[*words, *setting.symbols],
             inputs=tuple(expected),
-            outputs=[(np.dtype(dtype), tuple(shape)) for dtype, shape in setting.outputs],
+            outputs=[(dtype_named(dtype), tuple(shape)) for dtype, shape in setting.outputs],
             arena_bytes=min(setting.arena_bytes, sys.maxsize),
             arenas=self.arenas,
             make_arena=lambda: pages.allocate(setting.arena_bytes),
