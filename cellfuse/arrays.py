@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.errors import InputError
-from cellfuse.ir.graph import BFLOAT16
+from cellfuse.tensor_info import dtype_named
 
 # DLPack's device types.
 _HOST_DEVICES = (1, 3)  # plain and pinned memory
@@ -43,8 +43,8 @@ def to_numpy(array: Any) -> np.ndarray:
     """Copies only what is on a GPU."""
     if is_torch(array):
         tensor = array.detach().cpu()
-        if dtype_name(tensor) == BFLOAT16.name:
-            return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(BFLOAT16))
+        if dtype_name(tensor) == "bfloat16":
+            return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(dtype_named("bfloat16")))
         return np.asarray(tensor.numpy(force=True))
     if gpu_of("", array) is None:
         return np.asarray(array)
@@ -53,6 +53,6 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype == BFLOAT16:
+    if array.dtype.name == "bfloat16":
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

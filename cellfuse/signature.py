@@ -11,7 +11,6 @@ import numpy as np
 
 from cellfuse.arrays import dtype_name, gpu_of, is_torch, to_numpy
 from cellfuse.errors import InputError
-from cellfuse.ir.graph import FLOAT64, is_float
 from cellfuse.ir.symbolic import MAX_SIZE
 from cellfuse.tensor_info import TensorInfo
 
@@ -96,7 +95,7 @@ class Signature:
             array = value
         elif isinstance(value, int | float | list | tuple | range | np.generic):
             array = _from_python(
-                info, value, FLOAT64 if self.float64 and is_float(info.dtype) else info.dtype
+                info, value, np.dtype(float) if self.float64 and _is_float(info.dtype) else info.dtype
             )
         else:
             array = self._from_array(info, value)
@@ -119,13 +118,19 @@ class Signature:
         on_host = gpu_of(info.name, value) is None
         array = to_numpy(value) if on_host else value
         actual = dtype_name(array)
-        if actual != info.dtype.name and not (self.float64 and actual == "float64" and is_float(info.dtype)):
+        if actual != info.dtype.name and not (self.float64 and actual == "float64" and _is_float(info.dtype)):
             fix = f".to(torch.{info.dtype})" if is_torch(value) else f".astype({info.dtype.name!r})"
             raise InputError(
                 f"input {info.name!r} is {actual}, but the model takes {info.dtype}. "
                 f"Fix: convert it with {fix}."
             )
         return array.astype(array.dtype.newbyteorder()) if on_host and not array.dtype.isnative else array
+
+
+def _is_float(dtype: np.dtype) -> bool:
+    from cellfuse.ir.graph import is_float  # slow to import, and a model from the cache rarely gets here
+
+    return is_float(dtype)
 
 
 def describe(info: TensorInfo) -> str:
@@ -176,14 +181,14 @@ def _from_python(info: TensorInfo, value: Any, dtype: np.dtype) -> np.ndarray:
         given = np.asarray(None)
     if given.dtype == dtype:
         return given
-    if given.dtype.kind not in "biu" and not is_float(given.dtype):
+    if given.dtype.kind not in "biu" and not _is_float(given.dtype):
         raise InputError(
             f"input {info.name!r} is not a regular nest of numbers that fit 64 bits. "
             f"Fix: give rows of equal length that make {describe(info)}."
         )
     with np.errstate(all="ignore"):
         array = given.astype(dtype)
-    changed = np.isinf(array) & np.isfinite(given) if is_float(dtype) else array != given
+    changed = np.isinf(array) & np.isfinite(given) if _is_float(dtype) else array != given
     if changed.any():
         raise InputError(
             f"input {info.name!r} holds {given[changed][0]}, which is no {dtype}. "

@@ -16,7 +16,7 @@ import numpy as np
 from cellfuse.runtime import cache as disk
 from cellfuse.runtime.executable import Executable, Sizes
 from cellfuse.signature import Call, Signature
-from cellfuse.tensor_info import TensorInfo
+from cellfuse.tensor_info import TensorInfo, dtype_named
 
 if TYPE_CHECKING:
     from cellfuse.frontend import OnnxModel
@@ -31,7 +31,7 @@ class StoredModel:
         self.key, self._data = key, data
         self.inputs, self.overridable, self.outputs = (
             [
-                TensorInfo(name, np.dtype(dtype), None if shape is None else tuple(shape))
+                TensorInfo(name, dtype_named(dtype), None if shape is None else tuple(shape))
                 for name, dtype, shape in infos
             ]
             for infos in interface

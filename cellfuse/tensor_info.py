@@ -20,3 +20,12 @@ class TensorInfo:
         """onnxruntime's spelling, as in "tensor(float)"."""
         name = {"float32": "float", "float64": "double"}.get(self.dtype.name, self.dtype.name)
         return f"tensor({name})"
+
+
+def dtype_named(name: str) -> np.dtype:
+    """Imports ml_dtypes only for bfloat16: that takes longer than loading a whole model from the cache."""
+    if name == "bfloat16":
+        import ml_dtypes
+
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)

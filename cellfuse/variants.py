@@ -17,7 +17,6 @@ import numpy as np
 
 from cellfuse.arrays import to_numpy
 from cellfuse.errors import InputError, InternalError
-from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
@@ -28,6 +27,7 @@ from cellfuse.stored import StoredCode, StoredModel
 
 if TYPE_CHECKING:
     from cellfuse.frontend import Imported
+    from cellfuse.ir.graph import Graph
 
 MAX_VARIANTS = 16
 
