@@ -44,7 +44,11 @@ def plan_memory(uses: Sequence[Iterable[Buffer]], alignment: int = 64) -> Memory
     for buffer in sorted(lifetimes, key=lambda b: (isinstance(b.size, int), -estimate(byte_size(b)))):
         size = ceildiv(byte_size(buffer), alignment) * alignment
         taken = [span for other, span in spans.items() if overlap(buffer, other)]
+        likely, width = [(estimate(below), estimate(above)) for below, above in taken], estimate(size)
         for start in sorted(dict.fromkeys([0, *(end for _, end in taken), top]), key=estimate):
+            at = estimate(start)
+            if any(below < at + width and at < above for below, above in likely):
+                continue  # it collides at the likely sizes, so no proof is tried
             end = start + size
             if all(nonnegative(start - above) or nonnegative(below - end) for below, above in taken) and (
                 nonnegative(top - end) or nonnegative(end - top)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.codegen.kernels import Program
 from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import Symbol, evaluate
+
+if TYPE_CHECKING:
+    from cellfuse.codegen.kernels import Program
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 BoundCall: TypeAlias = Callable[[Any], "list[Any] | None"]

@@ -24,11 +24,16 @@ def softmax(x):
 
 
 @pytest.mark.parametrize(
-    "rows, inner, columns", [(67, 130, 91), (700, 9, 203), (9, 1001, 70), (1700, 11, 1801)]
+    "rows, inner, columns", [(67, 130, 91), (700, 9, 203), (59, 1001, 70), (1700, 11, 1801)]
 )
 def test_product_with_an_epilogue(target, rows, inner, columns):
     arrays = normal(rows, inner), normal(inner, columns) / 30, normal(columns)
     check(target, "tiled", lambda x, w, b: ops.tanh(x @ w + b), *arrays)
+
+
+@pytest.mark.parametrize("rows, inner, columns", [(3, 1001, 250), (21, 300, 90), (2000, 100, 5)])
+def test_thin_product_keeps_its_rows_in_registers(target, rows, inner, columns):
+    check(target, "sweep", lambda x, w: ops.tanh(x @ w), normal(rows, inner), normal(inner, columns) / 30)
 
 
 def test_batched_product_into_a_transposed_result(target):

@@ -7,6 +7,7 @@ import pytest
 import cellfuse
 from cellfuse.codegen.cuda.actions import A100, H100
 from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.runtime.cuda.device import UnfitError
 from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.cuda import graphs
 from tests.cuda.nvrtc import spilled_bytes
@@ -32,7 +33,7 @@ def plan_for(monkeypatch):
 
 
 def assert_no_spills(plan, architecture, candidates=1):
-    """One candidate is built as `cellfuse compile` writes it; several, as the tuner builds them."""
+    """The first candidate, which `cellfuse compile` writes, must fit; the tuner may leave one other out."""
 
     @cache
     def spills(module):
@@ -40,9 +41,16 @@ def assert_no_spills(plan, architecture, candidates=1):
 
     assert not spills(plan.module)
     for choice in choices(plan.actions):
-        for candidate in [choice.plain, *shortlist(choice.candidates(choice.rows))[:candidates]]:
-            module = build_lean(candidate, spills)[0] if candidates > 1 else candidate.build(0)[0]
-            assert not spills(module), candidate.label
+        first, *others = shortlist(choice.candidates(choice.rows))[:candidates]
+        assert not spills(choice.plain.build(0)[0])
+        assert not spills(first.build(0)[0]), first.label
+        left_out = []
+        for candidate in others:
+            try:
+                build_lean(candidate, spills)
+            except UnfitError:
+                left_out.append(candidate.label)
+        assert len(left_out) <= 1, left_out
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -12,10 +12,11 @@ from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
 from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
 from cellfuse.codegen.cuda.scan.cell import Cell
-from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry, ranked_geometries
+from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
 from cellfuse.codegen.cuda.scan.persistent import persistent_actions
+from cellfuse.codegen.cuda.scan.ranking import ranked_geometries
 from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Module
-from cellfuse.codegen.cuda.sweep import swept_kernel
+from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
 from cellfuse.codegen.lower import Policy, lower
@@ -133,8 +134,11 @@ class Plan:
 
 
 def _kernel(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> Launch:
-    if tiling := tiling_of(kernel):
+    tiling = tiling_of(kernel)
+    if tiling and not tiling.thin_side:
         return tiled_kernel(Function(module, "tiled", enclosing, kernel.origins), kernel, tiling, guard)
+    if tiling and not guard:
+        kernel = with_rows_in_registers(kernel, tiling.thin_side[-1])
     return swept_kernel(Function(module, "sweep", enclosing, kernel.origins), kernel, guard)
 
 

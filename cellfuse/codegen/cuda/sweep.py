@@ -5,19 +5,20 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both, format_function, format_literal
 from cellfuse.codegen.cuda.source import Function, c_type
 from cellfuse.codegen.kernels import Kernel, Store
-from cellfuse.codegen.scalars import Conditions, Fold, Load, walk
+from cellfuse.codegen.scalars import Conditions, Fold, Load, Substitution, simplified, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, product, stride
+from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, minimum, product, stride
 
 WARP = 32
 THREADS = 256
+MAX_ROWS, MAX_TOTALS = 8, 32  # in one thread's registers
 BUSY_THREADS = 1 << 16  # about enough to occupy a large GPU
 
 
@@ -103,7 +104,9 @@ def sweep(
             stack.enter_context(function.block())
             first = f"(int)blockIdx.x * {width}"
         else:
-            first = stack.enter_context(function.loop("first", points, step=width))
+            first = stack.enter_context(
+                function.loop("first", points, step=width, unroll=4 if slices == 1 else 1)
+            )
         position = function.define("int", f"{first} + {lane}", "position")
         if slices == 1:
             stack.enter_context(function.block(f"if ({position} < {points})"))
@@ -155,25 +158,40 @@ def _update(function: Function, fold: Fold, total: str, value: str) -> None:
 def _combine(point: Point, folds: Sequence[Fold], threads: int, sharing: Sharing) -> None:
     """Leaves each fold's whole result with the thread of its first slice."""
     function, slices = point.function, sharing.slices
-    in_warp = min(slices, WARP) if sharing.adjacent else 1
+    apart = 1 if sharing.adjacent else threads // slices  # from one slice's thread to the next
+    in_warp = min(slices, max(WARP // apart, 1))
     for fold in folds:
         for bit in range(in_warp.bit_length() - 1):
             other = function.define(
-                c_type(fold.dtype), f"__shfl_xor_sync(~0u, {point.known[fold]}, {1 << bit})"
+                c_type(fold.dtype), f"__shfl_xor_sync(~0u, {point.known[fold]}, {apart << bit})"
             )
             _update(function, fold, point.known[fold], other)
     if in_warp == slices:
         return
-    spacing = WARP if sharing.adjacent else threads // slices
+    spacing = max(apart, WARP)
     boards = [function.shared(c_type(fold.dtype), threads * fold.dtype.itemsize, "partial") for fold in folds]
     for fold, board in zip(folds, boards, strict=True):
         function.line(f"{board}[threadIdx.x] = {point.known[fold]};")
     function.sync()
-    first = f"threadIdx.x % {slices} == 0" if sharing.adjacent else f"threadIdx.x < {spacing}"
+    first = f"threadIdx.x % {slices} == 0" if sharing.adjacent else f"threadIdx.x < {apart}"
     with function.block(f"if ({first})"), function.loop("part", slices // in_warp, 1, unroll=4) as part:
         for fold, board in zip(folds, boards, strict=True):
             _update(function, fold, point.known[fold], f"{board}[threadIdx.x + {part} * {spacing}]")
     function.sync()
+
+
+def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
+    """Each point does several values of `row`, so that what their folds have in common is loaded once."""
+    count = min(estimate(row.extent), MAX_ROWS, max(MAX_TOTALS // len(kernel.folds()), 1))
+    outer = Var(row.name, ceildiv(row.extent, count))
+    stores = []
+    for n in range(count):
+        at = outer.expr * count + n
+        past_the_end = simplified([row.extent - 1 - at])
+        for store in kernel.rewritten(Substitution({row: minimum(at, row.extent - 1)})).stores:
+            stores += [] if past_the_end is None else [replace(store, when=store.when + past_the_end)]
+    axes = [outer if axis is row else axis for axis in kernel.axes]
+    return replace(kernel, axes=tuple(axis for axis in axes if axis.extent != 1), stores=tuple(stores))
 
 
 def swept_kernel(function: Function, kernel: Kernel, guard: Conditions = ()) -> Launch:

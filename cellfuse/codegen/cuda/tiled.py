@@ -19,6 +19,7 @@ from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, product
 SIDE = 16  # a block is SIDE x SIDE threads
 THREADS = SIDE * SIDE
 MIN_BLOCKS = 96  # fewer leave much of a large GPU idle
+THIN_SIDE, LONG_SUM = 48, 256
 MAX_TOTALS = 64  # of one thread
 MIN_WORK = 1 << 19  # multiplications below which a sweep is as quick
 
@@ -64,6 +65,13 @@ class Tiling:
     def blocks(self) -> Dim:
         return product(axis.extent for axis in self.batch) * self.down.tiles * self.across.tiles
 
+    @property
+    def thin_side(self) -> list[Var]:
+        """The axes of a side so short that tiles would be few or half empty, and the sums long."""
+        side = min(self.down, self.across, key=lambda side: estimate(side.size))
+        inner = estimate(product(axis.extent for axis in self.folds[0].axes))
+        return side.axes if estimate(side.size) < (THIN_SIDE if inner >= LONG_SUM else 8) else []
+
 
 def tiling_of(kernel: Kernel) -> Tiling | None:
     """None unless the kernel's folds are products of one shape, large enough to gain from reuse."""
@@ -76,7 +84,7 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     down = _Side([a for a in axes if a in left and a not in right], [pair[0] for pair in pairs])
     across = _Side([a for a in axes if a in right and a not in left], [pair[1] for pair in pairs])
     inner = estimate(product(axis.extent for axis in folds[0].axes))
-    if min(estimate(down.size), estimate(across.size), inner) < 8:
+    if min(estimate(down.size), estimate(across.size)) < 2 or inner < 8:
         return None
     if estimate(kernel.points) * inner * len(folds) < MIN_WORK:
         return None

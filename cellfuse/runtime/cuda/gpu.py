@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
@@ -26,6 +27,7 @@ except ImportError as error:
         "as in pip install '.[cuda]', or use the cpu target."
     ) from error
 
+TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
 CLUSTER_SIZES = (2, 4, 8, 16)
 _ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
@@ -114,8 +116,9 @@ class Gpu:
             yield {launch: compiled.get_function(launch.name) for launch in module.launches}
 
     def spills(self, module: Module) -> bool:
+        stack = TRIGONOMETRY_STACK if re.search(r"\b(sin|cos|tan)f?\(", module.text()) else 0
         with self._kernels(module) as kernels:
-            return any(kernel.local_size_bytes for kernel in kernels.values())
+            return any(kernel.local_size_bytes > stack for kernel in kernels.values())
 
     def load(self, module: Module) -> dict[Launch, Launcher]:
         with self._kernels(module) as kernels:

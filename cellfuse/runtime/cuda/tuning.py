@@ -24,7 +24,7 @@ TRIED = 6  # candidates
 PLAUSIBLE = 2.0  # times the lowest estimated cost
 CHECKED_STEPS = 8  # few enough that rounding cannot grow into a real difference
 TIMED_STEPS = 128
-MARGINS = (0, 12, 28, 60)  # registers
+MARGINS = (0, 16, 40)  # registers
 
 log = logging.getLogger("cellfuse.cuda")
 
@@ -45,8 +45,8 @@ def build_lean(candidate: Candidate, spills: Callable[[Module], bool]) -> tuple[
     for margin in MARGINS:
         module, actions = candidate.build(margin)
         if not spills(module):
-            break
-    return module, actions
+            return module, actions
+    raise UnfitError("it spills registers")
 
 
 def eligible(choice: Choice, rows: int) -> list[Candidate]:
@@ -84,8 +84,11 @@ class Tuner:
         def load(candidate: Candidate) -> Loaded | None:
             if (choice, candidate.label) in self.by_label:
                 return self.by_label[choice, candidate.label]
-            module, actions = build_lean(candidate, self.device.spills)
             try:
+                is_plain = candidate is choice.plain
+                module, actions = (
+                    candidate.build(0) if is_plain else build_lean(candidate, self.device.spills)
+                )
                 return Loaded(module, actions, self.device.load(module))
             except UnfitError as error:
                 log.debug("%s: %s", candidate.label, error)
