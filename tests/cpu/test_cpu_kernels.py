@@ -105,6 +105,14 @@ def test_views_reductions_and_running_sums(axes, machine):
 
 
 @every_machine
+def test_a_partial_vector_does_not_stand_in_for_a_whole_one_at_the_same_address(machine):
+    def overlapping(x):
+        return sum(ops.slice_axis(x, 0, start, 19) for start in (0, 4, 8, 16))
+
+    check(overlapping, [normal(35)], machine=machine)
+
+
+@every_machine
 def test_gathers_and_colliding_scatters(machine):
     def indexed(x, picks):
         at = [ops.checked_index(picks, 21)]

@@ -104,9 +104,9 @@ class Tile:
         conditions = self.conditions(load.mask, point)
         if conditions is None:
             return arithmetic.literal_value(0, load.dtype)
-        key = (load.buffer, self.index(load.offset, point), conditions)
+        key = self._place(load.buffer, self.index(load.offset, point), conditions, point)
         if key not in self.known:
-            self.known[key] = self.frame.memory.load(self._place(*key, point))
+            self.known[key] = self.frame.memory.load(key)
         return self.f.op("icmp ne", self.known[key], 0) if load.dtype == BOOL else self.known[key]
 
     def load_blocks(self, loads: Iterable[s.Load], points: Sequence[Point]) -> None:
@@ -114,8 +114,7 @@ class Tile:
         for load in loads:
             places = (self._place(load.buffer, self.index(load.offset, point), (), point) for point in points)
             for run in transposes.blocks(self.frame.memory, places, SHUFFLED_STRIDE):
-                keys = ((load.buffer, place.offset, ()) for place in run)
-                self.known.update(zip(keys, transposes.load_block(self.frame.memory, run), strict=True))
+                self.known.update(zip(run, transposes.load_block(self.frame.memory, run), strict=True))
 
     def prefetch(self, buffer: s.Buffer, offset: Dim, point: Point, ahead: int = 0) -> None:
         """Once for each cache line. `ahead` is in bytes."""
