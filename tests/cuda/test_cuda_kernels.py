@@ -31,9 +31,13 @@ def test_product_with_an_epilogue(target, rows, inner, columns):
     check(target, "tiled", lambda x, w, b: ops.tanh(x @ w + b), *arrays)
 
 
-@pytest.mark.parametrize("rows, inner, columns", [(3, 1001, 250), (21, 300, 90), (2000, 100, 5)])
+@pytest.mark.parametrize("rows, inner, columns", [(3, 1001, 250), (7, 900, 90), (2000, 100, 5)])
 def test_thin_product_keeps_its_rows_in_registers(target, rows, inner, columns):
     check(target, "sweep", lambda x, w: ops.tanh(x @ w), normal(rows, inner), normal(inner, columns) / 30)
+
+
+def test_long_product_with_few_points_is_split(target):
+    check(target, "tiled sweep", lambda x, w: ops.tanh(x @ w), normal(21, 520), normal(520, 90) / 30)
 
 
 def test_batched_product_into_a_transposed_result(target):

@@ -36,6 +36,7 @@ def any_geometry(monkeypatch):
             return taken[-1:]
 
         monkeypatch.setattr(tuning, "eligible", one)
+        monkeypatch.setattr(tuning, "build_lean", lambda candidate, spills: candidate.build(0))
         return taken
 
     return force
@@ -86,6 +87,15 @@ def test_one_general_variant_takes_any_batch_and_length(target, kind, monkeypatc
     for steps, batch in [(6, 5), (5, 7), (70, 6), (1, 8), (5, 7), (70, 6), (5, 7)]:
         other = case.resized(steps, batch, seed=steps)
         other.check(model(other.feed))
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize("hidden, batch", [(100, 19), (256, 18), (256, 3)])
+def test_stepwise_tiles_leave_out_the_rows_that_have_ended(target, hidden, batch, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "stepwise")
+    lengths = [5, 0, 3, *[2] * (batch - 3)]
+    case = cell_case("LSTM", hidden=hidden, steps=5, lengths=lengths, direction="reverse")
+    case.check(cellfuse.compile(case.model, target=target)(case.feed))
 
 
 @pytest.mark.parametrize("kind", ["block", "cluster", "grid"])

@@ -33,7 +33,7 @@ def plan_for(monkeypatch):
 
 
 def assert_no_spills(plan, architecture, candidates=1):
-    """The first candidate, which `cellfuse compile` writes, must fit; the tuner may leave one other out."""
+    """What `cellfuse compile` writes must fit as it is. Of the rest, the tuner may have to leave one out."""
 
     @cache
     def spills(module):
@@ -43,7 +43,9 @@ def assert_no_spills(plan, architecture, candidates=1):
     for choice in choices(plan.actions):
         first, *others = shortlist(choice.candidates(choice.rows))[:candidates]
         assert not spills(choice.plain.build(0)[0])
-        assert not spills(first.build(0)[0]), first.label
+        assert not spills(first.build(0)[0] if plan.limits == H100 else build_lean(first, spills)[0]), (
+            first.label
+        )
         left_out = []
         for candidate in others:
             try:

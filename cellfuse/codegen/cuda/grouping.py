@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from cellfuse.codegen.cuda.ordered import spread_out
 from cellfuse.codegen.cuda.rows import MAX_KERNELS, RowRun, longest_run
 from cellfuse.codegen.cuda.scan.cell import Cell
+from cellfuse.codegen.cuda.splitting import spread_out
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Repeat, Step, touched
 
 MAX_LANES = 2

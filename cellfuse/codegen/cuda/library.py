@@ -5,11 +5,11 @@ from __future__ import annotations
 import itertools
 
 from cellfuse.codegen.cuda.actions import Gemm, Matrix
+from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load
 from cellfuse.ir.graph import FLOAT32, Value
 from cellfuse.ir.primitives import Dot
-from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Symbol, Var, leaves, nonnegative, product, stride, substitute
 
 # cuBLAS cannot join a graph or take an epilogue, and a call costs the host about 40 us.
@@ -21,8 +21,8 @@ def is_large_product(value: Value) -> bool:
     if not isinstance(op := value.op, Dot) or value.dtype != FLOAT32:
         return False
     sizes = op.sizes(value.inputs[0].shape, value.inputs[1].shape)
-    inner = estimate(product(sizes[label] for label in op.contracted))
-    return inner >= MIN_SIDE and estimate(value.size) * inner >= MIN_WORK
+    inner = likely(product(sizes[label] for label in op.contracted))
+    return inner >= MIN_SIDE and likely(value.size) * inner >= MIN_WORK
 
 
 def _matrix(buffer: Buffer, offset: Dim, batch: Var | None, rows: Var, columns: Var) -> Matrix | None:
@@ -50,7 +50,7 @@ def as_gemm(kernel: Kernel) -> Gemm | None:
     if (
         a.dtype != FLOAT32
         or len(kernel.axes) not in (2, 3)
-        or estimate(kernel.points * inner.extent) < MIN_WORK
+        or likely(kernel.points * inner.extent) < MIN_WORK
     ):
         return None
     found = []
@@ -75,4 +75,4 @@ def as_gemm(kernel: Kernel) -> Gemm | None:
                     inner.extent,
                 )
             )
-    return min(found, key=lambda gemm: estimate(gemm.batch), default=None)
+    return min(found, key=lambda gemm: likely(gemm.batch), default=None)

@@ -1,87 +1,22 @@
-"""Running sums and sorts, and the splitting of work that is too long for one block."""
+"""Running sums and sorts."""
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, format_function, format_literal
+from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function, c_type
-from cellfuse.codegen.cuda.sweep import THREADS, WARP, distance, fold_size, memory_order, power_of_two_above
-from cellfuse.codegen.kernels import Kernel, Prefix, Sort, Step, Store
+from cellfuse.codegen.cuda.sweep import THREADS, WARP, distance, memory_order
+from cellfuse.codegen.kernels import Prefix, Sort
 from cellfuse.ir.functions import identity
-from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Var, ceildiv, flatten, minimum, product, unflatten
-
-CHUNK = 8192  # elements that one block takes of a long fold or running sum
-FEW_BLOCKS = 128
-
-
-def _chunked(
-    value: s.Scalar, function: str, axes: tuple[Var, ...]
-) -> tuple[Var, Var, dict[Var, object], s.Scalar]:
-    """Recasts `axes` as chunks: gives the two new axes, the old ones in their terms, and the padded value."""
-    size = product(axis.extent for axis in axes)
-    chunk, within = Var("chunk", ceildiv(size, CHUNK)), Var("within", CHUNK)
-    position = chunk.expr * CHUNK + within.expr
-    old = dict(zip(axes, unflatten(minimum(position, size - 1), [axis.extent for axis in axes]), strict=True))
-    nothing = s.literal(identity(function, value.dtype), value.dtype)
-    return (
-        chunk,
-        within,
-        dict(old),
-        s.apply("where", s.holds([size - 1 - position]), s.Substitution(old)(value), nothing),
-    )
-
-
-def _partials(axes: tuple[Var, ...], function: str, body: s.Scalar, chunk: Var, within: Var) -> Kernel:
-    shape = [axis.extent for axis in (*axes, chunk)]
-    offset = flatten([axis.expr for axis in (*axes, chunk)], shape)
-    buffer = s.Buffer("temporary", body.dtype, product(shape))
-    return Kernel((*axes, chunk), (Store(buffer, offset, s.Fold(function, (within,), body)),))
-
-
-def spread_out(step: Step) -> list[Step]:
-    """A step with few points and a very long fold or running sum, as stages that fill the GPU."""
-    if isinstance(step, Kernel) and not step.serial:
-        if fold_size(step) < 4 * CHUNK or estimate(step.points) >= FEW_BLOCKS:
-            return [step]
-        stages: list[Step] = []
-        totals: dict[s.Scalar, s.Scalar] = {}
-        for fold in step.folds():
-            if estimate(product(axis.extent for axis in fold.axes)) >= 4 * CHUNK:
-                chunk, within, _, body = _chunked(fold.body, fold.function, fold.axes)
-                first = replace(
-                    _partials(step.axes, fold.function, body, chunk, within), origins=step.origins
-                )
-                totals[fold] = s.Fold(
-                    fold.function, (chunk,), s.load(first.stores[0].buffer, first.stores[0].offset)
-                )
-                stages.append(first)
-        return [*stages, step.rewritten(s.Substitution({}, totals))]
-    if isinstance(step, Prefix) and estimate(step.along.extent) >= 4 * CHUNK:
-        if estimate(product(axis.extent for axis in step.axes)) >= FEW_BLOCKS:
-            return [step]
-        chunk, within, old, body = _chunked(step.store.value, step.function, (step.along,))
-        sums = _partials(step.axes, step.function, body, chunk, within)
-        totals_at = sums.stores[0].offset
-        before = s.Buffer("temporary", body.dtype, sums.stores[0].buffer.size)
-        running = Store(before, totals_at, s.load(sums.stores[0].buffer, totals_at))
-        inside = step.along.extent - 1 - chunk.expr * CHUNK - within.expr
-        store = Store(step.store.buffer, s.Substitution(old).index(step.store.offset), body, (inside,))  # type: ignore[arg-type]
-        last = replace(
-            step, axes=(*step.axes, chunk), along=within, store=store, start=s.load(before, totals_at)
-        )
-        return [sums, Prefix(step.axes, chunk, running, step.function, True, step.origins), last]
-    return [step]
+from cellfuse.ir.symbolic import ceildiv, product
 
 
 def prefix_kernel(function: Function, step: Prefix) -> Launch:
     """A thread for each line where lines are many or short, and otherwise a block."""
     lines, dtype = product(axis.extent for axis in step.axes), step.store.value.dtype
-    length, kind = estimate(step.along.extent), c_type(dtype)
-    by_thread = length <= 16 or (distance(step.store.offset, step.along) != 1 and estimate(lines) >= 2048)
+    length, kind = likely(step.along.extent), c_type(dtype)
+    by_thread = length <= 16 or (distance(step.store.offset, step.along) != 1 and likely(lines) >= 2048)
     threads = THREADS if by_thread else min(max(power_of_two_above(length), WARP), THREADS)
     nothing = format_literal(identity(step.function, dtype), dtype)
 
@@ -124,7 +59,7 @@ def prefix_kernel(function: Function, step: Prefix) -> Launch:
 
 def sort_kernel(function: Function, step: Sort) -> Launch:
     """A bitonic network, a block for each row. Every comparator points one way, so any length works."""
-    threads = min(max(power_of_two_above(estimate(step.length)) // 2, WARP), 1024)
+    threads = min(max(power_of_two_above(likely(step.length)) // 2, WARP), 1024)
     length, kind = function.index(step.length), c_type(step.keys.dtype)
     keys = function.define(f"{kind}*", f"{function.pointer(step.keys)} + (int)blockIdx.x * {length}", "keys")
     order = function.define(

@@ -16,6 +16,7 @@ from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
 from cellfuse.codegen.cuda.scan.persistent import persistent_actions
 from cellfuse.codegen.cuda.scan.ranking import ranked_geometries
 from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Module
+from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
@@ -61,7 +62,7 @@ class Plan:
             match unit:
                 case Kernel():
                     gemm = None if enclosing else library.as_gemm(unit)
-                    actions.append(gemm or _kernel(module, unit, enclosing))
+                    actions += [gemm] if gemm else _launches(module, unit, enclosing)
                 case RowRun():
                     actions.append(row_kernel(Function(module, "rows", enclosing, origins), unit))
                 case Prefix():
@@ -94,7 +95,7 @@ class Plan:
             by_row = Substitution(clock | {loop.time: maximum(clock[loop.time], 0)})
             for kernel in loop.body:
                 assert isinstance(kernel, Kernel)
-                body.append(_kernel(module, kernel.rewritten(by_row), inside, (clock[loop.remaining],)))
+                body += _launches(module, kernel.rewritten(by_row), inside, (clock[loop.remaining],))
         counting = []
         for kind, change in (("restart", "= 0"), ("advance", "+= frame.tick")):
             function = Function(module, kind)
@@ -133,13 +134,21 @@ class Plan:
         return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes)
 
 
-def _kernel(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> Launch:
+def _launches(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> list[Launch]:
+    """One kernel, at the points where `guard` holds."""
+
+    def named(kind: str) -> Function:
+        return Function(module, kind, enclosing, kernel.origins)
+
     tiling = tiling_of(kernel)
-    if tiling and not tiling.thin_side:
-        return tiled_kernel(Function(module, "tiled", enclosing, kernel.origins), kernel, tiling, guard)
-    if tiling and not guard:
-        kernel = with_rows_in_registers(kernel, tiling.thin_side[-1])
-    return swept_kernel(Function(module, "sweep", enclosing, kernel.origins), kernel, guard)
+    if tiling is None or (tiling.thin_side and guard):
+        return [swept_kernel(named("sweep"), kernel, guard)]
+    if tiling.thin_side:
+        return [swept_kernel(named("sweep"), with_rows_in_registers(kernel, tiling.thin_side[-1]))]
+    if (stages := split_products(module, kernel)) and (partial_tiling := tiling_of(stages[0])):
+        partials = tiled_kernel(named("tiled"), stages[0], partial_tiling, guard)
+        return [partials, swept_kernel(named("sweep"), stages[1], guard)]
+    return [tiled_kernel(named("tiled"), kernel, tiling, guard)]
 
 
 def choices(actions: Sequence[Action]) -> Iterator[Choice]:

@@ -11,11 +11,11 @@ from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function
-from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, power_of_two_above, sweep
+from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, sweep
 from cellfuse.codegen.kernels import Kernel, touched
 from cellfuse.codegen.scalars import Buffer, Lookup, Substitution
-from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product, stride
 
 MAX_KERNELS = 24  # each may want some shared memory for its partial results
@@ -31,7 +31,7 @@ class RowRun:
 
 
 def _work(kernel: Kernel) -> int:
-    return estimate(kernel.points) * fold_size(kernel) * max(len(kernel.folds()), 1)
+    return likely(kernel.points) * fold_size(kernel) * max(len(kernel.folds()), 1)
 
 
 def _is_small(kernel: Kernel) -> bool:
@@ -47,7 +47,7 @@ def _stays_in_row(buffer: Buffer, offset: Dim, row: Var) -> bool:
 
 def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | None:
     """The kernel with `row` as one of its axes, if each row then reads only what the same row wrote."""
-    rows, work = estimate(row.extent), _work(kernel)
+    rows, work = likely(row.extent), _work(kernel)
     reuses = any(fold.factors and fold.factors[0].leaves != fold.factors[1].leaves for fold in kernel.folds())
     if kernel.serial or work > rows * (SMALL_WORK if reuses or rows < 32 else ROW_WORK):
         return None
@@ -85,8 +85,8 @@ def longest_run(kernels: Sequence[Kernel]) -> RowRun:
 def row_kernel(function: Function, run: RowRun) -> Launch:
     row, threads = run.row, SMALL_THREADS if run.row is None else THREADS
     rows: Dim = row.extent if row else 1
-    widest = max(map(_work, run.kernels)) // estimate(rows)
-    block_rows = max(min(4 * threads // power_of_two_above(widest), estimate(rows) // 128), 1)
+    widest = max(map(_work, run.kernels)) // likely(rows)
+    block_rows = max(min(4 * threads // power_of_two_above(widest), likely(rows) // 128), 1)
     local = Var("local", block_rows)
 
     def enter(point: Point) -> None:
@@ -105,7 +105,7 @@ def row_kernel(function: Function, run: RowRun) -> Launch:
             written.clear()
         written.update(writes, (buffer for buffer in reads if buffer.overwritten))
         own = replace(kernel, axes=tuple(axis for axis in kernel.axes if axis is not row))
-        points = block_rows * estimate(product(axis.extent for axis in own.axes))
+        points = block_rows * likely(product(axis.extent for axis in own.axes))
         sharing = choose_sharing(own, points, threads, threads)
         sweep(Point(function), own, threads, sharing, leading=[local], enter=enter)
     return function.finish(ceildiv(rows, block_rows), threads)

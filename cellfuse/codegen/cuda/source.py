@@ -85,13 +85,19 @@ class Module:
         self.on_load: list[Launch] = []  # these fill the `packed` region, once
         self.own: dict[Buffer, tuple[str, Dim]] = {}
         self.region_bytes: dict[str, Dim] = {"packed": 0, "scratch": 0}
+        self.ends = dict(self.region_bytes)
 
     def buffer(self, region: str, dtype: np.dtype, size: Dim) -> Buffer:
         """`packed` lasts as long as the module; `scratch` is shared with other modules."""
         buffer = Buffer("temporary", dtype, size)
-        self.own[buffer] = region, self.region_bytes[region]
-        self.region_bytes[region] += aligned(size * dtype.itemsize)
+        self.own[buffer] = region, self.ends[region]
+        self.ends[region] += aligned(size * dtype.itemsize)
+        self.region_bytes[region] = symbolic.maximum(self.region_bytes[region], self.ends[region])
         return buffer
+
+    def reuse_scratch(self) -> None:
+        """For when no launch from here on needs what is in it."""
+        self.ends["scratch"] = 0
 
     def locate(self, buffer: Buffer) -> tuple[str, Dim]:
         """A field of the frame and a byte offset from it, or "table" and a position in that."""

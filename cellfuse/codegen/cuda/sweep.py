@@ -9,17 +9,17 @@ from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both, format_function, format_literal
+from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function, c_type
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.scalars import Conditions, Fold, Load, Substitution, simplified, walk
 from cellfuse.ir.functions import identity
-from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, minimum, product, stride
 
 WARP = 32
 THREADS = 256
 MAX_ROWS, MAX_TOTALS = 8, 32  # in one thread's registers
-BUSY_THREADS = 1 << 16  # about enough to occupy a large GPU
+BUSY_THREADS = 1 << 17  # about enough to occupy a large GPU
 
 
 @dataclass(frozen=True)
@@ -30,19 +30,15 @@ class Sharing:
     adjacent: bool = True
 
 
-def power_of_two_above(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
-
-
 def fold_size(kernel: Kernel) -> int:
-    return max((estimate(product(axis.extent for axis in fold.axes)) for fold in kernel.folds()), default=1)
+    return max((likely(product(axis.extent for axis in fold.axes)) for fold in kernel.folds()), default=1)
 
 
 def distance(offset: Dim, axis: Var) -> int:
     """Roughly how far apart in memory neighbours along the axis are."""
     step = stride(offset, axis)
     regular = step is not None and all(isinstance(leaf, Symbol) for leaf in leaves(step))
-    return abs(estimate(step)) if step is not None and regular else 2
+    return abs(likely(step)) if step is not None and regular else 2
 
 
 def memory_order(axes: Sequence[Var], *offsets: Dim) -> list[Var]:
@@ -55,7 +51,7 @@ def _traffic(kernel: Kernel, axis: Var) -> float:
     folded = {x for fold in kernel.folds() for x in walk([fold.body])}
     accesses = [(x.offset, fold_size(kernel) if x in folded else 1) for x in kernel.loads()]
     accesses += [(store.offset, 1) for store in kernel.stores]
-    lanes = min(max(estimate(axis.extent), 1), 8)
+    lanes = min(max(likely(axis.extent), 1), 8)
     return sum(count * min(max(distance(offset, axis), 8 / lanes), 8) for offset, count in accesses)
 
 
@@ -182,7 +178,7 @@ def _combine(point: Point, folds: Sequence[Fold], threads: int, sharing: Sharing
 
 def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
     """Each point does several values of `row`, so that what their folds have in common is loaded once."""
-    count = min(estimate(row.extent), MAX_ROWS, max(MAX_TOTALS // len(kernel.folds()), 1))
+    count = min(likely(row.extent), MAX_ROWS, max(MAX_TOTALS // len(kernel.folds()), 1))
     outer = Var(row.name, ceildiv(row.extent, count))
     stores = []
     for n in range(count):
@@ -197,7 +193,7 @@ def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
 def swept_kernel(function: Function, kernel: Kernel, guard: Conditions = ()) -> Launch:
     """One kernel over the whole grid. Points where `guard` fails take no part."""
     points = product(axis.extent for axis in kernel.axes if axis not in kernel.serial)
-    sharing = choose_sharing(kernel, estimate(points), THREADS, BUSY_THREADS)
+    sharing = choose_sharing(kernel, likely(points), THREADS, BUSY_THREADS)
 
     def enter(point: Point) -> None:
         point.real = both(point.real, point.condition(guard))

@@ -8,18 +8,17 @@ from dataclasses import dataclass
 
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.source import Function
 from cellfuse.codegen.cuda.sweep import distance, memory_order
 from cellfuse.codegen.kernels import Kernel
 from cellfuse.codegen.scalars import Conditions, Fold, Load, Scalar, walk
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, product
 
 SIDE = 16  # a block is SIDE x SIDE threads
 THREADS = SIDE * SIDE
 MIN_BLOCKS = 96  # fewer leave much of a large GPU idle
-THIN_SIDE, LONG_SUM = 48, 256
 MAX_TOTALS = 64  # of one thread
 MIN_WORK = 1 << 19  # multiplications below which a sweep is as quick
 
@@ -67,10 +66,9 @@ class Tiling:
 
     @property
     def thin_side(self) -> list[Var]:
-        """The axes of a side so short that tiles would be few or half empty, and the sums long."""
-        side = min(self.down, self.across, key=lambda side: estimate(side.size))
-        inner = estimate(product(axis.extent for axis in self.folds[0].axes))
-        return side.axes if estimate(side.size) < (THIN_SIDE if inner >= LONG_SUM else 8) else []
+        """The axes of a side too short to fill half a tile."""
+        side = min(self.down, self.across, key=lambda side: likely(side.size))
+        return side.axes if likely(side.size) < SIDE // 2 else []
 
 
 def tiling_of(kernel: Kernel) -> Tiling | None:
@@ -83,10 +81,10 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     axes = memory_order(kernel.axes, kernel.stores[0].offset)
     down = _Side([a for a in axes if a in left and a not in right], [pair[0] for pair in pairs])
     across = _Side([a for a in axes if a in right and a not in left], [pair[1] for pair in pairs])
-    inner = estimate(product(axis.extent for axis in folds[0].axes))
-    if min(estimate(down.size), estimate(across.size)) < 2 or inner < 8:
+    inner = likely(product(axis.extent for axis in folds[0].axes))
+    if min(likely(down.size), likely(across.size)) < 2 or inner < 8:
         return None
-    if estimate(kernel.points) * inner * len(folds) < MIN_WORK:
+    if likely(kernel.points) * inner * len(folds) < MIN_WORK:
         return None
     if axes[-1] in down.axes:
         down, across = across, down
@@ -98,11 +96,11 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     )
     for side in (down, across):
         while side.per_thread > 1 and (
-            side.tile >= 2 * estimate(side.size) or side.per_thread * len(side.distinct) > 8
+            side.tile >= 2 * likely(side.size) or side.per_thread * len(side.distinct) > 8
         ):
             side.per_thread //= 2
     while (larger := max(down, across, key=lambda side: side.per_thread)).per_thread > 1 and (
-        estimate(tiling.blocks) < MIN_BLOCKS * (2 if larger.per_thread == 8 else 1)
+        likely(tiling.blocks) < MIN_BLOCKS * (2 if larger.per_thread == 8 else 1)
         or down.per_thread * across.per_thread * len(folds) > (MAX_TOTALS if simple else MAX_TOTALS // 4)
     ):
         larger.per_thread //= 2

@@ -11,8 +11,8 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.codegen.cuda.sizing import power_of_two_above
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
-from cellfuse.codegen.cuda.sweep import power_of_two_above
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate

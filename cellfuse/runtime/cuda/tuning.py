@@ -12,8 +12,8 @@ from functools import partial
 
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice
 from cellfuse.codegen.cuda.comparing import Comparison
+from cellfuse.codegen.cuda.sizing import power_of_two_above
 from cellfuse.codegen.cuda.source import CAP, Module
-from cellfuse.codegen.cuda.sweep import power_of_two_above
 from cellfuse.errors import BackendError
 from cellfuse.runtime import cache
 from cellfuse.runtime.cuda.calls import Call, Loaded

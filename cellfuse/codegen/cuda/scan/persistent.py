@@ -13,12 +13,12 @@ from cellfuse.codegen.cuda.scan.geometry import Fit
 from cellfuse.codegen.cuda.scan.products import ProductPhase
 from cellfuse.codegen.cuda.scan.team import Team, Turn
 from cellfuse.codegen.cuda.scan.weights import Weights
+from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.source import Function, HostLoop, Module
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, sweep, swept_kernel
 from cellfuse.codegen.kernels import Kernel, Sort
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Var, ceildiv, minimum
 
 
@@ -28,6 +28,7 @@ def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[
     function = Function(
         module, g.kind, enclosing, [origin for fit in fits for origin in fit.cell.loop.origins]
     )
+    module.reuse_scratch()
     lanes, most_shared = [], 0
     for number, fit in enumerate(fits):
         function.shared_bytes = 0
@@ -132,7 +133,7 @@ class _Lane:
             Point(self.function),
             kernel,
             threads,
-            choose_sharing(kernel, rows * estimate(kernel.points), threads, threads),
+            choose_sharing(kernel, rows * likely(kernel.points), threads, threads),
             leading=[within],
             enter=lambda point: team.enter(
                 point, team.row(turn.tile, point.bindings[within]), turn.step, phase

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from cellfuse.codegen.cuda.actions import Limits
 from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry, ceil_div
+from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.sweep import WARP, fold_size
-from cellfuse.ir.scope import estimate
 
 EXCHANGE_CYCLES = {"block": 0, "cluster": 120, "grid": 780}
 
@@ -52,7 +52,7 @@ def _step_cycles(fit: Fit, rows: int) -> float:
         if number in fit.divisions:
             turn += _product_cycles(fit, number)
         else:
-            amount = g.tile_rows * estimate(phase.kernel.points) * fold_size(phase.kernel)
+            amount = g.tile_rows * likely(phase.kernel.points) * fold_size(phase.kernel)
             turn += 150 + 150 * bool(phase.kernel.folds()) + 30 * amount / g.threads
     # Only the last exchange of a turn hides behind the other tiles' work.
     exchange = EXCHANGE_CYCLES[g.kind]
