@@ -107,9 +107,9 @@ def test_views_reductions_and_running_sums(axes, machine):
 @every_machine
 def test_a_partial_vector_does_not_stand_in_for_a_whole_one_at_the_same_address(machine):
     def overlapping(x):
-        return sum(ops.slice_axis(x, 0, start, 19) for start in (0, 4, 8, 16))
+        return ops.conv(x, weights(1, 1, 30), [Window(30, dilation=4)])
 
-    check(overlapping, [normal(35)], machine=machine)
+    check(overlapping, [normal(1, 1, 135)], machine=machine)
 
 
 @every_machine

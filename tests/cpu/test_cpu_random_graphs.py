@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse.ir import ops
+from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
+from cellfuse.ir.graph import FLOAT32, FLOAT64, INT64
 from cellfuse.ir.primitives import Window
 from cellfuse.runtime.cpu import jit
 from tests.cpu.native import FOUR_LANES, HOST, MACHINES, SMALL_CACHES, check, normal
@@ -20,14 +21,16 @@ def random_step(x, rng):
 
     axis, size = pick(1, 2), pick(*SIZES)
     length, channels = x.shape[axis], x.shape[1]
-    match rng.integers(11):
+    match rng.integers(17):
         case 0 | 1:
             return ops.transpose(x, (0, 2, 1))
         case 2:
             return ops.tanh(x @ const(normal(x.shape[2], size) / 8) + const(normal(channels, 1)))
         case 3:
             groups = pick(*(n for n in (1, 1, 2, channels) if channels % n == 0))
-            window = Window(pick(1, 2, 3, 5), pick(1, 1, 2), 1, pick(0, 1, 2), 4, pick(1, 1, 2))
+            window = Window(
+                pick(1, 2, 3, 5), pick(1, 1, 2), pick(1, 1, 4), pick(0, 1, 2), 16, pick(1, 1, 2, 3)
+            )
             kernel = normal(groups * pick(1, 3, size // groups + 1), channels // groups, window.size)
             return ops.conv(x, const(kernel / 8), [window], groups)
         case 4:
@@ -43,6 +46,29 @@ def random_step(x, rng):
             return ops.pad(x, [(0, 0), (pick(0, 1), 0), (pick(0, 3), pick(0, 19))], pick(0.0, 0.5))
         case 9:
             return ops.tanh(x @ ops.transpose(x, (0, 2, 1)) / 64)
+        case 10:
+            picks = ops.cast(ops.absolute(ops.index_axis(ops.index_axis(x, 0, 0), 2 - axis, 0)) > 0.3, INT64)
+            return ops.gather(x, [ops.checked_index(picks * (length - 1), length)], axis)
+        case 11:
+            return ops.cumulative("add", x / 8, pick(0, 1, 2), pick(False, True), pick(False, True))
+        case 12:
+            windows = [Window(pick(2, 3), pick(1, 2), 1, pick(0, 1), 2) for _ in range(2)]
+            return ops.reduce_window("add", x, windows) / 3
+        case 13:
+            padded = ops.pad(x, [(0, 16 * (n == axis)) for n in range(3)], 0.25)
+            return sum(ops.slice_axis(padded, axis, pick(0, 1, 4, 8, 16), length) for _ in range(3)) / 2
+        case 14:
+            wide = ops.cast(x, pick(FLOAT64, FLOAT32))
+            return ops.cast(ops.where(x > 9, -wide, ops.sigmoid(wide)), FLOAT32)
+        case 15:
+            recurrent = const(normal(x.shape[2], x.shape[2]) / np.float32(x.shape[2] + 1))
+
+            def step(carries, xs):
+                return ([ops.tanh((xs[0] @ recurrent) * 2 + carries[0] @ recurrent)],) * 2
+
+            xs = ops.transpose(x, (1, 0, 2))
+            _, (ys,) = closure.scan(step, [ops.index_axis(xs, 0, 0)], [xs], reverse=pick(False, True))
+            return ops.transpose(ys, (1, 0, 2))
     pieces = [x, ops.absolute(x), -x][: pick(2, 3)]
     return ops.reshape(ops.stack(pieces, 3), (*x.shape[:2], x.shape[2] * len(pieces)))
 

@@ -69,9 +69,10 @@ class Emitter:
             return
         f, position = frame.f, len(self.timed)
         self.timed.append((step, self.plan.describe(step)))
-        start = f.call("llvm.readcyclecounter", "i64")
+        clock = "llvm.readcyclecounter" if self.machine.is_x86 else "llvm.readsteadycounter"
+        start = f.call(clock, "i64")
         yield
-        elapsed = f.op("sub", f.call("llvm.readcyclecounter", "i64"), start)
+        elapsed = f.op("sub", f.call(clock, "i64"), start)
         f.store(f.op("add", f.word(TICKS, position), elapsed), f.at(TICKS, position))
 
     def _inline(self, frame: Frame, steps: Sequence[Step], in_loop: bool = False) -> None:
