@@ -249,6 +249,20 @@ def test_a_chain_of_kernels_runs_in_pieces(length, axes, threads):
     assert executable.setting(sizes).arena_bytes < length * 12 * 20 * 4 * 0.6
 
 
+@pytest.mark.parametrize("ragged", [False, True])
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_decoder_whose_rows_each_attend_to_their_own_memory(threads, ragged):
+    def decode(xs, memory, lengths):
+        def step(carries, x):
+            scores = ops.sigmoid(ops.dot(memory, (0, 1, 2), carries[0], (0, 2), (0, 1)))
+            return ([ops.tanh(ops.dot(memory, (0, 1, 2), scores, (0, 1), (0, 2)) / 40 + x[0])],) * 2
+
+        lengths = ops.bounded(lengths, 0, 90, "a length", "shorten it") if ragged else None
+        return closure.scan(step, [ops.index_axis(xs, 0, 0)], [xs], lengths=lengths)[1]
+
+    check(decode, [normal(90, 19, 20), normal(19, 48, 20) / 3, np.arange(19) * 5], threads=threads)
+
+
 def test_a_loop_over_transposed_weights_that_are_an_input():
     def run(xs, state, recurrent):
         return recurrence(40)(xs, state, None, ops.transpose(recurrent, (1, 0)))

@@ -11,8 +11,9 @@ from cellfuse.codegen.cpu import loops
 from cellfuse.codegen.cpu.chunks import Chunker
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.packing import pack
-from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely, schedule
+from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely
 from cellfuse.codegen.cpu.sorting import places_read
+from cellfuse.codegen.cpu.tiling import schedule
 from cellfuse.codegen.kernels import (
     Branch,
     Kernel,
@@ -135,7 +136,7 @@ class Plan:
             loop, rows = loops.by_rank(loop, order, self.threads if by_rows else 1)
             self.guesses[rows.active] = loop.rows
         written = frozenset([*touched([loop])[1], *loop.state])
-        clock = frozenset([loop.step, loop.time, loop.remaining])
+        clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART])
         around = Surroundings(max(likely(loop.steps), 2), written, clock)
         body: list[Step] = []
         for step in loop.body:
