@@ -131,7 +131,7 @@ class Call:
         if (scratch_bytes := self.number(module.region_bytes["scratch"])) > self.workspace.scratch.size:
             self.workspace.grow(self.workspace.scratch, scratch_bytes)
         if module.on_load and loaded.packed is None:
-            loaded.packed = self.device.allocate(self.number(module.region_bytes["packed"]))
+            loaded.packed = self.device.allocate(self.number(module.region_bytes["packed"]), any_stream=True)
             for launch in module.on_load:
                 self._launch(launch, 0)
             self.device.finish()  # other streams will read it

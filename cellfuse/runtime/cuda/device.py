@@ -52,11 +52,11 @@ class Device(Protocol):
         self, inputs: Sequence[Any], outputs: Sequence[OutputType]
     ) -> AbstractContextManager[Transfer]: ...
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        """So many bytes, as an array that owns them and their address."""
+    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
+        """So many bytes, as their owner and their address. They are for the current stream, or for any."""
 
     def upload(self, data: np.ndarray) -> tuple[Any, int]:
-        """As `allocate`, filled with these bytes."""
+        """Allocates for any stream, and has these bytes there when it returns."""
 
     def read(self, address: int, size: int) -> bytes:
         """Waits for the current stream."""

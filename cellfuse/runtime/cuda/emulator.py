@@ -93,7 +93,7 @@ class Emulator:
         with self._lock:  # there is one scheduler
             yield _HostTransfer(self, inputs, outputs)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
+    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
         try:
             memory = np.full((size + ALIGNMENT) // 4 + 1, POISON).view(np.uint8)
         except MemoryError:

@@ -63,7 +63,6 @@ class _Resident:
             assert buffer.data is not None and isinstance(offset, int)
             block[offset : offset + buffer.data.nbytes] = buffer.data.view(np.uint8)
         self.constants, self.constants_address = device.upload(block)
-        device.finish()  # other streams will read them
         self.workspaces: dict[Hashable, Workspace] = {}
 
     def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...]) -> list[Any]:

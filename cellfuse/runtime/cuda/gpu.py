@@ -92,13 +92,17 @@ class Gpu:
     ) -> AbstractContextManager[Transfer]:
         return transfer_for(inputs, outputs, gpu)
 
-    def allocate(self, size: int) -> tuple[Any, int]:
-        memory = cupy.empty(size, np.uint8)
-        return memory, memory.data.ptr
+    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
+        # The pool hands freed memory straight back to its stream. Freeing outside it waits for all streams.
+        memory = cupy.cuda.Memory(size) if any_stream else cupy.cuda.alloc(size)
+        return memory, memory.ptr
 
     def upload(self, data: np.ndarray) -> tuple[Any, int]:
-        memory = cupy.asarray(data)
-        return memory, memory.data.ptr
+        memory, address = self.allocate(data.size, any_stream=True)
+        runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
+        runtime.memcpyAsync(address, data.ctypes.data, data.size, runtime.memcpyHostToDevice, stream.ptr)
+        stream.synchronize()
+        return memory, address
 
     def read(self, address: int, size: int) -> bytes:
         runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()

@@ -87,10 +87,16 @@ class _Transfer:
         self.queue.__exit__(None, None, None)
         if self.previous_ordinal != self.ordinal:
             runtime.setDevice(self.previous_ordinal)
-        if kind is not None and kind.__name__ == "OutOfMemoryError":  # CuPy's or PyTorch's
+        if error is None:
+            return
+        if kind.__name__ == "OutOfMemoryError" or "cudaErrorMemoryAllocation" in str(error):
             raise BackendError(
                 f"Out of GPU memory ({error}). Fix: use a smaller batch or shorter sequences."
             ) from None
+        if kind.__module__.startswith(("cupy", "cuda")) or isinstance(error, ImportError):
+            raise BackendError(
+                f"CUDA failed: {error}. Fix: check the driver, and that the `cuda` extra is installed in full."
+            ) from error
 
     def prepare(self) -> None:
         raise NotImplementedError
