@@ -97,9 +97,14 @@ def scan(
 
 def while_loop(step: Callable[[Values], Values], carries: Values) -> list[Value]:
     """Builds a `While` of `step(carries) -> carries`, which runs as long as the first carry is true."""
-    parameters = [ops.parameter(carry.type) for carry in carries]
-    consts, body = _loop_body(parameters, step(parameters))
-    return list(apply(While(body, len(consts)), [*consts, *carries]))
+
+    def loop() -> Values:
+        parameters = [ops.parameter(carry.type) for carry in carries]
+        consts, body = _loop_body(parameters, step(parameters))
+        return apply(While(body, len(consts)), [*consts, *carries])
+
+    # What the steps share is computed before them, and may check an index. Without a step, it must not.
+    return cond(carries[0], loop, lambda: carries)
 
 
 def cond(predicate: Value, if_true: Callable[[], Values], if_false: Callable[[], Values]) -> list[Value]:

@@ -175,6 +175,11 @@ def test_an_inner_loop_whose_length_is_the_outer_step(target):
     check_model(model_of([for_loop(step)], "last ys"), INPUTS, target)
 
 
+def below_limit(state, result):
+    largest = f"{state}_largest"
+    return [node("ReduceMax", [state], [largest], keepdims=0), node("Less", [largest, "limit"], [result])]
+
+
 def stopping_loop(outputs, results):
     step = [
         node("Mul", "h decay", "new"),
@@ -191,6 +196,21 @@ def test_a_real_stopping_condition(target):
     model = stopping_loop("again new", "last")
     assert any(isinstance(op, While) for op in primitives(model))
     check_model(model, INPUTS, target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_loop_that_takes_no_step_checks_no_index(target):
+    step = [node("Gather", "x at", "frame"), node("Add", "h frame", "new"), *below_limit("new", "again")]
+    loop = node("Loop", ["", "start", "h0"], "last", body=body("i go h", step, "again new"))
+    inputs = INPUTS | {"at": (np.int64, [])}
+    compiled = cellfuse.compile(
+        model_of([*below_limit("h0", "start"), loop], "last", inputs, limit=F32(2.5)), target
+    )
+    feed = {"x": np.ones((4, 2, 3), F32), "h0": np.zeros((2, 3), F32), "at": 1}
+    assert (compiled(feed)["last"] == 3).all()
+    assert (compiled(feed | {"h0": feed["h0"] + 7, "at": 9})["last"] == 7).all()
+    with pytest.raises(cellfuse.InputError, match="an index is 9"):
+        compiled(feed | {"at": 9})
 
 
 @pytest.mark.parametrize("target", TARGETS)
