@@ -257,10 +257,10 @@ def test_a_decoder_whose_rows_each_attend_to_their_own_memory(threads, ragged):
             scores = ops.sigmoid(ops.dot(memory, (0, 1, 2), carries[0], (0, 2), (0, 1)))
             return ([ops.tanh(ops.dot(memory, (0, 1, 2), scores, (0, 1), (0, 2)) / 40 + x[0])],) * 2
 
-        lengths = ops.bounded(lengths, 0, 90, "a length", "shorten it") if ragged else None
+        lengths = ops.bounded(lengths, 0, 900, "a length", "shorten it") if ragged else None
         return closure.scan(step, [ops.index_axis(xs, 0, 0)], [xs], lengths=lengths)[1]
 
-    check(decode, [normal(90, 19, 20), normal(19, 48, 20) / 3, np.arange(19) * 5], threads=threads)
+    check(decode, [normal(900, 19, 20), normal(19, 48, 20) / 3, np.arange(19) * 50], threads=threads)
 
 
 def test_a_loop_over_transposed_weights_that_are_an_input():
