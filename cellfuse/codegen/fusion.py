@@ -24,6 +24,7 @@ from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, evaluate, flatten, 
 
 MAX_FOLDS = 8  # in one kernel: each needs its own accumulators
 MAX_DEPTH = 48  # of one scalar expression
+MAX_INDEX_ATOMS = 64  # each reshape of a transpose doubles a position's expression
 LARGE_SIZE = 10_000  # stands in for symbolic sizes when amounts of work are compared
 
 FREE = (p.Const, p.Iota, p.Sizes)  # known from the position alone
@@ -188,6 +189,8 @@ class Fusion:
     def _fits(self, value: Value, read: Read, block: Block, copies: int = 1) -> bool:
         """Whether the kernel of `read` could compute the value right there."""
         if read.group.block is not block or read.from_memory or read.depth > MAX_DEPTH:
+            return False
+        if sum(1 for index in read.at for _ in atoms_of(index)) > MAX_INDEX_ATOMS:
             return False
         if not isinstance(value.op, FOLDS):
             return True

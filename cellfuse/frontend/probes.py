@@ -158,6 +158,15 @@ class Prober:
 
         return restore
 
+    @property
+    def costly_probes(self) -> int:
+        return sum(not probe.small for probe in self.probes)
+
+    def expect(self, more: int) -> None:
+        """Refuses as soon as it is known that there would be too many probes to compile."""
+        if self.costly_probes + more > MAX_PROBES:
+            raise UnsupportedError(f"more than {MAX_PROBES} sizes or decisions are computed from data")
+
     def _varies(self, value: Value) -> bool:
         from_loop = any(x not in self.parameters for x in _sources(value))
         return from_loop or any(varies(node.op) for node in reachable([value]))
@@ -179,8 +188,7 @@ class Prober:
         small = _is_small(value)
         if self._varies(value) or (self.in_branch and not small):
             raise VaryingError
-        if not small and sum(not probe.small for probe in self.probes) >= MAX_PROBES:
-            raise UnsupportedError(f"more than {MAX_PROBES} sizes or decisions are computed from data")
+        self.expect(0 if small else 1)
         reads = tuple(map(_name, _sources(value)))
         unhinted = [symbol for symbol in self.scope.symbols if symbol not in self.scope.hints]
         if unhinted or any(name not in (self.arrays or {}) for name in reads):

@@ -294,6 +294,28 @@ def test_unrolling_is_bounded():
         cellfuse.compile(growing_loop(), "numpy")(draw(INPUTS, {"b": 1, "t": 5000}))
 
 
+def test_a_size_from_data_in_every_step_is_refused_before_the_steps_are_compiled():
+    step = [
+        *cell("h", "h", "mixed"),
+        node("ReduceMax", "mixed", "peak", keepdims=0),
+        node("Abs", "peak", "height"),
+        node("Add", "height two", "size"),
+        node("Cast", "size", "count", to=TensorProto.INT64),
+        node("Range", "zero count one", "numbers"),
+        node("Cast", "numbers", "terms", to=TensorProto.FLOAT),
+        node("ReduceMean", "terms", "scale", keepdims=0),
+        node("Mul", "mixed scale", "new"),
+    ]
+    model = load(model_of([for_loop(step)], "last", two=np.float32(2)))
+    arrays, probed = draw(INPUTS, {"b": 1, "t": 100}), []
+    shapes = {name: array.shape for name, array in arrays.items()}
+    with pytest.raises(cellfuse.UnsupportedError, match="more than 64 sizes"):
+        model.to_graph(
+            Scope(), shapes, arrays=arrays, run=lambda *probe: probed.append(probe) or np.array([2])
+        )
+    assert len(probed) == 3
+
+
 def test_a_loop_that_never_stops_is_refused():
     with pytest.raises(cellfuse.UnsupportedError, match="never stops"):
         cellfuse.compile(

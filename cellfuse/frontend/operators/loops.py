@@ -22,7 +22,7 @@ from cellfuse.frontend.table import lowering, only
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.closure import Values
 from cellfuse.ir.counting import counted_scan, steps_while
-from cellfuse.ir.folding import as_uniform_size, const, sizes
+from cellfuse.ir.folding import as_array, as_uniform_size, const, sizes
 from cellfuse.ir.graph import BOOL, INT64, ShapeError, Value
 from cellfuse.ir.primitives import Cast, View, require
 from cellfuse.ir.scope import VaryingError
@@ -144,8 +144,13 @@ class _Loop:
 
     def _unroll_one_step(self) -> None:
         _limit_unrolling(self.done + 1)
+        probes = self.prober.costly_probes
         going, *results = self._call(const(self.done, INT64), self.carried)
         self.going, self.done = as_one_number(going, "the condition"), self.done + 1
+        # The first steps may probe what later ones reuse. After them, every step is like this one.
+        if self.done > _ROLLING_ATTEMPTS and self.limit is not None and as_array(self.going):
+            left = scope.estimate(only(self.prober.dims(self.limit))) - self.done
+            self.prober.expect(left * (self.prober.costly_probes - probes))
         self.carried, ys = results[: len(self.carried)], results[len(self.carried) :]
         for chunks, y in zip(self.chunks, ys, strict=True):
             require(isinstance(y, Value), "a scan output is a sequence")
@@ -275,7 +280,9 @@ def _scan_or_unroll(body: Subgraph, states: Values, xs: Values, prober: Prober) 
     require(count > 0, "without any step, the shapes of its outputs are unknown")
     rows = []
     for time in range(count):
+        probes = prober.costly_probes
         results = body([*states, *(ops.index_axis(x, 0, time) for x in xs)])
+        prober.expect((count - 1 - time) * (prober.costly_probes - probes) if time else 0)
         states = results[: len(states)]
         rows.append(results[len(states) :])
     return states, [ops.stack(column) for column in zip(*rows, strict=True)]

@@ -95,7 +95,7 @@ class _Transfer:
             ) from None
         if kind.__module__.startswith(("cupy", "cuda")) or isinstance(error, ImportError):
             raise BackendError(
-                f"CUDA failed: {error}. Fix: check the driver, and that the `cuda` extra is installed in full."
+                f"CUDA failed: {error}. Fix: check the driver, and that the `cuda` extra is installed."
             ) from error
 
     def prepare(self) -> None:
