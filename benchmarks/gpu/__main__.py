@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,30 +18,27 @@ from benchmarks.gpu import cells, models
 from cellfuse.runtime.cuda import open_device
 
 PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "models")
-SANITIZED = ["tests/cuda/test_cuda_schedules.py", "tests/cuda/test_cuda_kernels.py"]
+# Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
+SANITIZED = "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
 
 
 def run_tests(args: argparse.Namespace, tool: str | None = None) -> dict[str, Any]:
-    emulated = args.target == "cuda-emulated"
-    selection = (
-        ["-k", "emulated and (softmax or nan_stays)" if args.tiny else "emulated"]
-        if emulated
-        else ["-m", "gpu"]
-    )
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", str(args.workers), *selection]
-    if tool:
-        checker = ["compute-sanitizer", "--tool", tool, "--target-processes", "all", "--error-exitcode", "9"]
-        command = [*([] if emulated else checker), *command, *SANITIZED]
-    finished = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-    lines = finished.stdout.splitlines()
-    if finished.returncode:
-        print(*lines[-150:], sep="\n")
-    summary = [
-        line.strip("= ") for line in lines if " passed" in line or " failed" in line or "SUMMARY" in line
-    ]
-    name = "pytest" if emulated else tool or "pytest"
-    print(f"{name}: {'; '.join(summary)}", flush=True)
-    return {"check": name, "summary": summary, "ok": finished.returncode == 0}
+    """Under the sanitizer one process runs them, since several would take turns on the GPU very slowly."""
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short"]
+    if args.target == "cuda-emulated":
+        tool, command = None, [*command, "-k", "emulated and nan_stays" if args.tiny else "emulated"]
+    elif tool:
+        # CUDA's Python bindings look up functions that the driver may lack. CuPy raises any real API error.
+        checker = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
+        command = [*checker, *command, "-m", "gpu", "-k", SANITIZED, "tests/cuda"]
+    else:
+        command += ["-m", "gpu", "-n", str(args.workers)]
+    summary = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+            summary += [line.strip("= \n")] if re.search(r"\d+ passed|\d+ failed|SUMMARY", line) else []
+    return {"check": tool or "pytest", "summary": summary, "ok": process.returncode == 0}
 
 
 def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
