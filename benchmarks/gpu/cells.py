@@ -112,40 +112,32 @@ class Layer:
         )
 
 
-def _release(target: str) -> None:
-    if target == "cuda":
-        import cupy
-        import torch
-
-        torch.cuda.empty_cache()
-        cupy.get_default_memory_pool().free_all_blocks()
-
-
 def _prepare_race(target: str, case: Case) -> Callable[[], Row]:
     import torch
 
-    _release(target)
     layer = Layer(case, target)
-    peer, given = layer.peer(), layer.peer_input(layer.x)
-    exact = copy.deepcopy(peer).double()(layer.peer_input(layer.x.double()))[0]
-
-    def cudnn(tf32: bool) -> Any:
-        torch.backends.cudnn.allow_tf32 = tf32
-        return peer(given)[0]
-
-    runs = {
-        "cellfuse": lambda: layer.model.run(None, layer.feed)[0],
-        "cudnn": partial(cudnn, False),
-        "cudnn_tf32": partial(cudnn, True),
-    }
-    errors = {}
-    for name, run in runs.items():
-        y = run()
-        if name == "cellfuse":
-            y = layer.peer_input(torch.as_tensor(y).transpose(1, 2).flatten(2))
-        errors[f"{name}_error"] = float((y.data - exact.data).abs().max())
+    peer = layer.peer()
 
     def measure() -> Row:
+        """The peer's float64 run is here too, since several at once would not fit the GPU."""
+        given = layer.peer_input(layer.x)
+        exact = copy.deepcopy(peer).double()(layer.peer_input(layer.x.double()))[0]
+
+        def cudnn(tf32: bool) -> Any:
+            torch.backends.cudnn.allow_tf32 = tf32
+            return peer(given)[0]
+
+        runs = {
+            "cellfuse": lambda: layer.model.run(None, layer.feed)[0],
+            "cudnn": partial(cudnn, False),
+            "cudnn_tf32": partial(cudnn, True),
+        }
+        errors = {}
+        for name, run in runs.items():
+            y = run()
+            if name == "cellfuse":
+                y = layer.peer_input(torch.as_tensor(y).transpose(1, 2).flatten(2))
+            errors[f"{name}_error"] = float((y.data - exact.data).abs().max())
         ok = layer.agreed and errors["cellfuse_error"] < MAX_ERROR
         return asdict(case) | microseconds(runs, target) | errors | {"schedule": layer.schedule, "ok": ok}
 
@@ -178,7 +170,6 @@ def race(args: argparse.Namespace) -> list[Row]:
 def _prepare_schedules(target: str, candidates: int | None, case: Case) -> Callable[[], Row]:
     if candidates:
         tuning.TRIED, tuning.PLAUSIBLE = candidates, 4.0
-    _release(target)
     layer = Layer(case, target)
     times = {record.schedule: 1e6 * record.seconds for record in layer.records if hasattr(record, "seconds")}
     return lambda: asdict(case) | {"microseconds": times, "ok": layer.agreed}

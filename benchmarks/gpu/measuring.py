@@ -57,6 +57,15 @@ def tuner_records() -> Iterator[list[Any]]:
         tuning.log.removeHandler(handler)
 
 
+def _release(target: str) -> None:
+    if target == "cuda":
+        import cupy
+        import torch
+
+        torch.cuda.empty_cache()
+        cupy.get_default_memory_pool().free_all_blocks()
+
+
 def _work(prepare: Prepare, cases: Sequence[Any], target: str, gpu: Any, barrier: Any, rows: Any) -> None:
     trial = tuning.Tuner._trial
 
@@ -69,11 +78,13 @@ def _work(prepare: Prepare, cases: Sequence[Any], target: str, gpu: Any, barrier
         open_device(target).tunes = True
         for case in cases:
             measure = case and prepare(case)
+            _release(target)
             barrier.wait()
             if measure:
                 with gpu:
                     rows.put((case, measure()))
-            measure = None
+                    measure = None
+                    _release(target)
             barrier.wait()
     except BaseException:
         barrier.abort()

@@ -1,5 +1,7 @@
 """Arrays that are already on the GPU: their kind, their stream, and what a repeated call costs."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -33,6 +35,28 @@ def test_a_repeated_call_is_one_graph(target, case, monkeypatch):
         other = case.resized(9, 4, seed=calls)
         other.check(model(other.feed))
         assert len(replays) == calls
+
+
+def test_a_dropped_model_frees_its_device_memory_at_once(case, monkeypatch):
+    device, blocks = open_device("cuda-emulated"), []
+    allocate = device.allocate
+
+    def watched(*arguments, **keywords):
+        memory, address = allocate(*arguments, **keywords)
+        blocks.append(weakref.ref(memory.base))
+        return memory, address
+
+    monkeypatch.setattr(device, "allocate", watched)
+    gc.disable()
+    try:
+        model = cellfuse.compile(case.model, target="cuda-emulated")
+        for _ in range(3):
+            model(case.feed)
+        assert any(block() is not None for block in blocks)
+        del model
+        assert all(block() is None for block in blocks)
+    finally:
+        gc.enable()
 
 
 @pytest.mark.gpu

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -56,9 +57,14 @@ class Workspace:
     calls: dict[tuple[int, ...], Call] = field(default_factory=dict)
     retired: list[Any] = field(default_factory=list)  # scratch that the graphs of the call under way may use
 
-    def grow(self, region: Region, size: int) -> None:
+    def forget_graphs(self) -> None:
         for call in self.calls.values():
-            call.replays.clear()  # graphs hold the old address
+            call.replays.clear()
+
+    __del__ = forget_graphs  # a call's replays refer to it, and would keep weights until the next collection
+
+    def grow(self, region: Region, size: int) -> None:
+        self.forget_graphs()  # they hold the old address
         if region is self.scratch:
             self.retired.append(region.memory)
         else:
@@ -70,10 +76,17 @@ class Call:
     def __init__(
         self, workspace: Workspace, sizes: Mapping[Symbol, int], choose: Callable[[Choice, Call], Loaded]
     ) -> None:
-        self.workspace, self.device, self.sizes, self.choose = workspace, workspace.device, sizes, choose
+        self._workspace = weakref.ref(workspace)  # it owns this, and its memory should go when it does
+        self.device, self.sizes, self.choose = workspace.device, sizes, choose
         self.loaded: dict[Module, Loaded] = {}
         self.replays: dict[Hashable, list[Callable[[], None]] | None] = {}
         self.arena_bytes = self.number(workspace.plan.arena_bytes)
+
+    @property
+    def workspace(self) -> Workspace:
+        workspace = self._workspace()
+        assert workspace is not None
+        return workspace
 
     def number(self, value: Dim) -> int:
         return int(evaluate(value, self.sizes))

@@ -133,8 +133,7 @@ class GridExchange(BlockExchange):
 
     def _tile_on_board(self, phase: int, variable: Variable, turn: Turn) -> str:
         team, function = self.team, self.function
-        within_step = f"{team.first_tile} + {turn.tile} * {team.count}"
-        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {within_step}"
+        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {team.tile_number(turn.tile)}"
         size = self.geometry.tile_rows * team.fit.divisions[phase].width
         return f"{function.pointer(self.boards[variable])} + (long long)({tile}) * {size}"
 

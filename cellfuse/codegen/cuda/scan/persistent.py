@@ -101,7 +101,7 @@ class _Lane:
         function, team, g, loop = self.function, self.team, self.geometry, self.cell.loop
         function.sync()
         with function.loop("slot", team.slot_count, "threadIdx.x", g.threads) as slot:
-            tile = f"{team.first_tile} + {slot} / {g.tile_rows} * {team.count}"
+            tile = team.tile_number(f"{slot} / {g.tile_rows}")
             place = function.define("int", f"({tile}) * {g.tile_rows} + {slot} % {g.tile_rows}")
             real = function.define("bool", f"{place} < {function.index(loop.rows)}")
             ordered = f"{function.pointer(self.sort.order)}[{place}]" if self.sort else place

@@ -37,7 +37,7 @@ class Team:
         self.number = function.define("int", f"blockIdx.x / {g.blocks}", "team")
         self.count = function.define("int", f"gridDim.x / {g.blocks}", "teams")
         self.all_tiles = ceildiv(self.cell.loop.rows, g.tile_rows)
-        self.first_tile = ""  # of the tiles in flight; the others follow at intervals of `count`
+        self.first_tile = ""  # of the tiles in flight
         self.slot_count = g.tile_rows * g.tiles
         self.row_numbers = function.shared("int", 4 * self.slot_count, "rows")
         self.lengths = function.shared("int", 4 * self.slot_count, "lengths")
@@ -60,6 +60,12 @@ class Team:
         slot = self.function.define("int", f"{tile} * {self.geometry.tile_rows} + {within}", "slot")
         number = self.function.define("int", f"{self.row_numbers}[{slot}]", "row")
         return Row(slot, number, self.function.define("int", f"{self.lengths}[{slot}]", "length"))
+
+    def tile_number(self, tile: str) -> str:
+        """Among all tiles. Ragged ones are dealt to the teams back and forth, which evens out their steps."""
+        turn_back = f" + (({tile}) & 1) * ({self.count} - 1 - 2 * {self.number})"
+        ragged = self.cell.loop.lengths is not None and self.geometry.tiles > 1
+        return f"({self.first_tile} + ({tile}) * {self.count}{turn_back if ragged else ''})"
 
     def tile_steps(self, tile: str) -> str:
         """A tile's first row is its longest."""
