@@ -45,6 +45,19 @@ def test_products_of_symbolic_sizes(machine):
     check(products, *calls, axes=["m.", "km", "nm"], machine=machine)
 
 
+@every_machine
+@pytest.mark.parametrize("extra", [1, 4, 5, 7, 17, 35])
+def test_a_symbolic_size_with_a_known_remainder(extra, machine):
+    """Whole tiles cover a multiple of the symbol, so the loops over the rest have known counts."""
+
+    def products(x):
+        rows = ops.pad(ops.reshape(x, (x.shape[0] * 960, 2)), [(0, extra), (0, 0)], 1)
+        wide = rows @ weights(2, 9)
+        return [wide @ weights(9, 5), ops.sum(ops.tanh(wide), 0) / 1000, ops.transpose(rows, (1, 0)) * 2]
+
+    check(products, [normal(2, 1920)], [normal(1, 1920)], axes=["n."], machine=machine)
+
+
 @pytest.mark.parametrize(("scale", "bytes_each"), [(9, 1), (900, 2), (1e6, 4)])
 def test_whole_weights_that_are_streamed_are_stored_narrow_and_lose_nothing(scale, bytes_each):
     whole = (normal(300, 256) * np.float32(scale)).round()

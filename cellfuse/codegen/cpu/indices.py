@@ -219,10 +219,13 @@ class Indices:
     def loop(
         self, start: Affine, stop: Affine, step: int = 1, carried: Iterable[Val] = ()
     ) -> Iterator[tuple[Affine, Region]]:
-        """A counted loop and its index. One that runs exactly once leaves no trace."""
+        """A counted loop and its index. One that runs exactly once leaves no trace.
+
+        Afterwards the region's `index` is where the loop stopped.
+        """
         span = difference(stop, start)
         if not span.terms and 0 < span.constant <= step:
-            yield start, Region(list(carried))
+            yield start, Region(list(carried), self.value(start.plus(step)))
             return
         low, high = self.bounds(start)[0], self.bounds(stop)[1] - 1
         high -= 0 if start.terms else (high - low) % step
