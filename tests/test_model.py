@@ -225,3 +225,13 @@ def test_many_threads_share_one_model(target):
     for feed, outputs in zip(feeds * 3, results, strict=True):
         assert_matches(outputs, run_onnxruntime(session, feed))
     assert model.compilations == 2
+
+
+def test_a_tensor_exposed_by_its_bare_name_gets_its_type():
+    x = np.float32([-1, 2])
+    proto = make_model([node("Relu", "x", "inner"), node("Neg", "inner", "y")], {"x": x}, {"y": x})
+    proto = onnx.shape_inference.infer_shapes(proto)
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in ("inner", "x"))
+    model = cellfuse.compile(proto, target="numpy")
+    assert [output.type for output in model.get_outputs()] == ["tensor(float)"] * 3
+    assert [result.tolist() for result in model.run(None, {"x": x})] == [[0, -2], [0, 2], [-1, 2]]

@@ -46,9 +46,7 @@ class OnnxModel:
         declared = [_describe(value) for value in proto.graph.input]
         self.inputs = [info for info in declared if info.name not in self.body.initializers]
         self.overridable = [info for info in declared if info.name in self.body.initializers]
-        typed = all(value.type.tensor_type.elem_type for value in proto.graph.output)
-        outputs = (proto if typed else onnx.shape_inference.infer_shapes(proto)).graph.output
-        self.outputs = [_describe(value) for value in outputs]
+        self.outputs = [_describe(value) for value in _typed_outputs(proto)]
         self._dtypes = {name: array.dtype for name, array in self.body.initializers.items()}
         self._dtypes |= {info.name: info.dtype for info in self.inputs}
 
@@ -129,6 +127,17 @@ class OnnxModel:
         pinned = {name: const(array) for name, array in constants.items()}
         results = Importer(prober).run_model(self.body, parameters | pinned)
         return Imported(Graph(tuple(parameters.values()), tuple(results)), scope, tuple(prober.probes))
+
+
+def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
+    """People expose a tensor by adding its bare name. Inference types it, in `value_info` if it is there."""
+    if all(value.type.tensor_type.elem_type for value in proto.graph.output):
+        return proto.graph.output
+    graph = onnx.shape_inference.infer_shapes(proto).graph
+    typed = {
+        x.name: x for x in [*graph.input, *graph.value_info, *graph.output] if x.type.tensor_type.elem_type
+    }
+    return [typed.get(value.name, value) for value in graph.output]
 
 
 def _describe(value: onnx.ValueInfoProto) -> TensorInfo:
