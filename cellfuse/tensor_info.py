@@ -17,9 +17,13 @@ class TensorInfo:
 
     @property
     def type(self) -> str:
-        """onnxruntime's spelling, as in "tensor(float)"."""
-        name = {"float32": "float", "float64": "double"}.get(self.dtype.name, self.dtype.name)
-        return f"tensor({name})"
+        return type_string(self.dtype)
+
+
+def type_string(dtype: np.dtype) -> str:
+    """The spelling of ONNX and onnxruntime, as in "tensor(float)"."""
+    name = {"float32": "float", "float64": "double"}.get(dtype.name, dtype.name)
+    return f"tensor({name})"
 
 
 def dtype_named(name: str) -> np.dtype:

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from cellfuse.codegen.kernels import Kernel
 from cellfuse.codegen.scalars import Fold, Substitution
-from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, leaves, recombine, stride
+from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, flatten, leaves, recombine, stride
 
 
 class _Reaxis(Substitution):
@@ -31,6 +31,11 @@ def indices_of(kernel: Kernel) -> list[Dim]:
     own = [index for store in kernel.stores for index in (store.offset, *store.when)]
     inner = [index for x in kernel.scalars() if not isinstance(x, Fold) for index in x.indices]
     return list(dict.fromkeys(own + inner))
+
+
+def row_major(axes: Sequence[Var]) -> Dim:
+    """The offset of a point in a dense table over `axes`."""
+    return flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
 
 
 def split_axis(kernel: Kernel, axis: Var, inner_extent: Dim) -> Kernel:

@@ -13,7 +13,17 @@ from typing import TypeAlias
 
 import numpy as np
 
-from cellfuse.codegen.scalars import Buffer, Conditions, Fold, Load, Scalar, Substitution, walk
+from cellfuse.codegen.scalars import (
+    Buffer,
+    Conditions,
+    Fold,
+    Load,
+    Scalar,
+    Substitution,
+    as_index,
+    load,
+    walk,
+)
 from cellfuse.ir.graph import TensorType
 from cellfuse.ir.primitives import Bounded
 from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, product
@@ -56,6 +66,17 @@ class Kernel:
 
     def folds(self) -> list[Fold]:
         return [scalar for scalar in self.scalars() if isinstance(scalar, Fold)]
+
+    def fold_groups(self) -> dict[tuple[Var, ...], list[Fold]]:
+        """The folds by their axes. Those of a group can share one loop."""
+        groups: dict[tuple[Var, ...], list[Fold]] = {}
+        for fold in self.folds():
+            groups.setdefault(fold.axes, []).append(fold)
+        return groups
+
+    def accesses(self) -> list[tuple[Buffer, Dim]]:
+        """The buffer and offset of every load and store."""
+        return [(x.buffer, x.offset) for x in self.loads()] + [(x.buffer, x.offset) for x in self.stores]
 
     def rewritten(self, change: Substitution, axes: Sequence[Var] | None = None) -> Kernel:
         stores = []
@@ -133,6 +154,9 @@ class Loop:
     @property
     def rows(self) -> Dim:
         return self.row.extent if self.row else 1
+
+    def length_of(self, row: Dim) -> Dim:
+        return self.steps if self.lengths is None else as_index(load(self.lengths, row), self.steps + 1)
 
     def clock(self, length: Dim, step: Dim) -> dict[Var, Dim]:
         """What to put for `time` and `remaining`, in a row of this length."""

@@ -20,10 +20,7 @@ def with_rows(loop: Loop, rows: Dim) -> Loop | None:
         if not isinstance(step, Kernel) or not step.axes or step.axes[0].extent != rows or step.serial:
             return None
         kernel = step.rewritten(Substitution({step.axes[0]: row.expr}), (row, *step.axes[1:]))
-        accesses = [(x.buffer, x.offset) for x in kernel.loads()] + [
-            (x.buffer, x.offset) for x in kernel.stores
-        ]
-        for buffer, offset in accesses:
+        for buffer, offset in kernel.accesses():
             # An access is in range for every row, so one that moves by a whole share stays in its own.
             if buffer in loop.state and stride(offset, row) != buffer.size // rows:
                 return None

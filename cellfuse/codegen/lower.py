@@ -198,7 +198,7 @@ class _Lowering:
             op.body, [*given.consts, *carries, *(ops.index_axis(x, 0, time.expr) for x in given.xs)]
         )
         if by_masking and given.lengths is not None:
-            results = _masked_step(results, carries, given.lengths > time.expr)
+            results = closure.masked_step(results, carries, given.lengths > time.expr)
         wanted = [
             [place, *(replace(x, when=lambda at: (-remaining.expr,)) for x in final)]
             for place, final in zip(following, finals, strict=True)
@@ -211,16 +211,17 @@ class _Lowering:
         def build() -> Step:
             swaps = tuple((old.buffer, new.buffer) for old, new in zip(current, following, strict=True))
             loop = Loop(
-                *(
-                    step,
-                    time,
-                    remaining,
-                    op.reverse,
-                    self.steps(setup),
-                    self.steps(body),
-                    tuple(body.buffers),
-                ),
-                *(swaps, None, lengths.buffer if lengths else None, (node.origin,)),
+                step,
+                time,
+                remaining,
+                op.reverse,
+                setup=self.steps(setup),
+                body=self.steps(body),
+                state=tuple(body.buffers),
+                swaps=swaps,
+                row=None,
+                lengths=lengths.buffer if lengths else None,
+                origins=(node.origin,),
             )
             rows = _row_count(given.carries) if lengths is None else lengths.buffer.size
             by_row = loop if rows == 1 else loops.with_rows(loop, rows)
@@ -239,15 +240,6 @@ class _Lowering:
 def _row_count(carries: Sequence[Value]) -> Dim:
     """The likeliest batch of a dense scan: the first axis of its state that is neither 1 nor the last."""
     return next((size for carry in carries for size in carry.shape[:-1] if size != 1), 1)
-
-
-def _masked_step(results: Sequence[Value], carries: Sequence[Value], active: Value) -> list[Value]:
-    """A ragged step as a dense one, in which rows that have ended keep their state and give zeros."""
-    idle: list[Value | int] = [*carries, *[0] * (len(results) - len(carries))]
-    return [
-        ops.where(ops.unsqueeze(active, range(1, new.rank)), new, old)
-        for new, old in zip(results, idle, strict=True)
-    ]
 
 
 def _normalised(steps: Sequence[Step], row: Var | None = None) -> tuple[Step, ...]:

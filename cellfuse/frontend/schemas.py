@@ -12,7 +12,7 @@ from onnx.defs import OpSchema, SchemaError
 
 from cellfuse.errors import ModelError
 from cellfuse.frontend.body import Operand, TensorList
-from cellfuse.frontend.tensors import type_string
+from cellfuse.tensor_info import type_string
 
 _SINGLE, _VARIADIC = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Variadic
 

@@ -13,7 +13,6 @@ _NAMES = ["bool", "float16", "bfloat16", "float", "double"]
 _NAMES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _CODES = {name: TensorProto.DataType.Value(name.upper()) for name in _NAMES}
 DTYPES = {code: np.dtype(helper.tensor_dtype_to_np_dtype(code)) for code in _CODES.values()}
-_TYPE_STRINGS = {DTYPES[code]: f"tensor({name})" for name, code in _CODES.items()}
 
 
 def numpy_dtype(code: int) -> np.dtype:
@@ -22,10 +21,6 @@ def numpy_dtype(code: int) -> np.dtype:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
     raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()}")
-
-
-def type_string(dtype: np.dtype) -> str:
-    return _TYPE_STRINGS[dtype]
 
 
 def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:

@@ -95,6 +95,15 @@ def scan(
     return list(results[: len(carries)]), list(results[len(carries) :])
 
 
+def masked_step(results: Values, carries: Values, active: Value) -> list[Value]:
+    """A ragged step as a dense one, in which rows that have ended keep their state and give zeros."""
+    idle: list[Value | int] = [*carries, *[0] * (len(results) - len(carries))]
+    return [
+        ops.where(ops.unsqueeze(active, range(1, new.rank)), new, old)
+        for new, old in zip(results, idle, strict=True)
+    ]
+
+
 def while_loop(step: Callable[[Values], Values], carries: Values) -> list[Value]:
     """Builds a `While` of `step(carries) -> carries`, which runs as long as the first carry is true."""
 

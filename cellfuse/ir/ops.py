@@ -68,6 +68,12 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     return x if x.shape == tuple(shape) else _one(p.Reshape(tuple(shape)), x)
 
 
+def behind_reshapes(value: Value) -> Value:
+    while isinstance(value.op, p.Reshape):
+        (value,) = value.inputs
+    return value
+
+
 def transpose(x: Value, order: Sequence[int]) -> Value:
     return x if list(order) == list(range(x.rank)) else _one(p.Transpose(tuple(order)), x)
 

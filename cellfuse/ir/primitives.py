@@ -254,12 +254,15 @@ class Window:
     after: Dim = 0
     spread: int = 1
 
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
     def outputs(self, length: Dim) -> Dim:
         padded = (length - 1) * self.spread + 1 + self.before + self.after
-        reach = (self.size - 1) * self.dilation + 1
-        fits = at_least(padded, reach, assume=True)
-        require(fits, f"a window of {reach} does not fit an axis of {length} ({padded} with padding)")
-        return (padded - reach) // self.stride + 1
+        fits = at_least(padded, self.reach, assume=True)
+        require(fits, f"a window of {self.reach} does not fit an axis of {length} ({padded} with padding)")
+        return (padded - self.reach) // self.stride + 1
 
 
 def _taps(x: np.ndarray, windows: Sequence[Window], fill: Any) -> Iterator[tuple[Ints, np.ndarray]]:

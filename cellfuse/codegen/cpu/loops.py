@@ -59,9 +59,7 @@ def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]
         return scalars.as_index(scalars.load(order, rank * parts + part), loop.rows)
 
     def length_at(rank: Dim) -> Dim:
-        if loop.lengths is None:
-            return loop.steps
-        return scalars.as_index(scalars.load(loop.lengths, row_at(rank)), loop.steps + 1)
+        return loop.length_of(row_at(rank))
 
     active = late_size("active", -(-likely(loop.rows) // threads), loop.rows)
     rank = Var("rank", active.expr)
@@ -172,7 +170,7 @@ def _over_live_rows(kernel: Kernel, loop: Loop, counts: dict[Symbol, tuple[Scala
         return []
 
     at, ranks, live = Var("at", size), Buffer("temporary", INT64, size), Buffer("temporary", INT64, size + 1)
-    length = scalars.as_index(scalars.load(loop.lengths, at.expr % loop.rows), loop.steps + 1)
+    length = loop.length_of(at.expr % loop.rows)
     is_live = (length - 1 - at.expr // loop.rows,)
     rank = scalars.load(ranks, at.expr)
     listing = Store(live, scalars.as_index(rank, size + 1), scalars.index_value(at.expr), is_live)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from cellfuse.codegen.cpu import arithmetic
@@ -27,9 +26,7 @@ _HIDES_A_MISS = 32  # steps of a fold
 def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backwards: Val | None = None) -> None:
     """`backwards` tells at run time whether to take the blocks of the vector axis last first."""
     stores = nest.kernel.stores
-    groups: dict[tuple[Var, ...], list[Fold]] = defaultdict(list)
-    for fold in nest.kernel.folds():
-        groups[fold.axes].append(fold)
+    groups = nest.kernel.fold_groups()
     values = walk([store.value for store in stores], into_folds=False)
     distant = _distant(nest, values, frame.machine)
 

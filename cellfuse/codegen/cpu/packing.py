@@ -12,12 +12,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import Nest, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store, tabulate
 from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
 from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, flatten, product
+from cellfuse.ir.symbolic import Var, ceildiv, product
 
 
 def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
@@ -74,9 +75,9 @@ def _panels(
     table = _narrowest(table) if narrow and inner else table
     buffer = Buffer("constant", table.dtype, table.size, table.ravel())
     depth = math.prod(map(_extent, inner)) * len(loads)
-    start = (_position(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
+    start = (row_major(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
     return {
-        x: cast(Load(buffer, start + (_position(inner) * len(loads) + n) * width, ()), x.dtype)
+        x: cast(Load(buffer, start + (row_major(inner) * len(loads) + n) * width, ()), x.dtype)
         for n, x in enumerate(loads)
     }
 
@@ -90,10 +91,6 @@ def _narrowest(table: np.ndarray) -> np.ndarray:
     return table
 
 
-def _position(axes: Sequence[Var]) -> Dim:
-    return flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
-
-
 def _staged(
     loads: Sequence[Load], axes: Sequence[Var], lane: Var, lanes: int, moved: dict[Scalar, Scalar]
 ) -> Kernel:
@@ -102,6 +99,6 @@ def _staged(
     if isinstance(row, int) and row % 256 == 0:
         row += lanes  # or all rows would compete for a few sets of the cache
     buffer = Buffer("temporary", loads[0].dtype, product(axis.extent for axis in axes) * row)
-    stores = [Store(buffer, _position(axes) * row + n * width + lane.expr, x) for n, x in enumerate(loads)]
+    stores = [Store(buffer, row_major(axes) * row + n * width + lane.expr, x) for n, x in enumerate(loads)]
     moved |= {store.value: Load(buffer, store.offset, ()) for store in stores}
     return Kernel((*axes, lane), tuple(stores))

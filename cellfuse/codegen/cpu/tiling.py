@@ -96,9 +96,7 @@ class _Phase:
 class _Planner:
     def __init__(self, kernel: Kernel, machine: Machine, around: Surroundings) -> None:
         self.kernel, self.machine, self.around = kernel, machine, around
-        self.groups: dict[tuple[Var, ...], list[s.Fold]] = defaultdict(list)
-        for fold in kernel.folds():
-            self.groups[fold.axes].append(fold)
+        self.groups = kernel.fold_groups()
         self.fold_axes = {axis for axes in self.groups for axis in axes}
         self.extents = {axis: max(likely(axis.extent), 1) for axis in (*kernel.axes, *self.fold_axes)}
         self.scalars = kernel.scalars()

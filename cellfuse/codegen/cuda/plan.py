@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from cellfuse.codegen import scalars
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Launch, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
@@ -88,9 +87,7 @@ class Plan:
         if loop.lengths is None:
             body = self._actions(module, group(loop.body), inside)
         else:
-            length = scalars.as_index(
-                scalars.load(loop.lengths, loop.row.expr if loop.row else 0), loop.steps + 1
-            )
+            length = loop.length_of(loop.row.expr if loop.row else 0)
             clock = loop.clock(minimum(length, steps), loop.step.expr)
             by_row = Substitution(clock | {loop.time: maximum(clock[loop.time], 0)})
             for kernel in loop.body:

@@ -57,8 +57,7 @@ def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | No
             moved = kernel.rewritten(Substitution({axis: row.expr}), axes)
             run = [*earlier, moved]
             reads, writes = touched(run)
-            accesses = [(x.buffer, x.offset) for k in run for x in k.loads()]
-            accesses += [(x.buffer, x.offset) for k in run for x in k.stores]
+            accesses = [access for k in run for access in k.accesses()]
             passed = [(b, offset) for b, offset in accesses if b in writes and (b in reads or b.overwritten)]
             if all(_stays_in_row(buffer, offset, row) for buffer, offset in passed):
                 return moved

@@ -6,21 +6,18 @@ import math
 from dataclasses import replace
 
 from cellfuse.codegen import scalars as s
+from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.source import Module
 from cellfuse.codegen.cuda.sweep import fold_size, memory_order
 from cellfuse.codegen.kernels import Kernel, Prefix, Step, Store
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, flatten, minimum, product, unflatten
+from cellfuse.ir.symbolic import Var, ceildiv, minimum, product, unflatten
 
 CHUNK = 8192  # elements that one block takes of a long fold or running sum
 FEW_BLOCKS = 128
 SHORTEST_PART = 64  # of a product's sum
 PARTIAL_SUMS = 1 << 20  # enough to give every multiprocessor a few large tiles
-
-
-def _offset(axes: tuple[Var, ...]) -> Dim:
-    return flatten([axis.expr for axis in axes], [axis.extent for axis in axes])
 
 
 def _chunked(
@@ -39,7 +36,7 @@ def _chunked(
 def _partials(axes: tuple[Var, ...], fold: s.Scalar, origins: tuple[str, ...]) -> tuple[Kernel, s.Scalar]:
     """A kernel that stores the fold at every point, and the load of it."""
     buffer = s.Buffer("temporary", fold.dtype, product(axis.extent for axis in axes))
-    return Kernel(axes, (Store(buffer, _offset(axes), fold),), origins), s.load(buffer, _offset(axes))
+    return Kernel(axes, (Store(buffer, row_major(axes), fold),), origins), s.load(buffer, row_major(axes))
 
 
 def spread_out(step: Step) -> list[Step]:
@@ -64,13 +61,15 @@ def spread_out(step: Step) -> list[Step]:
     axes = (*step.axes, chunk)
     sums, part = _partials(axes, s.Fold(step.function, (within,), body), step.origins)
     before = s.Buffer("temporary", body.dtype, sums.points)
-    running = Prefix(step.axes, chunk, Store(before, _offset(axes), part), step.function, True, step.origins)
+    running = Prefix(
+        step.axes, chunk, Store(before, row_major(axes), part), step.function, True, step.origins
+    )
     inside = step.along.extent - 1 - chunk.expr * CHUNK - within.expr
     store = Store(step.store.buffer, change.index(step.store.offset), body, (inside,))
     return [
         sums,
         running,
-        replace(step, axes=axes, along=within, store=store, start=s.load(before, _offset(axes))),
+        replace(step, axes=axes, along=within, store=store, start=s.load(before, row_major(axes))),
     ]
 
 
@@ -92,6 +91,6 @@ def split_products(module: Module, kernel: Kernel) -> tuple[Kernel, Kernel] | No
     module.reuse_scratch()
     for fold in folds:
         buffer = module.buffer("scratch", fold.dtype, kernel.points * count)
-        stores.append(Store(buffer, _offset(axes), s.Fold("add", summed, change(fold.body))))
-        totals[fold] = s.Fold("add", (part,), s.load(buffer, _offset(axes)))
+        stores.append(Store(buffer, row_major(axes), s.Fold("add", summed, change(fold.body))))
+        totals[fold] = s.Fold("add", (part,), s.load(buffer, row_major(axes)))
     return Kernel(axes, tuple(stores), kernel.origins), kernel.rewritten(s.Substitution({}, totals))

@@ -114,11 +114,10 @@ def sweep(
         for axis in kernel.serial:
             point.bindings[axis] = stack.enter_context(function.loop("serial", point.index(axis.extent)))
         enter(point)
-        folds = kernel.folds()
-        for shared_axes in dict.fromkeys(fold.axes for fold in folds):
-            _accumulate(point, [fold for fold in folds if fold.axes == shared_axes], part, slices)
+        for folds in kernel.fold_groups().values():
+            _accumulate(point, folds, part, slices)
         if slices > 1:
-            _combine(point, folds, threads, sharing)
+            _combine(point, kernel.folds(), threads, sharing)
         if (finishes := both(f"{part} == 0" if slices > 1 else "true", point.real)) != "true":
             stack.enter_context(function.block(f"if ({finishes})"))
         point.real = "true"

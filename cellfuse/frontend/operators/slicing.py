@@ -11,7 +11,7 @@ from cellfuse.frontend.table import Dims, Ints, lowering
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_uniform_size
 from cellfuse.ir.graph import INT64, Operand, Value
-from cellfuse.ir.primitives import Elementwise, Reshape, require
+from cellfuse.ir.primitives import Elementwise, require
 from cellfuse.ir.symbolic import Dim, ceildiv, maximum, minimum
 
 _FAR = 1 << 20  # exporters write "to the end" as any of several large numbers
@@ -43,17 +43,12 @@ def _slice_one_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Val
     return ops.slice_axis(x, axis, first if count != 0 else 0, count, 1 if count in (0, 1) else step)
 
 
-def _unshaped(x: Value) -> Value:
-    while isinstance(x.op, Reshape):
-        (x,) = x.inputs
-    return x
-
-
 def _moving_window(x: Value, start: Value, end: Value, axis: int) -> Value | None:
     """`x[start : start + width]`, where a loop computes `start`. The window must not need clamping."""
-    match _unshaped(end):
-        case Value(Elementwise("add"), [base, offset]) if base.size == 1 and _unshaped(base) is _unshaped(
-            start
+    origin = ops.behind_reshapes(start)
+    match ops.behind_reshapes(end):
+        case Value(Elementwise("add"), [base, offset]) if (
+            base.size == 1 and ops.behind_reshapes(base) is origin
         ):
             width, length = as_uniform_size(offset), x.shape[ops.axis_index(axis, x.rank)]
             if isinstance(width, int) and width > 0 and scope.at_least(length, width, assume=True):

@@ -22,10 +22,6 @@ Numbers: TypeAlias = Sequence[int]
 MAX_INDEXED_TAPS = 1024  # in a MaxPool that gives indices, which is unrolled over its window
 
 
-def _reach(window: Window) -> int:
-    return (window.size - 1) * window.dilation + 1
-
-
 def _per_axis(name: str, given: Numbers, count: int, least: int) -> Numbers:
     if given and (len(given) != count or min(given) < least):
         raise ModelError(f"{name} is {list(given)}, but must be {count} numbers of at least {least}")
@@ -51,9 +47,9 @@ def _windows(
     windows = _stated(x, kernel, strides, dilations, pads if auto_pad == "NOTSET" else ())
     if auto_pad.startswith("SAME"):
         for axis, (window, length) in enumerate(zip(windows, x.shape[2:], strict=True)):
-            before = _share_before(maximum(_reach(window) - 1 - (length - 1) % window.stride, 0), auto_pad)
+            before = _share_before(maximum(window.reach - 1 - (length - 1) % window.stride, 0), auto_pad)
             # No window reads the surplus after the end, which keeps the result's size a plain ceildiv.
-            windows[axis] = replace(window, before=before, after=_reach(window) - 1 - before)
+            windows[axis] = replace(window, before=before, after=window.reach - 1 - before)
     return windows
 
 
@@ -110,7 +106,7 @@ def conv_transpose(
     wanted = output_shape and _per_axis("output_shape", output_shape[-len(kernel) :], len(kernel), 1)
     windows = []
     for axis, (window, extra, length) in enumerate(zip(stated, extras, x.shape[2:], strict=True)):
-        before, after, reach = window.before, window.after, _reach(window)
+        before, after, reach = window.before, window.after, window.reach
         if wanted or auto_pad.startswith("SAME"):
             full = (length - 1) * window.stride + extra + reach
             total = full - wanted[axis] if wanted else maximum(full - length * window.stride, 0)
@@ -134,7 +130,7 @@ def conv_transpose(
 def _rounded_up(windows: Sequence[Window], ceil_mode: int) -> list[Window]:
     """With `ceil_mode` a last, partial window counts, unless it would start past the input's end."""
     return [
-        replace(w, after=minimum(w.after + w.stride - 1, _reach(w) - 1)) if ceil_mode else w for w in windows
+        replace(w, after=minimum(w.after + w.stride - 1, w.reach - 1)) if ceil_mode else w for w in windows
     ]
 
 

@@ -11,7 +11,7 @@ from cellfuse.ir.control import Cond, Scan
 from cellfuse.ir.folding import as_array
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, count_uses, replace_nodes, rule
-from cellfuse.ir.passes.views import behind_reshapes, ranges, take
+from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import nonnegative
 
 MAX_UNROLLED_STEPS = 2
@@ -114,11 +114,7 @@ def unroll(value: Value, uses: Uses) -> Replacement:
         xs = [ops.index_axis(x, 0, time) for x in loop.xs.values()]
         results = closure.call(op.body, [*loop.consts.values(), *carries, *xs])
         if loop.lengths is not None:
-            active = loop.lengths > time
-            results = [
-                ops.where(ops.unsqueeze(active, range(1, new.rank)), new, old)
-                for new, old in zip(results, [*carries, *[0] * len(loop.ys)], strict=True)
-            ]
+            results = closure.masked_step(results, carries, loop.lengths > time)
         carries, ys[time] = results[: op.carry_count], results[op.carry_count :]
     return [*carries, *(ops.stack([ys[time][n] for time in range(steps)]) for n in range(len(loop.ys)))]
 
@@ -133,9 +129,9 @@ def last_step(value: Value, uses: Uses) -> Replacement:
     parts = ranges(value)
     if parts.pop(0, None) != (0 if op.reverse else op.steps - 1, 1, 1) or not nonnegative(op.steps - 1):
         return None
-    y = behind_reshapes(op.body.results[stacked.index])
+    y = ops.behind_reshapes(op.body.results[stacked.index])
     for state, final in zip(op.body.results[: op.carry_count], stacked.node.outputs, strict=False):
-        if behind_reshapes(state) is y:
+        if ops.behind_reshapes(state) is y:
             return take(ops.reshape(final, (1, *stacked.shape[1:])), parts)
     return None
 

@@ -15,7 +15,7 @@ from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
-from cellfuse.ir.passes.views import behind_reshapes, ranges, take
+from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import Dim
 
 
@@ -164,7 +164,7 @@ def merge_step_products(graph: Graph) -> Graph:
     """Hoisting, for a loop that its exporter unrolled: `x[t] @ w` for every `t` becomes one `x @ w`."""
     groups: dict[Any, dict[Value, int]] = defaultdict(dict)
     for value, op in _weighted(graph):
-        step = behind_reshapes(value.inputs[0])
+        step = ops.behind_reshapes(value.inputs[0])
         if isinstance(step.op, p.Slice) and len(parts := ranges(step)) == 1:
             ((axis, part),) = parts.items()
             if part.size == 1 and isinstance(part.start, int):

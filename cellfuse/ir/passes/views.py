@@ -62,12 +62,6 @@ def like_view(view: Value, x: Value, shape: Shape) -> Value:
     return ops.reshape(x, shape) if isinstance(view.op, p.Reshape) else ops.broadcast(x, shape)
 
 
-def behind_reshapes(value: Value) -> Value:
-    while isinstance(value.op, p.Reshape):
-        (value,) = value.inputs
-    return value
-
-
 @rule(p.Reshape, p.Broadcast, p.Slice, p.Transpose)
 def drop_idle_view(value: Value, uses: Uses) -> Replacement:
     """A view that keeps every element in its place is at most a reshape."""

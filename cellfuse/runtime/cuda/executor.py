@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.codegen.cuda.actions import H100, Limits
+from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import Plan, choices
-from cellfuse.codegen.cuda.sizing import power_of_two_above
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
@@ -19,7 +18,7 @@ from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Symbol, evaluate
 from cellfuse.runtime.cuda.calls import Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
-from cellfuse.runtime.cuda.tuning import Tuner, eligible
+from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
 from cellfuse.runtime.executable import Executable, Sizes, failed_check
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
@@ -27,16 +26,15 @@ KEPT_SHAPES = 32  # with their graphs, for each stream
 KEPT_STREAMS = 8  # with their arenas
 
 
-def sources(graph: Graph, symbols: Sequence[Symbol], limits: Limits = H100) -> dict[str, str]:
+def sources(graph: Graph, symbols: Sequence[Symbol]) -> dict[str, str]:
     """The model's kernels, and the most promising schedule of each loop. Needs no GPU."""
-    return _sources(Plan(graph, symbols, limits))
+    return _sources(Plan(graph, symbols, H100))
 
 
 def _sources(plan: Plan) -> dict[str, str]:
     texts = {"model.cu": plan.module.text()}
     for number, choice in enumerate(choices(plan.actions)):
-        rows = choice.rows if isinstance(choice.rows, int) else power_of_two_above(estimate(choice.rows))
-        first = eligible(choice, rows)[0]
+        first = eligible(choice, row_bucket(choice, estimate(choice.rows)))[0]
         texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build(0)[0].text()}"
     return texts
 

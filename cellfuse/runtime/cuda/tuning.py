@@ -49,6 +49,11 @@ def build_lean(candidate: Candidate, spills: Callable[[Module], bool]) -> tuple[
     raise UnfitError("it spills registers")
 
 
+def row_bucket(choice: Choice, rows: int) -> int:
+    """The number of rows to schedule for, if a call has this many."""
+    return rows if isinstance(choice.rows, int) else power_of_two_above(rows)
+
+
 def eligible(choice: Choice, rows: int) -> list[Candidate]:
     """Every candidate, the most promising first and the plain one last, unless the user has named some."""
     candidates = [*choice.candidates(rows), choice.plain]
@@ -70,8 +75,7 @@ class Tuner:
         self.by_label: dict[tuple[Choice, str], Loaded] = {}
 
     def choose(self, choice: Choice, call: Call) -> Loaded:
-        rows = call.number(choice.rows)
-        rows = rows if isinstance(choice.rows, int) else power_of_two_above(rows)
+        rows = row_bucket(choice, call.number(choice.rows))
         if (choice, rows) not in self.chosen:
             label, loaded = self._pick(choice, rows, call)
             self.chosen[choice, rows] = self.by_label[choice, label] = loaded

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from cellfuse.codegen import scalars as s
+from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cuda.scan.cell import Product
 from cellfuse.codegen.cuda.scan.geometry import Division, Geometry
 from cellfuse.codegen.cuda.scan.team import Team
 from cellfuse.codegen.cuda.source import Function
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import Var, flatten, minimum, product
+from cellfuse.ir.symbolic import Var, minimum, product
 
 
 def packing_kernel(function: Function, g: Geometry, d: Division, of: Product) -> Kernel:
@@ -31,7 +32,7 @@ def packing_kernel(function: Function, g: Geometry, d: Division, of: Product) ->
     constant = all(x.buffer.kind == "constant" for x in s.walk([value]) if isinstance(x, s.Load))
     region = "packed" if constant and value.leaves.isdisjoint(function.bindings) else "scratch"
     table = function.module.buffer(region, FLOAT32, product(extents))
-    store = Store(table, flatten([axis.expr for axis in axes], extents), value)
+    store = Store(table, row_major(axes), value)
     return Kernel(tuple(axis for axis in axes if axis.extent != 1), (store,))
 
 
