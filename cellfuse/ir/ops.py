@@ -11,7 +11,18 @@ import numpy as np
 from cellfuse.ir import primitives as p
 from cellfuse.ir import scope
 from cellfuse.ir.folding import apply, as_sizes, const, sizes
-from cellfuse.ir.graph import BOOL, INT64, Op, Operand, Shape, ShapeError, TensorType, Value, current_origin
+from cellfuse.ir.graph import (
+    BOOL,
+    INT64,
+    Op,
+    Operand,
+    Shape,
+    ShapeError,
+    TensorType,
+    Value,
+    current_origin,
+    is_float,
+)
 from cellfuse.ir.symbolic import Dim, Expr, product
 
 Axes = int | Sequence[int] | None
@@ -221,6 +232,15 @@ maximum, minimum, equal, not_equal, where = map(_named, ["max", "min", "eq", "ne
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
     return minimum(maximum(x, low), high)
+
+
+def scale_gradient(x: Value, scale: float) -> Value:
+    """`x` itself going forward. With a scale of 0 nothing goes back, not even a NaN."""
+    return _one(p.ScaleGradient(float(scale)), x) if is_float(x.dtype) else x
+
+
+def stop_gradient(x: Value) -> Value:
+    return scale_gradient(x, 0)
 
 
 def bounded(x: Value, low: Dim, high: Dim, subject: str, fix: str) -> Value:

@@ -129,6 +129,19 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class ScaleGradient(Op):
+    """The identity, whose gradient is `scale` times its result's. The first pass removes it."""
+
+    scale: float
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+        return operands[0]
+
+
+@dataclass(frozen=True)
 class Bounded(Op):
     """Passes on int64 data in `low..high`. Any other value fails the call with an `InputError`.
 

@@ -18,7 +18,8 @@ simplify = rewrite(
 )
 
 PASSES: list[tuple[str, Pass]] = [
-    # First, because exporters put a one-step LSTM node inside a loop, and its input product can be hoisted.
+    ("drop-gradient-scales", rewrite(views.drop_gradient_scale)),
+    # Early, because exporters put a one-step LSTM node inside a loop, and its input product can be hoisted.
     ("inline-steps", rewrite(loops.inline_single_step)),
     ("simplify", simplify),
     # This and the folding go by counts of uses, which are right only once duplicates have been merged.

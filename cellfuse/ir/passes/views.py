@@ -121,4 +121,10 @@ def slice_first(value: Value, uses: Uses) -> Replacement:
     return like_view(view, take(view.inputs[0], moved), value.shape)
 
 
+@rule(p.ScaleGradient)
+def drop_gradient_scale(value: Value, uses: Uses) -> Replacement:
+    """Gradients are taken before the passes, so only the identity is left."""
+    return value.inputs[0]
+
+
 RULES = [drop_idle_view, merge_views, view_of_one_element, slice_first]

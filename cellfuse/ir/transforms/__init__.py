@@ -1,0 +1,1 @@
+"""Transforms that give a graph a new meaning, where passes keep the old one."""
