@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import sys
 import traceback
@@ -33,6 +34,18 @@ def say(text: str, *, error: bool = False) -> None:
 
 def say_json(record: Any) -> None:
     print(json.dumps(record, indent=2, allow_nan=False))
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they are written as strings."""
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def array_record(array: Any, with_values: bool = False) -> dict[str, Any]:
+    record = {"dtype": str(array.dtype), "shape": list(array.shape)}
+    return record | {"values": finite(array.tolist())} if with_values else record
 
 
 def explain(error: Exception, debug: bool) -> CellfuseError:
