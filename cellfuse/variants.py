@@ -134,6 +134,7 @@ class Variant:
     dtypes: Sequence[np.dtype]  # of its parameters
     read_inputs: frozenset[str]
     depends_on_data: bool = False
+    translation: Translation | None = None  # unless it came from disk
     last_used: int = 0
 
 
@@ -156,41 +157,25 @@ def _from_disk(code: StoredCode, call: Call, values: HostCopies) -> Variant | No
     return Variant(executable, sizes, [array.dtype for array in call.arrays.values()], frozenset(read))
 
 
-class Variants:
-    def __init__(self, model: StoredModel, signature: Signature, options: Options) -> None:
-        self.model, self.signature, self.options = model, signature, options
-        self._stored = (
-            StoredCode(model.key, signature, options.threads) if model.key and not options.dump else None
-        )
+class VariantTable:
+    """The variants of anything that a frontend can translate."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
         self.compilations = 0
         self.read_inputs: frozenset[str] = frozenset()  # those whose values some variant depends on
         self._by_target: dict[str, tuple[Variant, ...]] = {}
         self._static: Translation | None = None
         self._clock, self._lock = itertools.count(1), threading.Lock()
 
-    def validate(self) -> None:
-        """Reports whatever is wrong with the model or the pins, as far as that shows without a call."""
-        if not (self._stored and self._stored.is_valid()):
-            self._try_import()
-            if self._stored:
-                self._stored.note_valid()
+    def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
+        """An input's part of the pattern for a new variant."""
+        raise NotImplementedError
 
-    def _try_import(self) -> None:
-        from cellfuse.frontend import NeedsCallError
-
-        try:
-            trial = self._translate(self._declared_pattern())
-        except NeedsCallError:
-            return
-        except InputError:
-            self.model.onnx.validate()  # tells an invalid model from pins that do not suit it
-            raise
-        if not trial.symbols:
-            self._static = trial
-
-    def declared(self) -> Imported:
-        """The model at its declared and pinned shapes. The error names what else has to be pinned."""
-        return self._translate_tightly(self._declared_pattern()).imported
+    def _import(
+        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: HostCopies | None, run: Any
+    ) -> Imported:
+        raise NotImplementedError
 
     def select(self, call: Call, values: HostCopies, target: str) -> tuple[Variant, Sizes]:
         tried = self._by_target.get(target, ())
@@ -223,14 +208,7 @@ class Variants:
         return None
 
     def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
-        """The variant for exactly this call's shapes, which may outlive the process."""
-        stored = self._stored if target == "cpu" else None
-        if stored and (variant := _from_disk(stored, call, values)):
-            return variant
-        variant = self._compile(call, values, target, exact=True)
-        if stored and not variant.depends_on_data and (sizes := variant.sizes(call, values)) is not None:
-            stored.keep(call, values, sorted(variant.read_inputs), variant.executable, sizes)
-        return variant
+        return self._compile(call, values, target, exact=True)
 
     def _compile(self, call: Call, values: HostCopies, target: str, exact: bool) -> Variant:
         pattern = {name: self._axes(name, tuple(array.shape), exact) for name, array in call.arrays.items()}
@@ -243,7 +221,70 @@ class Variants:
         executable = build(imported.graph, imported.scope.symbols, target, replace(self.options, dump=dump))
         self.compilations += 1
         sizes, dtypes = partial(_fitted, translation, probes), [x.dtype for x in imported.graph.parameters]
-        return Variant(executable, sizes, dtypes, imported.read_inputs, imported.depends_on_data)
+        return Variant(executable, sizes, dtypes, imported.read_inputs, imported.depends_on_data, translation)
+
+    def _translate(self, pattern: Pattern, values: HostCopies | None = None, run: Any = None) -> Translation:
+        scope = Scope()
+        free = dict.fromkeys(axis for shape in pattern.values() for axis in shape if isinstance(axis, Free))
+        symbols = {axis: scope.symbol(axis.name, axis.hint) for axis in free}
+        shapes = {
+            name: [axis if isinstance(axis, int) else symbols[axis].expr for axis in shape]
+            for name, shape in pattern.items()
+        }
+        return Translation(pattern, symbols, self._import(scope, shapes, values, run))
+
+    def _translate_tightly(
+        self, pattern: Pattern, values: HostCopies | None = None, run: Any = None
+    ) -> Translation:
+        """Sizes that the algebra knows to be equal simplify and fuse. Those that only a guard ties do not."""
+        translation = self._translate(pattern, values, run)
+        tighter = translation.tightened()
+        return translation if tighter == pattern else self._translate(tighter, values, run)
+
+
+class Variants(VariantTable):
+    """Those of an ONNX model."""
+
+    def __init__(self, model: StoredModel, signature: Signature, options: Options) -> None:
+        super().__init__(options)
+        self.model, self.signature = model, signature
+        self._stored = (
+            StoredCode(model.key, signature, options.threads) if model.key and not options.dump else None
+        )
+
+    def validate(self) -> None:
+        """Reports whatever is wrong with the model or the pins, as far as that shows without a call."""
+        if not (self._stored and self._stored.is_valid()):
+            self._try_import()
+            if self._stored:
+                self._stored.note_valid()
+
+    def _try_import(self) -> None:
+        from cellfuse.frontend import NeedsCallError
+
+        try:
+            trial = self._translate(self._declared_pattern())
+        except NeedsCallError:
+            return
+        except InputError:
+            self.model.onnx.validate()  # tells an invalid model from pins that do not suit it
+            raise
+        if not trial.symbols:
+            self._static = trial
+
+    def declared(self) -> Imported:
+        """The model at its declared and pinned shapes. The error names what else has to be pinned."""
+        return self._translate_tightly(self._declared_pattern()).imported
+
+    def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
+        """The variant for exactly this call's shapes, which may outlive the process."""
+        stored = self._stored if target == "cpu" else None
+        if stored and (variant := _from_disk(stored, call, values)):
+            return variant
+        variant = self._compile(call, values, target, exact=True)
+        if stored and not variant.depends_on_data and (sizes := variant.sizes(call, values)) is not None:
+            stored.keep(call, values, sorted(variant.read_inputs), variant.executable, sizes)
+        return variant
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         declared = self.signature.accepted[name].shape or [None] * len(shape)
@@ -268,21 +309,7 @@ class Variants:
             )
         return pattern
 
-    def _translate(self, pattern: Pattern, values: HostCopies | None = None, run: Any = None) -> Translation:
-        scope = Scope()
-        free = dict.fromkeys(axis for shape in pattern.values() for axis in shape if isinstance(axis, Free))
-        symbols = {axis: scope.symbol(axis.name, axis.hint) for axis in free}
-        shapes = {
-            name: [axis if isinstance(axis, int) else symbols[axis].expr for axis in shape]
-            for name, shape in pattern.items()
-        }
-        imported = self.model.onnx.to_graph(scope, shapes, self.signature.constants, values, run)
-        return Translation(pattern, symbols, imported)
-
-    def _translate_tightly(
-        self, pattern: Pattern, values: HostCopies | None = None, run: Any = None
-    ) -> Translation:
-        """Sizes that the algebra knows to be equal simplify and fuse. Those that only a guard ties do not."""
-        translation = self._translate(pattern, values, run)
-        tighter = translation.tightened()
-        return translation if tighter == pattern else self._translate(tighter, values, run)
+    def _import(
+        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: HostCopies | None, run: Any
+    ) -> Imported:
+        return self.model.onnx.to_graph(scope, shapes, self.signature.constants, values, run)

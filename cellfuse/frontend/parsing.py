@@ -13,11 +13,11 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 
-import cellfuse.frontend.operators  # noqa: F401 (fills the table)
+import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Expansion, Step, naming
 from cellfuse.frontend.schemas import Schema, find_schema
-from cellfuse.frontend.table import TABLE, FromAttribute, Lowering, find_lowering
+from cellfuse.frontend.table import TABLE, TypeCode, Lowering, find_lowering
 from cellfuse.frontend.tensors import DTYPES, numpy_dtype, to_array
 from cellfuse.ir.graph import TensorType
 
@@ -225,8 +225,7 @@ def _attributes(
         elif (choices := lowering.choices(name)) and value not in choices:
             raise ModelError(f"{name} is {value!r}, but must be one of {', '.join(map(repr, choices))}")
         else:
-            conversion = lowering.conversion(name, FromAttribute)
-            values[name] = conversion.convert(value) if conversion else value
+            values[name] = numpy_dtype(value) if lowering.conversion(name, TypeCode) else value
     if not schema:
         try:
             lowering.signature.bind(*node.input, **values)

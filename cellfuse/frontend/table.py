@@ -21,7 +21,6 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 import numpy as np
 
 from cellfuse.frontend.probes import Prober
-from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Expr
@@ -35,9 +34,8 @@ class FromInput:
     convert: Callable[[Prober, Value], Any]
 
 
-@dataclass(frozen=True)
-class FromAttribute:
-    convert: Callable[[Any], Any]
+class TypeCode:
+    """Marks an attribute that the file gives as one of ONNX's type codes."""
 
 
 def only(numbers: Sequence[T]) -> T:
@@ -49,7 +47,7 @@ Ints: TypeAlias = Annotated[Sequence[int], FromInput(Prober.ints)]
 Dims: TypeAlias = Annotated[Sequence[int | Expr], FromInput(Prober.dims)]
 Int: TypeAlias = Annotated[int, FromInput(lambda prober, value: only(prober.ints(value)))]
 Size: TypeAlias = Annotated[int | Expr, FromInput(lambda prober, value: only(prober.dims(value)))]
-DType: TypeAlias = Annotated[np.dtype, FromAttribute(numpy_dtype)]
+DType: TypeAlias = Annotated[np.dtype, TypeCode()]
 Flag: TypeAlias = Literal[0, 1]
 
 

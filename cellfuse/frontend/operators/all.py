@@ -1,0 +1,21 @@
+"""Importing this module fills the table."""
+
+from cellfuse.frontend.operators import (  # noqa: F401
+    branches,
+    indexing,
+    loops,
+    losses,
+    norms,
+    pointwise,
+    products,
+    quantised,
+    recurrent,
+    reductions,
+    resize,
+    scatters,
+    sequences,
+    shapes,
+    signal,
+    slicing,
+    windows,
+)
