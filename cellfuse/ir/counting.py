@@ -120,17 +120,20 @@ def _walked(node: Node, counter: Var, moving: set[Node]) -> Value | None:
 def _tabulate(value: Value, counter: Var) -> Value:
     """A tensor of sizes at every step."""
     assert isinstance(value.op, Sizes)
-    columns = [ops.broadcast(_as_data(size, counter), [counter.extent]) for size in value.op.values]
+    steps = ops.iota(counter.extent)
+    columns = [ops.broadcast(as_data(size, counter, steps), [counter.extent]) for size in value.op.values]
     return ops.cast(ops.reshape(ops.stack(columns, 1), (counter.extent, *value.shape)), value.dtype)
 
 
-def _as_data(size: Dim, counter: Var) -> Value:
+def as_data(size: Dim, variable: Atom, values: Value) -> Value:
+    """The size for each of a variable's `values`, in int64."""
+
     def atom_as_data(atom: Atom) -> Value:
-        if atom == counter:
-            return ops.iota(counter.extent)
-        if not isinstance(atom, Binary) or counter not in atom.leaves:
+        if atom == variable:
+            return values
+        if not isinstance(atom, Binary) or variable not in atom.leaves:
             return sizes(atom.expr)
-        left, right = _as_data(atom.left, counter), _as_data(atom.right, counter)
+        left, right = as_data(atom.left, variable, values), as_data(atom.right, variable, values)
         if atom.function in ("min", "max"):
             return ops.elementwise(atom.function, left, right)
         rest = ops.elementwise("rem", ops.elementwise("rem", left, right) + right, right)

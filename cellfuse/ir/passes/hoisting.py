@@ -7,9 +7,9 @@ from collections.abc import Collection
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Node, Value, reachable
-from cellfuse.ir.passes.batching import batch_nodes, can_batch
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
 
 # Pointwise work is left in the body, where it fuses with the gates for nothing.
 _COSTLY = (p.Dot, p.Conv, p.Gather, p.Reduce, p.ReduceWindow, p.Cumulative, p.ArgSort)
@@ -19,7 +19,9 @@ def _independent(loop: Loop, sources: Collection[Value], nodes: Collection[Node]
     """The results of `nodes` that follow from `sources`, and can be computed for all steps at once."""
     varying, invariant = set(sources), loop.invariants()
     for node in loop.op.body.nodes:
-        if node not in nodes or node.outputs[0] in invariant or not can_batch(node, varying):
+        if node not in nodes or node.outputs[0] in invariant or not runs_at_once(node, varying):
+            continue
+        if node.op.bodies or isinstance(node.op, p.Scatter):
             continue
         if loop.op.ragged and isinstance(node.op, p.Bounded):
             continue  # outside, it would also check the padding
