@@ -15,6 +15,7 @@ from cellfuse.errors import (
 if TYPE_CHECKING:
     import cellfuse.backend as backend
     from cellfuse.checking import Report, check
+    from cellfuse.memory_report import MemoryReport
     from cellfuse.model import Model, compile
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "CellfuseError",
     "InputError",
     "InternalError",
+    "MemoryReport",
     "Model",
     "ModelError",
     "Report",
@@ -32,7 +34,13 @@ __all__ = [
 ]
 
 # Loaded on first use, so that `import cellfuse` waits for neither NumPy nor onnx.
-_HOMES = {"Model": "model", "compile": "model", "Report": "checking", "check": "checking"}
+_HOMES = {
+    "MemoryReport": "memory_report",
+    "Model": "model",
+    "compile": "model",
+    "Report": "checking",
+    "check": "checking",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cellfuse import runtime
 from cellfuse.arrays import to_torch
-from cellfuse.errors import BackendError, InputError
+from cellfuse.errors import InputError
 from cellfuse.options import Options
+from cellfuse.runtime.capacity import explained
 from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes
 from cellfuse.signature import Call, Shapes, Signature, unknown_name, with_sizes
 from cellfuse.stored import StoredModel, open_model
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     import onnx
 
     from cellfuse.frontend import OnnxModel
+    from cellfuse.memory_report import MemoryReport
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -111,7 +113,7 @@ class Model:
         try:
             results = self._repeat(input_feed) or self._run(input_feed)
         except MemoryError as error:
-            raise BackendError(f"out of memory: {error}. Fix: feed smaller batches or sequences.") from None
+            raise explained(error, None) from None
         return results if output_names is None else self._select(output_names, results)
 
     def __call__(self, feed: Mapping[str, Any] | None = None, /, **inputs: Any) -> dict[str, Any]:
@@ -122,6 +124,12 @@ class Model:
             feed = {**feed, **inputs}
         results = self.run(None, inputs if feed is None else feed)
         return {name: results[position] for name, position in self._positions.items()}
+
+    def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
+        """What a call with this feed needs. It is compiled as that call would be, but not run."""
+        call = self.signature.check(feed)
+        variant, sizes = self._variants.select(call, HostCopies(call), self._target_for(call))
+        return variant.executable.memory(sizes)
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self.signature.inputs.values())

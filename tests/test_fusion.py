@@ -70,4 +70,4 @@ def test_temporaries_that_are_not_live_together_share_memory(target):
         return x
 
     program = lowered(target, layers, normal(8, 16), normal(16, 16) / 4)
-    assert plan_memory([buffers_of(step) for step in program.steps]).size == 2 * 8 * 16 * 4
+    assert plan_memory([buffers_of(step) for step in program.steps]).arena.layout({}).size == 2 * 8 * 16 * 4

@@ -9,12 +9,12 @@ import itertools
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar, TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.ir import symbolic
 from cellfuse.ir.functions import FUNCTIONS
 from cellfuse.ir.graph import BOOL, INT64

@@ -10,10 +10,11 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+
+from cellfuse.concurrency import cached_property
 
 if TYPE_CHECKING:
     from cellfuse.ir.scope import Scope

@@ -13,6 +13,7 @@ from cellfuse.ir.symbolic import Symbol, evaluate
 
 if TYPE_CHECKING:
     from cellfuse.codegen.kernels import Program
+    from cellfuse.memory_report import MemoryReport
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 BoundCall: TypeAlias = Callable[[Any], "list[Any] | None"]
@@ -33,7 +34,14 @@ class Executable:
     """A compiled graph. Safe to call from many threads. Results are new arrays; arguments are only read."""
 
     def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
-        """Arguments have the parameters' dtypes and shapes, but may be strided, read-only or unaligned."""
+        """Arguments have the parameters' dtypes and shapes, but may be strided, read-only or unaligned.
+
+        Where memory runs out, this and a bound call raise `OutOfMemoryError`, with the report.
+        """
+        raise NotImplementedError
+
+    def memory(self, sizes: Sizes) -> MemoryReport:
+        """What a call of these sizes needs. Allocates none of it."""
         raise NotImplementedError
 
     def sources(self) -> dict[str, str]:

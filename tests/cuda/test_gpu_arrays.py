@@ -137,7 +137,7 @@ def test_running_out_of_memory_is_a_backend_error(case):
     pool.free_all_blocks()
     pool.set_limit(pool.total_bytes() + (16 << 20))
     try:
-        with pytest.raises(cellfuse.BackendError, match="Out of GPU memory"):
+        with pytest.raises(cellfuse.BackendError, match=r"(?s)the GPU has no room.*largest buffers"):
             model(large.feed)
     finally:
         pool.set_limit(0)

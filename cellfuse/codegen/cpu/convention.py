@@ -8,8 +8,10 @@ from contextlib import contextmanager
 from cellfuse.codegen.cpu.builder import Function, constant
 from cellfuse.codegen.cpu.machine import Machine
 
-# `run` takes a table of words: these, then a pointer for each input and output, then each symbol's value.
+# `run` takes a table of words: these, then a pointer for each input and output, then each symbol's value,
+# then the offset of each temporary in the arena, unless all their sizes are fixed.
 ARENA, CONSTANTS, THREAD_COUNT, ERROR_WORDS, FIRST_ARRAY = range(5)
+SLACK = 1024  # bytes past the arena and the constants that a vector load may touch
 
 
 @contextmanager

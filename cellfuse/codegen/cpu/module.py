@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cellfuse.codegen.arena import Arena
 from cellfuse.codegen.cpu.access import ZEROS, ZEROS_BYTES
 from cellfuse.codegen.cpu.builder import Val
-from cellfuse.codegen.cpu.convention import ARENA, CONSTANTS, THREAD_COUNT, flushing_denormals
+from cellfuse.codegen.cpu.convention import ARENA, CONSTANTS, SLACK, THREAD_COUNT, flushing_denormals
 from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
 from cellfuse.codegen.cpu.indices import Affine
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
@@ -20,13 +21,12 @@ from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Atom, Dim, bounds
 
-SLACK = 1024  # bytes past the arena and the constants that a vector load may touch
-
 
 @dataclass(frozen=True)
 class Module:
     source: str
-    arena_bytes: Dim
+    arena: Arena  # a call needs its layout's size, and `SLACK`
+    takes_offsets: bool  # those of the layout follow the symbols in the argument, as they are not fixed
     work: Dim  # see `Plan.work`
     shared_work: Dim
     is_threaded: bool  # whether it calls cellfuse_open, cellfuse_share and cellfuse_close
@@ -60,10 +60,10 @@ def generate(
         *emitter.declarations.values(),
         'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" }\n',
     ]
-    arena, timed = top.memory_plan.size + SLACK, tuple(emitter.timed)
-    return Module(
-        "\n".join(parts), arena, plan.work(steps), plan.shared_work(steps), is_threaded, timed
-    ), top.constants()
+    memory, timed = top.memory_plan, tuple(emitter.timed)
+    work = plan.work(steps), plan.shared_work(steps)
+    module = Module("\n".join(parts), memory.arena, bool(memory.symbols), *work, is_threaded, timed)
+    return module, top.constants()
 
 
 class _Top(Frame):
@@ -77,7 +77,8 @@ class _Top(Frame):
         self.tables: dict[bytes, int] = {}
         self.constant_bytes = 0
         arrays = (THREADS, ERRORS, *program.inputs, *program.outputs)
-        self.slots = {item: n for n, item in enumerate([*arrays, *program.symbols], THREAD_COUNT)}
+        numbers = (*program.symbols, *self.memory_plan.symbols)
+        self.slots = {item: n for n, item in enumerate([*arrays, *numbers], THREAD_COUNT)}
 
     def pointer(self, buffer: Buffer) -> Val:
         if buffer in self.pointers:

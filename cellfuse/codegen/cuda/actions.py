@@ -39,6 +39,7 @@ class Launch:
     lanes: int = 1  # the grid's second axis: loops that run side by side
     cluster: int = 1  # blocks in a cluster
     cooperative: bool = False  # its blocks wait for each other, so all must be resident
+    offsets: tuple[Dim, ...] = ()  # in the arena, of those of its buffers whose place follows from the sizes
 
 
 @dataclass(frozen=True)

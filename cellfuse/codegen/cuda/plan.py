@@ -39,17 +39,19 @@ class Plan:
         self.counters = {s: Buffer("temporary", INT32, 1) for s in all_steps(steps) if isinstance(s, Loop)}
         uses = [self._buffers(unit) for unit in units]
         self.buffers = list(dict.fromkeys(buffer for buffers in uses for buffer in buffers))
-        memory = plan_memory(uses, ALIGNMENT)
+        self.memory = plan_memory(uses, ALIGNMENT)
         constants = [buffer for buffer in self.buffers if buffer.kind == "constant"]
-        self.addresses = Addresses(self.program, constants, memory.offsets)
-        self.arena_bytes = self.addresses.header_bytes + memory.size
+        self.addresses = Addresses(self.program, constants, self.memory.offsets)
         self.module = Module(self.addresses)
         self.entry = self.module.add_entry()
         self.actions = self._actions(self.module, units, ())
 
-    def _buffers(self, unit: Unit) -> list[Buffer]:
-        counters = [self.counters[step] for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
-        return [buffer for step in steps_of(unit) for buffer in buffers_of(step)] + counters
+    def _buffers(self, unit: Unit) -> dict[Buffer, str]:
+        loops = [step for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
+        counters = {self.counters[loop]: "".join(loop.origins[-1:]) for loop in loops}
+        return {
+            buffer: node for step in steps_of(unit) for buffer, node in buffers_of(step).items()
+        } | counters
 
     def _actions(self, module: Module, units: Sequence[Unit], enclosing: Enclosing) -> list[Action]:
         def nested(steps: Sequence[Step]) -> list[Action]:

@@ -1,8 +1,9 @@
 """CUDA modules and functions as text, and how a kernel finds its buffers.
 
 Every kernel takes one `Frame` by value. Temporaries lie in the arena and constants in one block, at offsets
-that are compiled in. A captured graph freezes its arguments, so the caller's inputs and outputs are found
-through a table at the head of the arena, after the two error words.
+that are compiled in or, where they follow from the sizes, come in the frame. A captured graph freezes its
+arguments, so the caller's inputs and outputs are found through a table at the head of the arena, after the
+two error words.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.prelude import prelude_for
 from cellfuse.codegen.kernels import Loop, Program
 from cellfuse.codegen.scalars import Buffer
+from cellfuse.concurrency import cached_property
 from cellfuse.ir import symbolic
 from cellfuse.ir.graph import HALVES
 from cellfuse.ir.scope import Scope
@@ -69,9 +71,6 @@ class Addresses:
         for buffer in constants:
             self.constants[buffer] = self.constant_bytes
             self.constant_bytes += aligned(buffer.size * buffer.dtype.itemsize)
-        pointers = [(name, POINTER) for name in ("arena", "constants", "packed", "scratch")]
-        numbers = [(name, np.int32) for name in ("tick", "cap", *self.symbols.values())]
-        self.frame = np.dtype([*pointers, *numbers], align=True)
         self.entry = np.dtype([("arena", POINTER), ("table", POINTER, (max(len(self.table), 1),))])
 
 
@@ -124,9 +123,17 @@ extern "C" __global__ void enter(const Entry entry) {{
         self.launches.append(Launch(self, "enter", 1, 1))
         return self.launches[-1]
 
+    @cached_property
+    def frame(self) -> np.dtype:
+        """The type of every kernel's argument, once all are finished."""
+        pointers = [(name, POINTER) for name in ("arena", "constants", "packed", "scratch")]
+        numbers = [(name, np.int32) for name in ("tick", "cap", *self.addresses.symbols.values())]
+        count = max((len(launch.offsets) for launch in self.launches), default=0)
+        return np.dtype([*pointers, *numbers, *((f"offset{n}", np.int64) for n in range(count))], align=True)
+
     def text(self) -> str:
         kernels = "\n\n".join(self.functions)
-        return "\n\n".join([prelude_for(kernels), _struct("Frame", self.addresses.frame), kernels]) + "\n"
+        return "\n\n".join([prelude_for(kernels), _struct("Frame", self.frame), kernels]) + "\n"
 
 
 @dataclass(frozen=True)
@@ -150,6 +157,7 @@ class Function:
         self.bindings: dict[Atom, str] = {s: f"frame.{n}" for s, n in module.addresses.symbols.items()}
         self.bindings[CAP] = "frame.cap"
         self.pointers: dict[Buffer, str] = {}
+        self.offsets: list[Dim] = []
         self.declarations: list[str] = []
         self.lines: list[str] = []
         self.depth = 1
@@ -217,6 +225,9 @@ class Function:
             region, offset = self.module.locate(buffer)
             if region == "table":
                 address = f"cf_global(((char**)(frame.arena + {ERROR_BYTES}))[{offset}])"
+            elif region == "arena" and not isinstance(offset, int):
+                address = f"(frame.arena + frame.offset{len(self.offsets)})"
+                self.offsets.append(offset)
             else:
                 address = f"(frame.{region} + {self.index(offset, wide=True)})"
             kind, name = c_type(buffer.dtype), self.fresh(buffer.kind)
@@ -229,7 +240,9 @@ class Function:
 
     def finish(self, blocks: Dim, threads: int, *, resident: int = 0, **how: Any) -> Launch:
         """`resident=1` lets the compiler spend all of a multiprocessor's registers on one block."""
-        launch = Launch(self.module, self.name, blocks, threads, self.shared_bytes, **how)
+        launch = Launch(
+            self.module, self.name, blocks, threads, self.shared_bytes, offsets=tuple(self.offsets), **how
+        )
         bounds = f"__launch_bounds__({threads}, {resident})" if resident else f"__launch_bounds__({threads})"
         cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""
         comments = [f"// {re.sub(r'[^A-Za-z0-9 _/.:-]', '', origin)[:100]}" for origin in self.origins[:8]]
@@ -267,8 +280,9 @@ def format_index(value: Dim, name_of: Any, wide: bool = False) -> str:
     return f"({text})" if " " in text or text.startswith("-") else text
 
 
-def pack_frame(addresses: Addresses, regions: Sequence[int], tick: int, sizes: Mapping[Symbol, int]) -> Any:
+def pack_frame(launch: Launch, regions: Sequence[int], tick: int, sizes: Mapping[Symbol, int]) -> Any:
     """A kernel's argument: the arena, constants, packed and scratch addresses, then the numbers."""
-    return np.array(
-        [(*regions, tick, sizes[CAP], *(sizes[symbol] for symbol in addresses.symbols))], addresses.frame
-    )
+    module = launch.module
+    fields = [*regions, tick, sizes[CAP], *(sizes[symbol] for symbol in module.addresses.symbols)]
+    fields += [symbolic.evaluate(offset, sizes) for offset in launch.offsets]
+    return np.array([(*fields, *[0] * (len(module.frame.names or ()) - len(fields)))], module.frame)

@@ -17,6 +17,7 @@ import numpy as np
 
 from cellfuse.codegen.cpu import convention
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
+from cellfuse.concurrency import once
 from cellfuse.runtime.cpu import jit
 from cellfuse.runtime.executable import BoundCall, ExpectedInput
 
@@ -30,6 +31,8 @@ _DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (object.__basicsize__ + 8 * n for n in
 _CONTIGUOUS_AND_ALIGNED = 0x101
 _ARRAY_TYPE, _NEW_FROM_DESCR, _EQUIVALENT_TYPES = 2, 94, 182
 _METH_O = 8
+
+NO_MEMORY = 0  # in place of the number of a failed check: an output could not be allocated
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def _new_function() -> Callable[..., BoundCall]:
     return prototype(("PyCFunction_NewEx", ctypes.pythonapi))
 
 
-@cache
+@once
 def _definition() -> int:
     """The address of a PyMethodDef."""
     library = jit.load(jit.object_code(source(), jit.host(), effort=1), ["enter", "numpy"])
@@ -154,10 +157,13 @@ class _Entry:
         f.call("Py_DecRef", "void", arena)
         self.raise_if(f.op("icmp ne", status, 0), results)
         with self.leaving_if(f.op("icmp ne", f.word(errors, 0), 0), NULL):
-            f.call("Py_DecRef", "void", results)
-            arguments = f"{self.object(_FAIL)}, ptr @two_integers, {f.word(errors, 0)}, {f.word(errors, 1)}"
-            f.here(f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({arguments})", "ptr")
+            self.fail(results, f.word(errors, 0), f.word(errors, 1))
         f.line(f"ret {results}")
+
+    def fail(self, owned: Val, check: Val, value: Val) -> None:
+        self.f.call("Py_DecRef", "void", owned)
+        arguments = f"{self.object(_FAIL)}, ptr @two_integers, {check}, {value}"
+        self.f.here(f"call ptr (ptr, ptr, ...) @PyObject_CallFunction({arguments})", "ptr")
 
     def read_feed(self) -> None:
         f = self.f
@@ -204,7 +210,9 @@ class _Entry:
             array = f.call_pointer(
                 new, "ptr", self.array_type, dtype, rank, shape, NULL, NULL, constant(0, "i32"), NULL
             )
-            self.raise_if(f.op("icmp eq", array, NULL), results)
+            with self.leaving_if(f.op("icmp eq", array, NULL), NULL):
+                f.call("PyErr_Clear", "void")
+                self.fail(results, constant(NO_MEMORY), constant(0))
             f.store(self.field(array, _DATA), f.at(self.words, f.word(record, _SLOT)))
             f.call("PyList_SetItem", "i32", results, each.index, array)
         return results

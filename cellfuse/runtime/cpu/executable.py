@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
+from cellfuse.codegen.cpu.convention import SLACK
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
@@ -12,6 +13,7 @@ from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.lower import Policy, lower
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.symbolic import Symbol, evaluate
+from cellfuse.memory_report import MemoryReport
 from cellfuse.options import Options
 from cellfuse.runtime.cpu import jit, threads
 from cellfuse.runtime.cpu.native import NativeExecutable, Setting
@@ -42,17 +44,23 @@ class CpuExecutable(NativeExecutable):
     def setting(self, sizes: Sizes) -> Setting:
         program, work = self.program, evaluate(self.module.work, sizes)
         dtypes = (output.dtype.name for output in program.outputs)
+        layout = self.module.arena.layout(sizes)
+        offsets = layout.offsets if self.module.takes_offsets else ()
         return Setting(
             inputs=len(program.inputs),
             outputs=list(zip(dtypes, program.output_shapes(sizes), strict=True)),
-            symbols=[sizes[symbol] for symbol in program.symbols],
+            symbols=[*(sizes[symbol] for symbol in program.symbols), *offsets],
             checks=[
                 (evaluate(x.low, sizes), evaluate(x.high, sizes), x.subject, x.fix) for x in program.checks
             ],
-            arena_bytes=evaluate(self.module.arena_bytes, sizes),
+            arena_bytes=layout.size + SLACK,
             threads=self.threads if evaluate(self.module.shared_work, sizes) >= THREADED_CALL else 1,
             releases_gil=work >= _SHORT_CALL,
         )
+
+    def memory(self, sizes: Sizes) -> MemoryReport:
+        arena = self.module.arena
+        return arena.report(sizes, arena.layout(sizes).size, len(self.constants) - SLACK)
 
     def profile(self) -> list[tuple[Step, str, int]]:
         """If compiled to profile: each step, its schedule, and the clock ticks in it since the last look."""

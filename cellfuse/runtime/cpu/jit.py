@@ -13,6 +13,7 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.concurrency import once
 from cellfuse.runtime import cache as disk
 
 _library_numbers = itertools.count()
@@ -67,7 +68,7 @@ def assembly(source: str, machine: Machine) -> str:
         return str(_target_machine(machine, 2).emit_assembly(module))
 
 
-@cache
+@once
 def _linker() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

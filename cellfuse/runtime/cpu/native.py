@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import json
-import sys
+import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cellfuse.codegen.cpu import convention
+from cellfuse.memory_report import MemoryReport
+from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
 from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
 from cellfuse.tensor_info import dtype_named
@@ -22,11 +25,16 @@ class Setting:
 
     inputs: int
     outputs: Sequence[tuple[str, Sequence[int]]]  # dtypes and shapes
-    symbols: Sequence[int]
+    symbols: Sequence[int]  # their values, then any offsets in the arena
     checks: Sequence[tuple[int, int, str, str]]  # the fields of each `Bounded`
     arena_bytes: int
     threads: int
     releases_gil: bool
+
+    @property
+    def call_bytes(self) -> int:
+        outputs = (math.prod(shape) * dtype_named(dtype).itemsize for dtype, shape in self.outputs)
+        return self.arena_bytes + sum(outputs)
 
 
 class NativeExecutable(Executable):
@@ -36,21 +44,38 @@ class NativeExecutable(Executable):
         self.constants[:] = np.frombuffer(constants, np.uint8)
         self.library = jit.load(code, ["run", *exports], threads.functions() if is_threaded else None)
         self.arenas: list[np.ndarray] = []
+        capacity.register(self)
+
+    def release_idle_memory(self) -> None:
+        self.arenas.clear()
 
     def setting(self, sizes: Sizes) -> Setting:
         raise NotImplementedError
 
     def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
-        feed = {str(n): np.require(np.asarray(x), requirements=["C", "A"]) for n, x in enumerate(arguments)}
-        expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
-        results = self.bind(expected, sizes)(feed)
+        setting, arrays = self.setting(sizes), [np.asarray(x) for x in arguments]
+        copied = sum(x.nbytes for x in arrays if not (x.flags.c_contiguous and x.flags.aligned))
+        with capacity.room_for(setting.call_bytes + copied, partial(self.memory, sizes)):
+            feed = {str(n): np.require(x, requirements=["C", "A"]) for n, x in enumerate(arrays)}
+            expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
+            results = self._bind(expected, setting, sizes)(feed)
         assert results is not None
         return results
 
     def bind(self, expected: Sequence[ExpectedInput], sizes: Sizes) -> BoundCall:
         setting = self.setting(sizes)
+        if setting.call_bytes >= capacity.LARGE:
+            return super().bind(expected, sizes)  # so that every call asks for room
+        return self._bind(expected, setting, sizes)
+
+    def _bind(self, expected: Sequence[ExpectedInput], setting: Setting, sizes: Sizes) -> BoundCall:
+        def make_arena() -> np.ndarray:
+            with capacity.reporting(partial(self.memory, sizes)):
+                return pages.allocate(setting.arena_bytes)
 
         def fail(check: int, value: int) -> None:
+            if check == entry.NO_MEMORY:
+                raise capacity.OutOfMemoryError("the system refused room for the outputs", self.memory(sizes))
             from cellfuse.ir.primitives import Bounded
 
             low, high, subject, fix = setting.checks[check - 1]
@@ -67,9 +92,9 @@ class NativeExecutable(Executable):
             words=[*words, *setting.symbols],
             inputs=tuple(expected),
             outputs=[(dtype_named(dtype), tuple(shape)) for dtype, shape in setting.outputs],
-            arena_bytes=min(setting.arena_bytes, sys.maxsize),
+            arena_bytes=setting.arena_bytes,
             arenas=self.arenas,
-            make_arena=lambda: pages.allocate(setting.arena_bytes),
+            make_arena=make_arena,
             fail=fail,
             releases_gil=setting.releases_gil,
         )
@@ -79,6 +104,7 @@ class NativeExecutable(Executable):
         """What `FrozenExecutable` needs to repeat calls of these sizes in another process."""
         header = {
             "setting": asdict(self.setting(sizes)),
+            "memory": asdict(self.memory(sizes)),
             "code": len(self.code),
             "threaded": self.is_threaded,
         }
@@ -91,6 +117,10 @@ class FrozenExecutable(NativeExecutable):
         header, rest = json.loads(data[:line]), memoryview(data)[line + 1 :]
         super().__init__(bytes(rest[: header["code"]]), rest[header["code"] :], header["threaded"])
         self._setting = Setting(**header["setting"])
+        self._memory = MemoryReport.from_dict(header["memory"])
 
     def setting(self, sizes: Sizes) -> Setting:
         return self._setting
+
+    def memory(self, sizes: Sizes) -> MemoryReport:
+        return self._memory

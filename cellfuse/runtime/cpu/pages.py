@@ -8,7 +8,8 @@ import mmap
 import numpy as np
 
 from cellfuse.codegen.cpu.machine import CACHE_LINE
-from cellfuse.errors import BackendError
+from cellfuse.memory_report import format_bytes
+from cellfuse.runtime.capacity import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20
 _WORTH_A_HUGE_PAGE = 256 << 10
@@ -26,8 +27,6 @@ def allocate(size: int) -> np.ndarray:
                 pages.madvise(mmap.MADV_HUGEPAGE)
         memory = np.frombuffer(pages, np.uint8) if huge else np.empty(padded, np.uint8)
     except (MemoryError, OSError, OverflowError) as error:
-        raise BackendError(
-            f"out of memory: the model needs a block of {size:,} bytes. Fix: feed smaller inputs."
-        ) from error
+        raise OutOfMemoryError(f"the system refused a block of {format_bytes(size)}") from error
     start = -memory.ctypes.data % alignment
     return memory[start : start + padded - alignment]

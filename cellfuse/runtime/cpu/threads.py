@@ -11,11 +11,11 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import cache
 from pathlib import Path
 
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
 from cellfuse.codegen.cpu.convention import flushing_denormals
+from cellfuse.concurrency import once
 from cellfuse.runtime.cpu import jit
 
 MAX_THREADS = 64
@@ -43,7 +43,7 @@ def allowed(threads: int | None) -> int:
     return min(threads, MAX_THREADS)
 
 
-@cache
+@once
 def functions() -> dict[str, int]:
     library = jit.load(jit.object_code(source(), jit.host(), effort=1), [*_NAMES, "pool"])
     jit.keep_forever(library)

@@ -77,10 +77,13 @@ class Call:
         self, workspace: Workspace, sizes: Mapping[Symbol, int], choose: Callable[[Choice, Call], Loaded]
     ) -> None:
         self._workspace = weakref.ref(workspace)  # it owns this, and its memory should go when it does
-        self.device, self.sizes, self.choose = workspace.device, sizes, choose
+        memory = workspace.plan.memory
+        layout = memory.arena.layout(sizes)
+        self.device, self.choose = workspace.device, choose
+        self.sizes = {**sizes, **dict(zip(memory.symbols, layout.offsets, strict=False))}
         self.loaded: dict[Module, Loaded] = {}
         self.replays: dict[Hashable, list[Callable[[], None]] | None] = {}
-        self.arena_bytes = self.number(workspace.plan.arena_bytes)
+        self.arena_bytes = self.number(workspace.plan.addresses.header_bytes) + layout.size
 
     @property
     def workspace(self) -> Workspace:
@@ -136,7 +139,7 @@ class Call:
         packed = loaded.packed[1] if loaded.packed else 0
         regions = (workspace.arena.address, workspace.constants, packed, workspace.scratch.address)
         if (blocks := self.number(launch.blocks)) > 0:
-            loaded.launchers[launch](blocks, pack_frame(workspace.plan.addresses, regions, tick, self.sizes))
+            loaded.launchers[launch](blocks, pack_frame(launch, regions, tick, self.sizes))
 
     def _module_work(self, loaded: Loaded, actions: Sequence[Action] | None = None) -> Iterator[Work]:
         module = loaded.module

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 import shutil
 import subprocess
 import tempfile
@@ -11,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,9 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import H100, Launch
 from cellfuse.codegen.cuda.source import ALIGNMENT, Module
+from cellfuse.concurrency import once
 from cellfuse.errors import BackendError, InternalError
+from cellfuse.runtime.capacity import room_for
 from cellfuse.runtime.cuda.device import Device, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 
 HEADER = Path(__file__).with_name("emulator.h")
@@ -90,14 +93,14 @@ class Emulator:
 
     @contextmanager
     def transfer(self, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> Iterator[Transfer]:
-        with self._lock:  # there is one scheduler
+        # There is one scheduler. Each input may be copied, and each output is.
+        copies = sum(x.nbytes for x in inputs) + 2 * sum(math.prod(x) * t.itemsize for x, t in outputs)
+        with self._lock, room_for(copies):
             yield _HostTransfer(self, inputs, outputs)
 
     def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
-        try:
+        with room_for(size):
             memory = np.full((size + ALIGNMENT) // 4 + 1, POISON).view(np.uint8)
-        except MemoryError:
-            raise BackendError(f"Out of memory for {size:,} bytes. Fix: use smaller inputs.") from None
         skipped = -memory.ctypes.data % ALIGNMENT
         return memory[skipped : skipped + size], memory.ctypes.data + skipped
 
@@ -172,6 +175,6 @@ class Emulator:
         return time.perf_counter() - start
 
 
-@cache
+@once
 def emulator() -> Emulator:
     return Emulator()

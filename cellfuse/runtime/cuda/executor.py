@@ -5,6 +5,7 @@ from __future__ import annotations
 import struct
 import threading
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Symbol, evaluate
+from cellfuse.memory_report import MemoryReport
+from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.calls import Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
@@ -107,7 +110,17 @@ class CudaExecutable(Executable):
     def sources(self) -> dict[str, str]:
         return _sources(self.plan)
 
+    def memory(self, sizes: Sizes) -> MemoryReport:
+        arena, weight_bytes = self.plan.memory.arena, evaluate(self.plan.addresses.constant_bytes, {})
+        return arena.report(sizes, arena.layout(sizes).size, weight_bytes)
+
     def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+        try:
+            return self._run(arguments, sizes)
+        except (MemoryError, OutOfMemoryError) as error:
+            raise explained(error, partial(self.memory, sizes)) from None
+
+    def _run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
         key = tuple([sizes[symbol] for symbol in self.symbols])
         with self.lock:
             outputs = self.output_types.get(key) or _remember(
@@ -131,5 +144,6 @@ class CudaExecutable(Executable):
                 raise BackendError(
                     f"{buffer.origin or 'The model'} needs a tensor of {count:,} elements; the limit on "
                     f"CUDA is {MAX_ELEMENTS:,}. Fix: use a smaller batch or shorter sequences."
+                    f"\n\n{self.memory(sizes)}"
                 )
         return list(zip(program.output_shapes(sizes), (x.dtype for x in program.output_types), strict=True))

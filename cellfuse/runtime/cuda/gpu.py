@@ -6,13 +6,14 @@ import ctypes
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
+from cellfuse.concurrency import once
 from cellfuse.errors import BackendError
 from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 
@@ -42,7 +43,7 @@ def current_gpu() -> Gpu:
         ) from error
 
 
-@cache
+@once
 def gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
 

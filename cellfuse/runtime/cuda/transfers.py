@@ -15,6 +15,7 @@ from cupy.cuda import runtime
 
 from cellfuse.codegen.cuda.source import ALIGNMENT
 from cellfuse.errors import BackendError, InputError
+from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import Device, OutputType
 
 
@@ -87,12 +88,10 @@ class _Transfer:
         self.queue.__exit__(None, None, None)
         if self.previous_ordinal != self.ordinal:
             runtime.setDevice(self.previous_ordinal)
-        if error is None:
+        if error is None or isinstance(error, BackendError):
             return
         if kind.__name__ == "OutOfMemoryError" or "cudaErrorMemoryAllocation" in str(error):
-            raise BackendError(
-                f"Out of GPU memory ({error}). Fix: use a smaller batch or shorter sequences."
-            ) from None
+            raise OutOfMemoryError(f"the GPU has no room ({error})") from None
         if kind.__module__.startswith(("cupy", "cuda")) or isinstance(error, ImportError):
             raise BackendError(
                 f"CUDA failed: {error}. Fix: check the driver, and that the `cuda` extra is installed."

@@ -1,0 +1,143 @@
+"""Running out of memory: an error with a report, and never a killed process.
+
+Linux grants memory that it does not have, and kills the process that then touches it. So a large request
+is compared beforehand with what the machine, and the container, have free.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Protocol
+from weakref import WeakSet
+
+from cellfuse.errors import BackendError
+from cellfuse.memory_report import MemoryReport, format_bytes
+
+LARGE = 32 << 20  # bytes, from which asking the system costs little beside touching them
+
+PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
+# By the controllers that /proc/self/cgroup names: the folder, the limit, the use, and what can be reclaimed.
+_CGROUP_FILES = {
+    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
+    "memory": (
+        "memory",
+        "memory.limit_in_bytes",
+        "memory.usage_in_bytes",
+        ("total_active_file", "total_inactive_file"),
+    ),
+}
+
+
+class OutOfMemoryError(BackendError):
+    def __init__(self, cause: str, report: MemoryReport | None = None) -> None:
+        super().__init__(cause, report)
+        self.cause, self.report = cause, report
+
+    def __str__(self) -> str:
+        table = f"\n\n{self.report}" if self.report else ""
+        return f"out of memory: {self.cause}. Fix: use a smaller batch or shorter sequences.{table}"
+
+
+class Hoarder(Protocol):
+    def release_idle_memory(self) -> None: ...
+
+
+class _Ledger:
+    """Memory that calls under way were promised, which looks free until they touch it."""
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.promised: Counter[int] = Counter()  # by thread
+
+
+_ledger = _Ledger()
+_hoarders: WeakSet[Hoarder] = WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _Ledger.__init__(_ledger))
+
+
+def register(hoarder: Hoarder) -> None:
+    """It is asked to let go of what it keeps for later calls, before any request is refused."""
+    with _ledger.changed:
+        _hoarders.add(hoarder)
+
+
+@contextmanager
+def room_for(size: int, report: Callable[[], MemoryReport] | None = None) -> Iterator[None]:
+    """Around work that takes `size` more bytes of the host's memory. Raises `OutOfMemoryError`."""
+    with reporting(report):
+        if size < LARGE:
+            yield
+            return
+        me = threading.get_ident()
+        with _ledger.changed:
+            _wait_for_room(size, may_wait=not _ledger.promised[me])
+            _ledger.promised[me] += size
+        try:
+            yield
+        finally:
+            with _ledger.changed:
+                _ledger.promised -= Counter({me: size})
+                _ledger.changed.notify_all()
+
+
+@contextmanager
+def reporting(report: Callable[[], MemoryReport] | None) -> Iterator[None]:
+    """Turns any failure to allocate into an `OutOfMemoryError` with the report."""
+    try:
+        yield
+    except (MemoryError, OutOfMemoryError) as error:
+        raise explained(error, report) from None
+
+
+def explained(error: Exception, report: Callable[[], MemoryReport] | None) -> OutOfMemoryError:
+    if not isinstance(error, OutOfMemoryError):
+        error = OutOfMemoryError(str(error) or "the system refused an allocation")
+    return error if error.report or not report else OutOfMemoryError(error.cause, report())
+
+
+def _wait_for_room(size: int, may_wait: bool) -> None:
+    """Calls that fit alone but not together take turns. A thread that holds a promise never waits."""
+    while size + (others := _ledger.promised.total() if may_wait else 0) > available_bytes():
+        for hoarder in _hoarders:
+            hoarder.release_idle_memory()
+        if size + others <= (free := available_bytes()):
+            return
+        if not others:
+            raise OutOfMemoryError(f"the call needs {format_bytes(size)}, and {format_bytes(free)} is free")
+        _ledger.changed.wait()
+
+
+def available_bytes() -> int:
+    """What the process could still touch. Other systems than Linux refuse allocations themselves."""
+    try:
+        machine = _numbers(PROC / "meminfo")
+        free = (machine["MemAvailable:"] + machine["SwapFree:"]) << 10
+    except (OSError, KeyError):
+        return sys.maxsize
+    return max(min([free, *_room_in_cgroups()]), 0)
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    with suppress(OSError):
+        for line in (PROC / "self/cgroup").read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controllers not in _CGROUP_FILES:
+                continue
+            mount, limit, used, reclaimable = _CGROUP_FILES[controllers]
+            own = Path(path.lstrip("/"))
+            for folder in (CGROUPS / mount / group for group in (own, *own.parents)):
+                with suppress(OSError, ValueError, KeyError):  # hidden by the container, or no limit
+                    room = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    if room < sys.maxsize // 2:
+                        yield room + sum(map(_numbers(folder / "memory.stat").__getitem__, reclaimable))
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    return {name: int(number) for name, number, *_ in map(str.split, path.read_text().splitlines())}
