@@ -17,7 +17,7 @@ import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Expansion, Step, naming
 from cellfuse.frontend.schemas import Schema, find_schema
-from cellfuse.frontend.table import TABLE, TypeCode, Lowering, find_lowering
+from cellfuse.frontend.table import TABLE, Lowering, TypeCode, find_lowering
 from cellfuse.frontend.tensors import DTYPES, numpy_dtype, to_array
 from cellfuse.ir.graph import TensorType
 
