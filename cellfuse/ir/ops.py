@@ -10,10 +10,12 @@ import numpy as np
 
 from cellfuse.ir import primitives as p
 from cellfuse.ir import scope
-from cellfuse.ir.folding import apply, as_sizes, const, sizes
+from cellfuse.ir.folding import apply, as_scalar, as_sizes, const, sizes
 from cellfuse.ir.graph import (
     BOOL,
+    HALVES,
     INT64,
+    Node,
     Op,
     Operand,
     Shape,
@@ -225,9 +227,34 @@ def _named(function: str) -> Callable[..., Value]:
     return lambda *operands: elementwise(function, *operands)
 
 
-exp, expm1, log, log1p, sqrt = map(_named, ["exp", "expm1", "log", "log1p", "sqrt"])
+exp, expm1, log1p, sqrt = map(_named, ["exp", "expm1", "log1p", "sqrt"])
 tanh, sigmoid, absolute, floor = map(_named, ["tanh", "sigmoid", "abs", "floor"])
 maximum, minimum, equal, not_equal, where = map(_named, ["max", "min", "eq", "ne", "where"])
+
+
+def softplus(x: Value) -> Value:
+    """Never overflows. Each side is smooth through 0, so derivatives of any order are right there."""
+    positive = x > 0
+    return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
+
+
+def _logit(probability: Value, depth: int = 8) -> Value | None:
+    """What it is the sigmoid of, if that shows through views, `1 - x` and rounding to half precision."""
+    match probability if depth else None:
+        case Value(p.Elementwise("sigmoid"), [x]):
+            return x
+        case Value(p.Elementwise("sub"), [one, x]) if as_scalar(one) == 1:
+            return (inner := _logit(x, depth - 1)) and -inner
+        case Value(p.View() as view, [x]):
+            return (inner := _logit(x, depth - 1)) and _one(view, inner)
+        case Value(p.Cast(wide), [Value(p.Cast(narrow), [x])]) if narrow in HALVES and x.dtype == wide:
+            return _logit(x, depth - 1)
+    return None
+
+
+def log(x: Value) -> Value:
+    """`log(sigmoid(x))` and `log(1 - sigmoid(x))`, as BCE is exported, stay finite where the truth is."""
+    return -softplus(-logit) if (logit := _logit(x)) else elementwise("log", x)
 
 
 def clamp(x: Value, low: Operand, high: Operand) -> Value:
@@ -241,6 +268,11 @@ def scale_gradient(x: Value, scale: float) -> Value:
 
 def stop_gradient(x: Value) -> Value:
     return scale_gradient(x, 0)
+
+
+def watched(x: Value) -> Value:
+    """`x` under an identity of its own, to differentiate by. What is built on it is never folded."""
+    return Node(p.ScaleGradient(1.0), [x]).outputs[0]
 
 
 def bounded(x: Value, low: Dim, high: Dim, subject: str, fix: str) -> Value:
@@ -309,6 +341,16 @@ def matmul(a: Value, b: Value) -> Value:
 
 def conv(x: Value, weights: Value, windows: Sequence[p.Window], groups: int = 1) -> Value:
     return _one(p.Conv(tuple(windows), groups), x, weights)
+
+
+def turn_filters(weights: Value, groups: int) -> Value:
+    """Those of the transposed convolution: inputs and outputs trade places, and the taps are reversed."""
+    filters, channels, *window = weights.shape
+    grouped = move_axis(reshape(weights, (groups, filters // groups, channels, *window)), 1, 2)
+    turned = reshape(grouped, (groups * channels, filters // groups, *window))
+    for axis in range(2, turned.rank):
+        turned = flip(turned, axis)
+    return turned
 
 
 def reduce_window(function: str, x: Value, windows: Sequence[p.Window]) -> Value:

@@ -107,7 +107,7 @@ def bit_shift(x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]) ->
 @lowering("Sign")
 def sign(x: Value) -> Value:
     negative = x if x.dtype.kind == "u" else ops.where(x < 0, -1, x)
-    return ops.where(x > 0, 1, negative)
+    return ops.stop_gradient(ops.where(x > 0, 1, negative))
 
 
 @lowering("IsInf")
@@ -154,7 +154,8 @@ def dropout(x: Value, ratio: Operand = 0.5, training_mode: Int = 0, *, seed: int
 
 @lowering("Relu")
 def relu(x: Value) -> Value:
-    return ops.maximum(x, 0)
+    """Not `maximum`, whose gradient at 0 is a half."""
+    return ops.where(x <= 0, 0, x)
 
 
 @lowering("LeakyRelu")
@@ -196,7 +197,7 @@ def softsign(x: Value) -> Value:
 
 @lowering("Softplus")
 def softplus(x: Value) -> Value:
-    return ops.maximum(x, 0) + ops.log1p(ops.exp(-ops.absolute(x)))
+    return ops.softplus(x)
 
 
 @lowering("Gelu")

@@ -16,8 +16,18 @@ from cellfuse.ir.primitives import Broadcast, Cast, Elementwise, Reduce, Reshape
 Axes = Sequence[int]
 
 
+def _peak(x: Value, axes: Axes) -> Value:
+    """The maximum, as a shift that cancels."""
+    return ops.stop_gradient(ops.max(x, axes, keepdims=True))
+
+
+def root_of_sum(root: Callable[[Value], Value], total: Value) -> Value:
+    """The gradient of a norm is taken as 0 at 0, where that of the root is infinite."""
+    return ops.where(ops.equal(total, 0), 0, root(total))
+
+
 def _log_sum_exp(x: Value, axes: Axes) -> Value:
-    peak = ops.max(x, axes, keepdims=True)
+    peak = _peak(x, axes)
     shift = ops.where(ops.absolute(peak) < math.inf, peak, 0)
     return ops.log(ops.sum(ops.exp(x - shift), axes)) + ops.squeeze(shift, axes)
 
@@ -31,7 +41,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "Min": partial(ops.reduce, "min"),
     "Prod": partial(ops.reduce, "mul"),
     "L1": lambda x, axes: ops.sum(ops.absolute(x), axes),
-    "L2": lambda x, axes: in_floats(lambda x: ops.sqrt(ops.sum(x * x, axes)), x),
+    "L2": lambda x, axes: in_floats(lambda x: root_of_sum(ops.sqrt, ops.sum(x * x, axes)), x),
     "SumSquare": lambda x, axes: ops.sum(x * x, axes),
     "LogSum": lambda x, axes: in_floats(lambda x: ops.log(ops.sum(x, axes)), x),
     "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
@@ -92,7 +102,7 @@ lowering("CumProd")(_running("mul"))
 
 
 def softmax(x: Value, *, axis: int = -1) -> Value:
-    weights = ops.exp(x - ops.max(x, axis, keepdims=True))
+    weights = ops.exp(x - _peak(x, [axis]))
     return weights / ops.sum(weights, axis, keepdims=True)
 
 
@@ -103,7 +113,7 @@ def _log_total(shifted: Value, axes: Axes) -> Value:
 
 
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    shifted = x - ops.max(x, axis, keepdims=True)
+    shifted = x - _peak(x, [axis])
     return shifted - ops.unsqueeze(_log_total(shifted, [axis]), axis)
 
 

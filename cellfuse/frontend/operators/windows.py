@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.operators.norms import per_channel
+from cellfuse.frontend.operators.reductions import root_of_sum
 from cellfuse.frontend.table import Flag, lowering
 from cellfuse.ir import ops, scope
 from cellfuse.ir.functions import identity
@@ -117,13 +118,7 @@ def conv_transpose(
                 window.size, 1, window.dilation, reach - 1 - before, reach - 1 - after + extra, window.stride
             )
         )
-    w = _fixed(w)
-    channels, filters = w.shape[:2]
-    w = ops.move_axis(ops.reshape(w, (group, channels // group, filters, *kernel)), 1, 2)
-    w = ops.reshape(w, (group * filters, channels // group, *kernel))
-    for axis in range(2, w.rank):
-        w = ops.flip(w, axis)
-    y = ops.conv(x, w, windows, group)
+    y = ops.conv(x, ops.turn_filters(_fixed(w), group), windows, group)
     return y if bias is None else y + per_channel(bias, y)
 
 
@@ -214,10 +209,10 @@ def _raised(x: Value, exponent: float) -> Value:
     return x if exponent == 1 else ops.elementwise("pow", x, exponent)
 
 
-def _inverse(p: int) -> float:
+def _root(total: Value, p: int) -> Value:
     if p < 1:
         raise ModelError(f"p is {p}, but must be positive")
-    return 1 / p
+    return root_of_sum(lambda x: _raised(x, 1 / p), total)
 
 
 @lowering("LpPool", since=2)
@@ -233,7 +228,7 @@ def lp_pool(
     strides: Numbers = (),
 ) -> Value:
     windows = _rounded_up(_windows(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
-    return _raised(ops.reduce_window("add", _raised(ops.absolute(x), p), windows), _inverse(p))
+    return _root(ops.reduce_window("add", _raised(ops.absolute(x), p), windows), p)
 
 
 @lowering("GlobalAveragePool")
@@ -248,4 +243,4 @@ def global_max_pool(x: Value) -> Value:
 
 @lowering("GlobalLpPool", since=2)
 def global_lp_pool(x: Value, *, p: int = 2) -> Value:
-    return _raised(ops.sum(_raised(ops.absolute(x), p), range(2, x.rank), keepdims=True), _inverse(p))
+    return _root(ops.sum(_raised(ops.absolute(x), p), range(2, x.rank), keepdims=True), p)

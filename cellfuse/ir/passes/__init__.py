@@ -18,6 +18,7 @@ simplify = rewrite(
 )
 
 PASSES: list[tuple[str, Pass]] = [
+    ("merge-twins", loops.merge_twins),
     ("drop-gradient-scales", rewrite(views.drop_gradient_scale)),
     # Early, because exporters put a one-step LSTM node inside a loop, and its input product can be hoisted.
     ("inline-steps", rewrite(loops.inline_single_step)),

@@ -88,20 +88,13 @@ def compute_before_broadcast(value: Value, uses: Uses) -> Replacement:
 
 
 @rule(p.Elementwise)
-def stabilise_log_sigmoid(value: Value, uses: Uses) -> Replacement:
-    """`log(sigmoid(x))` and `log(1 - sigmoid(x))`, in a form that stays finite where the true value is."""
-    if value.op != p.Elementwise("log"):
-        return None
-    match value.inputs[0]:
-        case Value(p.Elementwise("sigmoid"), [logit]):
-            x = logit
-        case Value(p.Elementwise("sub"), [one, Value(p.Elementwise("sigmoid"), [logit])]) if (
-            as_scalar(one) == 1
-        ):
-            x = -logit
-        case _:
-            return None
-    return ops.minimum(x, 0) - ops.log1p(ops.exp(-ops.absolute(x)))
+def select_as_maximum(value: Value, uses: Uses) -> Replacement:
+    """A ReLU is a select for its gradient's sake. Exact, but for the sign of a zero."""
+    match value:
+        case Value(p.Elementwise("where"), [Value(p.Elementwise("le"), [x, limit]), floor, kept]):
+            if kept is x and as_scalar(limit) == as_scalar(floor) == 0:
+                return ops.maximum(x, 0)
+    return None
 
 
-RULES = [drop_neutral, cheaper_function, merge_casts, compute_before_broadcast, stabilise_log_sigmoid]
+RULES = [drop_neutral, cheaper_function, merge_casts, compute_before_broadcast, select_as_maximum]

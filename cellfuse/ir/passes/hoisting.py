@@ -15,7 +15,7 @@ from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
 _COSTLY = (p.Dot, p.Conv, p.Gather, p.Reduce, p.ReduceWindow, p.Cumulative, p.ArgSort)
 
 
-def _independent(loop: Loop, sources: Collection[Value], nodes: Collection[Node]) -> set[Value]:
+def independent(loop: Loop, sources: Collection[Value], nodes: Collection[Node]) -> set[Value]:
     """The results of `nodes` that follow from `sources`, and can be computed for all steps at once."""
     varying, invariant = set(sources), loop.invariants()
     for node in loop.op.body.nodes:
@@ -36,7 +36,7 @@ def hoist(value: Value, uses: Uses) -> Replacement:
     loop = Loop(value.node)
     if loop.op.steps == 1:
         return None
-    free = _independent(loop, loop.inner.xs, set(loop.op.body.nodes))
+    free = independent(loop, loop.inner.xs, set(loop.op.body.nodes))
     costly = {x for x in free if isinstance(x.op, _COSTLY)}
     cuts = [x for x in loop.frontier(loop.op.body.results, costly)[1] if x in costly]
     if not cuts:
@@ -56,7 +56,7 @@ def sink(value: Value, uses: Uses) -> Replacement:
     recurrent = {*loop.inner.carries, *loop.inner.xs}
     recurrent.update(x for node in reachable(loop.next.values()) for x in node.outputs)
     recurrent -= invariant
-    head = _independent(loop, recurrent, {n for n in loop.op.body.nodes if n.outputs[0] not in recurrent})
+    head = independent(loop, recurrent, {n for n in loop.op.body.nodes if n.outputs[0] not in recurrent})
     nodes, _ = loop.frontier([y for y in loop.ys if y in head], recurrent)
     if not any(isinstance(node.op, p.Dot | p.Conv) and node.outputs[0] in head for node in nodes):
         return None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan
-from cellfuse.ir.folding import as_array
+from cellfuse.ir.folding import apply, as_array
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, count_uses, replace_nodes, rule
 from cellfuse.ir.passes.views import ranges, take
@@ -134,6 +136,30 @@ def last_step(value: Value, uses: Uses) -> Replacement:
         if ops.behind_reshapes(state) is y:
             return take(ops.reshape(final, (1, *stacked.shape[1:])), parts)
     return None
+
+
+def merge_twins(graph: Graph) -> Graph:
+    """Scans that differ only in their ys become one. A gradient adds such a twin, for its residuals."""
+    groups: dict[tuple[Any, ...], list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        if isinstance(op := node.op, Scan):
+            # Bodies that share their parameters came from one step function.
+            groups[op.body.parameters, op.carry_count, op.steps, op.reverse, node.inputs].append(node)
+    twins = {node: group for group in groups.values() if len(group) > 1 for node in group}
+
+    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        if node not in twins:
+            return None
+        if node is not twins[node][0]:
+            return {}
+        loop, ys = Loop(node), [y for twin in twins[node] for y in Loop(twin).ys]
+        body = Graph(loop.op.body.parameters, (*loop.next.values(), *ys))
+        results, count = apply(loop.op.with_bodies([body]), list(map(image, node.inputs))), len(loop.next)
+        finals = {x: results[x.index] for twin in twins[node] for x in twin.outputs[:count]}
+        stacks = (x for twin in twins[node] for x in twin.outputs[count:])
+        return finals | dict(zip(stacks, results[count:], strict=True))
+
+    return replace_nodes(graph, merged)
 
 
 def prune(graph: Graph) -> Graph:
