@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,14 +10,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from cellfuse import runtime
 from cellfuse.arrays import to_torch
+from cellfuse.calling import Caller
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import explained
-from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes
-from cellfuse.signature import Call, Shapes, Signature, unknown_name, with_sizes
+from cellfuse.signature import Shapes, Signature, unknown_name, with_sizes
 from cellfuse.stored import StoredModel, open_model
 from cellfuse.tensor_info import TensorInfo
-from cellfuse.variants import HostCopies, Variant, Variants
+from cellfuse.variants import Variants
 
 if TYPE_CHECKING:
     import onnx
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 TARGETS = ("auto", *runtime.TARGETS)
-MAX_PLANS = 32
 
 
 @dataclass(frozen=True)
@@ -66,19 +64,6 @@ def compile(
     return Model(open_model(source), target, options, shapes, constants)
 
 
-@dataclass
-class _Plan:
-    """What is settled for calls of one signature."""
-
-    variant: Variant
-    sizes: Sizes
-    bound: BoundCall | None = None
-
-
-def _never(feed: Any) -> None:
-    return None
-
-
 class Model:
     """A compiled model. It keeps no state between calls, and many threads may call it at once."""
 
@@ -102,16 +87,14 @@ class Model:
             from cellfuse.runtime.cuda import open_device
 
             open_device(target)
-        self._repeat: BoundCall = _never
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._lock = threading.Lock()
+        self._caller = Caller(self._variants, target)
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
     ) -> list[Any]:
         """onnxruntime's call: the named outputs, or all of them for None, as a list."""
         try:
-            results = self._repeat(input_feed) or self._run(input_feed)
+            results = self._caller.repeat(input_feed) or self._run(input_feed)
         except MemoryError as error:
             raise explained(error, None) from None
         return results if output_names is None else self._select(output_names, results)
@@ -127,9 +110,7 @@ class Model:
 
     def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""
-        call = self.signature.check(feed)
-        variant, sizes = self._variants.select(call, HostCopies(call), self._target_for(call))
-        return variant.executable.memory(sizes)
+        return self._caller.memory(self.signature.check(feed))
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self.signature.inputs.values())
@@ -171,71 +152,8 @@ class Model:
     def _run(self, feed: Mapping[str, Any]) -> list[Any]:
         """Any call that is not just like the last one."""
         call = self.signature.check(feed)
-        target, values, read = self._target_for(call), HostCopies(call), self._variants.read_inputs
-        key = self._key(call, values, read)
-        plan, results = self._plans.get(key), None
-        if plan is None:
-            plan = _Plan(*self._variants.select(call, values, target))
-            if not plan.variant.depends_on_data:
-                self._remember(self._key(call, values, self._variants.read_inputs), plan)
-        elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
-            self._repeat = plan.bound = plan.bound or _bind(plan, call, read, target)
-            results = plan.bound(call.arrays)
-        results = results or plan.variant.executable.run(list(call.arrays.values()), plan.sizes)
+        results = self._caller.dispatch(call)
         return [to_torch(result) for result in results] if call.from_torch else results
-
-    @staticmethod
-    def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
-        """Calls with equal keys have the same variant and sizes."""
-        return tuple(
-            (name, array.shape, array.dtype, _place(array), values[name].tobytes() if name in read else None)
-            for name, array in call.arrays.items()
-        )
-
-    def _remember(self, key: tuple[Any, ...], plan: _Plan) -> None:
-        with self._lock:
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
-
-    def _target_for(self, call: Call) -> str:
-        if self.target == "auto":
-            return "cuda" if call.on_gpu else "cpu"
-        if call.on_gpu and self.target != "cuda":
-            raise InputError(
-                f"input {call.on_gpu[0]!r} is on a GPU, but the model was compiled for {self.target!r}. "
-                "Fix: copy it to the host, or compile with target='cuda' or 'auto'."
-            )
-        return self.target
-
-
-def _place(array: Any) -> tuple[type, Any]:
-    device = getattr(array, "device", None)
-    return type(array), getattr(device, "id", device)  # CuPy's devices are not hashable
-
-
-def _bind(plan: _Plan, call: Call, read: frozenset[str], target: str) -> BoundCall:
-    # A GPU array is compared with its own library's dtype.
-    dtypes = [array.dtype for array in call.arrays.values()] if call.on_gpu else plan.variant.dtypes
-    expected = [
-        ExpectedInput(name, dtypes[n], tuple(array.shape), n, array.tobytes() if name in read else None)
-        for n, (name, array) in enumerate(call.arrays.items())
-    ]
-    bound = plan.variant.executable.bind(expected, plan.sizes)
-    if target != "cuda":
-        return bound
-    # CUDA code takes arrays from anywhere, but where they are decides the target, and what is an error.
-    places = [(name, _place(array)) for name, array in call.arrays.items()]
-
-    def from_same_places(feed: Any) -> list[Any] | None:
-        if type(feed) is not dict:
-            return None
-        for name, place in places:
-            if _place(feed.get(name)) != place:
-                return None
-        return bound(feed)
-
-    return from_same_places
 
 
 def _node_args(infos: Iterable[TensorInfo]) -> list[NodeArg]:

@@ -30,6 +30,19 @@ class ExpectedInput:
     contents: bytes | None  # if the variant or its sizes depend on the value
 
 
+@dataclass(frozen=True)
+class Carried:
+    """State that a bound call reads from the arrays in `source`, and leaves in `destination`.
+
+    `source` is only read. A target may write into the arrays of `destination`, or put others in their place.
+    """
+
+    inputs: Sequence[ExpectedInput]
+    results: Sequence[int]  # the position of the result that follows each input
+    source: list[Any]
+    destination: list[Any]
+
+
 class Executable:
     """A compiled graph. Safe to call from many threads. Results are new arrays; arguments are only read."""
 
@@ -65,6 +78,20 @@ class Executable:
                 if x.contents is not None and array.tobytes() != x.contents:
                     return None
             return self.run([feed[name] for _, name in ordered], sizes)
+
+        return call
+
+    def bind_carrying(self, expected: Sequence[ExpectedInput], sizes: Sizes, carried: Carried) -> BoundCall:
+        """Like `bind`, for a feed and results that leave out the state."""
+        bound, names = self.bind([*expected, *carried.inputs], sizes), [x.name for x in carried.inputs]
+
+        def call(feed: Any) -> list[Any] | None:
+            if type(feed) is not dict or len(feed) != len(expected):
+                return None
+            if (results := bound(feed | dict(zip(names, carried.source, strict=True)))) is None:
+                return None
+            carried.destination[:] = [results[position] for position in carried.results]
+            return [result for position, result in enumerate(results) if position not in carried.results]
 
         return call
 

@@ -1,0 +1,130 @@
+"""From a checked call to its results. What a signature settles is remembered, and the last one is bound."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from cellfuse.errors import InputError
+from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes
+from cellfuse.signature import Call
+from cellfuse.variants import HostCopies, Variant, VariantTable
+
+if TYPE_CHECKING:
+    from cellfuse.memory_report import MemoryReport
+
+MAX_PLANS = 32
+
+
+@dataclass
+class _Plan:
+    """What is settled for calls of one signature."""
+
+    variant: Variant
+    sizes: Sizes
+    bound: BoundCall | None = None
+
+
+def never(feed: Any) -> None:
+    """The bound call that no feed suits."""
+    return None
+
+
+class Caller:
+    """`repeat(feed)` serves a feed that is just like the last, and gives None for any other."""
+
+    def __init__(self, variants: VariantTable, target: str) -> None:
+        self.variants, self.target = variants, target
+        self.repeat: BoundCall = never
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._lock = threading.Lock()
+
+    def dispatch(self, call: Call) -> list[Any]:
+        target, values, read = self.target_for(call), HostCopies(call), self.variants.read_inputs
+        plan, results = self._plans.get(_key(call, values, read)), None
+        if plan is None:
+            plan = _Plan(*self.variants.select(call, values, target))
+            if not plan.variant.depends_on_data:
+                self._remember(_key(call, values, self.variants.read_inputs), plan)
+        elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
+            if plan.bound is None:
+                bound = plan.variant.executable.bind(_expected(plan, call, read), plan.sizes)
+                plan.bound = _from_same_places(bound, call, call.arrays, target)
+            self.repeat = plan.bound
+            results = plan.bound(call.arrays)
+        return results or plan.variant.executable.run(list(call.arrays.values()), plan.sizes)
+
+    def bind_carrying(
+        self, call: Call, state: Mapping[str, int], source: list[Any], destination: list[Any]
+    ) -> BoundCall:
+        """For calls like an earlier one. `state` has the result that follows each of the state's inputs."""
+        read = self.variants.read_inputs
+        if not read.isdisjoint([*call.on_gpu, *state]):
+            return never
+        if (plan := self._plans.get(_key(call, HostCopies(call), read))) is None:
+            return never
+        fed = {x.name: x for x in _expected(plan, call, read)}
+        carried = Carried([fed.pop(name) for name in state], list(state.values()), source, destination)
+        bound = plan.variant.executable.bind_carrying(list(fed.values()), plan.sizes, carried)
+        return _from_same_places(bound, call, fed, self.target_for(call))
+
+    def memory(self, call: Call) -> MemoryReport:
+        variant, sizes = self.variants.select(call, HostCopies(call), self.target_for(call))
+        return variant.executable.memory(sizes)
+
+    def target_for(self, call: Call) -> str:
+        if self.target == "auto":
+            return "cuda" if call.on_gpu else "cpu"
+        if call.on_gpu and self.target != "cuda":
+            raise InputError(
+                f"input {call.on_gpu[0]!r} is on a GPU, but the model was compiled for {self.target!r}. "
+                "Fix: copy it to the host, or compile with target='cuda' or 'auto'."
+            )
+        return self.target
+
+    def _remember(self, key: tuple[Any, ...], plan: _Plan) -> None:
+        with self._lock:
+            if len(self._plans) >= MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
+
+
+def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
+    """Calls with equal keys have the same variant and sizes."""
+    return tuple(
+        (name, array.shape, array.dtype, place_of(array), values[name].tobytes() if name in read else None)
+        for name, array in call.arrays.items()
+    )
+
+
+def place_of(array: Any) -> tuple[type, Any]:
+    device = getattr(array, "device", None)
+    return type(array), getattr(device, "id", device)  # CuPy's devices are not hashable
+
+
+def _expected(plan: _Plan, call: Call, read: frozenset[str]) -> list[ExpectedInput]:
+    # A GPU array is compared with its own library's dtype.
+    dtypes = [array.dtype for array in call.arrays.values()] if call.on_gpu else plan.variant.dtypes
+    return [
+        ExpectedInput(name, dtypes[n], tuple(array.shape), n, array.tobytes() if name in read else None)
+        for n, (name, array) in enumerate(call.arrays.items())
+    ]
+
+
+def _from_same_places(bound: BoundCall, call: Call, names: Collection[str], target: str) -> BoundCall:
+    """CUDA code takes arrays from anywhere, but where they are decides the target, and what is an error."""
+    if target != "cuda":
+        return bound
+    places = [(name, place_of(call.arrays[name])) for name in names]
+
+    def checked(feed: Any) -> list[Any] | None:
+        if type(feed) is not dict:
+            return None
+        for name, place in places:
+            if place_of(feed.get(name)) != place:
+                return None
+        return bound(feed)
+
+    return checked
