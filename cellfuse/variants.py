@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cellfuse.arrays import to_numpy
-from cellfuse.errors import InputError, InternalError
+from cellfuse.errors import InputError, InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
@@ -215,7 +215,13 @@ class VariantTable:
         probes = ProbeRunner(target, replace(self.options, dump=None))
         translation, self._static = self._static, None
         if translation is None or translation.pattern != pattern:
-            translation = self._translate_tightly(pattern, values, partial(probes.run, call))
+            try:
+                translation = self._translate_tightly(pattern, values, partial(probes.run, call))
+            except UnsupportedError:
+                if not exact:
+                    raise
+                # Limits on fixed sizes do not bind general code, for which only the memory decides.
+                return self._compile(call, values, target, exact=False)
         dump = self.options.dump and self.options.dump / f"variant-{self.compilations + 1}"
         imported = translation.imported
         executable = build(imported.graph, imported.scope.symbols, target, replace(self.options, dump=dump))

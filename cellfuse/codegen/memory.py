@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from cellfuse.codegen.arena import Arena, Block
-from cellfuse.codegen.kernels import Loop, Step, all_steps, touched
+from cellfuse.codegen.kernels import Branch, Loop, Step, all_steps, touched
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, Symbol
 
 _MAX_BYTES = 2**62
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,17 @@ class MemoryPlan:
     symbols: tuple[Symbol, ...]
 
 
+def in_turn(steps: Sequence[Step], group: Callable[[Sequence[Step]], Sequence[T]]) -> Iterator[T | Branch]:
+    """What runs as one, by the target's `group`. The sides of a branch count as if both ran."""
+    for unit in group(steps):
+        if isinstance(unit, Branch):
+            yield Branch(unit.flag, (), ())
+            yield from in_turn(unit.if_true, group)
+            yield from in_turn(unit.if_false, group)
+        else:
+            yield unit
+
+
 def buffers_of(step: Step) -> dict[Buffer, str]:
     """Every buffer that must exist while the step runs, and the node to name for it."""
     reads, writes = touched([step])
@@ -32,7 +46,7 @@ def buffers_of(step: Step) -> dict[Buffer, str]:
 
 
 def plan_memory(uses: Sequence[Mapping[Buffer, str]], alignment: int = 64) -> MemoryPlan:
-    """`uses` holds the buffers of each top-level step, in order. Only temporaries are placed."""
+    """`uses` holds the buffers of each step, `in_turn`. Only temporaries are placed."""
     blocks: dict[Buffer, Block] = {}
     for time, buffers in enumerate(uses):
         for buffer, node in buffers.items():

@@ -17,7 +17,7 @@ from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.plan import THREADED_CALL, Plan
 from cellfuse.codegen.cpu.steps import POOL, THREADS, TICKS, Emitter
 from cellfuse.codegen.kernels import Program, Step, touched
-from cellfuse.codegen.memory import buffers_of, plan_memory
+from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Atom, Dim, bounds
 
@@ -73,7 +73,7 @@ class _Top(Frame):
         self, program: Program, steps: Sequence[Step], machine: Machine, declarations: dict[str, str]
     ) -> None:
         super().__init__(machine, declarations)
-        self.memory_plan = plan_memory([buffers_of(step) for step in steps], CACHE_LINE)
+        self.memory_plan = plan_memory([buffers_of(step) for step in in_turn(steps, list)], CACHE_LINE)
         self.tables: dict[bytes, int] = {}
         self.constant_bytes = 0
         arrays = (THREADS, ERRORS, *program.inputs, *program.outputs)

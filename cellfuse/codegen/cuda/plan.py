@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Launch, Limits, Select, Steps, Until
@@ -20,7 +20,7 @@ from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
 from cellfuse.codegen.lower import Policy, lower
-from cellfuse.codegen.memory import buffers_of, plan_memory
+from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
 from cellfuse.ir.graph import INT32, Graph
 from cellfuse.ir.symbolic import Symbol, maximum, minimum
@@ -35,16 +35,16 @@ class Plan:
         self.limits = limits
         self.program = lower(graph, symbols, Policy(stands_alone=library.is_large_product))
         steps = spread(self.program.steps)
-        units = group(steps)
+        grouped = cache(group)
         self.counters = {s: Buffer("temporary", INT32, 1) for s in all_steps(steps) if isinstance(s, Loop)}
-        uses = [self._buffers(unit) for unit in units]
+        uses = [self._buffers(unit) for unit in in_turn(steps, grouped)]
         self.buffers = list(dict.fromkeys(buffer for buffers in uses for buffer in buffers))
         self.memory = plan_memory(uses, ALIGNMENT)
         constants = [buffer for buffer in self.buffers if buffer.kind == "constant"]
         self.addresses = Addresses(self.program, constants, self.memory.offsets)
         self.module = Module(self.addresses)
         self.entry = self.module.add_entry()
-        self.actions = self._actions(self.module, units, ())
+        self.actions = self._actions(self.module, grouped(steps), ())
 
     def _buffers(self, unit: Unit) -> dict[Buffer, str]:
         loops = [step for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
