@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ MAX_FOLDED_BYTES = 1 << 29  # of constants computed by the import, beyond a few 
 _COPIES_OF_WEIGHTS = 8
 
 Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
+Observer = Callable[[Step, Sequence[Any], Sequence[Any]], None]  # sees each node's operands and results
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Subgraph:
 
 
 class Importer:
-    def __init__(self, prober: Prober) -> None:
-        self.prober = prober
+    def __init__(self, prober: Prober, observer: Observer | None = None) -> None:
+        self.prober, self.observer = prober, observer
         self.step_count = 0
         self.spare_bytes = MAX_FOLDED_BYTES
 
@@ -98,6 +99,8 @@ class Importer:
         for result in results:
             _check_limits(result)
         self._count_constants(step, operands, results)
+        if self.observer:
+            self.observer(step, [names[name] if name else None for name in step.inputs], results)
         return results
 
     def _count_constants(self, step: Step, operands: Sequence[Any], results: Sequence[Any]) -> None:

@@ -12,7 +12,7 @@ import onnx
 
 from cellfuse.errors import InputError, ModelError
 from cellfuse.frontend.body import REPAIR
-from cellfuse.frontend.importer import Importer
+from cellfuse.frontend.importer import Importer, Observer
 from cellfuse.frontend.parsing import parse
 from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
 from cellfuse.frontend.reading import read_model
@@ -77,6 +77,7 @@ class OnnxModel:
         constants: Mapping[str, np.ndarray] | None = None,
         arrays: Mapping[str, Any] | None = None,
         run: RunGraph | None = None,
+        observer: Observer | None = None,
     ) -> Imported:
         """One variant of the model. Its results are `outputs`, in order.
 
@@ -89,12 +90,13 @@ class OnnxModel:
             arrays: the call's inputs by name, read only where a decision depends on a value.
             run: evaluates a probe that reads more than small inputs, on the call's own target.
                 By default the interpreter does.
+            observer: is shown every node as it is imported, those inside subgraphs too.
 
         Raises `InputError`, naming the node, if the graph cannot take these sizes, and its subclass
         `NeedsCallError` if a decision needs a hint or an array that is missing.
         """
         try:
-            return self._import(scope, shapes, constants or {}, arrays, run)
+            return self._import(scope, shapes, constants or {}, arrays, run, observer)
         except ShapeError as error:
             given = ", ".join(
                 f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
@@ -118,6 +120,7 @@ class OnnxModel:
         constants: Mapping[str, np.ndarray],
         arrays: Mapping[str, Any] | None,
         run: RunGraph | None,
+        observer: Observer | None = None,
     ) -> Imported:
         parameters = {
             name: ops.parameter(TensorType(self._dtypes[name], tuple(shape)), name)
@@ -125,7 +128,7 @@ class OnnxModel:
         }
         prober = Prober(scope, parameters, arrays, run)
         pinned = {name: const(array) for name, array in constants.items()}
-        results = Importer(prober).run_model(self.body, parameters | pinned)
+        results = Importer(prober, observer).run_model(self.body, parameters | pinned)
         return Imported(Graph(tuple(parameters.values()), tuple(results)), scope, tuple(prober.probes))
 
 
