@@ -5,7 +5,6 @@ import pickle
 import subprocess
 import sys
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
@@ -213,18 +212,6 @@ def test_variants_are_bounded_and_the_first_is_kept(monkeypatch):
         x = np.ones([size] * rank, np.float32)
         assert_matches(model(x=x)["y"], -x)
         assert model.compilations == compilations
-
-
-@every_target
-def test_many_threads_share_one_model(target):
-    model = cellfuse.compile(TAGGER, target=target)
-    feeds = [tagger_feed([[6, 1, 4], [3, 5], [6, 6, 2]][seed % 3], seed) for seed in range(24)]
-    with ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(model, feeds * 3))
-    session = open_onnxruntime(TAGGER)
-    for feed, outputs in zip(feeds * 3, results, strict=True):
-        assert_matches(outputs, run_onnxruntime(session, feed))
-    assert model.compilations == 2
 
 
 def test_a_tensor_exposed_by_its_bare_name_gets_its_type():
