@@ -43,7 +43,7 @@ def together(work):
 @every_target
 def test_differing_shapes_and_failing_calls_from_the_first_call_on(target):
     rng, session = np.random.default_rng(0), open_onnxruntime(TAGGER)
-    feeds = [tagger_feed(rng.integers(1, 12, rng.integers(1, 6)), seed) for seed in range(70)]
+    feeds = [tagger_feed(rng.integers(1, 20, rng.integers(1, 7)), seed) for seed in range(70)]
     assert len({feed["tokens"].shape for feed in feeds}) > calling.MAX_PLANS
     model, calls = cellfuse.compile(TAGGER, target), 400 if target == "cpu" else 8
 
