@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     import cellfuse.backend as backend
     from cellfuse.checking import Report, check
     from cellfuse.memory_report import MemoryReport
-    from cellfuse.model import Model, compile
+    from cellfuse.model import Model, compile, load
 
 __all__ = [
     "BackendError",
@@ -31,6 +31,7 @@ __all__ = [
     "backend",
     "check",
     "compile",
+    "load",
 ]
 
 # Loaded on first use, so that `import cellfuse` waits for neither NumPy nor onnx.
@@ -38,6 +39,7 @@ _HOMES = {
     "MemoryReport": "memory_report",
     "Model": "model",
     "compile": "model",
+    "load": "model",
     "Report": "checking",
     "check": "checking",
 }

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 MAX_LISTED = 10  # buffers
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -25,11 +23,6 @@ class MemoryReport:
     unplanned_bytes: int  # the temporaries, if each had storage of its own
     output_bytes: int
     largest: tuple[BufferSize, ...]
-
-    @classmethod
-    def from_dict(cls, fields: Mapping[str, Any]) -> MemoryReport:
-        """The inverse of `dataclasses.asdict`."""
-        return cls(**{**fields, "largest": tuple(BufferSize(**buffer) for buffer in fields["largest"])})
 
     def __repr__(self) -> str:
         totals = {

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from cellfuse import runtime
+from cellfuse import packing, runtime
 from cellfuse.arrays import to_torch
 from cellfuse.calling import Caller
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import explained
+from cellfuse.saving.folder import is_folder, read
+from cellfuse.saving.manifest import CODE, Description
+from cellfuse.saving.sealing import user_secret
 from cellfuse.signature import Shapes, Signature, unknown_name, with_sizes
 from cellfuse.stored import StoredModel, open_model
 from cellfuse.tensor_info import TensorInfo
@@ -52,7 +55,7 @@ def compile(
     """Reads and checks an ONNX model. Its code is made at the first call, when the shapes are known.
 
     Args:
-        source: a path, the file's bytes, or a `ModelProto`.
+        source: a path, the file's bytes, a `ModelProto`, or a saved folder.
         target: "cpu", "cuda", "cuda-emulated", "numpy", or "auto", which goes where the inputs are.
         threads: the most CPU threads that a call may use.
         shapes: pins sizes, by input (`{"x": (1, None, 40)}`) or by dynamic axis (`{"batch": 1}`).
@@ -61,7 +64,50 @@ def compile(
         dump: a folder that receives the IR after every pass, and the generated source.
     """
     options = Options(threads, float64, None if dump is None else Path(dump))
-    return Model(open_model(source), target, options, shapes, constants)
+    return open_any(source, target, options, shapes, constants)
+
+
+def load(folder: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Model:
+    """Opens a folder from `Model.save` or `cellfuse compile`, by default with its target and threads."""
+    if not isinstance(folder, str | os.PathLike):
+        raise InputError(f"a saved model is a folder, not {type(folder).__name__}. Fix: give its path.")
+    return _restored(*read(Path(folder)), user_secret(), target, Options(threads))
+
+
+def open_any(
+    source: Source,
+    target: str,
+    options: Options,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+) -> Model:
+    """An ONNX model, or a saved folder with these settings on top of its own."""
+    if not is_folder(source):
+        return Model(open_model(source), target, options, shapes, constants)
+    saved, code = read(Path(cast(str, source)))
+    if constants or options.dump:
+        saved, code = replace(saved, constants={**saved.constants, **(constants or {})}), None
+    return _restored(saved, code, user_secret(), None if target == "auto" else target, options, shapes)
+
+
+def _restored(
+    saved: Description,
+    code: bytes | None,
+    secret: bytes,
+    target: str | None,
+    options: Options,
+    shapes: Shapes | None = None,
+) -> Model:
+    target = saved.target if target is None else target
+    threads = saved.threads if options.threads is None else options.threads
+    options = replace(options, threads=threads, float64=options.float64 or saved.float64)
+    _check_options(target, options)
+    source, frozen = packing.unpack(replace(saved, threads=threads), code, secret)
+    return Model(source, target, options, {**saved.shapes, **(shapes or {})}, saved.constants, frozen)
+
+
+def _unpickled(files: Mapping[str, bytes]) -> Model:
+    return _restored(Description.read(files.get), files.get(CODE), b"", None, Options())
 
 
 class Model:
@@ -74,15 +120,19 @@ class Model:
         options: Options,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
+        frozen: Sequence[bytes] = (),
     ) -> None:
         _check_options(target, options)
         source = source if isinstance(source, StoredModel) else StoredModel.of(source)
-        self.target = target
+        self.source, self.target = source, target
         self.signature = Signature(source, shapes, constants, options.float64)
         self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in source.outputs]
         self._positions = {info.name: position for position, info in enumerate(source.outputs)}
         self._variants = Variants(source, self.signature, options)
-        self._variants.validate()
+        if frozen:
+            self._variants.adopt(frozen)
+        else:
+            self._variants.validate()
         if target.startswith("cuda"):
             from cellfuse.runtime.cuda import open_device
 
@@ -131,13 +181,20 @@ class Model:
         """The "cpu" or "cuda" source for the declared and pinned shapes, by file name. Needs no GPU."""
         if target not in ("cpu", "cuda", "cuda-emulated"):
             raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")
-        imported, options = self._variants.declared(), self._variants.options
-        if target == "cpu":
-            return runtime.build(imported.graph, imported.scope.symbols, target, options).sources()
-        from cellfuse.ir.passes import optimise
-        from cellfuse.runtime.cuda import sources
+        imported = self._variants.declared()
+        return runtime.sources(imported.graph, imported.scope.symbols, target, self._variants.options)
 
-        return sources(optimise(imported.graph, options.dump), imported.scope.symbols)
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the model, its pins, its source and its CPU code to a new, empty or earlier folder.
+
+        The code is that of the calls so far. If there was none, it is made now, for the declared shapes.
+        """
+        targets = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(self.target, ["cuda"])
+        packing.save(self._variants, self.target, Path(folder), targets, strict=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Whoever unpickles already trusts the bytes, so the code needs no secret."""
+        return _unpickled, (packing.pack(self._variants, self.target, {}, b""),)
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
         if isinstance(names, str) or not isinstance(names, Iterable):

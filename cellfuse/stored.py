@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cellfuse.errors import UnsupportedError
 from cellfuse.runtime import cache as disk
-from cellfuse.runtime.executable import Executable, Sizes
 from cellfuse.signature import Call, Signature
 from cellfuse.tensor_info import TensorInfo, dtype_named
 
@@ -28,7 +28,7 @@ class StoredModel:
     """A model's interface, and its key in the cache if it has one. `onnx` is read when it is needed."""
 
     def __init__(self, interface: Sequence[Sequence[Any]], key: str | None, data: bytes = b"") -> None:
-        self.key, self._data = key, data
+        self.interface, self.key, self._data = interface, key, data
         self.inputs, self.overridable, self.outputs = (
             [
                 TensorInfo(name, dtype_named(dtype), None if shape is None else tuple(shape))
@@ -46,6 +46,17 @@ class StoredModel:
         stored = cls(interface, key)
         stored.onnx = model
         return stored
+
+    @classmethod
+    def known(cls, interface: Sequence[Sequence[Any]], data: bytes) -> StoredModel:
+        """A self-contained file that has been read before."""
+        return cls(interface, disk.key_of(_software(), data) if disk.folder() else None, data)
+
+    def file(self) -> bytes:
+        """The model as one .onnx file."""
+        if data := self._data or _bytes_of(self.onnx.proto):
+            return data
+        raise UnsupportedError("a model of over 2 GiB cannot be saved. Fix: keep its .onnx and data files.")
 
     @cached_property
     def onnx(self) -> OnnxModel:
@@ -78,12 +89,24 @@ def _bytes_of(source: Any) -> bytes | None:
 
 
 @cache
+def own_code() -> str:
+    """Changes with cellfuse's source."""
+    return disk.key_of(*(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+
+
+@cache
 def _software() -> str:
-    """Changes with cellfuse's own code, and with the libraries that take part in importing a model."""
-    code = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
+    """Changes also with the libraries that take part in importing a model."""
     spec = importlib.util.find_spec("onnx")  # its version is known only by importing it
     installed = os.stat(spec.origin).st_mtime_ns if spec and spec.origin else None
-    return disk.key_of(*code, np.__version__, f"{spec and spec.origin} {installed}")
+    return disk.key_of(own_code(), np.__version__, f"{spec and spec.origin} {installed}")
+
+
+def machine_name(thread_limit: int | None) -> str:
+    """What CPU code depends on, besides the model and cellfuse."""
+    from cellfuse.runtime.cpu import jit, threads
+
+    return f"{jit.compiler_name(jit.host())} {threads.allowed(thread_limit)}"
 
 
 class StoredCode:
@@ -102,29 +125,18 @@ class StoredCode:
         disk.write(self.key, b"")
 
     def _shapes_key(self, call: Call) -> str:
-        from cellfuse.runtime.cpu import jit, threads
-
         shapes = [(name, array.shape) for name, array in call.arrays.items()]
-        return disk.key_of(
-            self.key, jit.compiler_name(jit.host()), repr((threads.allowed(self.threads), shapes))
-        )
+        return disk.key_of(self.key, machine_name(self.threads), repr(shapes))
 
     def _values_key(self, call: Call, values: Mapping[str, np.ndarray], read: list[str]) -> str:
         return disk.key_of(self._shapes_key(call), repr(read), *(values[name].tobytes() for name in read))
 
-    def find(self, call: Call, values: Mapping[str, np.ndarray]) -> tuple[Executable, list[str]] | None:
-        """The code, and the inputs whose values in this call it is made for."""
-        from cellfuse.runtime.cpu.native import FrozenExecutable
-
+    def find(self, call: Call, values: Mapping[str, np.ndarray]) -> bytes | None:
+        """The frozen variant for this call."""
         read = json.loads(disk.read(self._shapes_key(call)) or b"[]")
-        frozen = disk.read(self._values_key(call, values, read))
-        return (FrozenExecutable(frozen), read) if frozen else None
+        return disk.read(self._values_key(call, values, read))
 
-    def keep(
-        self, call: Call, values: Mapping[str, np.ndarray], read: list[str], code: Executable, sizes: Sizes
-    ) -> None:
-        from cellfuse.runtime.cpu.native import NativeExecutable
-
-        assert isinstance(code, NativeExecutable)
-        disk.write(self._values_key(call, values, read), code.frozen(sizes))
+    def keep(self, call: Call, values: Mapping[str, np.ndarray], read: list[str], frozen: bytes) -> None:
+        """`read` are the inputs for whose values in this call the code was made."""
+        disk.write(self._values_key(call, values, read), frozen)
         disk.write(self._shapes_key(call), json.dumps(read).encode())

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,27 +20,19 @@ from cellfuse.errors import InputError, InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
-from cellfuse.runtime import build
+from cellfuse.patterns import Free, Pattern, fit
+from cellfuse.runtime import build, sources
 from cellfuse.runtime.executable import Executable, Sizes
+from cellfuse.saving.frozen import Conditions, freeze, thaw
 from cellfuse.signature import Call, Signature
 from cellfuse.stored import StoredCode, StoredModel
+from cellfuse.tensor_info import dtype_named
 
 if TYPE_CHECKING:
     from cellfuse.frontend import Imported
     from cellfuse.ir.graph import Graph
 
 MAX_VARIANTS = 16
-
-
-@dataclass(frozen=True)
-class Free:
-    """A size that may differ between calls. Equal ones are one size."""
-
-    name: str
-    hint: int | None
-
-
-Pattern: TypeAlias = dict[str, tuple[int | Free, ...]]  # the shape of each parameter
 
 
 def forced_sizes(guards: Iterable[Guard], symbols: Collection[Atom]) -> dict[Atom, Dim]:
@@ -67,20 +59,21 @@ class Translation:
 
     def fit(self, call: Call) -> dict[Symbol, int] | None:
         """The sizes that the call's shapes give, if they fit the pattern."""
-        if call.arrays.keys() != self.pattern.keys():
+        return fit(self.pattern, self.symbols, call.arrays)
+
+    def conditions(self, values: Mapping[str, np.ndarray]) -> Conditions | None:
+        """Those of the call that it was made for. None if other calls can be told only by running probes."""
+        imported = self.imported
+        if imported.depends_on_data or (imported.probes and self.symbols):
             return None
-        sizes: dict[Symbol, int] = {}
-        for name, wanted in self.pattern.items():
-            shape = call.arrays[name].shape
-            if len(shape) != len(wanted):
-                return None
-            for size, axis in zip(shape, wanted, strict=True):
-                if isinstance(axis, int):
-                    if size != axis:
-                        return None
-                elif size == 0 or sizes.setdefault(self.symbols[axis], size) != size:
-                    return None
-        return sizes
+        return Conditions(
+            self.pattern,
+            list(self.symbols.items()),
+            imported.scope.guards,
+            {name: np.array(values[name]) for name in sorted(imported.read_inputs)},
+            [] if self.symbols else list(imported.scope.hints.items()),
+            [x.dtype.name for x in imported.graph.parameters],
+        )
 
     def tightened(self) -> Pattern:
         """The pattern, with what the guards force: that two sizes are equal, or that one is a number."""
@@ -135,6 +128,7 @@ class Variant:
     read_inputs: frozenset[str]
     depends_on_data: bool = False
     translation: Translation | None = None  # unless it came from disk
+    conditions: Conditions | None = None  # if it can be stored
     last_used: int = 0
 
 
@@ -143,18 +137,15 @@ def _fitted(translation: Translation, probes: ProbeRunner, call: Call, values: H
     return None if sizes is None else translation.imported.bind(sizes, values, partial(probes.run, call))
 
 
-def _from_disk(code: StoredCode, call: Call, values: HostCopies) -> Variant | None:
-    if (found := code.find(call, values)) is None:
-        return None
-    executable, read = found
-    shapes = {name: array.shape for name, array in call.arrays.items()}
-    contents = {name: values[name].tobytes() for name in read}
-
-    def sizes(call: Call, values: HostCopies) -> Sizes | None:
-        alike = shapes == {name: array.shape for name, array in call.arrays.items()}
-        return {} if alike and all(values[name].tobytes() == contents[name] for name in read) else None
-
-    return Variant(executable, sizes, [array.dtype for array in call.arrays.values()], frozenset(read))
+def _thawed(frozen: bytes) -> Variant:
+    conditions, executable = thaw(frozen)
+    return Variant(
+        executable,
+        lambda call, values: conditions.sizes(call.arrays, values),
+        [dtype_named(name) for name in conditions.dtypes],
+        frozenset(conditions.values),
+        conditions=conditions,
+    )
 
 
 class VariantTable:
@@ -222,12 +213,20 @@ class VariantTable:
                     raise
                 # Limits on fixed sizes do not bind general code, for which only the memory decides.
                 return self._compile(call, values, target, exact=False)
+        return self._build(translation, target, probes, values)
+
+    def _build(
+        self, translation: Translation, target: str, probes: ProbeRunner, values: Mapping[str, np.ndarray]
+    ) -> Variant:
         dump = self.options.dump and self.options.dump / f"variant-{self.compilations + 1}"
         imported = translation.imported
         executable = build(imported.graph, imported.scope.symbols, target, replace(self.options, dump=dump))
         self.compilations += 1
         sizes, dtypes = partial(_fitted, translation, probes), [x.dtype for x in imported.graph.parameters]
-        return Variant(executable, sizes, dtypes, imported.read_inputs, imported.depends_on_data, translation)
+        conditions = translation.conditions(values) if target == "cpu" else None
+        return Variant(
+            executable, sizes, dtypes, imported.read_inputs, imported.depends_on_data, translation, conditions
+        )
 
     def _translate(self, pattern: Pattern, values: HostCopies | None = None, run: Any = None) -> Translation:
         scope = Scope()
@@ -282,14 +281,46 @@ class Variants(VariantTable):
         """The model at its declared and pinned shapes. The error names what else has to be pinned."""
         return self._translate_tightly(self._declared_pattern()).imported
 
+    def compile_declared(self) -> None:
+        """Makes CPU code for those shapes, unless there is CPU code already."""
+        with self._lock:
+            if not self._by_target.get("cpu"):
+                translation = self._translate_tightly(self._declared_pattern())
+                probes = ProbeRunner("cpu", self.options)
+                self._by_target["cpu"] = (self._build(translation, "cpu", probes, {}),)
+
+    def sources(self, target: str) -> dict[str, str]:
+        """For the first variant, on whatever target it was made, or else for the declared shapes."""
+        tables = [self._by_target.get(target), *self._by_target.values()]
+        first = next((table[0] for table in tables if table), None)
+        if first and tables[0] and (texts := first.executable.sources()):
+            return texts
+        if first and first.translation:
+            imported = first.translation.imported
+        elif first and first.conditions:
+            values = HostCopies(Call(dict(first.conditions.values), (), False))
+            imported = self._translate(first.conditions.pattern, values).imported
+        else:
+            imported = self.declared()
+        return sources(imported.graph, imported.scope.symbols, target, self.options)
+
+    def frozen(self) -> list[bytes]:
+        """The CPU variants that can be stored, in order."""
+        return [freeze(x.conditions, x.executable) for x in self._by_target.get("cpu", ()) if x.conditions]
+
+    def adopt(self, frozen: Sequence[bytes]) -> None:
+        self._by_target["cpu"] = variants = tuple(map(_thawed, frozen))
+        self.read_inputs = self.read_inputs.union(*(variant.read_inputs for variant in variants))
+
     def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
         """The variant for exactly this call's shapes, which may outlive the process."""
         stored = self._stored if target == "cpu" else None
-        if stored and (variant := _from_disk(stored, call, values)):
-            return variant
+        if stored and (frozen := stored.find(call, values)):
+            return _thawed(frozen)
         variant = self._compile(call, values, target, exact=True)
-        if stored and not variant.depends_on_data and (sizes := variant.sizes(call, values)) is not None:
-            stored.keep(call, values, sorted(variant.read_inputs), variant.executable, sizes)
+        if stored and variant.conditions:
+            frozen = freeze(variant.conditions, variant.executable)
+            stored.keep(call, values, sorted(variant.read_inputs), frozen)
         return variant
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:

@@ -8,10 +8,9 @@ import xml.etree.ElementTree as xml
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
-from cellfuse.cli import app
 from tests.support import assert_matches, run_onnxruntime, single_node_model
+from tests.support.commands import cellfuse
 from tests.support.examples import TAGGER, tagger_feed
 
 VECTOR = {"x": (np.float32, [2])}
@@ -20,13 +19,6 @@ VECTOR = {"x": (np.float32, [2])}
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def cellfuse(*arguments, code=0):
-    result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == code, result.output
-    assert "Traceback" not in result.output
-    return result
 
 
 def test_the_module_runs_as_a_program():

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from cellfuse.cli import flags, output
+from cellfuse.errors import InputError
 
 
 def compile_command(
@@ -21,21 +22,24 @@ def compile_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Writes the generated CUDA and LLVM source. Needs no GPU."""
+    """Saves a model with its pins, its readable source and its compiled code. Needs no GPU."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse.frontend import load
+        from cellfuse import packing
         from cellfuse.model import Model
         from cellfuse.options import Options
+        from cellfuse.saving.folder import listed_files, model_and_pins
+        from cellfuse.stored import open_model
 
-        output.own_files(folder)
-        source = load(model)
-        pins = flags.parse_shapes(shape, dim), flags.parse_inputs(source, values)
-        compiled = Model(source, "auto", Options(threads, dump=dump), *pins)
-        sources: dict[str, str] = {}
-        for each in ("cuda", "cpu") if target in (None, "auto") else (target,):
-            sources |= compiled.sources(each)
-        output.write_sources(folder, sources)
-        files = [str(folder / name) for name in sources]
+        if target not in (None, "auto", "cpu", "cuda", "cuda-emulated"):
+            raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")
+        listed_files(folder)
+        data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
+        source = open_model(data)
+        constants |= flags.parse_inputs(source.onnx, values)
+        compiled = Model(source, "auto", Options(threads, dump=dump), shapes, constants)
+        targets = ["cpu", "cuda"] if target in (None, "auto") else [target]
+        names = packing.save(compiled._variants, "auto", folder, targets, strict=True)
+        files = [str(folder / name) for name in names]
         if as_json:
             output.say_json({"ok": True, "files": files})
         else:

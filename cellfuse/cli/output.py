@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import math
 import os
@@ -17,8 +16,6 @@ from typing import Any
 import typer
 
 from cellfuse.errors import BackendError, CellfuseError, InputError, InternalError
-
-MANIFEST = "cellfuse.json"
 
 
 def printable(text: str) -> str:
@@ -107,41 +104,6 @@ def write_files(files: Mapping[Path, bytes]) -> None:
     finally:
         for draft in drafts.values():
             draft.unlink(missing_ok=True)
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def own_files(folder: Path) -> set[str]:
-    """The files that an earlier `compile` wrote there and that are unchanged. Refuses a stranger's folder."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        return set()
-    try:
-        digests = dict(json.loads((folder / MANIFEST).read_bytes())["cellfuse_sources"])
-    except (OSError, ValueError, KeyError, TypeError):
-        raise InputError(
-            f"{str(folder)!r} exists and was not written by cellfuse. Fix: give a new or empty folder."
-        ) from None
-    listed = [path for path in folder.iterdir() if path.name in digests and path.is_file()]
-    return {MANIFEST, *(path.name for path in listed if _digest(path.read_bytes()) == digests[path.name])}
-
-
-def write_sources(folder: Path, sources: Mapping[str, str]) -> None:
-    ours = own_files(folder)
-    files = {name: text.encode() for name, text in sources.items()}
-    for name in files:
-        if name not in ours and os.path.lexists(folder / name):
-            raise InputError(
-                f"{str(folder / name)!r} is not as cellfuse wrote it. "
-                "Fix: move it away, or give another folder."
-            )
-    digests = {name: _digest(data) for name, data in files.items()}
-    files[MANIFEST] = json.dumps({"cellfuse_sources": digests}, indent=2).encode()
-    folder.mkdir(parents=True, exist_ok=True)
-    write_files({folder / name: data for name, data in files.items()})
-    for stale in ours - files.keys():
-        (folder / stale).unlink()
 
 
 def junit(records: Sequence[Mapping[str, Any]]) -> bytes:

@@ -36,3 +36,13 @@ def build(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options
         for name, text in executable.sources().items():
             (options.dump / name).write_text(text, encoding="utf-8")
     return executable
+
+
+def sources(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options) -> dict[str, str]:
+    """The generated source for "cpu" or "cuda", by file name. Needs no GPU."""
+    if target == "cpu":
+        return build(graph, symbols, target, options).sources()
+    from cellfuse.ir.passes import optimise
+    from cellfuse.runtime import cuda
+
+    return cuda.sources(optimise(graph, options.dump), symbols)

@@ -39,12 +39,12 @@ def folder() -> Path | None:
         return None
     try:
         Path(name).mkdir(0o700, parents=True, exist_ok=True)
-        return Path(name) if _is_private(os.stat(name)) else None
+        return Path(name) if is_private(os.stat(name)) else None
     except OSError:
         return None
 
 
-def _is_private(status: os.stat_result) -> bool:
+def is_private(status: os.stat_result) -> bool:
     return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
@@ -60,7 +60,7 @@ def read(key: str) -> bytes | None:
     path = where / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
-            if not _is_private(os.fstat(file.fileno())):
+            if not is_private(os.fstat(file.fileno())):
                 return None
             checksum, data = file.read(_DIGEST), file.read()
     except OSError:

@@ -5,19 +5,16 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
-from cellfuse.codegen.cpu.convention import SLACK
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
 from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.lower import Policy, lower
 from cellfuse.ir.graph import Graph
-from cellfuse.ir.symbolic import Symbol, evaluate
-from cellfuse.memory_report import MemoryReport
+from cellfuse.ir.symbolic import Symbol
 from cellfuse.options import Options
 from cellfuse.runtime.cpu import jit, threads
-from cellfuse.runtime.cpu.native import NativeExecutable, Setting
-from cellfuse.runtime.executable import Sizes
+from cellfuse.runtime.cpu.native import NativeExecutable, Outline
 
 _SHORT_CALL = 10_000 * CYCLE  # below which other threads gain less than giving up the GIL costs
 
@@ -36,31 +33,23 @@ class CpuExecutable(NativeExecutable):
         self.program = lower(graph, symbols, Policy(channels_last=True))
         self.module, constants = generate(self.program, machine, self.threads, profile)
         code = jit.object_code(self.module.source, machine)
-        super().__init__(code, constants, self.module.is_threaded, ["ticks"] * profile)
+        program, module = self.program, self.module
+        outline = Outline(
+            inputs=len(program.inputs),
+            outputs=[(x.dtype.name, x.shape) for x in program.output_types],
+            symbols=program.symbols,
+            checks=[(x.low, x.high, x.subject, x.fix) for x in program.checks],
+            arena=module.arena,
+            takes_offsets=module.takes_offsets,
+            threads=self.threads,
+            is_threaded=module.is_threaded,
+            worth_threads=module.shared_work - THREADED_CALL,
+            worth_releasing_gil=module.work - _SHORT_CALL,
+        )
+        super().__init__(code, constants, outline, ["ticks"] * profile)
 
     def sources(self) -> dict[str, str]:
         return {"model.ll": self.module.source}
-
-    def setting(self, sizes: Sizes) -> Setting:
-        program, work = self.program, evaluate(self.module.work, sizes)
-        dtypes = (output.dtype.name for output in program.outputs)
-        layout = self.module.arena.layout(sizes)
-        offsets = layout.offsets if self.module.takes_offsets else ()
-        return Setting(
-            inputs=len(program.inputs),
-            outputs=list(zip(dtypes, program.output_shapes(sizes), strict=True)),
-            symbols=[*(sizes[symbol] for symbol in program.symbols), *offsets],
-            checks=[
-                (evaluate(x.low, sizes), evaluate(x.high, sizes), x.subject, x.fix) for x in program.checks
-            ],
-            arena_bytes=layout.size + SLACK,
-            threads=self.threads if evaluate(self.module.shared_work, sizes) >= THREADED_CALL else 1,
-            releases_gil=work >= _SHORT_CALL,
-        )
-
-    def memory(self, sizes: Sizes) -> MemoryReport:
-        arena = self.module.arena
-        return arena.report(sizes, arena.layout(sizes).size, len(self.constants) - SLACK)
 
     def profile(self) -> list[tuple[Step, str, int]]:
         """If compiled to profile: each step, its schedule, and the clock ticks in it since the last look."""

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cellfuse.codegen.arena import Arena
 from cellfuse.codegen.cpu import convention
+from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
@@ -37,12 +38,28 @@ class Setting:
         return self.arena_bytes + sum(outputs)
 
 
+@dataclass(frozen=True)
+class Outline:
+    """What calls need to know of the code, for any sizes."""
+
+    inputs: int
+    outputs: Sequence[tuple[str, Sequence[Dim]]]
+    symbols: Sequence[Symbol]
+    checks: Sequence[tuple[Dim, Dim, str, str]]
+    arena: Arena
+    takes_offsets: bool
+    threads: int
+    is_threaded: bool
+    worth_threads: Dim  # where it is not negative
+    worth_releasing_gil: Dim
+
+
 class NativeExecutable(Executable):
-    def __init__(self, code: bytes, constants: Any, is_threaded: bool, exports: Sequence[str] = ()) -> None:
-        self.code, self.is_threaded = code, is_threaded
+    def __init__(self, code: bytes, constants: Any, outline: Outline, exports: Sequence[str] = ()) -> None:
+        self.code, self.outline = code, outline
         self.constants = pages.allocate(len(constants))[: len(constants)]
         self.constants[:] = np.frombuffer(constants, np.uint8)
-        self.library = jit.load(code, ["run", *exports], threads.functions() if is_threaded else None)
+        self.library = jit.load(code, ["run", *exports], threads.functions() if outline.is_threaded else None)
         self.arenas: list[np.ndarray] = []
         capacity.register(self)
 
@@ -50,7 +67,25 @@ class NativeExecutable(Executable):
         self.arenas.clear()
 
     def setting(self, sizes: Sizes) -> Setting:
-        raise NotImplementedError
+        outline = self.outline
+        layout = outline.arena.layout(sizes)
+        offsets = layout.offsets if outline.takes_offsets else ()
+        return Setting(
+            inputs=outline.inputs,
+            outputs=[(dtype, [evaluate(size, sizes) for size in shape]) for dtype, shape in outline.outputs],
+            symbols=[*(sizes[symbol] for symbol in outline.symbols), *offsets],
+            checks=[
+                (evaluate(low, sizes), evaluate(high, sizes), subject, fix)
+                for low, high, subject, fix in outline.checks
+            ],
+            arena_bytes=layout.size + convention.SLACK,
+            threads=outline.threads if evaluate(outline.worth_threads, sizes) >= 0 else 1,
+            releases_gil=evaluate(outline.worth_releasing_gil, sizes) >= 0,
+        )
+
+    def memory(self, sizes: Sizes) -> MemoryReport:
+        arena = self.outline.arena
+        return arena.report(sizes, arena.layout(sizes).size, len(self.constants) - convention.SLACK)
 
     def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
         setting, arrays = self.setting(sizes), [np.asarray(x) for x in arguments]
@@ -99,28 +134,3 @@ class NativeExecutable(Executable):
             releases_gil=setting.releases_gil,
         )
         return entry.bind(call)
-
-    def frozen(self, sizes: Sizes) -> bytes:
-        """What `FrozenExecutable` needs to repeat calls of these sizes in another process."""
-        header = {
-            "setting": asdict(self.setting(sizes)),
-            "memory": asdict(self.memory(sizes)),
-            "code": len(self.code),
-            "threaded": self.is_threaded,
-        }
-        return b"".join([json.dumps(header).encode(), b"\n", self.code, self.constants.data])
-
-
-class FrozenExecutable(NativeExecutable):
-    def __init__(self, data: bytes) -> None:
-        line = data.index(b"\n")
-        header, rest = json.loads(data[:line]), memoryview(data)[line + 1 :]
-        super().__init__(bytes(rest[: header["code"]]), rest[header["code"] :], header["threaded"])
-        self._setting = Setting(**header["setting"])
-        self._memory = MemoryReport.from_dict(header["memory"])
-
-    def setting(self, sizes: Sizes) -> Setting:
-        return self._setting
-
-    def memory(self, sizes: Sizes) -> MemoryReport:
-        return self._memory
