@@ -4,6 +4,7 @@ import typer
 
 from cellfuse.cli.check import check_command
 from cellfuse.cli.compile import compile_command
+from cellfuse.cli.export import export_command
 from cellfuse.cli.run import run_command
 
 app = typer.Typer(
@@ -17,6 +18,7 @@ app = typer.Typer(
 app.command("compile")(compile_command)
 app.command("run")(run_command)
 app.command("check")(check_command)
+app.command("export")(export_command)
 
 
 def main() -> None:

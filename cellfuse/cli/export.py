@@ -1,0 +1,65 @@
+"""`cellfuse export`."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from cellfuse.cli import flags, output
+from cellfuse.errors import InputError
+
+
+def export_command(
+    model: flags.ModelPath,
+    folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Receives NAME.o and NAME.h.")],
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="A C identifier. The model's file name by default.")
+    ] = None,
+    triple: Annotated[
+        str | None,
+        Option("--triple", metavar="TRIPLE", help="Such as aarch64-linux-gnu. This machine's by default."),
+    ] = None,
+    isa: Annotated[
+        str | None, Option("--isa", metavar="ISA", help="For x86-64: avx2 (the default), avx512 or sse2.")
+    ] = None,
+    shape: flags.ShapeFlags = None,
+    dim: flags.DimFlags = None,
+    values: flags.InputFlags = None,
+    # Common to all commands, though an object is for one CPU thread and nothing here is random.
+    target: Annotated[str, Option(hidden=True)] = "cpu",
+    threads: Annotated[int, Option(hidden=True)] = 1,
+    seed: Annotated[int, Option(hidden=True)] = 0,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Writes an object file and a header for C programs, for fixed shapes."""
+    with output.reporting_errors(as_json, debug):
+        from cellfuse import exporting
+        from cellfuse.model import Model
+        from cellfuse.options import Options
+        from cellfuse.saving.folder import is_folder, model_and_pins
+        from cellfuse.stored import open_model
+
+        if target not in ("cpu", "auto") or threads != 1:
+            raise InputError("an exported model runs on one CPU thread. Fix: drop --target and --threads.")
+        if name is None:
+            name = exporting.default_name(model.resolve().name if is_folder(model) else model.stem)
+        data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
+        source = open_model(data)
+        compiled = Model(
+            source, "cpu", Options(1), shapes, constants | flags.parse_inputs(source.onnx, values)
+        )
+        exported = exporting.export(compiled._variants, name, triple, isa)
+        files = {folder / file: contents for file, contents in exported.items()}
+        for path in filter(os.path.lexists, files):
+            if not path.is_file() or exporting.LABEL.encode() not in path.read_bytes():
+                raise InputError(
+                    f"{str(path)!r} was not written by cellfuse. Fix: give another --name or folder."
+                )
+        folder.mkdir(parents=True, exist_ok=True)
+        output.write_files(files)
+        if as_json:
+            output.say_json({"ok": True, "files": list(map(str, files))})
+        else:
+            output.say("\n".join(f"wrote {path}" for path in files))

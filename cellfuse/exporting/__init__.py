@@ -1,0 +1,60 @@
+"""A model as an object file and a header, for C programs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from cellfuse.codegen.cpu.standalone import standalone
+from cellfuse.codegen.lower import Policy, lower
+from cellfuse.errors import InputError
+from cellfuse.exporting.header import LABEL, MAX_IDENTIFIER, header, identifier
+from cellfuse.exporting.platforms import instruction_set
+from cellfuse.ir.passes import optimise
+from cellfuse.ir.symbolic import Expr
+from cellfuse.runtime.cpu import jit
+from cellfuse.variants import Variants
+
+__all__ = ["LABEL", "default_name", "export"]
+
+
+def default_name(stem: str) -> str:
+    name = identifier(stem)
+    return name if name[:1].isalpha() else identifier(f"model_{name}")
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or len(name) > MAX_IDENTIFIER:
+        raise InputError(
+            f"the name {name!r} is no C identifier of up to {MAX_IDENTIFIER} characters. "
+            f"Fix: pass --name {default_name(name)}."
+        )
+
+
+def export(model: Variants, name: str, triple: str | None = None, isa: str | None = None) -> dict[str, bytes]:
+    """NAME.o and NAME.h, for the pinned shapes. `triple` is this machine's by default."""
+    _check_name(name)
+    platform = instruction_set(jit.host().triple if triple is None else triple, isa)
+    graph = model.declared().graph
+    inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
+    outputs = [(info.name, x.type) for info, x in zip(model.model.outputs, graph.results, strict=True)]
+    _require_fixed([(text, type_.shape) for text, type_ in inputs])
+    program = lower(optimise(graph, model.options.dump), [], Policy(channels_last=True))
+    source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
+    return {
+        f"{name}.o": jit.object_code(source, platform.machine),
+        f"{name}.h": header(name, platform, workspace_bytes, inputs, outputs, program.checks).encode(),
+    }
+
+
+def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:
+    if loose := [(name, shape) for name, shape in shapes if any(isinstance(x, Expr) for x in shape)]:
+        listed = ", ".join(f"{name!r} is {list(shape)}" for name, shape in loose)
+        flags = " ".join(
+            f"--shape {name}={','.join('N' if isinstance(x, Expr) else str(x) for x in shape)}"
+            for name, shape in loose
+        )
+        raise InputError(
+            f"an exported model has fixed shapes, but {listed}. "
+            f"Fix: pass {flags} with a size for each N, or --dim AXIS=N."
+        )

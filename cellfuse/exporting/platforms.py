@@ -1,0 +1,55 @@
+"""The processors and systems that a model can be exported for."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, replace
+
+from cellfuse.codegen.cpu.machine import AVX2, NEON, Machine
+from cellfuse.errors import InputError
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    machine: Machine
+    needs: str
+
+
+# Each architecture's first is its default. The host's own features play no part: the object runs elsewhere.
+_INSTRUCTION_SETS = {
+    "x86_64": {
+        "avx2": InstructionSet(replace(AVX2, cpu="x86-64-v3"), "an x86-64 processor with AVX2 and FMA"),
+        "avx512": InstructionSet(
+            Machine(AVX2.triple, "x86-64-v4", f"{AVX2.features},+avx512vl"),
+            "an x86-64 processor with AVX-512 F, BW, CD, DQ and VL",
+        ),
+        "sse2": InstructionSet(
+            Machine(AVX2.triple, "x86-64", "+sse2", l2_bytes=256 << 10), "any x86-64 processor"
+        ),
+    },
+    "aarch64": {"neon": InstructionSet(NEON, "any 64-bit Arm processor (ARMv8.0 with NEON)")},
+}
+_ALIASES = {"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}
+# LLVM ends the process over a triple that it cannot serve, so it only ever sees these spellings.
+_SYSTEMS = {
+    r"|-(unknown-|pc-|none-)?linux(-gnu|-musl)?": "unknown-linux-gnu",
+    r"-(unknown-|none-)?linux-android\d*": "unknown-linux-android",
+    r"-apple-(darwin|macosx?)[\d.]*": "apple-macosx11.0",
+    r"-(pc-|unknown-)?windows(-msvc)?": "pc-windows-msvc",
+}
+
+
+def instruction_set(triple: str, name: str | None) -> InstructionSet:
+    first, rest = re.findall(r"(x86-64|[^-]*)(.*)", triple, re.DOTALL)[0]
+    architecture = _ALIASES.get(first, first)
+    system = next((spelt for pattern, spelt in _SYSTEMS.items() if re.fullmatch(pattern, rest)), None)
+    if architecture not in _INSTRUCTION_SETS or system is None:
+        raise InputError(
+            f"cannot export for the triple {triple!r}. Fix: use x86_64 or aarch64, followed by -linux-gnu, "
+            "-linux-android, -apple-darwin or -pc-windows-msvc."
+        )
+    choices = _INSTRUCTION_SETS[architecture]
+    if name is not None and name not in choices:
+        raise InputError(f"{architecture} has no instruction set {name!r}. Fix: use {' or '.join(choices)}.")
+    chosen = choices[name or next(iter(choices))]
+    return replace(chosen, machine=replace(chosen.machine, triple=f"{architecture}-{system}"))

@@ -1,0 +1,93 @@
+"""Builds and runs C programs around exported models."""
+
+import platform
+import shutil
+import subprocess
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+_PRELUDE = r"""
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+/* Dirty memory that ends at an unreadable page. */
+static void *fenced(size_t size) {
+    size_t page = 65536, room = (size + page - 1) / page * page;
+    char *start = mmap(0, room + page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED || mprotect(start + room, page, PROT_NONE)) exit(90);
+    return memset(start + room - size, 255, size);
+}
+static void get(void *data, size_t size) { if (fread(data, 1, size, stdin) != size) exit(91); }
+static void put(void *data, size_t size) { fwrite(data, 1, size, stdout); }
+"""
+
+
+def tools_for(architecture):
+    """The C compiler, and what runs its programs."""
+    is_native = architecture == platform.machine()
+    compiler, runner = (
+        ("gcc", []) if is_native else (f"{architecture}-linux-gnu-gcc", [f"qemu-{architecture}"])
+    )
+    if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    return compiler, runner
+
+
+def build(folder, source, architecture):
+    """The command that runs `source`, linked with every object in the folder."""
+    compiler, runner = tools_for(architecture)
+    (folder / "main.c").write_text(source)
+    flags = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-function", "-trigraphs", "-Wl,--fatal-warnings"]
+    linking = [*map(str, folder.glob("*.o")), "-lm", *["-static"] * bool(runner)]
+    subprocess.run([compiler, *flags, "main.c", *linking, "-o", "main"], cwd=folder, check=True)
+    return [*runner, str(folder / "main")]
+
+
+@dataclass
+class Calls:
+    """Calls of one exported model. A state's output and input are one buffer, which is fed only once."""
+
+    name: str
+    feeds: list[dict]
+    expected: list[dict]
+    state: dict = field(default_factory=dict)
+
+    def fed(self, number):
+        return {k: x for k, x in self.feeds[number].items() if not number or k not in self.state.values()}
+
+    def source(self):
+        inputs = {name: f"i{n}" for n, name in enumerate(self.feeds[0])}
+        outputs = {x: inputs.get(self.state.get(x), f"o{n}") for n, x in enumerate(self.expected[0])}
+        sizes = {outputs[k]: x.nbytes for k, x in self.expected[0].items()}
+        sizes |= {inputs[k]: x.nbytes for k, x in self.feeds[0].items()}
+        lines = [f"void *{x} = fenced({size});" for x, size in sizes.items()]
+        lines.append(f"void *workspace = fenced({self.name}_WORKSPACE_BYTES + 63);")
+        for number in range(len(self.feeds)):
+            lines += [f"get({inputs[k]}, {x.nbytes});" for k, x in self.fed(number).items()]
+            # Each call's workspace has another alignment. The first ends at the fence.
+            arguments = [f"(char *)workspace + {63 - number % 64}", *inputs.values(), *outputs.values()]
+            lines.append(f"if ((status = {self.name}_run({', '.join(arguments)}))) return status;")
+            lines += [f"put({x}, {sizes[x]});" for x in outputs.values()]
+        return "{\n" + "\n".join(lines) + "\n}\n"
+
+
+def run_calls(folder, architecture, *models, runner=()):
+    """The exit status of one program that makes all the calls, and each call's outputs."""
+    includes = "".join(f'#include "{x.name}.h"\n' for x in models)
+    body = "".join(x.source() for x in models)
+    command = build(folder, f"{includes}{_PRELUDE}int main(void) {{\nint status;\n{body}}}\n", architecture)
+    data = b"".join(x.tobytes() for m in models for n in range(len(m.feeds)) for x in m.fed(n).values())
+    done = subprocess.run([*runner, *command], input=data, capture_output=True, timeout=120)
+    if done.returncode:
+        return done.returncode, None
+    results, at = [], 0
+    for expected in (call for model in models for call in model.expected):
+        results.append({})
+        for name, x in expected.items():
+            results[-1][name] = np.frombuffer(done.stdout, x.dtype, x.size, at).reshape(x.shape)
+            at += x.nbytes
+    return 0, results
