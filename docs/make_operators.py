@@ -17,6 +17,7 @@ FUNCTIONS_HEADING = "## Operators that come by expansion"
 FAMILIES = {
     "recurrent": "Recurrent cells",
     "losses": "Losses",
+    "gradient": "Gradients",
     "branches": "Control flow",
     "loops": "Control flow",
     "sequences": "Sequences",
@@ -63,7 +64,7 @@ DFT and STFT compute in float64. An integer divided by zero gives 0.
 | If on computed data | a branch inside the code; if the branches differ in shape, one variant each |
 | Scan, or a Loop whose condition only compares counters with sizes | a scan, fused like a GRU node |
 | A counted Loop that appends to a sequence, joins by Concat or assigns `out[t] = y` | the same scan, which writes each step once |
-| Loop with a real stopping condition | a while loop; with scan outputs it runs twice, first to count the steps |
+| Loop with a real stopping condition | a while loop; with scan outputs or a gradient it runs twice, first to count the steps |
 | Loop or Scan in which a shape changes from step to step | unrolled, so each length compiles anew |
 | A size computed from data, as in a Slice up to the longest length | a small extra program that runs first |
 
@@ -81,6 +82,7 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 | ThresholdedRelu in a cell without alpha | takes alpha as 0 | takes it as 1 |
 | A negative label that is not `ignore_index` | wraps around | `InputError` |
 | A log-probability or loss near 0 | rounds to 0 | keeps its relative accuracy |
+| `Log` of `Sigmoid` or of `1 - Sigmoid`, as PyTorch exports BCEWithLogitsLoss | infinite for large logits | finite, as in PyTorch |
 | A chain of float16 nodes | may skip the rounding between them | rounds after each node |
 | A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cellfuse.frontend.table import Lowering
 
 REPAIR = "Fix: export the model again, with another exporter or opset if this one wrote it so."
+GRADIENT_DOMAIN = "ai.onnx.preview.training"
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,14 @@ class Step:
     def uses(self) -> tuple[str, ...]:
         """The names that it reads, those in its subgraphs included."""
         captured = [name for x in self.attributes.values() if isinstance(x, Body) for name in x.free]
+        if self.watches:
+            captured += [self.attributes["y"], *self.watches, *self.attributes.get("zs", ())]
         return tuple(name for name in (*self.inputs, *captured) if name)
+
+    @property
+    def watches(self) -> Sequence[str]:
+        """The names that a Gradient node differentiates by."""
+        return self.attributes.get("xs", ()) if self.lowering and self.op_type == "Gradient" else ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,11 +80,15 @@ class Body:
     def producers(self) -> dict[str, Step]:
         return {name: step for step in self.steps for name in step.outputs if name}
 
-    def needed(self, wanted: Iterable[str]) -> tuple[list[Step], set[str]]:
-        """The steps that lead to these names, and every name on the way."""
+    @cached_property
+    def watched(self) -> frozenset[str]:
+        return frozenset(name for step in self.steps for name in step.watches)
+
+    def needed(self, wanted: Iterable[str], given: Container[str] = ()) -> tuple[list[Step], set[str]]:
+        """The steps that lead to these names from those `given`, and every name on the way."""
         names, steps = set(wanted) - {""}, []
         for step in reversed(self.steps):
-            if not names.isdisjoint(step.outputs):
+            if any(name in names and name not in given for name in step.outputs):
                 names.update(step.uses)
                 steps.append(step)
         return steps[::-1], names

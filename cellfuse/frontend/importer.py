@@ -62,17 +62,20 @@ class Importer:
 
     def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
         wanted = body.outputs if wanted is None else wanted
-        steps, used = body.needed(wanted)
+        steps, used = body.needed(wanted, inputs)
         local = {name: const(array) for name, array in body.initializers.items() if name in used} | {**inputs}
         self.spare_bytes += _COPIES_OF_WEIGHTS * sum(array.nbytes for array in body.initializers.values())
+        # Weights must not be folded into what uses them before their gradients have been taken.
+        local |= {name: ops.watched(x) for name in body.watched if isinstance(x := local.get(name), Value)}
+        self.prober.counts_every_loop |= bool(body.watched)
         names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
         for step in steps:
             with originating_from(step.origin), naming(step.origin):
-                results = self._run_step(step, names)
-            local.update(zip(step.outputs, results, strict=False))
+                results = self._run_step(step, body, names)
+            local.update(pair for pair in zip(step.outputs, results, strict=False) if pair[0] not in inputs)
         return [names[name] if name else None for name in wanted]
 
-    def _run_step(self, step: Step, names: Names) -> Sequence[Operand]:
+    def _run_step(self, step: Step, graph: Body, names: Names) -> Sequence[Operand]:
         self.step_count += 1
         if self.step_count > MAX_STEPS:
             raise UnsupportedError(f"with its loops unrolled, the model exceeds {MAX_STEPS} nodes")
@@ -89,7 +92,7 @@ class Importer:
             )
         else:
             assert step.lowering
-            results = self._lower(step, step.lowering, operands, names)
+            results = self._lower(step, step.lowering, operands, Subgraph(graph, names, self))
         if widened and step.schema:
             for position, variable in enumerate(step.schema.output_variables[: len(results)]):
                 if variable in types and types[variable] in HALVES and results[position] is not None:
@@ -118,17 +121,17 @@ class Importer:
                 f"the constants that the model computes exceed {MAX_FOLDED_BYTES >> 20} MiB"
             )
 
-    def _lower(self, step: Step, lowering: Lowering, operands: list[Any], names: Names) -> list[Any]:
+    def _lower(self, step: Step, lowering: Lowering, operands: list[Any], graph: Subgraph) -> list[Any]:
         while operands and operands[-1] is None:
             operands.pop()
         for position, operand in enumerate(operands):
             if operand is not None and position in lowering.input_conversions:
                 operands[position] = lowering.input_conversions[position].convert(self.prober, operand)
         keywords = {
-            name: Subgraph(value, names, self) if isinstance(value, Body) else value
+            name: Subgraph(value, graph.outer, self) if isinstance(value, Body) else value
             for name, value in step.attributes.items()
         }
-        offered = {"outputs": len(step.outputs), "prober": self.prober}
+        offered = {"outputs": len(step.outputs), "prober": self.prober, "graph": graph}
         keywords |= {name: value for name, value in offered.items() if name in lowering.signature.parameters}
         try:
             results = lowering.function(*operands, **keywords)

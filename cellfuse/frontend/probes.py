@@ -131,6 +131,7 @@ class Prober:
         self.probes: list[Probe] = []
         self.probed: dict[Value, list[Dim]] = {}
         self.in_branch = False  # of an If on data, whose probes would run even when it is not taken
+        self.counts_every_loop = False  # as a gradient needs, to keep each step's values
 
     def dims(self, value: Value) -> list[Dim]:
         """The elements of an integer tensor as sizes, which may differ from call to call."""
@@ -167,6 +168,9 @@ class Prober:
         if self.costly_probes + more > MAX_PROBES:
             raise UnsupportedError(f"more than {MAX_PROBES} sizes or decisions are computed from data")
 
+    def can_probe(self, value: Value) -> bool:
+        return not self._varies(value) and (not self.in_branch or _is_small(value))
+
     def _varies(self, value: Value) -> bool:
         from_loop = any(x not in self.parameters for x in _sources(value))
         return from_loop or any(varies(node.op) for node in reachable([value]))
@@ -185,9 +189,9 @@ class Prober:
         return self.probed[value]
 
     def _probe(self, value: Value, symbolic: bool) -> list[Dim]:
-        small = _is_small(value)
-        if self._varies(value) or (self.in_branch and not small):
+        if not self.can_probe(value):
             raise VaryingError
+        small = _is_small(value)
         self.expect(0 if small else 1)
         reads = tuple(map(_name, _sources(value)))
         unhinted = [symbol for symbol in self.scope.symbols if symbol not in self.scope.hints]

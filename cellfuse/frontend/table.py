@@ -7,7 +7,8 @@ serve what is an attribute in old opsets and an input in new ones. Annotations a
   stay symbolic. `DType`: an ONNX type code as a dtype.
 - `Literal[...]`: the valid values of an attribute.
 
-A parameter named `outputs` receives the number of outputs, and one named `prober` the import's `Prober`.
+A parameter named `outputs` receives the number of outputs, one named `prober` the import's `Prober`, and
+one named `graph` the graph that the node stands in.
 """
 
 from __future__ import annotations

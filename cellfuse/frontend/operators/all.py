@@ -2,6 +2,7 @@
 
 from cellfuse.frontend.operators import (  # noqa: F401
     branches,
+    gradient,
     indexing,
     loops,
     losses,

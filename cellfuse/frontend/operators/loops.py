@@ -161,7 +161,8 @@ class _Loop:
         steps = self._count()
         if steps is None:
             counted, states = self._while()
-            if not self.emitted and not self.collectors:
+            is_counted = self.prober.counts_every_loop and self.prober.can_probe(counted)
+            if not (self.emitted or self.collectors or is_counted):
                 self.carried = self._carried_after(counted, states)
                 return
             steps = only(self.prober.dims(counted))  # the outputs' size must be known before they are made
