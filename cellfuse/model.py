@@ -162,6 +162,17 @@ class Model:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""
         return self._caller.memory(self.signature.check(feed))
 
+    def grad(self, of: str, wrt: str | Iterable[str], *, suffix: str = "_grad") -> Model:
+        """This model with one more output for each input or initializer in `wrt`, such as "W_grad".
+
+        It is the gradient of the tensor `of`, summed if that is no scalar. Those initializers may be fed.
+        """
+        from cellfuse.gradients import differentiated
+
+        source, options = differentiated(self.source.onnx, of, wrt, suffix), self._variants.options
+        options = replace(options, dump=options.dump and options.dump / "grad")
+        return Model(source, self.target, options, self.signature.shapes, self.signature.constants)
+
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self.signature.inputs.values())
 

@@ -11,7 +11,6 @@ from cellfuse.runtime.cache import key_of
 from cellfuse.saving.folder import listed_files, write
 from cellfuse.saving.manifest import CODE, Description
 from cellfuse.saving.sealing import sealed, unsealed, user_secret
-from cellfuse.signature import with_sizes
 from cellfuse.stored import StoredModel, machine_name, open_model, own_code
 from cellfuse.variants import Variants
 
@@ -39,9 +38,9 @@ def save(
 def pack(variants: Variants, target: str, sources: Mapping[str, str], secret: bytes) -> dict[str, bytes]:
     """With the CPU code that has been compiled so far."""
     model, signature, options = variants.model, variants.signature, variants.options
-    declared = {x.name: with_sizes(x, signature.axis_sizes) for x in (*model.inputs, *model.overridable)}
-    shapes = signature.axis_sizes | {k: x.shape for k, x in signature.accepted.items() if x != declared[k]}
-    saved = Description(model.file(), shapes, signature.constants, target, options.threads, options.float64)
+    saved = Description(
+        model.file(), signature.shapes, signature.constants, target, options.threads, options.float64
+    )
     derived = {name: text.encode() for name, text in sources.items()}
     if frozen := variants.frozen():
         header = json.dumps([model.interface, [len(x) for x in frozen]]).encode()

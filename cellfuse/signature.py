@@ -33,7 +33,10 @@ class Call:
 
 
 class Signature:
-    """`inputs` must be fed and `optional` ones may be. `constants` are pinned, and no longer inputs."""
+    """`inputs` must be fed and `optional` ones may be. `constants` are pinned, and no longer inputs.
+
+    `shapes` holds the pinned sizes as plain data, in the form that the constructor takes.
+    """
 
     def __init__(
         self,
@@ -51,6 +54,7 @@ class Signature:
         }
         declared = {name: with_sizes(info, self.axis_sizes) for name, info in declared.items()}
         declared |= {name: _pinned(declared, name, shape) for name, shape in by_input.items()}
+        self.shapes: dict[str, Any] = self.axis_sizes | {name: declared[name].shape for name in by_input}
         self.constants: dict[str, np.ndarray] = {}
         for name, value in _by_name(constants or {}, "constants").items():
             if name not in declared:

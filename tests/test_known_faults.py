@@ -136,6 +136,13 @@ def test_ignored_labels_are_not_counted_in_the_mean(target, labels, ignored, wei
     assert_values(cellfuse.compile(model, target=target)(feed)["y"], expected)
 
 
+def test_a_gru_has_gradients(target):
+    case = one_unit("GRU", linear_before_reset=1)
+    results = cellfuse.compile(case.model, target=target).grad(of="Y_h", wrt=["X", "R"])(case.feed)
+    np.testing.assert_allclose(results["X_grad"].ravel(), [0.0029, 0.1806, -0.1113], rtol=0, atol=1e-4)
+    np.testing.assert_allclose(results["R_grad"].ravel(), [0.1713, 0.0034, 0.0195], rtol=0, atol=1e-4)
+
+
 def test_an_exclusive_sum_is_not_done_by_subtraction(target):
     feed = {"x": np.float32([1, 1e9, 1])}
     model = single_node_model("CumSum", feed, initializers={"axis": np.int64(0)}, exclusive=1)
