@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from cellfuse.ir.symbolic import (
     MAX_SIZE,
@@ -45,8 +45,12 @@ class Guard:
     relation: Relation
 
     def holds(self, sizes: Mapping[Symbol, int]) -> bool:
+        return bool(self.satisfied(sizes))
+
+    def satisfied(self, sizes: Mapping[Symbol, Any]) -> Any:
+        """Element by element, where some sizes are arrays of candidates."""
         number = evaluate(self.value, sizes)
-        return bool({"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation])
+        return {"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation]
 
 
 @dataclass(eq=False)
