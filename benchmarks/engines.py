@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,14 +23,18 @@ def open_cellfuse(model: bytes, feed: Feed, threads: int) -> Run:
     return lambda: compiled.run(None, feed)
 
 
-def open_onnxruntime(model: bytes, feed: Feed, threads: int) -> Run:
+def onnxruntime_session(model: bytes, threads: int) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 4
     options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def open_onnxruntime(model: bytes, feed: Feed, threads: int) -> Run:
+    session = onnxruntime_session(model, threads)
     return lambda: session.run(None, feed)
 
 

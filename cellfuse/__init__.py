@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from cellfuse.checking import Report, check
     from cellfuse.memory_report import MemoryReport
     from cellfuse.model import Model, compile, load
+    from cellfuse.streaming import Pool, Stream
 
 __all__ = [
     "BackendError",
@@ -26,7 +27,9 @@ __all__ = [
     "MemoryReport",
     "Model",
     "ModelError",
+    "Pool",
     "Report",
+    "Stream",
     "UnsupportedError",
     "backend",
     "check",
@@ -40,6 +43,8 @@ _HOMES = {
     "Model": "model",
     "compile": "model",
     "load": "model",
+    "Pool": "streaming",
+    "Stream": "streaming",
     "Report": "checking",
     "check": "checking",
 }

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 from cellfuse import packing, runtime
 from cellfuse.arrays import to_torch
 from cellfuse.calling import Caller
+from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import explained
@@ -27,6 +28,8 @@ if TYPE_CHECKING:
 
     from cellfuse.frontend import OnnxModel
     from cellfuse.memory_report import MemoryReport
+    from cellfuse.streaming import Batcher, Pool, Stream
+    from cellfuse.streaming.stateful import Stateful
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -138,6 +141,7 @@ class Model:
 
             open_device(target)
         self._caller = Caller(self._variants, target)
+        self._stateful: dict[Any, Stateful] = {}  # by the `state` that streams and pools were given
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
@@ -157,6 +161,22 @@ class Model:
             feed = {**feed, **inputs}
         results = self.run(None, inputs if feed is None else feed)
         return {name: results[position] for name, position in self._positions.items()}
+
+    def run_batch(self, feeds: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+        """`run(None, feed)` of each request, whatever their sizes. They share calls where they can."""
+        return self._batcher.run(feeds)
+
+    def stream(self, state: Mapping[str, str] | None = None) -> Stream:
+        """A stream that feeds the state back. `state` maps outputs to inputs, if they cannot be found."""
+        from cellfuse.streaming import Stream
+
+        return Stream(self, state)
+
+    def pool(self, state: Mapping[str, str] | None = None) -> Pool:
+        """Streams that open, idle and close at any time, stepped together. `state` is as for `stream`."""
+        from cellfuse.streaming import Pool
+
+        return Pool(self, state)
 
     def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""
@@ -206,6 +226,12 @@ class Model:
     def __reduce__(self) -> tuple[Any, ...]:
         """Whoever unpickles already trusts the bytes, so the code needs no secret."""
         return _unpickled, (packing.pack(self._variants, self.target, {}, b""),)
+
+    @cached_property
+    def _batcher(self) -> Batcher:
+        from cellfuse.streaming import Batcher
+
+        return Batcher(self._variants, self._caller)
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
         if isinstance(names, str) or not isinstance(names, Iterable):

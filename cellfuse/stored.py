@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib.util
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -123,6 +123,14 @@ class StoredCode:
 
     def note_valid(self) -> None:
         disk.write(self.key, b"")
+
+    def remembered(self, label: str, compute: Callable[[], Any]) -> Any:
+        key = disk.key_of(self.key, "fact", label)
+        if record := disk.read(key):
+            return json.loads(record)
+        fact = compute()
+        disk.write(key, json.dumps(fact).encode())
+        return fact
 
     def _shapes_key(self, call: Call) -> str:
         shapes = [(name, array.shape) for name, array in call.arrays.items()]

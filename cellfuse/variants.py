@@ -312,6 +312,16 @@ class Variants(VariantTable):
         self._by_target["cpu"] = variants = tuple(map(_thawed, frozen))
         self.read_inputs = self.read_inputs.union(*(variant.read_inputs for variant in variants))
 
+    def imported(
+        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Mapping[str, np.ndarray]
+    ) -> Imported:
+        """The pinned model at these shapes, to be looked at or transformed."""
+        return self.model.onnx.to_graph(scope, shapes, self.signature.constants, values)
+
+    def remembered(self, label: str, compute: Callable[[], Any]) -> Any:
+        """A fact about the pinned model, in JSON's types, that a later process need not work out again."""
+        return self._stored.remembered(label, compute) if self._stored else compute()
+
     def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
         """The variant for exactly this call's shapes, which may outlive the process."""
         stored = self._stored if target == "cpu" else None

@@ -47,6 +47,17 @@ def with_padding(graph: Graph, time: Symbol) -> Graph:
     return Graph((*graph.parameters, length), (*results, padder.length))
 
 
+def mentions(item: Any, symbol: Symbol) -> bool:
+    """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
+    if isinstance(item, Graph):
+        item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
+    elif isinstance(item, Op | p.Window):
+        item = tuple(vars(item).values())
+    if isinstance(item, tuple):
+        return any(mentions(part, symbol) for part in item)
+    return isinstance(item, Expr) and symbol in leaves(item)
+
+
 class _Padder:
     def __init__(self, time: Symbol, length: Value) -> None:
         self.time, self.length = time, length
@@ -61,13 +72,7 @@ class _Padder:
             self.length = ops.bounded(length, 1, self.time.expr, "a length", "run this request alone")
 
     def mentions(self, item: Any) -> bool:
-        if isinstance(item, Graph):
-            return any(self.mentions((n.op, *(x.shape for x in n.outputs))) for n in item.nodes)
-        if isinstance(item, Op | p.Window):
-            return self.mentions(tuple(vars(item).values()))
-        if isinstance(item, tuple):
-            return any(map(self.mentions, item))
-        return isinstance(item, Expr) and self.time in leaves(item)
+        return mentions(item, self.time)
 
     def true(self, size: Dim) -> Value:
         return as_data(size, self.time, self.length)

@@ -39,11 +39,11 @@ NO_MEMORY = 0  # in place of the number of a failed check: an output could not b
 class Call:
     """All that is the same from one call to the next."""
 
-    owner: object  # of the code and the constants
+    owner: object  # of the code, the constants and any state
     run: int  # the model's address
     words: Sequence[int]  # its argument, before the arrays are filled in
     inputs: Sequence[ExpectedInput]
-    outputs: Sequence[tuple[np.dtype, tuple[int, ...]]]
+    outputs: Sequence[tuple[int, np.dtype, tuple[int, ...]]]  # to allocate, each with its place in `words`
     arena_bytes: int
     arenas: list[np.ndarray]  # those not in use
     make_arena: Callable[[], np.ndarray]
@@ -63,7 +63,6 @@ def bind(call: Call) -> BoundCall:
         kept.append((ctypes.c_int64 * len(numbers))(*numbers))
         return ctypes.addressof(kept[-1])
 
-    parameters = sum(x.parameter is not None for x in call.inputs)
     table = [
         call.run,
         words(call.words),
@@ -85,7 +84,7 @@ def bind(call: Call) -> BoundCall:
             contents,
             len(x.contents or b""),
         ]
-    for slot, (dtype, shape) in enumerate(call.outputs, convention.FIRST_ARRAY + parameters):
+    for slot, dtype, shape in call.outputs:
         table += [0, address(dtype), len(shape), words(shape), slot, 0, 0]
     return _new_function()(_definition(), (np.array(table, np.int64), kept), None)
 

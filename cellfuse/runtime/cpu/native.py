@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
-from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
+from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Sizes
 from cellfuse.tensor_info import dtype_named
 
 
@@ -103,7 +103,24 @@ class NativeExecutable(Executable):
             return super().bind(expected, sizes)  # so that every call asks for room
         return self._bind(expected, setting, sizes)
 
-    def _bind(self, expected: Sequence[ExpectedInput], setting: Setting, sizes: Sizes) -> BoundCall:
+    def bind_carrying(self, expected: Sequence[ExpectedInput], sizes: Sizes, carried: Carried) -> BoundCall:
+        setting = self.setting(sizes)
+        if setting.call_bytes >= capacity.LARGE:
+            return super().bind_carrying(expected, sizes, carried)
+        places = [*(x.parameter or 0 for x in carried.inputs), *(setting.inputs + n for n in carried.results)]
+        held = dict(zip(places, [*carried.source, *carried.destination], strict=True))
+        return self._bind(expected, setting, sizes, held)
+
+    def _bind(
+        self,
+        expected: Sequence[ExpectedInput],
+        setting: Setting,
+        sizes: Sizes,
+        held: Mapping[int, np.ndarray] | None = None,
+    ) -> BoundCall:
+        """`held` has the arrays that every call uses, by position among the inputs and then the outputs."""
+        held = held or {}
+
         def make_arena() -> np.ndarray:
             with capacity.reporting(partial(self.memory, sizes)):
                 return pages.allocate(setting.arena_bytes)
@@ -121,12 +138,18 @@ class NativeExecutable(Executable):
             self.constants.ctypes.data,
             setting.threads,
         )
+        for position, array in held.items():
+            words[convention.FIRST_ARRAY + position] = array.ctypes.data
         call = entry.Call(
-            owner=self,
+            owner=(self, held),
             run=self.library["run"],
             words=[*words, *setting.symbols],
             inputs=tuple(expected),
-            outputs=[(dtype_named(dtype), tuple(shape)) for dtype, shape in setting.outputs],
+            outputs=[
+                (convention.FIRST_ARRAY + position, dtype_named(dtype), tuple(shape))
+                for position, (dtype, shape) in enumerate(setting.outputs, setting.inputs)
+                if position not in held
+            ],
             arena_bytes=setting.arena_bytes,
             arenas=self.arenas,
             make_arena=make_arena,

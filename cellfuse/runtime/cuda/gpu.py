@@ -48,6 +48,11 @@ def gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
 
 
+def to_cupy(array: Any) -> Any:
+    """A host array is copied to the current GPU. Any other stays where it is."""
+    return cupy.asarray(array) if isinstance(array, np.ndarray | cupy.ndarray) else cupy.from_dlpack(array)
+
+
 def _allow(kernel: Any, shared_bytes: int, cluster: int) -> None:
     """Opts in to what a kernel does not get by default."""
     kernel.max_dynamic_shared_size_bytes = shared_bytes

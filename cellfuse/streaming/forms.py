@@ -1,0 +1,111 @@
+"""The ways to run many items in one call, and how many one call should take."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cellfuse.arrays import to_numpy
+from cellfuse.calling import Caller
+from cellfuse.errors import InputError
+from cellfuse.signature import Call
+from cellfuse.variants import HostCopies, Variants
+
+T = TypeVar("T")
+
+CACHED_BYTES = 1 << 20  # that a call on the CPU may touch beside its weights, and still find in cache
+GPU_BYTES = 512 << 20
+SAMPLE = 64  # items in the call whose memory is taken as typical
+
+LENGTHS = ""  # the input that padding adds. No input of a model has an empty name
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the items of a call lie in its arrays."""
+
+    shared: frozenset[str]  # the inputs that have no first axis over items
+    state: tuple[tuple[str, int], ...] = ()  # inputs, each with the result that follows it
+    in_turn: bool = False  # each item gets the state that the one before it left
+    padded: frozenset[tuple[str, int]] = frozenset()  # inputs, each with an axis that is time
+
+    @property
+    def unstacked(self) -> frozenset[str]:
+        return self.shared.union(name for name, _ in self.state if self.in_turn)
+
+
+class UnstackableError(Exception):
+    """The items cannot share a call. If `reads` is given, those that agree in these inputs can."""
+
+    def __init__(self, reads: frozenset[str] | None) -> None:
+        super().__init__(reads)
+        self.reads = reads
+
+
+def changed_shape(name: str, shape: Sequence[int]) -> InputError:
+    return InputError(
+        f"the state {name!r} has the shape {list(shape)}, and this frame would give it another. "
+        "Fix: keep the batch size of the first frame, or start afresh for other sizes."
+    )
+
+
+def shown_results(count: int, state: Iterable[int]) -> list[int]:
+    """The positions of the results that are not state, or of all if every one is."""
+    return sorted(set(range(count)).difference(state)) or list(range(count))
+
+
+class Stacked:
+    """One form of a model."""
+
+    def __init__(self, model: Variants, target: str, form: Form) -> None:
+        from cellfuse.streaming.stacking import StackedVariants
+
+        self.caller, self.unstacked = Caller(StackedVariants(model, form), target), form.unstacked
+        self._budgets: dict[str, float] = {}  # by target: the bytes of stacked inputs for one call
+
+    def __call__(self, call: Call) -> list[Any]:
+        return self.caller.repeat(call.arrays) or self.caller.dispatch(call)
+
+    def most_items(self, item: Call) -> int:
+        """How many like this a call should take: enough to share the weights, few enough for the cache."""
+        target = self.caller.target_for(item)
+        size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
+        if target not in self._budgets:
+            arrays = {name: to_numpy(x) for name, x in item.arrays.items()}
+            arrays |= {
+                name: np.broadcast_to(x, (SAMPLE, *x.shape))
+                for name, x in arrays.items()
+                if name not in self.unstacked
+            }
+            sample = Call(arrays, (), False)
+            variant, sizes = self.caller.variants.select(sample, HostCopies(sample), target)
+            report = variant.executable.memory(sizes)
+            room = max(CACHED_BYTES, report.weight_bytes) if target == "cpu" else GPU_BYTES
+            self._budgets[target] = room * size / (size + (report.arena_bytes + report.output_bytes) / SAMPLE)
+        return max(int(self._budgets[target] / size), 1)
+
+
+class Stacker:
+    """The forms of a model that have been needed, and what they showed about its items."""
+
+    def __init__(self, model: Variants, target: str) -> None:
+        self.model, self.target = model, target
+        self.reads: frozenset[str] = frozenset()  # the items of a call must agree in these inputs
+        self.is_possible = True
+        self._forms: dict[Form, Stacked] = {}
+
+    def __getitem__(self, form: Form) -> Stacked:
+        return self._forms.get(form) or self._forms.setdefault(form, Stacked(self.model, self.target, form))
+
+    def attempt(self, stacked: Callable[[], T], otherwise: Callable[[], T], state: Iterable[str] = ()) -> T:
+        """`stacked` starts again whenever `reads` grows, so it must change nothing that lasts."""
+        while self.is_possible and self.reads.isdisjoint(state):
+            try:
+                return stacked()
+            except UnstackableError as refusal:
+                self.reads |= refusal.reads or frozenset()
+                self.is_possible &= refusal.reads is not None
+        return otherwise()

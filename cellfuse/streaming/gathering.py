@@ -1,0 +1,39 @@
+"""The results of several calls, put together as those of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cellfuse.arrays import dtype_name
+from cellfuse.errors import InputError
+from cellfuse.streaming.frames import Stack
+from cellfuse.streaming.places import Place, for_caller
+from cellfuse.tensor_info import dtype_named
+
+
+class Gathered:
+    def __init__(self, stack: Stack, names: Sequence[str]) -> None:
+        self.stack, self.names, self.place = stack, names, Place.of_results(stack.call)
+        self.arrays: list[Any] | None = None
+
+    def put(self, where: Any, parts: Sequence[Any]) -> None:
+        """`where` is a slice or an array of positions. `parts` become this object's own."""
+        if self.arrays is None and all(len(part) == self.stack.count for part in parts):
+            self.arrays = list(parts)
+            return
+        if self.arrays is None:
+            types = [((self.stack.count, *x.shape[1:]), dtype_named(dtype_name(x))) for x in parts]
+            self.arrays = [self.place.empty(*type_) for type_ in types]
+        for name, whole, part in zip(self.names, self.arrays, parts, strict=True):
+            if whole.shape[1:] != part.shape[1:]:
+                raise InputError(
+                    f"output {name!r} has the shape {list(whole.shape[1:])} for one frame and "
+                    f"{list(part.shape[1:])} for another, so they do not stack. "
+                    "Fix: call stream.step for each."
+                )
+            whole[where] = self.place.take(part)
+
+    def by_name(self) -> dict[str, Any]:
+        assert self.arrays is not None
+        return dict(zip(self.names, for_caller(self.arrays, self.stack.call), strict=True))

@@ -1,0 +1,105 @@
+"""Where state and stacked results are kept: in NumPy on the host, or in the caller's library on a GPU."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+
+from cellfuse.arrays import is_torch, to_numpy, to_torch
+from cellfuse.calling import place_of
+from cellfuse.runtime import capacity
+from cellfuse.signature import Call
+
+_HOST = np.zeros(0)
+_CACHE_LINE = 64
+
+
+class Place:
+    """The kind and device of one array, for making others like it."""
+
+    def __init__(self, example: Any = _HOST) -> None:
+        self.is_host, self.is_torch = isinstance(example, np.ndarray), is_torch(example)
+        self.key, self.device = place_of(example), getattr(example, "device", None)
+
+    @classmethod
+    def of_results(cls, call: Call) -> Place:
+        if not call.on_gpu:
+            return HOST
+        first = call.arrays[call.on_gpu[0]]
+        return cls(first if is_torch(first) else _to_cupy(first))
+
+    @classmethod
+    def of_state(cls, call: Call, target: str) -> Place:
+        """With the target "cuda", state stays on the GPU even if frames come from the host."""
+        return cls(_to_cupy(_HOST)) if target == "cuda" and not call.on_gpu else cls.of_results(call)
+
+    def zeros(self, shape: Sequence[int], dtype: np.dtype) -> Any:
+        return self._new("zeros", tuple(shape), dtype)
+
+    def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
+        return self._new("empty", tuple(shape), dtype)
+
+    def aligned_copy(self, array: Any) -> Any:
+        """On the host it starts at a cache line, so that no vector straddles two."""
+        if not self.is_host:
+            return copy_of(array)
+        memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
+        copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+        copy[...] = array
+        return copy
+
+    def _new(self, function: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+        if self.is_host and (size := math.prod(shape) * dtype.itemsize) < capacity.LARGE:
+            return getattr(np, function)(shape, dtype)
+        with capacity.room_for(size if self.is_host else 0):
+            if self.is_torch:
+                torch = sys.modules["torch"]
+                return getattr(torch, function)(shape, dtype=getattr(torch, dtype.name), device=self.device)
+            with self._current():
+                return getattr(np if self.is_host else sys.modules["cupy"], function)(shape, dtype)
+
+    def take(self, array: Any) -> Any:
+        """The array itself if it is here already."""
+        if self.is_host:
+            return to_numpy(array)
+        if place_of(array) == self.key:
+            return array
+        if self.is_torch:
+            return to_torch(np.array(to_numpy(array))).to(self.device)
+        with self._current():
+            return _to_cupy(to_numpy(array))
+
+    def _current(self) -> Any:
+        return nullcontext() if self.is_host else self.device
+
+
+HOST = Place()
+
+
+def _to_cupy(array: Any) -> Any:
+    from cellfuse.runtime.cuda.gpu import to_cupy
+
+    return to_cupy(array)
+
+
+def copy_of(array: Any) -> Any:
+    return array.clone() if is_torch(array) else array.copy()
+
+
+def with_state(frame: Call, state: dict[str, Any], order: Sequence[str]) -> Call:
+    """The whole call, with its arrays in the model's order."""
+    arrays = frame.arrays | state
+    arrays = {name: arrays[name] for name in order if name in arrays}
+    return Call(arrays, tuple(name for name, x in arrays.items() if type(x) is not np.ndarray), False)
+
+
+def for_caller(results: Sequence[Any], frame: Call) -> list[Any]:
+    """As the kind of array that the frame came in."""
+    if frame.on_gpu:
+        return list(results)
+    return [to_torch(to_numpy(x)) if frame.from_torch else to_numpy(x) for x in results]

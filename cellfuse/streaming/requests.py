@@ -1,0 +1,168 @@
+"""Independent requests, run in as few calls as gives each the result that it would have alone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cellfuse.arrays import dtype_name, to_numpy
+from cellfuse.calling import Caller, place_of
+from cellfuse.errors import InputError
+from cellfuse.signature import Call, Signature
+from cellfuse.streaming.forms import LENGTHS, Form, Stacker
+from cellfuse.streaming.places import Place, copy_of, for_caller
+from cellfuse.tensor_info import dtype_named
+from cellfuse.variants import Variants
+
+Axis = tuple[str, int]  # of an input
+
+
+@dataclass
+class _Request:
+    number: int
+    call: Call
+    results: list[Any] | None = None
+
+    def size(self, axis: Axis) -> int:
+        return int(self.call.arrays[axis[0]].shape[axis[1]])
+
+
+class Batcher:
+    def __init__(self, variants: Variants, caller: Caller) -> None:
+        self.signature: Signature = variants.signature
+        self.caller, self.stacker = caller, Stacker(variants, caller.target)
+        self._packers: dict[frozenset[Axis], Stacker] = defaultdict(partial(Stacker, variants, caller.target))
+
+    def run(self, feeds: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
+        if isinstance(feeds, Mapping | str) or not isinstance(feeds, Iterable):
+            raise InputError(
+                f"run_batch got a {type(feeds).__name__}. Fix: give a list of feeds, one a request."
+            )
+        requests = [_Request(n, _naming(n, self.signature.check, feed)) for n, feed in enumerate(feeds)]
+        for alike in _grouped(requests, _kind):
+            self._pack(alike)
+        return [for_caller(x.results or [], x.call) for x in requests]
+
+    def _pack(self, requests: list[_Request]) -> None:
+        time = _time_axes(requests)
+        if not time:
+            return self._stack(requests)
+        packer, axis = self._packers[time], min(time)
+        empty = [x for x in requests if not x.size(axis)]
+        by_length = sorted((x for x in requests if x.size(axis)), key=lambda x: -x.size(axis))
+        self._stack(empty)
+        packer.attempt(lambda: self._in_groups(packer, by_length, time), lambda: self._stack(by_length))
+
+    def _stack(self, requests: list[_Request]) -> None:
+        def singly() -> None:
+            for request in requests:
+                self._alone(request)
+
+        self.stacker.attempt(lambda: self._in_groups(self.stacker, requests, frozenset()), singly)
+
+    def _alone(self, request: _Request) -> None:
+        request.results = request.results or _naming(request.number, self.caller.dispatch, request.call)
+
+    def _in_groups(self, stacker: Stacker, requests: list[_Request], time: frozenset[Axis]) -> None:
+        """With `time`, the longest request comes first."""
+        key = partial(_sizes_and_values, time=time, reads=stacker.reads)
+        for group in _grouped([x for x in requests if x.results is None], key):
+            shared = stacker.reads.intersection(group[0].call.arrays)
+            form, start = Form(shared, padded=time), 0
+            while start < len(group):
+                start += self._some(stacker, form, group, start)
+
+    def _some(self, stacker: Stacker, form: Form, group: list[_Request], start: int) -> int:
+        """Runs as many from `start` on as suit one call, and says how many."""
+        first, count = group[start], 1
+        stackable = start + 1 < len(group) and not form.shared >= first.call.arrays.keys()
+        if stackable and not any(name in form.shared for name, _ in form.padded):
+            try:
+                count = stacker[form].most_items(_one_item(first, form))
+            except InputError:
+                count = 1  # alone, it gets an error in its own terms
+        some = group[start : start + count]
+        self._together(stacker, form, some)
+        return len(some)
+
+    def _together(self, stacker: Stacker, form: Form, requests: list[_Request]) -> None:
+        if len(requests) == 1:
+            return self._alone(requests[0])
+        try:
+            results = stacker[form](_stacked(requests, form))
+        except InputError:  # some request is at fault, or has a length that needs other code
+            for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
+                self._together(stacker, form, half)
+            return
+        if not form.padded:
+            for n, request in enumerate(requests):
+                request.results = [copy_of(x[n, ...]) for x in results]
+            return
+        *results, shapes = results
+        for n, (request, (_, *sizes)) in enumerate(zip(requests, to_numpy(shapes).tolist(), strict=True)):
+            ends = map(slice, sizes)
+            request.results = [copy_of(x[(n, *(next(ends) for _ in x.shape[1:]), ...)]) for x in results]
+
+
+def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
+    try:
+        return function(argument)
+    except InputError as error:
+        raise InputError(f"request {number}: {error}") from None
+
+
+def _grouped(requests: Iterable[_Request], key: Callable[[_Request], Hashable]) -> Collection[list[_Request]]:
+    groups = defaultdict(list)
+    for request in requests:
+        groups[key(request)].append(request)
+    return groups.values()
+
+
+def _kind(request: _Request) -> Hashable:
+    return tuple((name, x.ndim, x.dtype, place_of(x)) for name, x in request.call.arrays.items())
+
+
+def _sizes_and_values(request: _Request, time: Collection[Axis], reads: Collection[str]) -> Hashable:
+    return tuple(
+        (
+            *(size for axis, size in enumerate(x.shape) if (name, axis) not in time),
+            to_numpy(x).tobytes() if name in reads else None,
+        )
+        for name, x in request.call.arrays.items()
+    )
+
+
+def _time_axes(requests: Sequence[_Request]) -> frozenset[Axis]:
+    """The axes that go together and take the most sizes. Requests are grouped by any others that vary."""
+    together: dict[tuple[int, ...], list[Axis]] = defaultdict(list)
+    for name in requests[0].call.arrays:
+        for axis, sizes in enumerate(zip(*(x.call.arrays[name].shape for x in requests), strict=True)):
+            together[sizes].append((name, axis))
+    sizes = max(together, key=lambda sizes: (len(set(sizes)), max(sizes)), default=())
+    return frozenset(together[sizes] if len(set(sizes)) > 1 else ())
+
+
+def _one_item(request: _Request, form: Form) -> Call:
+    lengths = {LENGTHS: np.array(request.size(min(form.padded)))} if form.padded else {}
+    return Call(request.call.arrays | lengths, request.call.on_gpu, False)
+
+
+def _stacked(requests: Sequence[_Request], form: Form) -> Call:
+    """Padded with zeros to the size of the first."""
+    first = requests[0].call
+    arrays = dict(first.arrays)
+    for name in arrays.keys() - form.shared:
+        example = arrays[name]
+        place = Place.of_results(Call({name: example}, (name,) * (name in first.on_gpu), False))
+        arrays[name] = place.zeros((len(requests), *example.shape), dtype_named(dtype_name(example)))
+        for n, request in enumerate(requests):
+            array = request.call.arrays[name]
+            arrays[name][(n, *map(slice, array.shape), ...)] = place.take(array)
+    if form.padded:
+        arrays[LENGTHS] = np.array([x.size(min(form.padded)) for x in requests], np.int64)
+    return Call(arrays, first.on_gpu, False)
