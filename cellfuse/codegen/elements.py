@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.scalars import Checked, Conditions, Fold, Scalar, apply, holds, literal
@@ -16,6 +19,16 @@ from cellfuse.ir.symbolic import Dim, Var, flatten, unflatten
 Position: TypeAlias = "tuple[Dim, ...]"
 
 FOLDS = (p.Reduce, p.Dot, p.Conv, p.ReduceWindow)
+
+
+@dataclass(frozen=True)
+class ByteDot(p.Dot):
+    """Of int32 words that each hold four terms as bytes: unsigned on the left, signed on the right."""
+
+    def evaluate(self, *operands: np.ndarray) -> Any:
+        left, right = operands
+        bytes_of = [((left >> n) & 255, (right << 24 - n) >> 24) for n in (0, 8, 16, 24)]
+        return sum(p.Dot.evaluate(self, *pair) for pair in bytes_of)
 
 
 class Reader(Protocol):
@@ -105,7 +118,7 @@ def element(value: Value, at: Position, reader: Reader) -> Scalar:
             index = dict(zip((*result, *op.contracted), (*at, *(axis.expr for axis in axes)), strict=True))
             a = reader.read(inputs[0], tuple(index[label] for label in left))
             b = reader.read(inputs[1], tuple(index[label] for label in right))
-            return _fold("add", axes, apply("mul", a, b))
+            return _fold("add", axes, apply(scalars.MUL_BYTES if isinstance(op, ByteDot) else "mul", a, b))
         case p.Conv(windows, groups):
             x, weights = inputs
             axes = reader.fold_axes(weights.shape[1:])

@@ -21,6 +21,7 @@ from cellfuse.ir.graph import BOOL, INT64
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var
 
 Conditions: TypeAlias = "tuple[Dim, ...]"  # they hold where every one is at least 0
+MUL_BYTES = "mul_bytes"  # one term of a `ByteDot`, which is always the body of a fold
 
 
 @dataclass(eq=False)
@@ -136,7 +137,7 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """A function of `ir.functions.FUNCTIONS`, or "cast"."""
+    """A function of `ir.functions.FUNCTIONS`, "cast" or `MUL_BYTES`."""
 
     function: str
     arguments: tuple[Scalar, ...]
@@ -208,7 +209,7 @@ class Fold(Scalar):
     def factors(self) -> tuple[Scalar, Scalar] | None:
         """The two sides, if this is a sum of products."""
         match self.body:
-            case Apply("mul", (left, right)) if self.function == "add":
+            case Apply(function, (left, right)) if self.function == "add" and function in ("mul", MUL_BYTES):
                 return left, right
         return None
 
@@ -273,7 +274,8 @@ def load(buffer: Buffer, offset: Dim, mask: Iterable[Dim] = ()) -> Scalar:
 def apply(function: str, *arguments: Scalar) -> Scalar:
     if function == "where" and isinstance(arguments[0], Literal):
         return arguments[1] if arguments[0].value else arguments[2]
-    return Apply(function, arguments, BOOL if FUNCTIONS[function].compares else arguments[-1].dtype)
+    compares = function != MUL_BYTES and FUNCTIONS[function].compares
+    return Apply(function, arguments, BOOL if compares else arguments[-1].dtype)
 
 
 def cast(value: Scalar, dtype: np.dtype) -> Scalar:

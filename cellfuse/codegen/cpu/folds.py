@@ -11,9 +11,10 @@ from cellfuse.codegen.cpu import arithmetic
 from cellfuse.codegen.cpu.blocks import Position, cover
 from cellfuse.codegen.cpu.builder import Val
 from cellfuse.codegen.cpu.indices import Affine
+from cellfuse.codegen.cpu.quantised import add_byte_products
 from cellfuse.codegen.cpu.schedule import Nest, lanes_for
 from cellfuse.codegen.cpu.tile import Point, Tile
-from cellfuse.codegen.scalars import Conditions, Fold, Literal, Load, lookups, walk
+from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.symbolic import leaves
 
@@ -149,7 +150,10 @@ class _Folding:
                 continue
             if factors := fold.factors:
                 left, right = (tile.value(factor, point) for factor in factors)
-                total = arithmetic.multiply_add(f, left, right, totals[slot])
+                of_bytes = isinstance(fold.body, Apply) and fold.body.function == MUL_BYTES
+                total = (add_byte_products if of_bytes else arithmetic.multiply_add)(
+                    f, left, right, totals[slot]
+                )
             else:
                 total = arithmetic.apply(
                     f, fold.function, [tile.value(fold.body, point), totals[slot]], fold.dtype

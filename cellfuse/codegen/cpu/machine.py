@@ -40,6 +40,11 @@ class Machine:
         """Whether a load or store of some lanes costs no more than one of all."""
         return self.vector_bytes == 64
 
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether one instruction adds four products of bytes to each lane of a whole vector."""
+        return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
+
 
 AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", l2_bytes=512 << 10)
 NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon", l1_bytes=64 << 10)

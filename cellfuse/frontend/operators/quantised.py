@@ -93,18 +93,13 @@ def dequantise(
     return ops.cast(result, numpy_dtype(output_dtype) if output_dtype else scale.dtype)
 
 
-def _levels(x: Value) -> tuple[Value, Value, Value]:
-    """`x` on 256 levels that span its range and 0. Gives levels, scale and zero point, as floats."""
+@lowering("DynamicQuantizeLinear")
+def quantise_dynamically(x: Value) -> list[Value]:
+    """`x` on 256 levels that span its range and 0. Gives the levels, the scale and the zero point."""
     low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.max(x), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero = _round(ops.clamp(-low / scale, 0, 255))
-    return ops.clamp(_round(x / scale) + zero, 0, 255), scale, zero
-
-
-@lowering("DynamicQuantizeLinear")
-def quantise_dynamically(x: Value) -> list[Value]:
-    levels, scale, zero = _levels(x)
-    return [_saturate(levels, UINT8), scale, _saturate(zero, UINT8)]
+    return [_saturate(_round(x / scale) + zero, UINT8), scale, _saturate(zero, UINT8)]
 
 
 @lowering("MatMulInteger")
@@ -157,8 +152,8 @@ def _quantised_weights(name: str, weights: Value, scale: Value, zero: Value) -> 
 
 
 def _quantised_product(x: Value, weights: Value, weight_scale: Value) -> Value:
-    levels, scale, zero = _levels(x)
-    return (levels - zero) @ weights * (scale * weight_scale)
+    levels, scale, zero = quantise_dynamically(x)
+    return (ops.cast(levels, FLOAT32) - ops.cast(zero, FLOAT32)) @ weights * (scale * weight_scale)
 
 
 @lowering(

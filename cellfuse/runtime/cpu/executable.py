@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
+from cellfuse.codegen.cpu.quantised import with_byte_products
 from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.lower import Policy, lower
 from cellfuse.ir.graph import Graph
@@ -30,7 +31,7 @@ class CpuExecutable(NativeExecutable):
     ) -> None:
         machine = machine or jit.host()
         self.threads = threads.allowed(options.threads)
-        self.program = lower(graph, symbols, Policy(channels_last=True))
+        self.program = lower(with_byte_products(graph, machine), symbols, Policy(channels_last=True))
         self.module, constants = generate(self.program, machine, self.threads, profile)
         code = jit.object_code(self.module.source, machine)
         program, module = self.program, self.module
