@@ -1,5 +1,7 @@
 """The exceptions that users see, with the command line's exit code for each."""
 
+import shlex
+
 
 class CellfuseError(Exception):
     """Base of every error that cellfuse raises on purpose."""
@@ -31,3 +33,8 @@ class BackendError(CellfuseError):
 
 class InternalError(CellfuseError):
     """A broken invariant: a fault in cellfuse itself."""
+
+
+def as_flag(flag: str, name: str, value: str) -> str:
+    """Advice that is safe to paste into a shell, whatever the model calls things."""
+    return f"{flag} {shlex.quote(f'{name if name.isprintable() else ascii(name)}={value}')}"

@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-import io
 import os
 import zipfile
 import zlib
 from collections.abc import Collection, Mapping
+from typing import IO
 
 import numpy as np
 
 from cellfuse.errors import InputError
-from cellfuse.ir.graph import BFLOAT16
 
 
-def _read(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
+def _read(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
     try:
         with open(path, "rb") as file:
-            loaded = np.load(file, allow_pickle=False)
+            loaded = np.load(path, "r", False) if mapped else np.load(file, allow_pickle=False)
             return loaded if isinstance(loaded, np.ndarray) else {k: np.asarray(x) for k, x in loaded.items()}
     except OSError as error:
         raise InputError(f"cannot read {os.fspath(path)!r}: {error.strerror}. Fix: check the path.") from None
@@ -28,8 +27,9 @@ def _read(path: str | os.PathLike[str]) -> np.ndarray | dict[str, np.ndarray]:
         ) from None
 
 
-def read_array(path: str | os.PathLike[str]) -> np.ndarray:
-    array = _read(path)
+def read_array(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray:
+    """With `mapped`, only the parts that are used are read from the disk."""
+    array = _read(path, mapped)
     if isinstance(array, dict):
         raise InputError(f"{os.fspath(path)!r} is an archive, not one array. Fix: pass it with --inputs.")
     return array
@@ -51,11 +51,23 @@ def read_arrays(
     return found["in"], found["out"]
 
 
-def archive(arrays: Mapping[str, np.ndarray]) -> bytes:
+def write_archive(arrays: Mapping[str, np.ndarray], file: IO[bytes]) -> None:
     """As `numpy.savez`, which cannot take every name. bfloat16 has no .npy form, and is widened."""
-    buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w") as zipped:
+    with zipfile.ZipFile(file, "w") as zipped:
         for name, array in arrays.items():
             with zipped.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(np.float32) if array.dtype == BFLOAT16 else array)
-    return buffer.getvalue()
+                np.save(member, array.astype(np.float32) if array.dtype.name == "bfloat16" else array)
+
+
+def describe_array(array: np.ndarray) -> str:
+    text = f"{array.dtype} {list(array.shape)}"
+    if not array.size:
+        return text
+    low, high = (
+        str(x) if array.dtype.kind in "iu" else f"{float(x):.6g}" for x in (array.min(), array.max())
+    )
+    return f"{text} = {low}" if array.size == 1 else f"{text} in {low}..{high}"
+
+
+def describe_input(name: str, array: np.ndarray, reason: str | None) -> str:
+    return f"{name!r}: {describe_array(array)}; {'given' if reason is None else f'guessed: {reason}'}"

@@ -1,190 +1,221 @@
-"""Random inputs that are valid and that exercise a model: several steps, ragged rows, all tokens."""
+"""Inputs that are valid and that exercise a model: all tokens, ragged rows, ignored labels, masked steps."""
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cellfuse.arrays import to_numpy
-from cellfuse.errors import InputError
-from cellfuse.frontend import OnnxModel, TensorInfo
-from cellfuse.ir import primitives as p
-from cellfuse.ir.control import Cond, Scan
-from cellfuse.ir.graph import Graph, Value, is_float
-from cellfuse.ir.scope import Scope
-from cellfuse.ir.symbolic import Atom, Dim, Symbol, bounds, evaluate, leaves
+from cellfuse.checking.layouts import Feed, Layout, Layouts, Shape
+from cellfuse.checking.survey import Uses
+from cellfuse.errors import InputError, as_flag
+from cellfuse.frontend import Imported, OnnxModel, TensorInfo
+from cellfuse.ir.graph import is_float
 from cellfuse.signature import Signature, unknown_name
-from cellfuse.variants import forced_sizes
 
-FIRST_SIZE = 5  # any dynamic axis may be time, so each gets several steps, and a size of its own
-MAX_ELEMENTS = 1 << 26
-
-Shape = tuple[int, ...]
-
-
-def random_feed(
-    model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int, positive: bool = False
-) -> dict[str, np.ndarray]:
-    """`given`, and random values for the other inputs. The error names the flag for what cannot be guessed.
-
-    Floats lie in -1..1, or in 0..1 with `positive`.
-    """
-    for name in given.keys() - signature.accepted.keys():
-        raise unknown_name(name, signature.inputs, "input")
-    feed = {name: to_numpy(signature.convert(signature.accepted[name], x)) for name, x in given.items()}
-    missing = [info for name, info in signature.inputs.items() if name not in feed]
-    if not missing:
-        return feed
-    rng, shapes = np.random.default_rng(seed), _guess_shapes(model, signature, feed)
-    integers = []
-    for info in missing:
-        shape = shapes[info.name]
-        if math.prod(shape) > MAX_ELEMENTS:
-            raise InputError(
-                f"input {info.name!r} would have the shape {list(shape)}, too large to fill at random. "
-                f"Fix: pass -i {info.name}=FILE.npy, or a smaller --shape."
-            )
-        if is_float(info.dtype):
-            feed[info.name] = rng.uniform(0 if positive else -1, 1, shape).astype(info.dtype)
-        elif longest := _time_axis(info, shapes):
-            feed[info.name] = _ragged(rng, shape, longest, info.dtype)
-        else:
-            feed[info.name] = np.ones(shape, info.dtype)
-            integers.append(info)
-    limits = _integer_limits(model, signature, feed, integers, guessed=missing)
-    for info in integers:
-        shape, (high, is_length) = shapes[info.name], limits.get(info.name, (1, False))
-        high = min(high, 1 if info.dtype.kind == "b" else int(np.iinfo(info.dtype).max))
-        if is_length:
-            feed[info.name] = _ragged(rng, shape, high, info.dtype)
-        else:
-            feed[info.name] = np.asarray(rng.integers(0, max(high, 0), shape, endpoint=True), info.dtype)
-    return feed
+Span = tuple[float, float]
+SIGNED, POSITIVE = (-1.0, 1.0), (0.0, 1.0)
+OTHER_SPANS = (POSITIVE, (-1.0, 0.0), (-30.0, 30.0), (0.0, 30.0), (-30.0, 0.0), (-1e-3, 1e-3), (0.0, 0.0))
+MAX_CHOICES = 8  # values of one switch
+_SPECIAL_SHARE = 4  # one position in so many holds a value that the model tests for
 
 
-def _guess_shapes(model: OnnxModel, signature: Signature, feed: Mapping[str, np.ndarray]) -> dict[str, Shape]:
-    """An import without a call shows which sizes the graph forces, and which it needs to be large."""
-    scope = Scope()
-    axes: dict[str, Dim] = {}
-    for name, array in feed.items():
-        labelled = zip(signature.accepted[name].shape or (), array.shape, strict=False)
-        axes |= {label: size for label, size in labelled if isinstance(label, str)}
-    shapes: dict[str, list[Dim]] = {name: list(array.shape) for name, array in feed.items()}
-    for name, info in signature.inputs.items():
-        if name in feed:
-            continue
-        if info.shape is None:
-            raise InputError(f"the file gives no rank for input {name!r}. Fix: pass --shape {name}=1,576.")
-        labels = [f"{name}[{axis}]" if label is None else label for axis, label in enumerate(info.shape)]
-        for label in labels:
-            if isinstance(label, str) and label not in axes:
-                axes[label] = scope.symbol(label).expr
-        shapes[name] = [axes[label] if isinstance(label, str) else label for label in labels]
-    symbols = list(scope.symbols)
-    if symbols:
-        with suppress(InputError):
-            unknown = {name: shape for name, shape in shapes.items() if name not in feed}
-            model.to_graph(scope, unknown, {**signature.constants, **feed})
-    sizes = _satisfy(scope, symbols)
-    return {name: tuple(int(evaluate(size, sizes)) for size in shape) for name, shape in shapes.items()}
+@dataclass(frozen=True)
+class Guess:
+    """A whole feed, and for each input that was not given, what it was taken to be."""
+
+    feed: Feed
+    reasons: dict[str, str]
+    layout: Layout | None = None  # None if every input was given
+    span: Span = SIGNED
 
 
-def _satisfy(scope: Scope, symbols: Sequence[Symbol]) -> dict[Any, int]:
-    forced = forced_sizes(scope.guards, symbols)
-    free: dict[Atom, int] = dict(zip((s for s in symbols if s not in forced), itertools.count(FIRST_SIZE)))
-
-    def sizes() -> dict[Any, int]:
-        return free | {symbol: evaluate(value, free) for symbol, value in forced.items()}
-
-    for guard in scope.guards:
-        involved = leaves(guard.value)
-        if guard.relation != ">=" or not involved.issubset(symbols) or guard.holds(sizes()):
-            continue
-        roots = {root for symbol in involved for root in leaves(forced.get(symbol, symbol.expr))}
-        for factor in (2**n for n in range(1, 20)):
-            before, free = free, free | {root: free[root] * factor for root in roots}
-            if guard.holds(sizes()):
-                free |= {root: free[root] * FIRST_SIZE for root in roots}  # the least would be one step
-                break
-            free = before
-    return sizes()
+def describe_span(span: Span) -> str:
+    return f"floats in {span[0]:g}..{span[1]:g}"
 
 
-def _time_axis(info: TensorInfo, shapes: Mapping[str, Shape]) -> int | None:
-    """For an input that is named as lengths, the size that they measure: the axis beside the batch."""
-    own = shapes[info.name]
-    if len(own) != 1 or info.dtype.kind == "b" or "len" not in info.name.lower():
-        return None
-    for shape in shapes.values():
-        if len(shape) > 1 and own[0] in shape[:2]:
-            return shape[1 - shape.index(own[0])]
-    return None
+def random_feed(model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> Guess:
+    """`given`, and values for the other inputs. The error names the flag for what cannot be guessed."""
+    return Guesser(model, signature, given, seed).first()
 
 
-def _ragged(rng: np.random.Generator, shape: Shape, longest: int, dtype: np.dtype) -> np.ndarray:
-    """From the full length down to 1, since packed sequences may need them sorted."""
-    lengths = np.sort(rng.integers(min(1, longest), longest, math.prod(shape), endpoint=True))[::-1]
-    lengths[-1:], lengths[:1] = min(1, longest), longest
-    return lengths.reshape(shape).astype(dtype)
+class Guesser:
+    def __init__(self, model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> None:
+        for name in given.keys() - signature.accepted.keys():
+            raise unknown_name(name, signature.inputs, "input")
+        self.given = {
+            name: to_numpy(signature.convert(signature.accepted[name], x)) for name, x in given.items()
+        }
+        self.layouts, self.rng = Layouts(model, signature, self.given), np.random.default_rng(seed)
+        self.missing = self.layouts.missing
+        self.choices: dict[str, list[Any]] = {}  # for single numbers that the model compares with something
 
+    def first(self) -> Guess:
+        if not self.missing:
+            return Guess(self.given, {})
+        plain = self.layouts.find({})
+        self._learn_choices(plain)
+        usual = {name: values[0] for name, values in self.choices.items()}
+        layout = self._with(plain, usual) if usual else plain
+        if not layout.is_valid:
+            layout = plain
+        if not isinstance(layout.outcome, Imported):
+            raise self.refusal(layout, layout.outcome)
+        self._learn_choices(layout)
+        uses = layout.survey.uses(self.missing)
+        for name in sorted(layout.outcome.read_inputs & self.missing.keys() - self.choices.keys()):
+            if self.missing[name].dtype.kind in "iu" and not self.layouts.longest(layout, name, uses[name]):
+                raise InputError(
+                    f"cannot guess input {name!r}, which steers the model. "
+                    f"Fix: pass {as_flag('-i', name, 'VALUE')}."
+                )
+        return self.draw(layout)
 
-def _integer_limits(
-    model: OnnxModel,
-    signature: Signature,
-    feed: Mapping[str, np.ndarray],
-    integers: Sequence[TensorInfo],
-    guessed: Sequence[TensorInfo],
-) -> dict[str, tuple[int, bool]]:
-    """For each input that reaches a range check: its highest valid value, and whether it holds lengths."""
-    shapes = {name: array.shape for name, array in feed.items()}
-    known = {name: array for name, array in feed.items() if all(name != info.name for info in integers)}
-    scope = Scope()
-    try:
-        imported = model.to_graph(scope, shapes, signature.constants, feed)
-    except InputError as error:
-        dynamic = [info for info in guessed if shapes[info.name] != info.shape]
-        flags = [f"--shape {info.name}=SIZE,..." for info in dynamic]
-        flags += [f"-i {info.name}=VALUE" for info in integers if len(shapes[info.name]) <= 1]
-        if not flags:
-            raise
+    def refusal(self, layout: Layout, error: InputError) -> InputError:
+        """The model's complaint about guessed inputs, with the flags that would replace the guesses."""
+        flags = [
+            as_flag("--shape", x.name, "SIZE,...")
+            for x in self.missing.values()
+            if layout.shapes[x.name] != x.shape
+        ]
+        flags += [
+            as_flag("-i", x.name, "VALUE" if len(layout.shapes[x.name]) <= 1 else "FILE.npy")
+            for x in self.missing.values()
+            if not is_float(x.dtype) or (not flags and layout.is_valid)
+        ]
         cause = str(error).split(" Fix: ")[0]
-        raise InputError(
-            f"cannot guess inputs that the model takes: {cause} Fix: pass {' '.join(flags)}."
-        ) from None
-    for name in sorted(imported.read_inputs - known.keys()):
-        if feed[name].dtype.kind != "b":
-            raise InputError(
-                f"cannot guess input {name!r}, which steers the model. Fix: pass -i {name}=VALUE."
+        advice = f"cannot guess inputs that the model takes: {cause} Fix: pass {' '.join(flags)}."
+        return InputError(advice) if flags else error
+
+    def _with(self, layout: Layout, values: Mapping[str, Any]) -> Layout:
+        chosen = {
+            name: np.full(layout.shapes[name], x, self.missing[name].dtype) for name, x in values.items()
+        }
+        return self.layouts.find(layout.fixed | chosen)
+
+    def _learn_choices(self, layout: Layout) -> None:
+        for name, uses in layout.survey.uses(self.missing).items():
+            info = self.missing[name]
+            if info.shape is None or any(size != 1 for size in info.shape):
+                continue
+            if info.dtype.kind == "b":
+                self.choices[name] = [True, False]
+            elif not (uses.ranges or self.layouts.longest(layout, name, uses)):
+                # Half of a sample rate is a likelier one than its neighbour.
+                values = [*uses.equals, *(x + d for x in uses.thresholds for d in (1, -1, 0))]
+                values += (
+                    [max(uses.equals) // 2, max(uses.equals) + 1][: len(uses.equals) + 1]
+                    if uses.equals
+                    else []
+                )
+                known = dict.fromkeys([*self.choices.get(name, ()), *values])
+                if values := [x for x in known if _holds(info.dtype, x)]:
+                    self.choices[name] = _one_untested(values, uses)[:MAX_CHOICES]
+
+    def switched(self, guess: Guess) -> Iterator[tuple[str, Guess]]:
+        """For each other value of a single number that decides something: what changed, and a feed."""
+        if (layout := guess.layout) is None:
+            return
+        uses = layout.survey.uses(self.missing)
+        for name, info in self.missing.items():
+            for value in self.choices.get(name, ()):
+                if value != guess.feed[name].item() and (other := self._with(layout, {name: value})).is_valid:
+                    yield f"{name!r} = {value}", self.draw(other, guess.span)
+            if guess.feed[name].size == 1 and (longest := self.layouts.longest(layout, name, uses[name])):
+                for length in sorted({1, (longest + 1) // 2} - {longest}):
+                    short = np.full(layout.shapes[name], length, info.dtype)
+                    yield (
+                        f"{name!r} = {length}",
+                        self.draw(replace(layout, fixed=layout.fixed | {name: short}), guess.span),
+                    )
+
+    def draw(self, layout: Layout, span: Span = SIGNED) -> Guess:
+        feed, reasons, uses = {}, {}, layout.survey.uses(self.missing)
+        for name, info in self.missing.items():
+            if name in layout.fixed:
+                feed[name], reasons[name] = layout.fixed[name], "a switch"
+            else:
+                values, reasons[name] = self._values(layout, info, uses[name], span)
+                feed[name] = np.asarray(values).astype(info.dtype)
+        return Guess(feed | self.given, reasons, layout, span)
+
+    def _values(self, layout: Layout, info: TensorInfo, uses: Uses, span: Span) -> tuple[Any, str]:
+        shape, dtype = layout.shapes[info.name], info.dtype
+        if dtype.kind == "b":
+            return self._spread(shape, 0, 1), "flags"
+        if longest := self.layouts.longest(layout, info.name, uses):
+            return self._ragged(
+                shape, longest if is_float(dtype) else min(longest, np.iinfo(dtype).max)
+            ), "lengths"
+        if uses.ranges:
+            low = max(0, *(layout.number(low) for low, _ in uses.ranges))
+            high = min(layout.number(high) for _, high in uses.ranges)
+            high = max(low, high if is_float(dtype) else min(high, np.iinfo(dtype).max))
+            values, reason = self._spread(shape, low, high), f"indices across {low}..{high}"
+        elif is_float(dtype):
+            # A lone number is mostly a rate or a scale, which must not be near 0.
+            start, end = (0.5, 1.0) if math.prod(shape) == 1 and span == SIGNED else span
+            values, reason = self.rng.uniform(start, end, shape), "uniform"
+        elif dtype.itemsize <= 2 and not (uses.equals or uses.thresholds):
+            return self._spread(shape, np.iinfo(dtype).min, np.iinfo(dtype).max), "samples"
+        else:
+            near = [x + d for x in uses.thresholds for d in (-1, 1) if _holds(dtype, x + d)]
+            values, reason = (
+                self._spread(shape, int(min(0, 0, *near)), int(max(1, 1, *near))),
+                "of unknown use",
             )
-    limits: dict[str, tuple[int, bool]] = {}
-    sources = {value: {name} for value, name in zip(imported.graph.parameters, feed, strict=True)}
-    for name, high, is_length in _checks(imported.graph, sources):
-        top = bounds(high)[0] if not leaves(high).issubset(scope.hints) else int(evaluate(high, scope.hints))
-        old = limits.get(name, (top, False))
-        limits[name] = min(top, old[0]), is_length or old[1]
-    return limits
+        strict = [(layout.number(low), layout.number(high)) for low, high in uses.strict_ranges]
+        allowed = [x for x in uses.equals if _holds(dtype, x) and all(a <= x <= b for a, b in strict)]
+        return self._sprinkled(
+            np.asarray(values),
+            reason,
+            list(dict.fromkeys(allowed))[:MAX_CHOICES],
+            not uses.ranges and is_float(dtype),
+        )
+
+    def _sprinkled(
+        self, values: np.ndarray, reason: str, specials: list[Any], by_step: bool
+    ) -> tuple[Any, str]:
+        """Puts in the values that the model tests for. A mask on features looks at whole steps."""
+        places = values.reshape(-1, values.shape[-1] if by_step and values.ndim > 2 and values.size else 1)
+        if not specials or len(places) < 2:
+            return values, reason
+        spare = np.setdiff1d(np.arange(len(places)), [places[:, 0].argmin(), places[:, 0].argmax()])
+        picked = self.rng.permutation(spare if len(spare) else 1)[
+            : max(len(places) // _SPECIAL_SHARE, len(specials))
+        ]
+        places[picked] = np.resize(specials, len(picked))[:, None]
+        return (
+            values,
+            f"{reason}, with some {'steps of ' * by_step}{' and '.join(f'{x:g}' for x in specials)}",
+        )
+
+    def _spread(self, shape: Shape, low: int, high: int) -> np.ndarray:
+        """Evenly over the range, with both its ends, in a random order."""
+        count = math.prod(shape)
+        if count < 2:
+            return self.rng.integers(low, high, shape, endpoint=True)
+        values = np.minimum(np.linspace(low, high + 1, count) // 1, high).astype(np.int64)
+        return self.rng.permutation(values).reshape(shape)
+
+    def _ragged(self, shape: Shape, longest: int) -> np.ndarray:
+        """The full length first, since some models take it for the longest, and 1 among the others."""
+        lengths = np.linspace(longest, 1, math.prod(shape)).round().astype(np.int64)
+        self.rng.shuffle(lengths[1:])
+        return lengths.reshape(shape)
 
 
-def _checks(graph: Graph, sources: dict[Value, set[str]]) -> Iterator[tuple[str, Dim, bool]]:
-    """Follows inputs through the ops that pass their values on unchanged, to the range checks on them."""
-    for node in graph.nodes:
-        carried: Sequence[Value] = ()
-        match op := node.op:
-            case p.View() | p.Cast() | p.Concat() | p.Pad() | p.Gather() | p.Bounded():
-                carried = node.inputs if isinstance(op, p.Concat) else node.inputs[:1]
-            case p.Elementwise("where"):
-                carried = node.inputs[1:]
-            case Scan(ragged=True):
-                yield from ((name, op.steps, True) for name in sources.get(node.inputs[-1], ()))
-        for body in op.bodies:
-            operands = zip(body.parameters, node.inputs[isinstance(op, Cond) :], strict=False)
-            yield from _checks(body, {inner: sources[x] for inner, x in operands if x in sources})
-        if names := {name for value in carried for name in sources.get(value, ())}:
-            sources[node.outputs[0]] = names
-            if isinstance(op, p.Bounded):
-                yield from ((name, op.high, False) for name in names)
+def _holds(dtype: np.dtype, number: Any) -> bool:
+    if is_float(dtype):
+        return math.isfinite(number)
+    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and number == int(number))
+
+
+def _one_untested(values: list[Any], uses: Uses) -> list[Any]:
+    """Of the values that equal nothing that is tested for, one is as good as another."""
+    untested = [] if uses.thresholds else [x for x in values if x not in uses.equals]
+    return [x for x in values if x not in untested[1:]]

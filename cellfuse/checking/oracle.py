@@ -2,60 +2,99 @@
 
 from __future__ import annotations
 
-import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from pathlib import Path
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
+from cellfuse.checking import oracle_process
+from cellfuse.checking.oracle_process import Arrays
+from cellfuse.errors import BackendError
 
-class OracleError(Exception):
+_MESSAGE_LENGTH = 600
+
+
+class OracleError(BackendError):
     """onnxruntime refused the model or its inputs, or died."""
 
 
-def run_onnxruntime(model: bytes, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-    with tempfile.TemporaryDirectory(prefix="cellfuse-") as name:
-        folder = Path(name)
-        (folder / "model.onnx").write_bytes(model)
-        _save(folder / "inputs", feed)
-        # This file imports nothing of cellfuse, so it runs as a script. -P keeps its folder off the path.
-        done = subprocess.run([sys.executable, "-P", __file__, name], capture_output=True, check=False)
-        if done.returncode:
-            last = done.stderr.decode(errors="replace").strip()[-600:]
-            raise OracleError(
-                last if done.returncode == 1 else f"it died with status {done.returncode}: {last}"
-            )
-        return _load(folder / "outputs")
+class Oracle:
+    """Holds one model at a time. The process starts on entry, and again after a model has killed it."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads
+        self.process: Any = None
+
+    def __enter__(self) -> Oracle:
+        self._start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if process := self.process:
+            process.kill()
+            process.wait()
+            self.process = None
+            for file in (process.stdin, process.stdout, self._log):
+                with suppress(OSError):
+                    file.close()
+
+    def _start(self) -> None:
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", oracle_process.__file__],  # -P keeps the script's folder off the path
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
+        )
+
+    def load(self, proto: Any) -> float:
+        """Gives the seconds that onnxruntime took to make its session."""
+        if not self.process:
+            self._start()
+        model = np.frombuffer(proto.SerializeToString(), np.uint8)
+        self._inputs = {value.name for value in proto.graph.input}
+        return float(self._ask("load", {"model": model}, threads=self.threads)["seconds"])
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
+        """Inputs that the model lacks are left out."""
+        return self._ask("run", self._taken(feed))
+
+    def time(
+        self, feed: Mapping[str, np.ndarray], seconds: float, streams: int, pairs: Mapping[str, str]
+    ) -> np.ndarray:
+        return self._ask("time", self._taken(feed), seconds=seconds, streams=streams, pairs=pairs)["seconds"]
+
+    def _taken(self, feed: Mapping[str, np.ndarray]) -> Arrays:
+        return {name: array for name, array in feed.items() if name in self._inputs}
+
+    def _ask(self, method: str, arrays: Mapping[str, np.ndarray], **settings: Any) -> Arrays:
+        try:
+            oracle_process.send(self.process.stdin, {"method": method, **settings}, arrays)
+            reply, results = oracle_process.receive(self.process.stdout)
+        except (BrokenPipeError, EOFError):
+            raise _failure(self._epitaph()) from None
+        if "error" in reply:
+            raise _failure(f"cannot run the model: {reply['error'].strip()[:_MESSAGE_LENGTH]}")
+        return results
+
+    def _epitaph(self) -> str:
+        status = self.process.wait()
+        self._log.seek(0)
+        last = self._log.read().decode(errors="replace").strip()[-_MESSAGE_LENGTH:]
+        self.__exit__()
+        how = signal.strsignal(-status) if status < 0 else f"status {status}"
+        return f"aborted ({how}){': ' * bool(last)}{last}"
 
 
-def _save(stem: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    stem.with_suffix(".json").write_text(json.dumps(list(arrays)), encoding="utf-8")
-    np.savez(stem.with_suffix(".npz"), *arrays.values())
-
-
-def _load(stem: Path) -> dict[str, np.ndarray]:
-    names = json.loads(stem.with_suffix(".json").read_text(encoding="utf-8"))
-    with np.load(stem.with_suffix(".npz")) as saved:
-        return {name: saved[f"arr_{n}"] for n, name in enumerate(names)}
-
-
-def _serve(folder: Path) -> None:
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    _save(folder / "outputs", dict(zip(names, session.run(None, _load(folder / "inputs")), strict=True)))
-
-
-if __name__ == "__main__":
-    try:
-        _serve(Path(sys.argv[1]))
-    except Exception as error:  # onnxruntime's exceptions share no other base
-        sys.exit(str(error))
+def _failure(what: str) -> OracleError:
+    return OracleError(
+        f"onnxruntime {' '.join(what.split()).rstrip('.')}. So nothing was compared. "
+        "Fix: compare with your framework's own outputs, with --against GOLDEN.npz."
+    )

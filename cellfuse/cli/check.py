@@ -1,25 +1,36 @@
 """`cellfuse check`."""
 
+import shlex
+import time
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from cellfuse.cli import flags, output
 
+if TYPE_CHECKING:
+    from cellfuse.checking import Report
+
 
 def check_command(
-    models: Annotated[list[Path], Argument(metavar="MODEL...", help=".onnx files.", readable=False)],
+    models: Annotated[
+        list[Path], Argument(metavar="MODEL...", help=".onnx files, or saved folders.", readable=False)
+    ],
     against: Annotated[
         str, Option(metavar="WHAT", help="onnxruntime, OTHER.onnx or GOLDEN.npz.")
     ] = "onnxruntime",
-    atol: Annotated[float | None, Option(help="Absolute tolerance. 1e-4 for float32.")] = None,
-    rtol: Annotated[float | None, Option(help="Relative tolerance. 1e-4 for float32.")] = None,
+    atol: Annotated[float | None, Option(metavar="X", help="Absolute tolerance. 1e-4 for float32.")] = None,
+    rtol: Annotated[float | None, Option(metavar="X", help="Relative tolerance. 1e-4 for float32.")] = None,
     junit: Annotated[Path | None, Option(metavar="FILE.xml", help="Writes a JUnit report.")] = None,
+    save_inputs: Annotated[
+        Path, Option(metavar="DIR", help="Receives the inputs that reproduce a difference.")
+    ] = Path(),
     values: flags.InputFlags = None,
     archive: flags.InputsFile = None,
+    state: flags.StateFlags = None,
     target: flags.Target = "auto",
     threads: flags.Threads = None,
     shape: flags.ShapeFlags = None,
@@ -28,32 +39,37 @@ def check_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Compares models with onnxruntime. Exits 1 on a difference."""
-    with output.reporting_errors(as_json, debug):
-        from cellfuse.checking import check
-        from cellfuse.frontend import load
+    """Compares models with onnxruntime. Exits 1 on a difference, and names its node."""
+    from cellfuse.checking.oracle import Oracle
+
+    with output.reporting_errors(as_json, debug), Oracle(threads) as oracle:
+        from cellfuse.checking.checker import Checker, Settings
+        from cellfuse.model import open_any
+        from cellfuse.options import Options
 
         if junit:
             output.check_destination(junit, ".xml", [*models, archive, against])
-        settings: dict[str, Any] = {
-            "target": target,
-            "threads": threads,
-            "seed": seed,
-            "atol": atol,
-            "rtol": rtol,
-        }
+        settings = Settings(against, seed, atol, rtol, flags.parse_state(state))
         shapes = flags.parse_shapes(shape, dim)
+        # What a run that reproduces a difference must keep.
+        kept = {"against": against, "target": target, "threads": threads, "atol": atol, "rtol": rtol}
+        repeated = [f"--{flag}={x}" for flag, x in kept.items() if x not in (None, "auto", "onnxruntime")]
         records: list[dict[str, Any]] = []
         for path in models:
+            start = time.perf_counter()
             try:
-                source = load(path)
-                inputs = flags.parse_inputs(source, values, archive)
-                record = _report_record(
-                    check(source.proto, against, inputs=inputs, shapes=shapes, **settings)
-                )
+                model = open_any(path, target, Options(threads), shapes)
+                report = Checker(
+                    model, flags.parse_inputs(model.source, values, archive), oracle, settings
+                ).run()
+                record = _record(report)
+                if not report.ok:
+                    record["saved_inputs"], advice = _saved(report, save_inputs, path, repeated)
+                    record["message"] += f"\n{advice}"
             except Exception as error:
                 record = output.error_record(output.explain(error, debug))
-            records.append({"model": str(path)} | record)
+                record["headline"] = record["message"].partition("\n")[0]
+            records.append({"model": str(path), **record, "seconds": time.perf_counter() - start})
             if "error" in record:
                 output.say(f"{path}: error: {record['message']}", error=True)
             elif not as_json:
@@ -62,16 +78,46 @@ def check_command(
             output.write_files({junit: output.junit(records)})
         if as_json:
             output.say_json({"ok": all(record["ok"] for record in records), "models": records})
+        elif len(records) > 1:
+            output.say(_tally(records))
     raise typer.Exit(max(record["exit_code"] for record in records))
 
 
-def _report_record(report: Any) -> dict[str, Any]:
+def _record(report: "Report") -> dict[str, Any]:
+    difference = report.first_difference
     return {
         "ok": report.ok,
-        "message": str(report),
         "exit_code": int(not report.ok),
-        "inputs": {name: output.array_record(array) for name, array in report.inputs.items()},
-        "outputs": [
-            {key: output.finite(x) for key, x in asdict(each).items()} for each in report.comparisons
-        ],
+        "headline": str(difference or report).partition("\n")[0],
+        "message": str(report),
+        "inputs": {
+            name: output.array_record(array) | {"guessed": report.guessed.get(name)}
+            for name, array in report.inputs.items()
+        },
+        "calls": report.calls,
+        "outputs": [asdict(each) | {"ok": each.ok} for each in report.comparisons],
+        "notes": report.notes,
+        "first_difference": difference and asdict(difference),
+        "saved_inputs": None,
     }
+
+
+def _saved(report: "Report", folder: Path, model: Path, repeated: list[str]) -> tuple[str | None, str]:
+    """The file and how to use it. A folder that cannot be written must not hide the difference."""
+    try:
+        saved = str(report.save_inputs(folder, f"{model.stem[:100]}-inputs"))
+    except OSError as error:
+        return (
+            None,
+            f"cannot save the inputs in {str(folder)!r}: {error.strerror}. Fix: pass --save-inputs DIR.",
+        )
+    return (
+        saved,
+        f"to reproduce: {shlex.join(['cellfuse', 'check', str(model), *repeated, '--inputs', saved])}",
+    )
+
+
+def _tally(records: list[dict[str, Any]]) -> str:
+    failed = [record for record in records if not record["ok"]]
+    lines = [f"  {'error' if 'error' in x else 'DIFFERS'}: {x['model']}" for x in failed]
+    return "\n".join([f"{len(records) - len(failed)} of {len(records)} models match", *lines])

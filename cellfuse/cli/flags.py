@@ -13,8 +13,11 @@ from cellfuse.errors import InputError
 
 if TYPE_CHECKING:
     from cellfuse.frontend import OnnxModel
+    from cellfuse.stored import StoredModel
 
-ModelPath = Annotated[Path, Argument(metavar="MODEL", help="An .onnx file.", readable=False)]
+ModelPath = Annotated[
+    Path, Argument(metavar="MODEL", help="An .onnx file, or a saved folder.", readable=False)
+]
 Target = Annotated[str, Option(metavar="T", help="cpu, cuda, cuda-emulated or numpy; auto is cpu here.")]
 Threads = Annotated[int | None, Option(metavar="N", help="The most CPU threads to use.")]
 ShapeFlags = Annotated[
@@ -26,6 +29,10 @@ InputFlags = Annotated[
     Option("--input", "-i", metavar="NAME=VALUE", help="An input: FILE.npy, a number or a JSON list."),
 ]
 InputsFile = Annotated[Path | None, Option("--inputs", metavar="FILE.npz", help="Inputs by name.")]
+StateFlags = Annotated[
+    list[str] | None,
+    Option("--state", metavar="OUTPUT=INPUT", help="A state pair, where they cannot be inferred."),
+]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the random inputs.")]
 Dump = Annotated[Path | None, Option(metavar="DIR", help="Writes the IR after every pass there.")]
 Json = Annotated[bool, Option("--json", help="Prints the result, or the error, as JSON.")]
@@ -60,7 +67,16 @@ def parse_shapes(shapes: list[str] | None, dims: list[str] | None) -> dict[str, 
     return pinned
 
 
-def parse_inputs(model: OnnxModel, inputs: list[str] | None, archive: Path | None = None) -> dict[str, Any]:
+def parse_state(state: list[str] | None) -> dict[str, str] | None:
+    return dict(_assignments("--state", state, "h_out=h")) if state else None
+
+
+def parse_inputs(
+    model: OnnxModel | StoredModel,
+    inputs: list[str] | None,
+    archive: Path | None = None,
+    mapped: bool = False,
+) -> dict[str, Any]:
     """`-i` wins over `--inputs`. One number stands for a vector of one."""
     from cellfuse.npz import read_array, read_arrays
 
@@ -71,7 +87,7 @@ def parse_inputs(model: OnnxModel, inputs: list[str] | None, archive: Path | Non
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
-            value = read_array(Path(text).expanduser())
+            value = read_array(Path(text).expanduser(), mapped)
         is_vector = name in declared and len(declared[name].shape or ()) == 1
         values[name] = [value] if is_vector and isinstance(value, int | float) else value
     return values

@@ -8,10 +8,10 @@ import os
 import sys
 import traceback
 import xml.etree.ElementTree as xml
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import typer
 
@@ -30,19 +30,21 @@ def say(text: str, *, error: bool = False) -> None:
 
 
 def say_json(record: Any) -> None:
-    print(json.dumps(record, indent=2, allow_nan=False))
+    print(json.dumps(finite(record), indent=2, allow_nan=False))
 
 
 def finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they are written as strings."""
-    if isinstance(value, list):
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
         return [finite(item) for item in value]
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def array_record(array: Any, with_values: bool = False) -> dict[str, Any]:
     record = {"dtype": str(array.dtype), "shape": list(array.shape)}
-    return record | {"values": finite(array.tolist())} if with_values else record
+    return record | {"values": array.tolist()} if with_values else record
 
 
 def explain(error: Exception, debug: bool) -> CellfuseError:
@@ -89,12 +91,14 @@ def check_destination(path: Path, suffix: str, sources: Iterable[str | Path | No
             raise InputError(f"{str(path)!r} is also an input of this command. Fix: write to another file.")
 
 
-def write_files(files: Mapping[Path, bytes]) -> None:
-    """All are written in full before any replaces what was there."""
+def write_files(files: Mapping[Path, bytes | Callable[[IO[bytes]], None]]) -> None:
+    """From bytes or a writer. All are written in full before any replaces what was there."""
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
     try:
         for path, draft in drafts.items():
-            draft.write_bytes(files[path])
+            with draft.open("wb") as file:
+                contents = files[path]
+                file.write(contents) if isinstance(contents, bytes) else contents(file)
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
@@ -114,9 +118,10 @@ def junit(records: Sequence[Mapping[str, Any]]) -> bytes:
     suite = xml.Element("testsuite", {"name": "cellfuse check", **counts})
     for record in records:
         case = xml.SubElement(suite, "testcase", classname="cellfuse.check", name=printable(record["model"]))
+        case.set("time", f"{record['seconds']:.3f}")
         if not record["ok"]:
             text = printable(record["message"])
             xml.SubElement(
-                case, "error" if "error" in record else "failure", message=text.split("\n")[0]
+                case, "error" if "error" in record else "failure", message=printable(record["headline"])
             ).text = text
     return bytes(xml.tostring(suite, encoding="utf-8", xml_declaration=True))

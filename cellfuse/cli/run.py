@@ -1,19 +1,24 @@
 """`cellfuse run`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from cellfuse.cli import flags, output
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, as_flag
 
 
 def run_command(
     model: flags.ModelPath,
     values: flags.InputFlags = None,
     archive: flags.InputsFile = None,
-    random: Annotated[bool, Option("--random", help="Draws the inputs that are not given.")] = False,
+    random: Annotated[bool, Option("--random", help="Guesses the inputs that are not given.")] = False,
+    stream: Annotated[
+        bool, Option("--stream", help="Takes frames, stacked on a new first axis, and feeds the state back.")
+    ] = False,
+    state: flags.StateFlags = None,
     destination: Annotated[
         Path | None, Option("--output", "-o", metavar="OUT.npz", help="Saves outputs.")
     ] = None,
@@ -26,36 +31,45 @@ def run_command(
     as_json: flags.Json = False,
     debug: flags.Debug = False,
 ) -> None:
-    """Runs a model once, and describes or saves its outputs."""
+    """Runs a model once or over a recording, and describes or saves its outputs."""
     with output.reporting_errors(as_json, debug):
         from cellfuse import npz
-        from cellfuse.checking.guessing import random_feed
-        from cellfuse.checking.report import describe_array
-        from cellfuse.frontend import load
-        from cellfuse.model import Model
+        from cellfuse.model import open_any
         from cellfuse.options import Options
 
+        if stream and random:
+            raise InputError("--stream needs real frames. Fix: pass -i NAME=FRAMES.npy in place of --random.")
+        if state and not stream:
+            raise InputError("--state has no effect on a single call. Fix: add --stream.")
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
-        source = load(model)
-        compiled = Model(source, target, Options(threads, dump=dump), flags.parse_shapes(shape, dim))
-        feed = flags.parse_inputs(source, values, archive)
-        missing = [name for name in compiled.signature.inputs if name not in feed]
-        if random:
-            feed = random_feed(source, compiled.signature, feed, seed)
-        elif missing and feed.keys() <= compiled.signature.accepted.keys():
-            wanted = " ".join(f"-i {name}=FILE.npy" for name in missing)
-            raise InputError(f"inputs are missing. Fix: pass {wanted}, or --inputs FILE.npz, or --random.")
-        results = compiled(feed)
+        compiled = open_any(model, target, Options(threads, dump=dump), flags.parse_shapes(shape, dim))
+        feed, guessed = flags.parse_inputs(compiled.source, values, archive, mapped=stream), {}
+        if stream:
+            from cellfuse.cli.recording import run_recording
+
+            results = run_recording(compiled, feed, flags.parse_state(state))
+        else:
+            signature = compiled.signature
+            missing = [name for name in signature.inputs if name not in feed]
+            if missing and random:
+                from cellfuse.checking.guessing import random_feed
+
+                guess = random_feed(compiled.source.onnx, signature, feed, seed)
+                feed, guessed = guess.feed, guess.reasons
+            elif missing and feed.keys() <= signature.accepted.keys():
+                wanted = " ".join(as_flag("-i", name, "FILE.npy") for name in missing)
+                raise InputError(
+                    f"inputs are missing. Fix: pass {wanted}, or --inputs FILE.npz, or --random."
+                )
+            results = compiled(feed)
         if destination:
-            output.write_files({destination: npz.archive(results)})
+            output.write_files({destination: partial(npz.write_archive, results)})
         if as_json:
-            records = {
-                name: output.array_record(array, destination is None) for name, array in results.items()
-            }
+            records = {name: output.array_record(x, destination is None) for name, x in results.items()}
             output.say_json({"ok": True, "outputs": records})
             return
-        for name in missing:
-            output.say(f"input  {name!r}: random {describe_array(feed[name])}")
+        for name, reason in guessed.items():
+            output.say(f"input  {npz.describe_input(name, feed[name], reason)}")
         for name, array in results.items():
-            output.say(f"output {name!r}: {describe_array(array)}")
+            output.say(f"output {name!r}: {npz.describe_array(array)}")

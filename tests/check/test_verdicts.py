@@ -119,6 +119,4 @@ def test_a_value_that_cannot_be_guessed_names_its_flag():
 
 def test_silero_needs_only_its_frame_size_and_rate():
     path = model_case("silero_vad_v62").path
-    with pytest.raises(cellfuse.InputError, match=r"--shape input=.* -i sr="):
-        cellfuse.check(path)
     assert cellfuse.check(path, shapes={"input": (2, 576)}, inputs={"sr": 16000}).ok

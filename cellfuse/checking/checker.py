@@ -1,0 +1,244 @@
+"""One model's check: which calls to make, and what their results amount to."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from cellfuse.checking.branches import Coverage
+from cellfuse.checking.guessing import OTHER_SPANS, POSITIVE, Guess, Guesser, describe_span
+from cellfuse.checking.locating import Locator
+from cellfuse.checking.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
+from cellfuse.checking.oracle import Oracle
+from cellfuse.checking.report import Comparison, Difference, Report
+from cellfuse.checking.sides import ONNXRUNTIME, OtherSide
+from cellfuse.errors import BackendError, InputError
+from cellfuse.ir.graph import is_float
+from cellfuse.model import Model
+from cellfuse.options import Options
+from cellfuse.streaming.stateful import find_pairs
+
+FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
+_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Settings:
+    against: str | os.PathLike[str] = ONNXRUNTIME
+    seed: int = 0
+    atol: float | None = None
+    rtol: float | None = None
+    state: Mapping[str, str] | None = None
+
+    def __post_init__(self) -> None:
+        if self.seed < 0 or not all(x is None or 0 <= x < math.inf for x in (self.atol, self.rtol)):
+            raise InputError("a tolerance or the seed is out of range. Fix: give finite numbers from 0 up.")
+
+
+@dataclass(frozen=True)
+class _Call:
+    guess: Guess
+    matcher: Matcher
+    ours: dict[str, np.ndarray]
+    theirs: dict[str, np.ndarray]
+    comparisons: list[Comparison]
+    frame: int | None
+
+    @property
+    def difference(self) -> Comparison | None:
+        return next((x for x in self.comparisons if x.verdict == "differs"), None)
+
+    @property
+    def is_telling(self) -> bool:
+        """A length or a mask that matches says nothing for floats that are all NaN."""
+        floats = [
+            x for x in self.comparisons if x.output in self.ours and is_float(self.ours[x.output].dtype)
+        ]
+        return any(x.telling for x in floats or self.comparisons)
+
+
+class Checker:
+    def __init__(self, model: Model, inputs: Mapping[str, Any], oracle: Oracle, settings: Settings) -> None:
+        source = model.source.onnx
+        other = OtherSide(settings.against, source, oracle)
+        self.source, self.model, self.other, self.state = source, model, other, settings.state
+        self.target = "cpu" if model.target == "auto" else model.target
+        self.atol, self.rtol = (
+            default_tolerance(source) if x is None else x for x in (settings.atol, settings.rtol)
+        )
+        self.guesser = Guesser(source, model.signature, other.given(model.signature, inputs), settings.seed)
+        self.calls: list[_Call] = []
+        self.labels: list[str] = []
+        self.notes: list[str] = []
+
+    def run(self) -> Report:
+        first = self._first_guess()
+        self._note_sizes(first)
+        for label, guess in self._guesses(first):
+            count = len(self.calls)
+            try:
+                if guess.span == first.span or self._is_in_domain(guess):
+                    self._run_frames(guess)
+            except InputError as error:
+                if guess is first:
+                    raise self._refusal(guess, error) from None
+            if (frames := len(self.calls) - count) > 0:
+                self.labels.append(label + f", {frames} frames with the state fed back" * (frames > 1))
+            if self.calls[-1].difference:
+                return self._report(self.calls[-1], self._locate(self.calls[-1]))
+        self._require_a_verdict()
+        return self._report(self.calls[0], None)
+
+    def _refusal(self, guess: Guess, error: InputError) -> InputError:
+        return self.guesser.refusal(guess.layout, error) if guess.layout else error
+
+    def _first_guess(self) -> Guess:
+        """Floats of both signs, unless the model takes their logarithms or roots."""
+        guess = self.guesser.first()
+        if guess.layout is None:
+            return guess
+        with suppress(InputError):  # which the call proper reports
+            if (share := _finite_share(self.model(guess.feed))) < 1:
+                positive = self.guesser.draw(guess.layout, POSITIVE)
+                is_real = _finite_share(self._matcher(guess).exact) < 1  # and no fault of the target
+                if is_real and _finite_share(self.model(positive.feed)) > share:
+                    return positive
+        return guess
+
+    def _is_in_domain(self, guess: Guess) -> bool:
+        """Engines differ in what they make of a NaN, which says nothing about the model."""
+        return _finite_share(self.model(guess.feed)) >= _finite_share(self.calls[0].ours)
+
+    def _guesses(self, first: Guess) -> Iterator[tuple[str, Guess]]:
+        """Lazy, since each depends on what the calls so far have shown."""
+        yield "these inputs" if first.layout is None else "the first guess", first
+        if first.layout is None:
+            return
+        coverage = Coverage(self.source, self.model.signature.constants)
+        coverage.add(first)
+        switched = list(self.guesser.switched(first))
+        for label, guess in switched:
+            coverage.add(guess)
+            yield label, guess
+        for guess in [first, *(guess for _, guess in switched)]:
+            yield from coverage.further(self.guesser, guess)
+        for span in OTHER_SPANS if "uniform" in first.reasons.values() else ():
+            # A change in another file may show only where the gates saturate, or only where they do not.
+            is_foreign = self.other.proto is not self.source.proto
+            if span != first.span and (is_foreign or not any(call.is_telling for call in self.calls)):
+                yield describe_span(span), self.guesser.draw(first.layout, span)
+        for step, side in coverage.missed(on_data=True)[:_LISTED]:
+            self.notes.append(
+                f"no guess takes the {side} of {step.origin}. To compare it, pass inputs that do, "
+                "with -i, --inputs or --shape"
+            )
+
+    def _note_sizes(self, guess: Guess) -> None:
+        layouts = self.guesser.layouts
+        for symbol, size in (layouts.surprises(guess.layout) if guess.layout else {}).items():
+            if symbol in layouts.traced:
+                self.notes.append(f"axis {symbol.name!r} is declared dynamic, but was traced at {size}")
+            elif guess.layout and not layouts.is_forced(guess.layout, symbol):
+                self.notes.append(
+                    f"the file does not settle axis {symbol.name!r}, and {size} is only a size that works. "
+                    f"To check the one you use, pass {layouts.flag_for(symbol)}"
+                )
+
+    def _pairs(self, guess: Guess) -> dict[str, str]:
+        if guess.layout is None:
+            return {}
+        try:
+            pairs = find_pairs(self.model, self.state, guess.feed)
+        except InputError as error:
+            if self.state is not None:
+                raise
+            cause = str(error).split(" Fix: ")[0]
+            note = f"no state was fed back: {cause} To feed it back, pass --state OUTPUT=INPUT for each pair"
+            self.notes += [note] * (note not in self.notes)
+            return {}
+        return {y: x for y, x in pairs.items() if x in guess.reasons and y in self.other.outputs}
+
+    def _run_frames(self, guess: Guess) -> None:
+        """Both sides start each frame from one state, so that one call's inputs reproduce a difference."""
+        pairs = self._pairs(guess)
+        for frame in range(FRAMES if pairs else 1):
+            self.calls.append(call := self._call(guess, frame if pairs else None))
+            if call.difference or not pairs or guess.layout is None:
+                return
+            fresh = self.guesser.draw(guess.layout, guess.span)
+            state = {name: call.theirs[output] for output, name in pairs.items()}
+            reasons = {name: f"state, fed back from {output!r}" for output, name in pairs.items()}
+            guess = replace(fresh, feed=fresh.feed | state, reasons=fresh.reasons | reasons)
+
+    def _matcher(self, guess: Guess) -> Matcher:
+        ratio = MAX_ROUNDING_RATIO if self.other.proto is self.source.proto else MAX_FOREIGN_RATIO
+        return Matcher(self.source, guess.feed | self.model.signature.constants, self.atol, self.rtol, ratio)
+
+    def _call(self, guess: Guess, frame: int | None) -> _Call:
+        matcher = self._matcher(guess)
+        ours, theirs = self.model(guess.feed), self.other.run(matcher.feed)
+        comparisons = [matcher.compare(name, ours[name], theirs[name]) for name in ours if name in theirs]
+        comparisons += [
+            Comparison(name, "differs", "is expected, but the model has no such output")
+            for name in theirs
+            if name not in ours
+        ]
+        return _Call(guess, matcher, ours, theirs, comparisons, frame)
+
+    def _locate(self, call: _Call) -> Difference:
+        comparison = call.difference
+        assert comparison is not None
+        if (name := comparison.output) not in call.ours:
+            return Difference(name, None, None)
+        options = Options(self.other.oracle.threads)
+        locator = Locator(call.matcher, self.target, options, self.other.oracle, self.other.proto)
+        found = locator.locate(comparison, call.ours[name], call.theirs[name])
+        in_frame = f", in frame {call.frame}" * bool(found.where and call.frame is not None)
+        return replace(found, frame=call.frame, where=found.where + in_frame)
+
+    def _require_a_verdict(self) -> None:
+        comparisons = [x for call in self.calls for x in call.comparisons]
+        is_telling = any(call.is_telling for call in self.calls)
+        unclear = [x for x in comparisons if x.diverges and not (x.ok and is_telling)]
+        if unclear:
+            raise BackendError(
+                f"nothing meaningful can be said of output {unclear[0]}. Rounding grows along a sequence. "
+                "Fix: check a shorter one, with --dim or --shape."
+            )
+        if not is_telling:
+            raise BackendError(
+                "nothing meaningful was compared: the outputs are empty, NaN, infinite or within the "
+                "tolerance of zero. Fix: pass inputs that suit the model, with -i NAME=FILE.npy or "
+                "--inputs FILE.npz, or a smaller --atol."
+            )
+
+    def _report(self, shown: _Call, difference: Difference | None) -> Report:
+        worst: dict[str, Comparison] = {}
+        for comparison in (x for call in ([shown] if difference else self.calls) for x in call.comparisons):
+            rivals = comparison, worst.get(comparison.output, comparison)
+            worst[comparison.output] = max(rivals, key=lambda x: x.largest_difference or 0)
+        if skipped := [repr(name) for name in shown.ours if name not in worst]:
+            self.notes.append(f"not compared, since {self.other.name} lacks them: {', '.join(skipped)}")
+        return Report(
+            self.target,
+            self.other.name,
+            self.atol,
+            self.rtol,
+            tuple(worst.values()),
+            shown.guess.feed,
+            shown.guess.reasons,
+            tuple(self.labels),
+            tuple(self.notes),
+            difference,
+        )
+
+
+def _finite_share(outputs: Mapping[str, np.ndarray]) -> float:
+    shares = [np.isfinite(x).mean() for x in outputs.values() if x.size]
+    return float(np.mean(shares)) if shares else 1

@@ -1,0 +1,71 @@
+"""What cellfuse is compared with: onnxruntime on the same file or on another, or saved outputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cellfuse.checking.oracle import Oracle
+from cellfuse.errors import BackendError, InputError
+from cellfuse.frontend import OnnxModel
+from cellfuse.frontend.reading import read_model
+from cellfuse.npz import read_arrays
+from cellfuse.saving.folder import model_and_pins
+from cellfuse.signature import Signature
+
+ONNXRUNTIME = "onnxruntime"
+
+
+class OtherSide:
+    """`proto` is the model that onnxruntime runs, if any. `inputs` are those that come with saved outputs."""
+
+    def __init__(self, against: str | os.PathLike[str], model: OnnxModel, oracle: Oracle) -> None:
+        self.name, self.oracle = os.fspath(against), oracle
+        self.proto: Any = None
+        self.inputs: dict[str, np.ndarray] = {}
+        self._is_loaded = False
+        if against == ONNXRUNTIME:
+            self.proto = model.proto
+        elif Path(against).suffix.lower() == ".npz":
+            self.inputs, self._saved = read_arrays(against, [output.name for output in model.outputs])
+        elif Path(against).exists():
+            self.proto = read_model(model_and_pins(against)[0])
+        else:
+            raise InputError(
+                f"there is nothing named {self.name!r} to compare with. "
+                "Fix: give onnxruntime, or the path of an .onnx or .npz file."
+            )
+        self.outputs = [value.name for value in self.proto.graph.output] if self.proto else list(self._saved)
+        if {output.name for output in model.outputs}.isdisjoint(self.outputs):
+            fix = (
+                "give the outputs the same names in both"
+                if self.proto
+                else "save each under the key out:NAME"
+            )
+            raise BackendError(
+                f"nothing was compared: {self.name!r} holds no output named as one of the model's "
+                f"({', '.join(repr(x.name) for x in model.outputs)}). Fix: {fix}."
+            )
+
+    def given(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Saved outputs mean something only with the very inputs that gave them."""
+        given = {name: x for name, x in self.inputs.items() if name not in signature.constants} | {**inputs}
+        missing = [name for name in signature.inputs if name not in given]
+        if missing and self.proto is None:
+            raise InputError(
+                f"{self.name!r} lacks the input {missing[0]!r} that gave its outputs. "
+                f"Fix: save it under the key in:{missing[0]}, or pass it with -i or --inputs."
+            )
+        return given
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self.proto is None:
+            return self._saved
+        if not self._is_loaded:
+            self.oracle.load(self.proto)
+            self._is_loaded = True
+        return self.oracle.run(feed)

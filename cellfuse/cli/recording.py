@@ -1,0 +1,74 @@
+"""`run --stream`: a recording through a stream, a piece at a time."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from cellfuse.errors import InputError, as_flag
+from cellfuse.model import Model
+from cellfuse.npz import read_array
+from cellfuse.runtime.capacity import room_for
+
+PIECE_FRAMES, PIECE_BYTES = 2048, 8 << 20
+
+
+def run_recording(
+    model: Model, feed: dict[str, Any], pairs: Mapping[str, str] | None
+) -> dict[str, np.ndarray]:
+    """Inputs that are state give its start. The others hold frames, or are scalars."""
+    stream = model.stream(pairs)
+    state = {name: feed[name] for name in stream.pairs.values() if name in feed}
+    frames = {name: x for name, x in feed.items() if name not in state}
+    missing = [name for name in model.signature.inputs if name not in {*feed, *stream.pairs.values()}]
+    if missing and feed.keys() <= model.signature.accepted.keys():
+        wanted = (
+            as_flag("-i", x, "VALUE" if model.signature.inputs[x].shape == () else "FRAMES.npy")
+            for x in missing
+        )
+        raise InputError(f"inputs are missing. Fix: pass {' '.join(wanted)}.")
+    if state:
+        stream.state = state
+    stacked = {name: x for name, x in frames.items() if isinstance(x, np.ndarray) and x.ndim}
+    count = max(map(len, stacked.values()), default=0)
+    frame_bytes = sum(x[:1].nbytes for x in stacked.values())
+    size = min(PIECE_FRAMES, max(PIECE_BYTES // max(frame_bytes, 1), 1))
+    if count <= size or any(len(x) != count for x in stacked.values()) or list in map(type, frames.values()):
+        return stream.run(frames)
+    outputs: dict[str, np.ndarray] = {}
+    for start in _with_progress(range(0, count, size), count):
+        try:
+            results = stream.run(frames | {name: _piece(x, start, size) for name, x in stacked.items()})
+        except InputError as error:
+            last = min(start + size, count) - 1
+            raise InputError(f"in frames {start} to {last} of {count}: {error}") from None
+        for name, piece in results.items():
+            if name not in outputs:
+                with room_for(piece[:1].nbytes * count):
+                    outputs[name] = np.empty((count, *piece.shape[1:]), piece.dtype)
+            if piece.shape[1:] != outputs[name].shape[1:]:
+                raise InputError(
+                    f"output {name!r} changes its shape from frame to frame, so it cannot be stacked. "
+                    "Fix: call stream.step from Python."
+                )
+            outputs[name][start : start + size] = piece
+    return outputs
+
+
+def _piece(frames: np.ndarray, start: int, size: int) -> np.ndarray:
+    """From a mapping of its own: the pages of one that is kept would pile up in the process."""
+    if isinstance(frames, np.memmap):
+        frames = read_array(str(frames.filename), mapped=True)
+    return np.asarray(frames[start : start + size])
+
+
+def _with_progress(starts: range, count: int) -> Iterable[int]:
+    if not sys.stderr.isatty():
+        return starts
+    from rich.console import Console
+    from rich.progress import track
+
+    return track(starts, f"{count:,} frames", console=Console(stderr=True), transient=True)
