@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-__all__ = ["cached_property", "once"]
+__all__ = ["Recent", "cached_property", "once"]
 
 
 def once(function: Callable[P, T]) -> Callable[P, T]:
@@ -24,6 +24,21 @@ def once(function: Callable[P, T]) -> Callable[P, T]:
             return cached(*arguments, **keywords)
 
     return only
+
+
+class Recent(Generic[T]):
+    """A table that forgets its oldest entries."""
+
+    def __init__(self, limit: int) -> None:
+        self._entries: dict[Hashable, T] = {}
+        self._limit, self._lock, self.get = limit, threading.Lock(), self._entries.get
+
+    def put(self, key: Hashable, value: T) -> T:
+        with self._lock:
+            self._entries[key] = value
+            if len(self._entries) > self._limit:
+                del self._entries[next(iter(self._entries))]
+        return value
 
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cellfuse.concurrency import cached_property
+from cellfuse.concurrency import Recent, cached_property
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MAX_LISTED, BufferSize, MemoryReport
 
@@ -43,11 +43,9 @@ class Arena:
 
     def layout(self, sizes: Mapping[Symbol, int]) -> Layout:
         distinct, known = self._aligned(sizes), self._layouts
-        if (layout := known.get(distinct)) is None:
-            if len(known) > min(len(self.blocks), _KEPT_LAYOUTS):
-                known.clear()
-            layout = known[distinct] = self._best([distinct[n] for n in self._size_numbers[1]])
-        return layout
+        return known.get(distinct) or known.put(
+            distinct, self._best([distinct[n] for n in self._size_numbers[1]])
+        )
 
     def most_live(self, sizes: Mapping[Symbol, int]) -> int:
         return self._most_live(self._widths(sizes))
@@ -65,8 +63,8 @@ class Arena:
         return MemoryReport(arena_bytes, weight_bytes, unplanned, self.output_bytes(sizes), tuple(largest))
 
     @cached_property
-    def _layouts(self) -> dict[tuple[int, ...], Layout]:
-        return {}
+    def _layouts(self) -> Recent[Layout]:
+        return Recent(min(len(self.blocks), _KEPT_LAYOUTS))
 
     @cached_property
     def _size_numbers(self) -> tuple[list[Dim], list[int]]:
