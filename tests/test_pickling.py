@@ -48,6 +48,13 @@ def test_a_copy_computes_in_float64_if_the_model_did():
     assert_matches(repickled(model)(x=X)["y"], np.tanh(X.astype(float)), 1e-15)
 
 
+def test_a_gradient_model_and_one_that_has_streamed_pickle_too():
+    model = cellfuse.compile(single_node_model("Mul", {"x": X, "h": X}, {"h_out": X}), "numpy")
+    model.stream().run({"x": X[None]})
+    assert_matches(repickled(model).stream().step({"x": X})["h_out"], 0 * X)
+    assert_matches(repickled(model.grad("h_out", ["x"]))(x=X, h=X + 1)["x_grad"], X + 1)
+
+
 def test_a_pickle_needs_none_of_the_model_s_files(tmp_path):
     path = tmp_path / "model.onnx"
     onnx.save(onnx.load(TAGGER), path, save_as_external_data=True, location="weights", size_threshold=0)

@@ -99,6 +99,27 @@ def test_sizes_that_are_computed_from_each_thread_s_data(target):
     assert model.compilations == 1
 
 
+@every_target
+def test_each_thread_has_streams_pools_and_batches_of_one_model(target):
+    nodes = [node("Add", "x total", "total_out"), node("Mul", "total_out x", "y")]
+    declared = {"x": np.zeros((1, 3), np.float32), "total": np.zeros((1, 3), np.float32)}
+    model = cellfuse.compile(
+        make_model(nodes, declared, dict(zip(["y", "total_out"], declared.values(), strict=True))), target
+    )
+
+    def work(number):
+        frames = np.random.default_rng(number).integers(9, size=(5 + number, 1, 3)).astype(np.float32)
+        expected, stream, pool = frames.cumsum(0) * frames, model.stream(), model.pool()
+        assert_matches(stream.run({"x": frames[:-2]})["y"], expected[:-2])
+        assert_matches([stream.step({"x": x})["y"] for x in frames[-2:]], list(expected[-2:]))
+        assert_matches(pool.step([pool.open() for _ in frames], {"x": frames})["y"], frames**2)
+        assert_matches(
+            [y for y, _ in model.run_batch([{"x": x, "total": x} for x in frames])], list(2 * frames**2)
+        )
+
+    together(work)
+
+
 FROM_THE_START = """
 import sys, threading
 from concurrent.futures import ThreadPoolExecutor

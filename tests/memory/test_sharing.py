@@ -6,6 +6,9 @@ import pytest
 import cellfuse
 from cellfuse.codegen.kernels import all_steps
 from cellfuse.ir import closure, ops
+from cellfuse.ir.graph import Graph, TensorType
+from cellfuse.ir.scope import Scope
+from cellfuse.ir.transforms.batch import batch
 from cellfuse.options import Options
 from cellfuse.runtime import build
 from cellfuse.variants import HostCopies
@@ -40,11 +43,14 @@ def layer(kind, x, y, shape):
     return [node(kind, x, y)], {}
 
 
-def cost(executable):
+def cost(executable, sizes=None):
     """The steps, and the bytes of all temporaries. The interpreter has no steps."""
     program = getattr(getattr(executable, "plan", executable), "program", None)
     return np.array(
-        [len(list(all_steps(program.steps if program else ()))), executable.memory({}).unplanned_bytes]
+        [
+            len(list(all_steps(program.steps if program else ()))),
+            executable.memory(sizes or {}).unplanned_bytes,
+        ]
     )
 
 
@@ -102,6 +108,46 @@ def test_gradient_only_ops_cost_nothing(target):
     )
     assert (cost(with_marks) == cost(plain)).all()
     assert_matches(with_marks.run(arrays, {}), plain.run(arrays, {}), 1e-6)
+
+
+def batched(graph, count, target):
+    """Compiled for stacks of the first two arguments."""
+    scope = Scope()
+    size = count or scope.symbol("count", 5).expr
+    stacked = [n < 2 for n in range(len(graph.parameters))]
+    parameters = [
+        ops.parameter(TensorType(x.dtype, (*[size] * flag, *x.shape)))
+        for x, flag in zip(graph.parameters, stacked, strict=True)
+    ]
+    whole = Graph(tuple(parameters), tuple(batch(graph, size, parameters, stacked)))
+    return build(whole, scope.symbols, target, Options(threads=1)), scope.hints
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("count", [5, None], ids=["fixed", "symbolic"])
+def test_they_cost_nothing_in_a_batched_graph_either(target, count):
+    arrays = normal(5, 9, 3, 8), normal(5, 3, 8), normal(8, 8) / 3
+    one = arrays[0][0], arrays[1][0], arrays[2]
+    (plain, sizes), (with_marks, same_sizes) = (
+        batched(graph_of(network(mark), *one), count, target) for mark in (lambda x: x, marked)
+    )
+    assert (cost(with_marks, same_sizes) == cost(plain, sizes)).all()
+    assert_matches(with_marks.run(arrays, same_sizes), plain.run(arrays, sizes), 1e-6)
+
+
+@pytest.mark.parametrize("target", COMPILED_TARGETS)
+@pytest.mark.parametrize("count", [5, None], ids=["fixed", "symbolic"])
+def test_reshapes_that_no_pass_can_cancel_launch_nothing_in_a_batched_graph(target, count):
+    def products(x, y, weights):
+        first = ops.reshape(ops.tanh(x @ weights), (1, 24, 4))
+        second = ops.unsqueeze(ops.reshape(ops.tanh(first @ y), (3, 16)), 0)
+        return ops.reshape(ops.stop_gradient(second) @ weights, (48,))
+
+    executable, sizes = batched(
+        graph_of(products, normal(6, 16), normal(4, 2), normal(16, 16)), count, target
+    )
+    steps, _ = cost(executable, sizes)
+    assert steps == 3
 
 
 @pytest.mark.parametrize("target", TARGETS)
