@@ -14,7 +14,9 @@ from cellfuse.errors import (
 
 if TYPE_CHECKING:
     import cellfuse.backend as backend
+    import cellfuse.nn as nn
     from cellfuse.checking import Report, check
+    from cellfuse.functions import jit, scan, value_and_grad
     from cellfuse.memory_report import MemoryReport
     from cellfuse.model import Model, compile, load
     from cellfuse.streaming import Pool, Stream
@@ -34,7 +36,11 @@ __all__ = [
     "backend",
     "check",
     "compile",
+    "jit",
     "load",
+    "nn",
+    "scan",
+    "value_and_grad",
 ]
 
 # Loaded on first use, so that `import cellfuse` waits for neither NumPy nor onnx.
@@ -47,12 +53,15 @@ _HOMES = {
     "Stream": "streaming",
     "Report": "checking",
     "check": "checking",
+    "jit": "functions",
+    "scan": "functions",
+    "value_and_grad": "functions",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name == "backend":
-        return import_module("cellfuse.backend")
+    if name in ("backend", "nn"):
+        return import_module(f"cellfuse.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("cellfuse")
     if name not in _HOMES:

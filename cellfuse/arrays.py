@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.errors import InputError
-from cellfuse.tensor_info import dtype_named
+from cellfuse.tensor_info import dtype_name, dtype_named
 
 # DLPack's device types.
 _HOST_DEVICES = (1, 3)  # plain and pinned memory
@@ -31,12 +31,6 @@ def gpu_of(name: str, array: Any) -> int | None:
             "Fix: copy it to the host."
         )
     return int(number) if kind in _CUDA_DEVICES else None
-
-
-def dtype_name(array: Any) -> str:
-    """NumPy's name for the element type, which PyTorch shares."""
-    dtype = array.dtype
-    return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
 def to_numpy(array: Any) -> np.ndarray:

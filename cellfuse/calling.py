@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from cellfuse import runtime
+from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
+from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes
 from cellfuse.signature import Call
 from cellfuse.variants import HostCopies, Variant, VariantTable
@@ -15,16 +17,21 @@ from cellfuse.variants import HostCopies, Variant, VariantTable
 if TYPE_CHECKING:
     from cellfuse.memory_report import MemoryReport
 
+TARGETS = ("auto", *runtime.TARGETS)
 MAX_PLANS = 32
 
 
 @dataclass
-class _Plan:
+class Plan:
     """What is settled for calls of one signature."""
 
     variant: Variant
     sizes: Sizes
     bound: BoundCall | None = None
+
+    def run(self, call: Call) -> list[Any]:
+        results = self.bound and self.bound(call.arrays)
+        return results or self.variant.executable.run(list(call.arrays.values()), self.sizes)
 
 
 def never(feed: Any) -> None:
@@ -38,23 +45,25 @@ class Caller:
     def __init__(self, variants: VariantTable, target: str) -> None:
         self.variants, self.target = variants, target
         self.repeat: BoundCall = never
-        self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._lock = threading.Lock()
+        self.repeated: Plan | None = None  # the plan that it is bound to
+        self._plans = Recent[Plan](MAX_PLANS)
 
     def dispatch(self, call: Call) -> list[Any]:
-        target, values, read = self.target_for(call), HostCopies(call), self.variants.read_inputs
-        plan, results = self._plans.get(_key(call, values, read)), None
+        return self.plan(call, HostCopies(call)).run(call)
+
+    def plan(self, call: Call, values: HostCopies) -> Plan:
+        target, read = self.target_for(call), self.variants.read_inputs
+        plan = self._plans.get(_key(call, values, read))
         if plan is None:
-            plan = _Plan(*self.variants.select(call, values, target))
+            plan = Plan(*self.variants.select(call, values, target))
             if not plan.variant.depends_on_data:
-                self._remember(_key(call, values, self.variants.read_inputs), plan)
+                self._plans.put(_key(call, values, self.variants.read_inputs), plan)
         elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
             if plan.bound is None:
                 bound = plan.variant.executable.bind(_expected(plan, call, read), plan.sizes)
                 plan.bound = _from_same_places(bound, call, call.arrays, target)
-            self.repeat = plan.bound
-            results = plan.bound(call.arrays)
-        return results or plan.variant.executable.run(list(call.arrays.values()), plan.sizes)
+            self.repeat, self.repeated = plan.bound, plan
+        return plan
 
     def bind_carrying(
         self, call: Call, state: Mapping[str, int], source: list[Any], destination: list[Any]
@@ -84,16 +93,19 @@ class Caller:
             )
         return self.target
 
-    def _remember(self, key: tuple[Any, ...], plan: _Plan) -> None:
-        with self._lock:
-            if len(self._plans) >= MAX_PLANS:
-                del self._plans[next(iter(self._plans))]
-            self._plans[key] = plan
+
+def check_options(target: str, options: Options) -> None:
+    if target not in TARGETS:
+        raise InputError(f"there is no target {target!r}. Fix: use one of {', '.join(TARGETS)}.")
+    if options.threads is not None and (type(options.threads) is not int or options.threads < 1):
+        raise InputError(f"threads is {options.threads!r}. Fix: give a whole number from 1 up, or None.")
+    if options.float64 and target != "numpy":
+        raise InputError("only the numpy target computes in float64 on request. Fix: add target='numpy'.")
 
 
 def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
     """Calls with equal keys have the same variant and sizes."""
-    return tuple(
+    return values.identity, *(
         (name, array.shape, array.dtype, place_of(array), values[name].tobytes() if name in read else None)
         for name, array in call.arrays.items()
     )
@@ -104,7 +116,7 @@ def place_of(array: Any) -> tuple[type, Any]:
     return type(array), getattr(device, "id", device)  # CuPy's devices are not hashable
 
 
-def _expected(plan: _Plan, call: Call, read: frozenset[str]) -> list[ExpectedInput]:
+def _expected(plan: Plan, call: Call, read: frozenset[str]) -> list[ExpectedInput]:
     # A GPU array is compared with its own library's dtype.
     dtypes = [array.dtype for array in call.arrays.values()] if call.on_gpu else plan.variant.dtypes
     return [

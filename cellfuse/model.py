@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from cellfuse import packing, runtime
 from cellfuse.arrays import to_torch
-from cellfuse.calling import Caller
+from cellfuse.calling import Caller, check_options
 from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.options import Options
@@ -32,8 +32,6 @@ if TYPE_CHECKING:
     from cellfuse.streaming.stateful import Stateful
 
 Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
-
-TARGETS = ("auto", *runtime.TARGETS)
 
 
 @dataclass(frozen=True)
@@ -104,7 +102,7 @@ def _restored(
     target = saved.target if target is None else target
     threads = saved.threads if options.threads is None else options.threads
     options = replace(options, threads=threads, float64=options.float64 or saved.float64)
-    _check_options(target, options)
+    check_options(target, options)
     source, frozen = packing.unpack(replace(saved, threads=threads), code, secret)
     return Model(source, target, options, {**saved.shapes, **(shapes or {})}, saved.constants, frozen)
 
@@ -125,7 +123,7 @@ class Model:
         constants: Mapping[str, Any] | None = None,
         frozen: Sequence[bytes] = (),
     ) -> None:
-        _check_options(target, options)
+        check_options(target, options)
         source = source if isinstance(source, StoredModel) else StoredModel.of(source)
         self.source, self.target = source, target
         self.signature = Signature(source, shapes, constants, options.float64)
@@ -252,12 +250,3 @@ class Model:
 
 def _node_args(infos: Iterable[TensorInfo]) -> list[NodeArg]:
     return [NodeArg(info.name, list(info.shape or ()), info.type) for info in infos]
-
-
-def _check_options(target: str, options: Options) -> None:
-    if target not in TARGETS:
-        raise InputError(f"there is no target {target!r}. Fix: use one of {', '.join(TARGETS)}.")
-    if options.threads is not None and (type(options.threads) is not int or options.threads < 1):
-        raise InputError(f"threads is {options.threads!r}. Fix: give a whole number from 1 up, or None.")
-    if options.float64 and target != "numpy":
-        raise InputError("only the numpy target computes in float64 on request. Fix: add target='numpy'.")

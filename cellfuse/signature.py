@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.arrays import dtype_name, gpu_of, is_torch, to_numpy
+from cellfuse.arrays import gpu_of, is_torch, to_numpy
 from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import MAX_SIZE
-from cellfuse.tensor_info import TensorInfo
+from cellfuse.tensor_info import TensorInfo, dtype_name
 
 if TYPE_CHECKING:
     from cellfuse.frontend import OnnxModel
@@ -77,7 +77,7 @@ class Signature:
         }
         on_gpu = tuple(name for name, array in arrays.items() if type(array) is not np.ndarray)
         if on_gpu:
-            _check_devices(arrays)
+            check_devices(arrays)
         return Call(arrays, on_gpu, not on_gpu and any(map(is_torch, feed.values())))
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
@@ -235,7 +235,7 @@ def with_sizes(info: TensorInfo, sizes: Mapping[Any, Any]) -> TensorInfo:
     return replace(info, shape=info.shape and tuple(sizes.get(size, size) for size in info.shape))
 
 
-def _check_devices(arrays: Mapping[str, Any]) -> None:
+def check_devices(arrays: Mapping[str, Any]) -> None:
     """Scalars and vectors of integers, such as a sample rate or lengths, may stay on the host."""
     places: dict[int | None, list[str]] = {}
     for name, array in arrays.items():

@@ -62,8 +62,8 @@ def dependents(sources: Values, results: Values) -> set[Node]:
     return found
 
 
-def _loop_body(parameters: Values, results: Values) -> tuple[list[Value], Graph]:
-    """Whatever does not depend on the parameters stays outside, and is computed once."""
+def closed_over(parameters: Values, results: Values) -> tuple[list[Value], Graph]:
+    """A graph of the results, and its first operands: what they need that depends on no parameter."""
     consts, const_parameters, results = _close(dependents(parameters, results), results)
     return consts, Graph((*const_parameters, *parameters), tuple(results))
 
@@ -89,7 +89,7 @@ def scan(
         raise VaryingError
     if steps == 0:
         return list(carries), [ops.full((0, *y.shape), 0, y.dtype) for y in ys]
-    consts, body = _loop_body(carry_parameters + x_parameters, [*new_carries, *ys])
+    consts, body = closed_over(carry_parameters + x_parameters, [*new_carries, *ys])
     op = Scan(body, len(consts), len(carries), steps, reverse, ragged=lengths is not None)
     results = apply(op, [*consts, *carries, *xs, *([] if lengths is None else [lengths])])
     return list(results[: len(carries)]), list(results[len(carries) :])
@@ -109,7 +109,7 @@ def while_loop(step: Callable[[Values], Values], carries: Values) -> list[Value]
 
     def loop() -> Values:
         parameters = [ops.parameter(carry.type) for carry in carries]
-        consts, body = _loop_body(parameters, step(parameters))
+        consts, body = closed_over(parameters, step(parameters))
         return apply(While(body, len(consts)), [*consts, *carries])
 
     # What the steps share is computed before them, and may check an index. Without a step, it must not.

@@ -166,7 +166,8 @@ class Bounded(Op):
         return x
 
     def error(self, value: int, low: int, high: int) -> InputError:
-        return InputError(f"{self.subject} is {value}, outside {low}..{high}. Fix: {self.fix}.")
+        allowed = f"but must be {low}" if low == high else f"outside {low}..{high}"
+        return InputError(f"{self.subject} is {value}, {allowed}. Fix: {self.fix}.")
 
 
 @dataclass(frozen=True)

@@ -72,14 +72,14 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return ops.gather(x, [*batch, *map(ops.checked_index, index_columns(indices, sizes), sizes)])
 
 
-def checked_lengths(lengths: Value, rows: Dim, steps: Dim) -> Value | None:
+def checked_lengths(lengths: Value, rows: Dim, steps: Dim, name: str = "sequence_lens") -> Value | None:
     """Each row's length, checked at run time. None if all are known to be full."""
     fits = scope.same_shape(lengths.shape, [rows])
-    require(fits, f"sequence_lens is {lengths.type}, but there are {rows} rows in the batch")
+    require(fits, f"{name} is {lengths.type}, but there are {rows} rows in the batch")
     if as_uniform_size(lengths) == steps:
         return None
     fix = "give each row's number of steps, at most the length of the time axis"
-    return ops.bounded(lengths, 0, steps, "a length in sequence_lens", fix)
+    return ops.bounded(lengths, 0, steps, f"a length in {name}", fix)
 
 
 def reverse_rows(x: Value, lengths: Value | None) -> Value:

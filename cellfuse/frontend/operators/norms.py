@@ -10,7 +10,7 @@ import numpy as np
 from cellfuse.errors import ModelError
 from cellfuse.frontend.table import DType, lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import FLOAT32, Value
+from cellfuse.ir.graph import FLOAT32, Operand, Value
 from cellfuse.ir.primitives import Window, require
 
 
@@ -21,7 +21,7 @@ def per_channel(values: Value, x: Value) -> Value:
     return ops.reshape(values, (x.shape[1], *[1] * (x.rank - 2)))
 
 
-def _standardise(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+def standardise(x: Value, axes: Sequence[int], epsilon: Operand) -> tuple[Value, Value, Value]:
     """Gives the result, the mean and the reciprocal of the deviation."""
     mean = ops.mean(x, axes, keepdims=True)
     centred = x - mean
@@ -55,7 +55,7 @@ def batch_norm(
 
 @lowering("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _standardise(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x)
+    return standardise(x, range(2, x.rank), epsilon)[0] * per_channel(scale, x) + per_channel(bias, x)
 
 
 @lowering("LayerNormalization", note="statistics are computed in at least float32")
@@ -68,7 +68,7 @@ def layer_norm(
     epsilon: float = 1e-5,
     stash_type: DType = FLOAT32,
 ) -> list[Value]:
-    y, mean, factor = _standardise(x, _trailing_axes(x, axis), epsilon)
+    y, mean, factor = standardise(x, _trailing_axes(x, axis), epsilon)
     y = y * ops.broadcast(scale, x.shape)
     y = y if bias is None else y + ops.broadcast(bias, x.shape)
     return [y, ops.cast(mean, stash_type), ops.cast(factor, stash_type)]
@@ -99,7 +99,7 @@ def group_norm(
     stash_type: DType = FLOAT32,
 ) -> Value:
     groups = _grouped(ops.cast(x, np.promote_types(x.dtype, stash_type)), num_groups)
-    y = ops.reshape(_standardise(groups, range(2, groups.rank), epsilon)[0], x.shape)
+    y = ops.reshape(standardise(groups, range(2, groups.rank), epsilon)[0], x.shape)
     return ops.cast(y, x.dtype) * per_channel(scale, x) + per_channel(bias, x)
 
 

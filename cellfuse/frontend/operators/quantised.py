@@ -206,7 +206,7 @@ def quantised_lstm(
             total = inputs[0] + _quantised_product(
                 output[0] if masks else h, weights.recurrent, ops.index_axis(r_scale, 0, d)
             )
-            new = lstm_gates(total, c, p, functions[d], bool(input_forget))
+            new = lstm_gates(ops.split(total, 4, -1), c, p, functions[d], bool(input_forget))
             if masks:
                 new = [ops.where(inputs[1], a, b) for a, b in zip([*new, new[0]], [h, c, 0], strict=True)]
             return new, [new[-1] if masks else new[0]]

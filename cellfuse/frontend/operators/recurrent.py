@@ -78,12 +78,25 @@ def gru_cell(
     return [(1 - update) * g(x_n + memory) + update * h]
 
 
-def lstm_gates(
-    sums: Value, c: Value, peepholes: Value | None, functions: Sequence[Activation], input_forget: bool
+def lstm_cell(
+    x: Value,
+    states: Values,
+    w: Weights,
+    peepholes: Value | None,
+    functions: Sequence[Activation],
+    input_forget: bool,
 ) -> Values:
-    """Gates are packed as input, output, forget, candidate, and peepholes as the first three."""
+    h, c = states
+    sums = ops.split(_plus(x @ w.input, w.bias) + h @ w.recurrent, 4, -1)
+    return lstm_gates(sums, c, peepholes, functions, input_forget)
+
+
+def lstm_gates(
+    sums: Values, c: Value, peepholes: Value | None, functions: Sequence[Activation], input_forget: bool
+) -> Values:
+    """Gates come as input, output, forget, candidate, and peepholes are packed as the first three."""
     f, g, h = functions
-    a_i, a_o, a_f, a_c = ops.split(sums, 4, -1)
+    a_i, a_o, a_f, a_c = sums
     p_i, p_o, p_f = (None, None, None) if peepholes is None else ops.split(peepholes, 3, -1)
     admit = f(_plus(a_i, p_i and p_i * c))
     forget = 1 - admit if input_forget else f(_plus(a_f, p_f and p_f * c))
@@ -206,22 +219,22 @@ def _activation(name: str, queues: dict[str, list[float]]) -> Activation:
     return partial(function, **arguments)
 
 
+def run_cell(
+    cell: Cell, x: Value, states: Values, lengths: Value | None, reverse: bool
+) -> tuple[Values, Value]:
+    """Over time. Gives the last states, and h at every step."""
+
+    def step(states: Values, inputs: Values) -> tuple[Values, Values]:
+        states = cell(inputs[0], states)
+        return states, states[:1]
+
+    states, (y,) = closure.scan(step, states, [x], reverse=reverse, lengths=lengths)
+    return states, y
+
+
 def scanning(cells: Callable[[int], Cell]) -> Walk:
-    """Runs each direction's cell over time."""
-
-    def walk(
-        direction: int, x: Value, states: Values, lengths: Value | None, reverse: bool
-    ) -> tuple[Values, Value]:
-        cell = cells(direction)
-
-        def step(states: Values, inputs: Values) -> tuple[Values, Values]:
-            states = cell(inputs[0], states)
-            return states, states[:1]
-
-        states, (y,) = closure.scan(step, states, [x], reverse=reverse, lengths=lengths)
-        return states, y
-
-    return walk
+    """Runs each direction's cell."""
+    return lambda direction, *operands: run_cell(cells(direction), *operands)
 
 
 @lowering("RNN")
@@ -310,13 +323,6 @@ def lstm(
 
     def cell(d: int) -> Cell:
         w, p = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d)
-
-        def step(x: Value, states: Values) -> Values:
-            h, c = states
-            return lstm_gates(
-                _plus(x @ w.input, w.bias) + h @ w.recurrent, c, p, functions[d], bool(input_forget)
-            )
-
-        return step
+        return partial(lstm_cell, w=w, peepholes=p, functions=functions[d], input_forget=bool(input_forget))
 
     return layer.run(scanning(cell), lengths, initial_h=initial_h, initial_c=initial_c)

@@ -77,7 +77,7 @@ def _position_of(function: str) -> Callable[..., Value]:
 
 
 arg_max = lowering("ArgMax")(_position_of("max"))
-lowering("ArgMin")(_position_of("min"))
+arg_min = lowering("ArgMin")(_position_of("min"))
 
 
 @lowering("TopK")

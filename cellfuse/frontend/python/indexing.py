@@ -1,0 +1,139 @@
+"""NumPy's indexing of traced arrays."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cellfuse.errors import InputError
+from cellfuse.frontend.operators import indexing, slicing
+from cellfuse.frontend.python import trees
+from cellfuse.frontend.python.array import TracedArray, implements, is_array, to_size, value_of, widened
+from cellfuse.ir import ops, scope
+from cellfuse.ir.folding import as_sizes
+from cellfuse.ir.graph import BOOL, INT64, Value
+from cellfuse.ir.primitives import require
+from cellfuse.ir.symbolic import Dim
+
+
+def _sliced(x: Value, axis: int, item: slice) -> Value:
+    length, step = x.shape[axis], 1 if item.step is None else scope.specialise(to_size(item.step))
+    require(step != 0, "a slice's step cannot be 0")
+    start = (0 if step > 0 else -1) if item.start is None else to_size(item.start)
+    stop = (length if step > 0 else -length - 1) if item.stop is None else to_size(item.stop)
+    if step < 0 and not scope.at_least(start + length, 0):  # where ONNX would begin at the first element
+        return ops.slice_axis(x, axis, 0, 0)
+    return slicing.slice_(x, [start], [stop], [axis], [step])
+
+
+def _position(index: Value, length: Dim) -> Dim | None:
+    """Of an integer that is known from sizes alone."""
+    if index.rank or (known := as_sizes(index)) is None:
+        return None
+    position = known.item() if scope.at_least(known.item(), 0) else known.item() + length
+    fits = scope.at_least(position, 0) and scope.at_least(length, position + 1)
+    require(fits, f"the index {known.item()} is outside an axis of {length}")
+    return position
+
+
+def _is_plain(item: Any) -> bool:
+    return isinstance(item, np.ndarray | list | tuple) and not any(
+        isinstance(leaf, TracedArray) for leaf in trees.flatten(item)[0]
+    )
+
+
+def _items(index: Any, x: Value) -> list[Any]:
+    """None, slices, integer values and one ellipsis. A mask becomes its positions."""
+    items: list[Any] = []
+    masks = []
+    for item in index if isinstance(index, tuple) else [index]:
+        if item is None or item is ... or isinstance(item, slice):
+            items.append(item)
+        elif _is_plain(item) and (mask := np.asarray(item)).dtype == BOOL and mask.ndim:
+            masks.append((len(items), mask.shape))
+            items += map(value_of, mask.nonzero())
+        elif isinstance(item, np.integer) or (isinstance(item, list) and not item):
+            items.append(value_of(int(item) if isinstance(item, np.integer) else np.zeros(0, INT64)))
+        else:
+            require(
+                is_array(item) or isinstance(item, TracedArray | int | list | tuple | range),
+                f"{item!r} is no index",
+            )
+            items.append(value_of(item))
+    for value in (item for item in items if isinstance(item, Value)):
+        if value.dtype == BOOL:
+            raise InputError(
+                "a traced mask cannot select, for the result's size would depend on data. "
+                "Fix: use np.where(mask, x, 0)."
+            )
+        require(value.dtype.kind in "iu", f"an index must be an integer, not {value.dtype}")
+    used = sum(item is not None and item is not ... for item in items)
+    require(used <= x.rank and items.count(...) <= 1, f"{used} indices are too many for {x.type}")
+    items += [] if ... in items else [...]
+    for at, shape in masks:
+        first = sum(x.rank - used if item is ... else item is not None for item in items[:at])
+        fits = scope.same_shape(shape, x.shape[first : first + len(shape)])
+        require(fits, f"a mask of {list(shape)} does not fit {x.type} from axis {first}")
+    return items
+
+
+def _selected(x: Value, index: Any) -> Value:
+    items = _items(index, x)
+    places = [n for n, item in enumerate(items) if isinstance(item, Value)]
+    has_arrays = any(items[n].rank for n in places)
+    skipped = x.rank - sum(item is not None and item is not ... for item in items)
+    picks: dict[int, Value] = {}
+    axis = 0
+    for item in items:
+        if item is ...:
+            axis += skipped
+            continue
+        if item is None:
+            x = ops.unsqueeze(x, axis)
+        elif isinstance(item, slice):
+            x = _sliced(x, axis, item)
+        elif has_arrays:
+            picks[axis] = item
+        else:
+            position = _position(item, x.shape[axis])
+            x = indexing.gather(x, item, axis=axis) if position is None else ops.index_axis(x, axis, position)
+            continue
+        axis += 1
+    if len(picks) < 2:
+        return indexing.gather(x, picks[min(picks)], axis=min(picks)) if picks else x
+    checked = [ops.checked_index(item, x.shape[axis]) for axis, item in picks.items()]
+    if places[-1] - places[0] < len(places):
+        return ops.gather(x, checked, min(picks))
+    # Arrays of indices with something between them put their axes first.
+    return ops.gather(ops.transpose(x, [*picks, *(a for a in range(x.rank) if a not in picks)]), checked)
+
+
+@implements("getitem")
+def getitem(x: TracedArray, index: Any) -> TracedArray:
+    return TracedArray(_selected(x.value, index))
+
+
+@implements("at")
+@dataclass(frozen=True)
+class Updater:
+    array: TracedArray
+    index: Any = ()
+
+    def __getitem__(self, index: Any) -> Updater:
+        return Updater(self.array, index)
+
+    def set(self, values: Any) -> TracedArray:
+        return self._scattered(values, None)
+
+    def add(self, values: Any) -> TracedArray:
+        """An index that is repeated adds each time."""
+        return self._scattered(values, "add")
+
+    def _scattered(self, values: Any, function: str | None) -> TracedArray:
+        x = widened(self.array.value)
+        positions = _selected(ops.reshape(ops.iota(x.size), x.shape), self.index)
+        updates = ops.broadcast(value_of(values, x.dtype), positions.shape)
+        flat = ops.scatter(ops.reshape(x, [x.size]), [positions], updates, 0, function)
+        return TracedArray(ops.cast(ops.reshape(flat, x.shape), self.array.dtype))

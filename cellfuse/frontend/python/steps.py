@@ -1,0 +1,95 @@
+"""A list of arrays over time, held as one array, so that its length is a size like any other."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+from cellfuse.frontend.python.array import TracedArray, value_of
+from cellfuse.frontend.python.trace import StartAgain, current
+from cellfuse.ir import ops, scope
+from cellfuse.ir.folding import sizes
+from cellfuse.ir.graph import Value
+from cellfuse.ir.primitives import require
+from cellfuse.ir.symbolic import Dim
+
+
+class TracedSteps(Sequence[Any]):
+    """`rows` is the arrays joined along their first axis, and `counts` says how many rows each has.
+
+    Python's `len`, indexing and iteration work, and fix the number of steps for the compiled code.
+    """
+
+    def __init__(self, rows: Value, counts: Value) -> None:
+        self.rows, self.counts = rows, counts
+        self.forget_iteration: Callable[[], None] = lambda: None
+
+    def __repr__(self) -> str:
+        return f"TracedSteps({self.counts.shape[0]} steps, {self.rows.type} in all)"
+
+    def __len__(self) -> int:
+        return scope.specialise(self.counts.shape[0])
+
+    def __iter__(self) -> Iterator[TracedArray]:
+        # NumPy goes through a list to find who handles it. np.concatenate then undoes what that fixed.
+        self.forget_iteration = current().prober.checkpoint()
+        return (_Step(self, time) for time in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = range(len(self))[index]
+        return _Step(self, chosen) if isinstance(chosen, int) else [_Step(self, time) for time in chosen]
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Any]) -> list[Any]:
+        return [*other, *self]
+
+    @cached_property
+    def pieces(self) -> list[Value]:
+        trace = current()
+        counts: Sequence[Dim] = (trace.prober.ints if trace.exact else trace.prober.dims)(self.counts)
+        starts = [0, *itertools.accumulate(counts)]
+        rows = ops.reshape(self.rows, [starts[-1], *self.rows.shape[1:]])
+        return [ops.slice_axis(rows, 0, start, count) for start, count in zip(starts, counts, strict=False)]
+
+
+class _Step(TracedArray):
+    """Cut out only when it is used."""
+
+    def __init__(self, steps: TracedSteps, time: int) -> None:
+        self._steps, self._time, self.weak, self.source = steps, time, False, None
+
+    @property
+    def value(self) -> Value:  # type: ignore[override]
+        return self._steps.pieces[self._time]
+
+
+def prefer_packed(arrays: Sequence[Any]) -> None:
+    """Starts again if these are exactly a list among the arguments, which can come as one array."""
+    source = getattr(arrays[0], "source", None) if arrays else None
+    if source and source[0][:-1] not in current().packed:
+        path = source[0][:-1]
+        if all(getattr(x, "source", None) == ((*path, n), len(arrays)) for n, x in enumerate(arrays)):
+            raise StartAgain(packed=path)
+
+
+def as_steps(arrays: Any, name: str) -> TracedSteps:
+    if isinstance(arrays, TracedSteps):
+        return arrays
+    require(
+        isinstance(arrays, list | tuple) and len(arrays) > 0, f"{name} must be a list of at least one array"
+    )
+    prefer_packed(arrays)
+    values = [value_of(x) for x in arrays]
+    for time, x in enumerate(values):
+        alike = (
+            x.rank > 0 and x.dtype == values[0].dtype and scope.same_shape(x.shape[1:], values[0].shape[1:])
+        )
+        require(
+            alike,
+            f"{name}[{time}] is {x.type} and {name}[0] is {values[0].type}, but may differ only in rows",
+        )
+    return TracedSteps(ops.concat(values, 0), sizes([x.shape[0] for x in values]))

@@ -1,0 +1,185 @@
+"""`scan` and `value_and_grad`, inside a function that is being traced."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cellfuse.errors import InputError
+from cellfuse.frontend.operators.indexing import checked_lengths
+from cellfuse.frontend.operators.shapes import checked_shape
+from cellfuse.frontend.python import trees
+from cellfuse.frontend.python.array import TracedArray, is_numeric, to_size, traced, value_of
+from cellfuse.frontend.python.steps import TracedSteps
+from cellfuse.frontend.python.ufuncs import promoted
+from cellfuse.ir import closure, ops, scope
+from cellfuse.ir.graph import Value, is_float, reachable, watermark
+from cellfuse.ir.primitives import Dot, require
+from cellfuse.ir.transforms.grad import grad
+
+Values = Sequence[Value]
+
+
+class _Arrays:
+    """The arrays of a tree, apart from its other leaves, such as None."""
+
+    def __init__(self, tree: Any, name: str) -> None:
+        lists = trees.mapped(lambda leaf: list(leaf) if isinstance(leaf, TracedSteps) else leaf, tree)
+        self.leaves, self.structure = trees.flatten(lists)
+        pairs = [x for x in zip(trees.paths(self.structure), self.leaves, strict=True) if is_numeric(x[1])]
+        self.names = [trees.spelt(name, path) for path, _ in pairs]
+        self.arrays = [traced(leaf) for _, leaf in pairs]
+
+    @property
+    def values(self) -> list[Value]:
+        return [x.value for x in self.arrays]
+
+    def holding(self, values: Values) -> Any:
+        remaining = iter(values)
+        leaves = [TracedArray(next(remaining)) if is_numeric(leaf) else leaf for leaf in self.leaves]
+        return trees.unflatten(self.structure, leaves)
+
+
+class _WiderCarry(BaseException):
+    """A Python number in `init` takes the type that a step gives it."""
+
+
+def scan(function: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: Any, lengths: Any) -> Any:
+    carry, inputs = _Arrays(init, "init"), _Arrays(xs, "xs")
+    require(inputs.arrays != [] or length is not None, "scan needs xs or length to tell the number of steps")
+    for name, x in zip(inputs.names, inputs.values, strict=True):
+        require(x.rank > 0, f"{name} is a scalar, but scan goes along its first axis")
+    (steps,) = inputs.values[0].shape[:1] if length is None else checked_shape([to_size(length)])
+    for name, x in zip(inputs.names, inputs.values, strict=True):
+        require(scope.equal(x.shape[0], steps), f"{name} has {x.shape[0]} steps, but the scan has {steps}")
+    checked = None if lengths is None else _row_lengths(value_of(lengths), carry, steps)
+    ys = _Arrays(None, "y")
+
+    def step(states: Values, slices: Values) -> tuple[Values, Values]:
+        nonlocal ys
+        given = carry.holding(states)
+        for leaf, x in zip(_Arrays(given, "").arrays, carry.arrays, strict=True):
+            leaf.weak = x.weak
+        result = function(given, inputs.holding(slices))
+        require(
+            isinstance(result, tuple | list) and len(result) == 2, "scan's function must return (carry, y)"
+        )
+        following, ys = _next_carry(carry, result[0]), _Arrays(result[1], "y")
+        for name, y in zip(ys.names, ys.values, strict=True) if checked else ():
+            _require_rows(name, y, carry.values[0].shape[0])
+        _fix_weight_sizes([*states, *slices], following)
+        return following, ys.values
+
+    while True:
+        try:
+            finals, stacked = closure.scan(
+                step, carry.values, inputs.values, steps=steps, reverse=bool(reverse), lengths=checked
+            )
+        except _WiderCarry:
+            continue
+        return carry.holding(finals), ys.holding(stacked)
+
+
+def _require_rows(name: str, x: Value, rows: Any) -> None:
+    fits = x.rank > 0 and scope.equal(x.shape[0], rows)
+    require(fits, f"with lengths for {rows} rows, {name} needs them on its first axis, but is {x.type}")
+
+
+def _row_lengths(lengths: Value, carry: _Arrays, steps: Any) -> Value | None:
+    require(lengths.rank == 1 and carry.arrays != [], "scan's lengths need one number for each row of init")
+    for name, x in zip(carry.names, carry.values, strict=True):
+        _require_rows(name, x, lengths.shape[0])
+    return checked_lengths(lengths, lengths.shape[0], steps, "scan's lengths")
+
+
+def _next_carry(carry: _Arrays, tree: Any) -> list[Value]:
+    leaves = trees.leaves_like(carry.structure, tree)
+    if leaves is None or list(map(is_numeric, leaves)) != list(map(is_numeric, carry.leaves)):
+        raise InputError(
+            f"scan's function returns the carry {tree!r}, but was given {carry.holding(carry.values)!r}. "
+            "Fix: return the same nest of arrays."
+        )
+    following, widened = [], False
+    for n, (old, new) in enumerate(zip(carry.arrays, map(traced, filter(is_numeric, leaves)), strict=True)):
+        before, after = promoted([old, new])
+        if old.weak and (before.dtype != old.dtype or not new.weak):
+            carry.arrays[n], widened = TracedArray(before, new.weak), True
+        elif (after if new.weak else new).dtype != old.dtype or not scope.same_shape(
+            after.shape, before.shape
+        ):
+            raise InputError(
+                f"{carry.names[n]} is {old.value.type}, but a step of the scan makes it {new.value.type}. "
+                "Fix: give init the shape and dtype of a step's result. NumPy's arrays and scalars are "
+                "float64 unless told otherwise, and widen whatever they meet."
+            )
+        following.append(after)
+    if widened:
+        raise _WiderCarry
+    return following
+
+
+def _fix_weight_sizes(parameters: Values, results: Values) -> None:
+    """A cell's weights are laid out for their sizes, so another width is worth code of its own."""
+    inside = closure.dependents(parameters, results)
+    for node in sorted(inside, key=lambda node: node.serial):
+        if isinstance(node.op, Dot) and all(x.rank == 2 for x in node.inputs):
+            for size in (size for x in node.inputs if x.node not in inside for size in x.shape):
+                scope.specialise(size)
+
+
+def value_and_grad(
+    function: Callable[..., Any],
+    argnums: Sequence[int],
+    has_aux: bool,
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+) -> tuple[Any, tuple[Any, ...]]:
+    """Gives the function's result, and a tree of gradients for each of `argnums`."""
+    # Fresh parameters keep an argument apart from other uses of the same array, and from being folded.
+    actual: dict[Value, Value] = {}
+
+    def stand_in(name: str, leaf: Any) -> Any:
+        if not is_numeric(leaf) and not isinstance(leaf, TracedSteps):
+            return leaf
+        x = TracedArray(leaf.rows) if isinstance(leaf, TracedSteps) else traced(leaf)
+        if not is_float(x.dtype):
+            raise InputError(
+                f"{name} is {x.dtype}, and has no gradient. Fix: leave it out of argnums, or make it a float."
+            )
+        actual[parameter := ops.parameter(x.value.type)] = x.value
+        if isinstance(leaf, TracedSteps):
+            return TracedSteps(parameter, leaf.counts)
+        return TracedArray(parameter, x.weak, x.source)
+
+    start, arguments = watermark(), list(arguments)
+    for position in dict.fromkeys(argnums):
+        leaves, structure = trees.flatten(arguments[position])
+        names = [trees.spelt(f"argument {position}", path) for path in trees.paths(structure)]
+        arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
+    chosen = trees.mapped(lambda leaf: leaf, tuple(arguments[position] for position in argnums))
+    result = function(*arguments, **keywords)
+    require(
+        not has_aux or (isinstance(result, tuple | list) and len(result) == 2),
+        "with has_aux, the function must return (loss, aux)",
+    )
+    loss = result[0] if has_aux else result
+    if not is_numeric(loss) or traced(loss).ndim or not is_float(traced(loss).dtype):
+        raise InputError(
+            f"the function returns {loss!r}, but only a float scalar has a gradient. "
+            "Fix: take its .sum() or .mean(), and return anything else with has_aux=True."
+        )
+    gradients = dict(zip(actual, grad(value_of(loss), list(actual)), strict=True))
+    results = (result, _over_values(gradients.__getitem__, chosen))
+    wanted: list[Value] = []
+    _over_values(lambda value: wanted.append(value) or value, results)  # type: ignore[func-returns-value]
+    images = closure.rebuild(reachable(wanted, after=start), actual)
+    return _over_values(lambda value: images.get(value, value), results)
+
+
+def _over_values(function: Callable[[Value], Value], tree: Any) -> Any:
+    def change(leaf: Any) -> Any:
+        if isinstance(leaf, TracedSteps):
+            return TracedSteps(function(leaf.rows), leaf.counts)
+        return TracedArray(function(leaf.value)) if isinstance(leaf, TracedArray) else leaf
+
+    return trees.mapped(change, tree)

@@ -1,0 +1,154 @@
+"""`jit`, `value_and_grad` and `scan`: Python functions through the same compiler as models."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Hashable, Sequence
+from functools import lru_cache, partial, update_wrapper
+from types import MethodType
+from typing import Any
+
+from cellfuse.calling import check_options
+from cellfuse.errors import InputError
+from cellfuse.frontend.python import transforms
+from cellfuse.frontend.python.trace import running
+from cellfuse.functions.arguments import Static, parameter_names
+from cellfuse.functions.programs import Programs
+from cellfuse.options import Options
+
+Function = Callable[..., Any]
+
+MAX_UNJITTED = 64  # functions whose code is kept although `jit` does not hold it
+
+
+def jit(
+    function: Function | None = None,
+    *,
+    static_argnums: int | Sequence[int] = (),
+    static_argnames: str | Sequence[str] = (),
+    target: str = "auto",
+    threads: int | None = None,
+) -> Any:
+    """Compiles a function of arrays, or of nested lists, tuples and dicts of them. Also a decorator.
+
+    The function is traced at its first call. The NumPy arrays that it closes over are read then.
+
+    Args:
+        static_argnums, static_argnames: arguments that stay Python values. Each value gets its own code.
+        target: as for `compile`. "auto" goes where the arrays are.
+        threads: the most CPU threads that a call may use.
+    """
+    options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
+    if function is None:
+        return partial(jit, **options, target=target, threads=threads)  # type: ignore[arg-type]
+    _check_callable(function, "jit")
+    check_options(target, Options(threads))
+    static = {*_several(static_argnums), *_several(static_argnames)}
+    return CompiledFunction(function, static, target, threads)
+
+
+class CompiledFunction:
+    """What `jit` gives. Many threads may call it at once."""
+
+    def __init__(self, function: Function, static: set[Any], target: str, threads: int | None) -> None:
+        update_wrapper(self, function, updated=())
+        for position, name in enumerate(parameter_names(function)):
+            static |= {position, name} if static & {position, name} else set()
+        self._function, self._static, self._options = function, static, (target, threads)
+        self._programs = Programs(target, Options(threads))
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if running.get() is not None:
+            return self._function(*arguments, **keywords)
+        if static := self._static:
+            ends = enumerate(arguments, -len(arguments))
+            arguments = tuple(
+                Static(x) if n in static or n + len(arguments) in static else x for n, x in ends
+            )
+            keywords = {name: Static(x) if name in static else x for name, x in keywords.items()}
+        return self._programs.call(self._function, arguments, keywords)
+
+    @property
+    def compilations(self) -> int:
+        """How many variants have been compiled so far."""
+        return self._programs.compilations
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        name = getattr(self, "__qualname__", "")
+        if getattr(sys.modules.get(self.__module__), name, None) is self:
+            return name
+        return CompiledFunction, (self._function, self._static, *self._options)
+
+
+def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
+    """A function that gives `function`'s scalar result and its gradient, nested as the argument is.
+
+    With several `argnums` there is a tuple of gradients. With `has_aux`, `function` returns `(loss, aux)`,
+    and that pair takes the result's place.
+    """
+    _check_callable(function, "value_and_grad")
+    if not all(type(number) is int for number in _several(argnums)):
+        raise InputError(f"argnums is {argnums!r}. Fix: give an argument's position, or a tuple of them.")
+    chosen = argnums if isinstance(argnums, int) else tuple(argnums)
+    return update_wrapper(partial(_value_and_grad, function, chosen, bool(has_aux)), function, updated=())
+
+
+def _value_and_grad(
+    function: Function, argnums: Any, has_aux: bool, /, *arguments: Any, **keywords: Any
+) -> Any:
+    if running.get() is None:
+        whole = update_wrapper(partial(_value_and_grad, function, argnums, has_aux), function, (), ())
+        return _unjitted(_family(function), argnums, has_aux).call(whole, arguments, keywords)
+    count = len(arguments)
+    if not all(-count <= number < count for number in _several(argnums)):
+        raise InputError(
+            f"argnums is {argnums}, but the call has {count} positional argument(s). "
+            "Fix: pass those that need a gradient by position."
+        )
+    positions = [number % count for number in _several(argnums)]
+    result, gradients = transforms.value_and_grad(function, positions, has_aux, arguments, keywords)
+    return result, gradients[0] if isinstance(argnums, int) else gradients
+
+
+def scan(
+    f: Function, init: Any, xs: Any = None, length: Any = None, reverse: bool = False, *, lengths: Any = None
+) -> tuple[Any, Any]:
+    """Runs `carry, y = f(carry, x)` along the first axis of `xs`. Gives the last carry and the stacked ys.
+
+    Args:
+        init, xs: arrays, or nests of them. So are the carry and `y`, which may be None.
+        length: the number of steps, where `xs` is None.
+        reverse: goes from the last step to the first. The ys keep the order of `xs`.
+        lengths: each row's number of steps, where the carry and `y` have rows on their first axis.
+            A row that has ended keeps its carry and gives zeros. In reverse, it starts at its own end.
+    """
+    _check_callable(f, "scan")
+    if running.get() is None:
+        return _unjitted(_family(f)).call(
+            scan, (Static(f), init, xs, length, bool(reverse)), {"lengths": lengths}
+        )
+    return transforms.scan(f, init, xs, length, reverse, lengths)
+
+
+@lru_cache(MAX_UNJITTED)
+def _unjitted(*key: Hashable) -> Programs:
+    """Without `jit`, a function is often made anew for each call, around other arrays."""
+    return Programs("auto", Options(), rereading=True)
+
+
+def _family(function: Any) -> Any:
+    while isinstance(function, partial | CompiledFunction):
+        function = getattr(function, "__wrapped__", None) or function.func  # type: ignore[union-attr]
+    return getattr(function, "__code__", type(function))
+
+
+def _several(items: Any) -> Sequence[Any]:
+    return items if isinstance(items, list | tuple | range) else [items]
+
+
+def _check_callable(function: Any, name: str) -> None:
+    if not callable(function):
+        raise InputError(f"{name} was given a {type(function).__name__}. Fix: give it a function, first.")

@@ -1,0 +1,195 @@
+"""A call's nest of arguments, as arrays for the compiled code and a key that says which code."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from cellfuse.arrays import gpu_of, is_torch, to_numpy
+from cellfuse.calling import place_of
+from cellfuse.errors import InputError
+from cellfuse.frontend.python import trees
+from cellfuse.frontend.python.array import TracedArray
+from cellfuse.frontend.python.steps import TracedSteps
+from cellfuse.frontend.python.trace import checked_dtype, escaped
+
+_UNCHANGING = (type(None), bool, str, bytes, type, np.dtype, np.ufunc, enum.Enum, FunctionType, range)
+
+
+@dataclass(frozen=True)
+class Static:
+    """An argument that the function gets as it is."""
+
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A list of arrays, joined along their first axis, and the number of rows in each."""
+
+    rows: Any
+    counts: np.ndarray
+
+
+def packed(arrays: Any) -> Any:
+    """What cannot be joined without changing a type or a device stays as it is, for the trace to judge."""
+    if not isinstance(arrays, list | tuple) or len(set(map(type, arrays))) != 1:
+        return arrays
+    first = arrays[0]
+    library = np if type(first) is np.ndarray else sys.modules.get(type(first).__module__.partition(".")[0])
+    try:
+        if len({x.dtype for x in arrays}) > 1 or (library is not np and len(set(map(place_of, arrays))) > 1):
+            return arrays
+        return Packed(library.concatenate(arrays), np.array([x.shape[0] for x in arrays], np.int64))  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError, ValueError):
+        return arrays
+
+
+def unpacked(rows: Any, counts: Any) -> list[Any]:
+    sizes = to_numpy(counts).tolist()
+    if is_torch(rows):
+        return list(rows.split(sizes))
+    return [rows[start:end] for start, end in itertools.pairwise([0, *itertools.accumulate(sizes)])]
+
+
+def parameter_names(function: Callable[..., Any]) -> list[str]:
+    """Of those that can be given by position."""
+    try:
+        parameters = inspect.signature(function).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
+
+
+def leaf_names(function: Callable[..., Any], structure: trees.Structure) -> list[str]:
+    """As the function's author would write them. `structure` is that of `(arguments, keywords)`."""
+    known = dict(enumerate(parameter_names(function)))
+    return [
+        trees.spelt(key if is_keyword else known.get(key, f"argument {key}"), tuple(rest))
+        for is_keyword, key, *rest in trees.paths(structure)
+    ]
+
+
+class Arguments:
+    """`arrays` are NumPy's on the host and the caller's own on a GPU. `roles` says what each leaf is.
+
+    With `any_object`, as without `jit`, a leaf that is no array is passed on, whatever it is.
+    """
+
+    def __init__(self, function: Callable[..., Any], tree: Any, any_object: bool) -> None:
+        self.function, self.any_object = function, any_object
+        self.leaves, self.structure = trees.flatten(tree)
+        self.arrays: list[Any] = []
+        self.tensors: dict[int, Any] = {}  # PyTorch's, by position in `arrays`
+        self.needing_gradients: list[int] = []
+        self.roles: list[Hashable] = []
+        self.extend(self.leaves)
+
+    def extend(self, leaves: Iterable[Any]) -> None:
+        arrays, roles = self.arrays, self.roles
+        for leaf in leaves:
+            if type(leaf) is np.ndarray and leaf.dtype.isnative:
+                arrays.append(leaf)
+                roles.append((leaf.dtype, leaf.ndim))
+            else:
+                roles.append(self._role(leaf))
+
+    def _role(self, leaf: Any) -> Any:
+        kind = type(leaf)
+        if is_torch(leaf):
+            return self._tensor(leaf)
+        if kind is Packed:
+            rows = self._role(leaf.rows)
+            self.arrays.append(leaf.counts)
+            return Packed, rows
+        if kind is int or kind is float:
+            if kind is int and not -(2**63) <= leaf < 2**63:
+                raise InputError(f"{self._name()} is {leaf}, which needs over 64 bits. Fix: make it smaller.")
+            self.arrays.append(np.array(leaf))
+            return kind
+        if isinstance(leaf, TracedArray | TracedSteps):
+            raise escaped()
+        if (
+            kind is not Static
+            and not isinstance(leaf, _UNCHANGING)
+            and (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__"))
+        ):
+            return self._array(leaf)
+        if self.any_object:
+            return Static
+        value = leaf.value if kind is Static else leaf
+        if (kind is not Static and not isinstance(leaf, _UNCHANGING)) or not _is_hashable(value):
+            raise InputError(
+                f"{self._name()} is a {type(value).__name__}. Fix: give arrays and numbers in lists, tuples "
+                "and dicts; anything else must be hashable, and listed in static_argnums."
+            )
+        return Static, type(value), value
+
+    def _array(self, array: Any) -> Hashable:
+        if gpu_of("", array) is None:
+            if np.ma.isMaskedArray(array) and np.ma.is_masked(array):
+                checked_dtype(array, self._name())
+            array = np.asarray(array)
+            array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        self.arrays.append(array)
+        return (
+            (array.dtype, array.ndim)
+            if type(array) is np.ndarray
+            else (array.dtype, array.ndim, place_of(array))
+        )
+
+    def _tensor(self, tensor: Any) -> Hashable:
+        torch = sys.modules["torch"]
+        if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
+            raise InputError(
+                f"{self._name()} is a {tensor.layout} tensor on {tensor.device}. "
+                "Fix: give a dense one, on the host or a CUDA GPU."
+            )
+        if needs_gradient := tensor.requires_grad and torch.is_grad_enabled():
+            self.needing_gradients.append(len(self.arrays))
+        self.tensors[len(self.arrays)] = tensor
+        self.arrays.append(readable(tensor))
+        return tensor.dtype, tensor.ndim, tensor.device, needs_gradient
+
+    def _name(self) -> str:
+        """Of the leaf that is being read."""
+        names = leaf_names(self.function, self.structure)
+        return names[len(self.roles)] if len(self.roles) < len(names) else "an array in the function"
+
+    def array_names(self) -> list[str]:
+        """Of those that come from the leaves."""
+        names: list[str] = []
+        for name, leaf, role in zip(
+            leaf_names(self.function, self.structure), self.leaves, self.roles, strict=False
+        ):
+            names += (
+                []
+                if is_static(role)
+                else [name, f"the batch sizes of {name}"][: 1 + isinstance(leaf, Packed)]
+            )
+        return names
+
+
+def is_static(role: Any) -> bool:
+    return role is Static or (type(role) is tuple and role[0] is Static)
+
+
+def readable(tensor: Any) -> Any:
+    """A tensor as compiled code takes it."""
+    return to_numpy(tensor) if tensor.is_cpu else tensor.detach().resolve_neg()
+
+
+def _is_hashable(value: Any) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True

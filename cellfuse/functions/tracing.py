@@ -1,0 +1,176 @@
+"""From a function and one call's arguments to a graph, and from the graph's results back to a nest."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from cellfuse.concurrency import cached_property
+from cellfuse.errors import InputError
+from cellfuse.frontend.probes import Imported, Prober
+from cellfuse.frontend.python import trees
+from cellfuse.frontend.python.array import TracedArray, is_array, value_of
+from cellfuse.frontend.python.steps import TracedSteps
+from cellfuse.frontend.python.trace import Trace, checked_dtype, escaped
+from cellfuse.functions.arguments import Arguments, Packed, Static, is_static, unpacked
+from cellfuse.ir import closure, ops
+from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value, is_float
+from cellfuse.ir.primitives import Parameter
+from cellfuse.ir.printer import format_graph
+from cellfuse.ir.scope import Scope, VaryingError
+from cellfuse.ir.symbolic import Dim
+from cellfuse.ir.transforms.grad import vjp
+from cellfuse.runtime.executable import Executable
+
+SEED = "the random seed"
+_ARRAY, _STEPS = object(), object()
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """The gradients of the arguments that need them. Its parameters are `saved`, then the cotangents.
+
+    `saved` are positions in the forward graph's parameters followed by its results.
+    """
+
+    graph: Graph
+    saved: tuple[int, ...]
+    differentiable: tuple[int, ...]  # the results that have cotangents
+    outputs: int  # the function's own results. The rest are kept for this graph alone
+    code: list[Executable] = field(default_factory=list)  # made at the first backward pass
+
+
+@dataclass(frozen=True, eq=False)
+class Traced(Imported):
+    structure: trees.Structure
+    leaves: tuple[Any, ...]  # what the function returned, with marks for arrays
+    exact: bool
+    backward: Backward | None
+
+    def nested(self, results: Sequence[Any]) -> Any:
+        if not self._only_arrays:
+            rest = iter(results)
+            results = [
+                next(rest) if x is _ARRAY else unpacked(next(rest), next(rest)) if x is _STEPS else x
+                for x in self.leaves
+            ]
+        return trees.unflatten(self.structure, results)
+
+    @cached_property
+    def _only_arrays(self) -> bool:
+        return all(leaf is _ARRAY for leaf in self.leaves)
+
+    @cached_property
+    def identity(self) -> Hashable:
+        """Equal for traces that compute the same for the same sizes."""
+        probes = [(format_graph(x.graph, origins=False), x.expected) for x in self.probes]
+        others = [x if isinstance(x, int | float | str) else id(x) for x in self.leaves]
+        return repr(
+            (format_graph(self.graph, origins=False), self.scope.guards, probes, self.structure, others)
+        )
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """What earlier traces asked of a call."""
+
+    packed: frozenset[trees.Path] = frozenset()
+    seeded: bool = False
+    rereading: bool = False
+
+
+def trace(
+    arguments: Arguments,
+    arrangement: Arrangement,
+    arrays: Mapping[str, Any],
+    values: Mapping[str, np.ndarray],
+    scope: Scope,
+    shapes: Mapping[str, Sequence[Dim]],
+    exact: bool,
+    discovering: bool = False,
+) -> tuple[Traced, list[Any]]:
+    """Also gives what the function closes over. Unless `discovering`, that is the end of `arrays`."""
+    parameters = {
+        name: ops.parameter(TensorType(checked_dtype(array, name), tuple(shapes[name])), name)
+        for name, array in arrays.items()
+    }
+    remaining = iter(parameters.values())
+    paths = trees.paths(arguments.structure)
+    lengths = {path[:-1]: path[-1] + 1 for path in paths if type(path[-1]) is int and len(path) > 2}
+
+    def stand_in(path: trees.Path, leaf: Any, role: Any) -> Any:
+        if is_static(role):
+            return leaf.value if isinstance(leaf, Static) else leaf
+        if isinstance(leaf, Packed):
+            return TracedSteps(next(remaining), next(remaining))
+        return TracedArray(next(remaining), role in (int, float), (path, lengths.get(path[:-1], 0)))
+
+    given, keywords = trees.unflatten(
+        arguments.structure, map(stand_in, paths, arguments.leaves, arguments.roles)
+    )
+    seed = next(remaining) if arrangement.seeded else None
+    prober = Prober(scope, parameters, values, None)
+    prepared = None if discovering else list(remaining)
+    state = Trace(prober, exact, arrangement.packed, seed, arrangement.rereading, prepared)
+    try:
+        with state.active():
+            leaves, structure = trees.flatten(arguments.function(*given, **keywords))
+            results = [value for leaf in leaves for value in _values(leaf)]
+    except ShapeError as error:
+        raise InputError(
+            f"{error}. Fix: give arrays that fit; the arguments are {_listed(arrays)}."
+        ) from error
+    except VaryingError as error:
+        raise InputError(
+            "a size or a Python condition depends on a scan's carry or step, which only a run can tell. "
+            "Fix: choose with np.where, and index with x[start + np.arange(width)]."
+        ) from error
+    captures = state.captures or []
+    graph = Graph((*parameters.values(), *(value for _, value in captures if discovering)), tuple(results))
+    if not {x.outputs[0] for x in graph.nodes if isinstance(x.op, Parameter)} <= set(graph.parameters):
+        raise escaped()
+    backward = None
+    if arguments.needing_gradients and not discovering:
+        graph, backward = _with_backward(graph, arguments.needing_gradients)
+    marks = tuple(_STEPS if isinstance(x, TracedSteps) else _ARRAY if _is_array(x) else x for x in leaves)
+    return Traced(graph, scope, tuple(prober.probes), structure, marks, exact, backward), [
+        x for x, _ in captures
+    ]
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, TracedArray) or is_array(leaf)
+
+
+def _values(leaf: Any) -> list[Value]:
+    if isinstance(leaf, TracedSteps):
+        return [leaf.rows, leaf.counts]
+    if _is_array(leaf):
+        return [value_of(leaf)]
+    if not isinstance(leaf, int | float | str | None):
+        raise InputError(
+            f"the function returns a {type(leaf).__name__}. Fix: return arrays, in lists, tuples and dicts."
+        )
+    return []
+
+
+def _listed(arrays: Mapping[str, Any], most: int = 8) -> str:
+    described = [f"{name} {checked_dtype(x, name)}{list(x.shape)}" for name, x in arrays.items() if x.ndim]
+    return ", ".join(described[:most]) + ", ..." * (len(described) > most) or "scalars"
+
+
+def _with_backward(graph: Graph, positions: Sequence[int]) -> tuple[Graph, Backward]:
+    """The graph with further results: whatever the gradients need that no cotangent has a part in."""
+    wrt = [graph.parameters[position] for position in positions]
+    varying = closure.dependents(wrt, graph.results)
+    chosen = [n for n, y in enumerate(graph.results) if is_float(y.dtype) and y.node in varying]
+    cotangents = [ops.parameter(graph.results[n].type) for n in chosen]
+    needed, body = closure.closed_over(cotangents, vjp([graph.results[n] for n in chosen], cotangents, wrt))
+    results = (*graph.results, *(x for x in needed if x not in graph.parameters))
+    places = {value: n for n, value in enumerate((*graph.parameters, *results))}
+    places |= {value: n for n, value in enumerate(graph.parameters)}
+    saved = tuple(places[x] for x in needed)
+    return Graph(graph.parameters, results), Backward(body, saved, tuple(chosen), len(graph.results))

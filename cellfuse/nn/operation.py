@@ -1,0 +1,107 @@
+"""Makes a function of IR values callable on arrays of any kind."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import update_wrapper
+from typing import Any
+
+import numpy as np
+
+from cellfuse.calling import never
+from cellfuse.concurrency import Recent
+from cellfuse.errors import InputError
+from cellfuse.frontend.python import trees
+from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
+from cellfuse.frontend.python.trace import running
+from cellfuse.functions.arguments import Static, parameter_names
+from cellfuse.functions.programs import MAX_PROGRAMS, Programs
+from cellfuse.ir import ops
+from cellfuse.ir.graph import INT32, ShapeError, Value, is_float, originating_from
+from cellfuse.ir.primitives import require
+from cellfuse.options import Options
+from cellfuse.runtime.executable import BoundCall
+
+Settings = tuple[Any, ...]
+
+
+@contextmanager
+def named(name: str) -> Iterator[None]:
+    """Whatever is wrong inside, now or at run time, is the fault of this function's arguments."""
+    try:
+        with originating_from(name):
+            yield
+    except ShapeError as error:
+        raise InputError(
+            f"{name}: {error}. Fix: give arguments as its documentation describes them."
+        ) from None
+
+
+def floats(x: Value, name: str) -> Value:
+    require(is_float(x.dtype), f"{name} must be a float, not {x.dtype}")
+    return x
+
+
+def number(setting: Any, name: str, like: Value) -> Any:
+    """An option that is one number, which a traced function may have as an argument."""
+    require(is_numeric(setting) and not getattr(setting, "ndim", 0), f"{name} is {setting!r}, not a number")
+    return value_of(setting if isinstance(setting, TracedArray) else float(setting), like.dtype)
+
+
+def none_of(faults: Value, what: str, fix: str) -> Value:
+    """An int64 zero that fails the call if any of `faults` holds. It must take part in the result."""
+    return ops.bounded(ops.sum(ops.cast(faults, INT32)), 0, 0, f"the number of {what}", fix)
+
+
+def operation(build: Callable[..., Any]) -> Callable[..., Any]:
+    """From `build(settings, *values)` to `call(settings, *arrays)`. Each tuple of settings has its own code.
+
+    On a thousand elements the work takes less than a microsecond, so a repeated call goes straight to it.
+    """
+    name, names = build.__name__.lstrip("_"), parameter_names(build)[1:]
+    compiled = Recent[_Compiled](MAX_PROGRAMS)
+
+    def inline(settings: Settings, *arrays: Any) -> Any:
+        with named(name):
+            return trees.mapped(
+                TracedArray, build(settings, *(x if x is None else value_of(x) for x in arrays))
+            )
+
+    update_wrapper(inline, build)
+
+    def call(settings: Settings, *arrays: Any) -> Any:
+        if running.get() is not None:
+            return inline(settings, *arrays)
+        try:
+            known = compiled.get(settings)
+        except TypeError:
+            raise InputError(
+                f"{name}: its options are {settings}. Fix: give plain numbers and strings."
+            ) from None
+        if known is None:
+            known = compiled.put(settings, _Compiled(Programs("auto", Options())))
+        elif results := known.repeat(dict(zip(names, arrays))):  # noqa: B905 (optional arrays may be left out)
+            return results[0] if len(results) == 1 else tuple(results)
+        given = [_as_array(x, name, label) for label, x in zip(names, arrays, strict=False)]
+        result = known.programs.call(inline, (Static(settings), *given), {})
+        known.repeat = known.programs.repeat() or known.repeat
+        return result
+
+    return call
+
+
+@dataclass(slots=True)
+class _Compiled:
+    programs: Programs
+    repeat: BoundCall = never
+
+
+def _as_array(x: Any, function: str, name: str) -> Any:
+    try:
+        return np.asarray(x) if isinstance(x, list | tuple | range) else x
+    except ValueError:
+        raise InputError(
+            f"{function}: {name} is not a regular nest of numbers. Fix: give an array."
+        ) from None
