@@ -6,10 +6,7 @@ from pathlib import Path
 
 import onnx
 
-from cellfuse.frontend import importer, parsing, probes
-from cellfuse.frontend.operators import loops, sequences
 from cellfuse.frontend.table import TABLE
-from cellfuse.ir.symbolic import MAX_SIZE
 
 PAGE = Path(__file__).with_name("operators.md")
 FUNCTIONS_HEADING = "## Operators that come by expansion"
@@ -44,7 +41,7 @@ Each operator below runs on every target, at every opset from 7 on that defines 
 other operator, element type or attribute value raises one `UnsupportedError` that lists all such nodes.
 """
 
-BEHAVIOUR = f"""\
+BEHAVIOUR = """\
 ## Types
 
 | Types | Support |
@@ -86,20 +83,7 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 | A chain of float16 nodes | may skip the rounding between them | rounds after each node |
 | A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |
 
-## Limits
-
-Past one of these, the model is refused with a message that names it.
-
-| What | Limit |
-|---|---|
-| Nodes, with functions expanded | {parsing.MAX_NODES:,} |
-| Nodes, with loops unrolled too | {importer.MAX_STEPS:,} |
-| Nesting of subgraphs and functions | {parsing.MAX_NESTING} |
-| Steps of a loop that has to be unrolled | {loops.MAX_UNROLLED_STEPS:,} |
-| Tensors in a sequence that is edited in the middle | {sequences.MAX_ITEMS:,} |
-| Sizes and decisions computed from data | {probes.MAX_PROBES} |
-| Constants computed while compiling, beyond a few copies of the weights | {importer.MAX_FOLDED_BYTES >> 20} MiB |
-| Elements and axes of one tensor | {MAX_SIZE:,} and {importer.MAX_RANK} |
+[Limits](limits.md) lists the largest graphs, tensors and loops that are taken.
 
 ## ONNX's backend interface
 

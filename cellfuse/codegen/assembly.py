@@ -56,7 +56,7 @@ class Assembler:
         self.computed: dict[tuple[Value, Position], Scalar] = {}
 
     def read(self, value: Value, at: Position, mask: Conditions = ()) -> Scalar:
-        while value.size != 0 and isinstance(value.op, p.View):
+        while value.size != 0 and (self.fusion.tangles.sees_through(value) or self._copies(value)):
             (value,), at = value.inputs, elements.source_position(value, at)
         zero = scalars.literal(0, value.dtype)
         if value.size == 0 or scalars.simplified(mask) is None:
@@ -73,6 +73,9 @@ class Assembler:
                 self.computed[value, at] = elements.element(value, at, self)
             known = self.computed[value, at]
         return scalars.apply("where", scalars.holds(mask), known, zero)
+
+    def _copies(self, value: Value) -> bool:
+        return isinstance(value.op, p.View) and self.fusion.home.get(value) is self.group
 
     def fold_axes(self, extents: tuple[Dim, ...]) -> tuple[Var, ...]:
         return self.group.axes_for(extents)

@@ -18,13 +18,16 @@ from cellfuse.codegen.elements import FOLDS, Position
 from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer, Conditions, Load, Scalar
+from cellfuse.codegen.tangles import Tangles, any_position, is_tangled
+from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Shape, Value, reachable
 from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, evaluate, flatten, leaves, product
 
 MAX_FOLDS = 8  # in one kernel: each needs its own accumulators
 MAX_DEPTH = 48  # of one scalar expression
-MAX_INDEX_ATOMS = 64  # each reshape of a transpose doubles a position's expression
+MAX_PLACES = 16  # that a concat hands back to each of its pieces
+MAX_MOVES = 64  # views and concats that a place is handed back through
 LARGE_SIZE = 10_000  # stands in for symbolic sizes when amounts of work are compared
 
 FREE = (p.Const, p.Iota, p.Sizes)  # known from the position alone
@@ -92,12 +95,14 @@ class Fusion:
         self.channel_axis: dict[Value, int] = {}
         self.users: Counter[Value] = Counter()
         self.stand_ins: dict[Value, Buffer] = {}
+        self.tangles = Tangles()
         self.step_count = 0
 
     def fill(self, block: Block, results: Sequence[tuple[Value, Sequence[Place]]], after: int = -1) -> None:
         """Plans the steps that put the results in their places. Nodes up to `after` lie outside."""
         nodes = reachable([value for value, _ in results], after)
         block.nodes.update(nodes)
+        self.tangles.add(nodes)
         self.users.update(x for node in nodes for x in set(node.inputs))
         if self.policy.channels_last:
             self.channel_axis |= layout.channel_axes(nodes)
@@ -108,6 +113,8 @@ class Fusion:
                 continue
             if isinstance(node.op, p.Concat):
                 self._concat(node.op, node.outputs[0], block)
+            elif isinstance(node.op, p.View):
+                self._copy(node.outputs[0], block)
             elif isinstance(node.op, (p.Elementwise, p.Cast, p.Bounded, p.Gather, p.Pad, *FOLDS)):
                 self._compute(node.outputs[0], block)
             else:
@@ -118,7 +125,7 @@ class Fusion:
         if value.size == 0 or not places:
             return
         root, moved = value, list(places)
-        while isinstance(root.op, p.Reshape | p.Transpose):
+        while isinstance(root.op, p.Reshape | p.Transpose) and self.tangles.sees_through(root):
             moved = [place.through(_into_view(root)) for place in moved]
             (root,) = root.inputs
         if root.node in block.nodes and not isinstance(root.op, (p.View, p.Parameter, *FREE)):
@@ -153,7 +160,7 @@ class Fusion:
 
     def note(self, value: Value, read: Read) -> None:
         """Records a read, of the value behind any views."""
-        while value.size != 0 and isinstance(value.op, p.View):
+        while value.size != 0 and self.tangles.sees_through(value):
             at, one_to_one = elements.source_position(value, read.at), isinstance(value.op, ONE_TO_ONE)
             (value,), read = value.inputs, replace(read, at=at, one_to_one=read.one_to_one and one_to_one)
         if value.size != 0 and not isinstance(value.op, (p.Parameter, *FREE)):
@@ -163,13 +170,28 @@ class Fusion:
                 self.reads[value][key] = read
 
     def _concat(self, op: p.Concat, value: Value, block: Block) -> None:
-        places = self.places_of(value, block)
-        if self.reads[value]:
+        places, is_read = self.places_of(value, block), bool(self.reads[value])
+        if len(places) > MAX_PLACES or any(_is_far(place, value.shape) for place in places):
+            whole, is_read = self.temporary(value, block), True
+            self.store(self.view_of(whole, value), places, block)
+            places = [whole]
+        if is_read:
             places = [replace(place, needed_by=self.step_count) for place in places]
         start: Dim = 0
         for piece in value.inputs:
             self.store(piece, [place.through(_shifted(op.axis, start)) for place in places], block)
             start = start + piece.shape[op.axis]
+
+    def view_of(self, place: Place, like: Value) -> Value:
+        """A value that is whatever `place` holds."""
+        value = ops.parameter(like.type)
+        self.source[value] = place
+        return value
+
+    def _copy(self, view: Value, block: Block) -> None:
+        group = self.home[view] = self.new_group(view.shape, block)
+        group.stores.append((view, group.position, self.places_of(view, block)))
+        self.note(view.inputs[0], Read(group, elements.source_position(view, group.position), view.size))
 
     def _compute(self, value: Value, block: Block) -> None:
         reads = list(self.reads[value].values())
@@ -190,7 +212,7 @@ class Fusion:
         """Whether the kernel of `read` could compute the value right there."""
         if read.group.block is not block or read.from_memory or read.depth > MAX_DEPTH:
             return False
-        if sum(1 for index in read.at for _ in atoms_of(index)) > MAX_INDEX_ATOMS:
+        if is_tangled(read.at):
             return False
         if not isinstance(value.op, FOLDS):
             return True
@@ -250,6 +272,10 @@ class Recorder:
 
     def check_number(self, check: p.Bounded) -> int:
         return 0
+
+
+def _is_far(place: Place, shape: Shape) -> bool:
+    return place.moves > MAX_MOVES or (place.moves > 4 and is_tangled([place.offset(any_position(shape))]))
 
 
 def _amount(count: Dim) -> int:

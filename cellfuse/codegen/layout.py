@@ -21,10 +21,16 @@ class Place:
     when: Callable[[Position], Conditions] = lambda at: ()
     readable: bool = True  # the value stays there, so that kernels may load it
     needed_by: int = 0  # the fusion's count of steps when the first reader of the whole buffer was placed
+    moves: int = 0
 
     def through(self, move: Callable[[Position], Position]) -> Place:
         """The place of a value whose element `at` is this one's `move(at)`."""
-        return replace(self, offset=lambda at: self.offset(move(at)), when=lambda at: self.when(move(at)))
+        return replace(
+            self,
+            offset=lambda at: self.offset(move(at)),
+            when=lambda at: self.when(move(at)),
+            moves=self.moves + 1,
+        )
 
     def is_contiguous(self, shape: Shape, axis: int) -> bool:
         axes = [Var("i", size) for size in shape]

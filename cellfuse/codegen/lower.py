@@ -95,14 +95,8 @@ class _Lowering:
         else:
             places, place = self.fusion.places_of(value, block, readable=True), self.fusion.source[value]
         self.fusion.source[value] = place
-        self.fusion.store(self.view_of(place, value), [x for x in places if x is not place], block)
+        self.fusion.store(self.fusion.view_of(place, value), [x for x in places if x is not place], block)
         return place
-
-    def view_of(self, place: Place, like: Value) -> Value:
-        """A value that is whatever `place` holds."""
-        value = ops.parameter(like.type)
-        self.fusion.source[value] = place
-        return value
 
     def scatter(self, op: p.Scatter, value: Value, block: Block) -> None:
         x, updates, *indices = value.inputs
@@ -170,9 +164,9 @@ class _Lowering:
         following = [self.fusion.temporary(value, body) for value in initial]
         for value, old, new in zip(initial, current, following, strict=True):
             old.buffer.overwritten = True
-            self.fusion.store(self.view_of(new, value), [old], body)
+            self.fusion.store(self.fusion.view_of(new, value), [old], body)
         following = [replace(place, needed_by=self.fusion.step_count) for place in following]
-        results = closure.call(op.body, [*consts, *map(self.view_of, current, initial)])
+        results = closure.call(op.body, [*consts, *map(self.fusion.view_of, current, initial)])
         self.fusion.fill(body, [(x, [place]) for x, place in zip(results, following, strict=True)], start)
         self.add_step(block, lambda: Repeat(current[0].buffer, self.steps(body)))
         for value, place in zip(initial, current, strict=True):
@@ -193,7 +187,7 @@ class _Lowering:
         setup, body, start = Block(), Block(in_loop=True), watermark()
         current = [self.fusion.temporary(value, body) for value in given.carries]
         following = [self.fusion.temporary(value, body) for value in given.carries]
-        carries = list(map(self.view_of, current, given.carries))
+        carries = list(map(self.fusion.view_of, current, given.carries))
         results = closure.call(
             op.body, [*given.consts, *carries, *(ops.index_axis(x, 0, time.expr) for x in given.xs)]
         )

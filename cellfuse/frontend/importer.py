@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from cellfuse import limits
 from cellfuse.errors import InternalError, ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Operand, Step, naming
 from cellfuse.frontend.probes import Prober
@@ -18,11 +19,7 @@ from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
 from cellfuse.ir.primitives import Const
-from cellfuse.ir.symbolic import MAX_SIZE
 
-MAX_STEPS = 250_000  # with loops unrolled and functions expanded
-MAX_RANK = 32
-MAX_FOLDED_BYTES = 1 << 29  # of constants computed by the import, beyond a few copies of each weight
 _COPIES_OF_WEIGHTS = 8
 
 Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
@@ -49,9 +46,12 @@ class Importer:
     def __init__(self, prober: Prober, observer: Observer | None = None) -> None:
         self.prober, self.observer = prober, observer
         self.step_count = 0
-        self.spare_bytes = MAX_FOLDED_BYTES
+        self.spare_bytes = limits.MAX_FOLDED_BYTES
+        self.given_elements = 0  # in the inputs and the weights
+        self._seen: set[Body | Step] = set()
 
     def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
+        self.given_elements += sum(_fixed_size(x) for x in inputs.values())
         results = self.run(body, inputs, {})
         for name, result in zip(body.outputs, results, strict=True):
             declared = body.declared[name].dtype if name in body.declared else result and result.dtype
@@ -64,7 +64,7 @@ class Importer:
         wanted = body.outputs if wanted is None else wanted
         steps, used = body.needed(wanted, inputs)
         local = {name: const(array) for name, array in body.initializers.items() if name in used} | {**inputs}
-        self.spare_bytes += _COPIES_OF_WEIGHTS * sum(array.nbytes for array in body.initializers.values())
+        self._count_weights(body, body.initializers.values())
         # Weights must not be folded into what uses them before their gradients have been taken.
         local |= {name: ops.watched(x) for name in body.watched if isinstance(x := local.get(name), Value)}
         self.prober.counts_every_loop |= bool(body.watched)
@@ -75,10 +75,25 @@ class Importer:
             local.update(pair for pair in zip(step.outputs, results, strict=False) if pair[0] not in inputs)
         return [names[name] if name else None for name in wanted]
 
+    def expect(self, more_nodes: int) -> None:
+        """Refuses as soon as it is known that there would be too many."""
+        if self.step_count + more_nodes > limits.MAX_UNROLLED_NODES:
+            fix = "run shorter sequences, or export its loops with states of fixed shape"
+            raise limits.exceeded(
+                "with its loops unrolled, the model", f"{limits.MAX_UNROLLED_NODES:,} nodes", fix
+            )
+
+    def _count_weights(self, owner: Body | Step, arrays: Iterable[np.ndarray]) -> None:
+        """Each counts once, however often a loop is traced."""
+        if owner not in self._seen:
+            self._seen.add(owner)
+            for array in arrays:
+                self.spare_bytes += _COPIES_OF_WEIGHTS * array.nbytes
+                self.given_elements += array.size
+
     def _run_step(self, step: Step, graph: Body, names: Names) -> Sequence[Operand]:
         self.step_count += 1
-        if self.step_count > MAX_STEPS:
-            raise UnsupportedError(f"with its loops unrolled, the model exceeds {MAX_STEPS} nodes")
+        self.expect(0)
         operands = [names[name] if name else None for name in step.inputs]
         types = step.schema.bind_types(operands) if step.schema else {}
         if widened := step.widens(types):
@@ -99,9 +114,10 @@ class Importer:
                     results[position] = ops.cast(results[position], types[variable])
         if any(step.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
-        for result in results:
-            _check_limits(result)
         self._count_constants(step, operands, results)
+        for result in results:
+            if isinstance(result, Value):
+                self._check_size(result)
         if self.observer:
             self.observer(step, [names[name] if name else None for name in step.inputs], results)
         return results
@@ -113,13 +129,28 @@ class Importer:
             if isinstance(result, Value) and isinstance(result.op, Const):
                 array = result.op.array
                 if not step.inputs:
-                    self.spare_bytes += _COPIES_OF_WEIGHTS * array.nbytes
+                    self._count_weights(step, [array])
                 elif not any(np.may_share_memory(array, source) for source in given):
                     self.spare_bytes -= array.nbytes
         if self.spare_bytes < 0:
-            raise UnsupportedError(
-                f"the constants that the model computes exceed {MAX_FOLDED_BYTES >> 20} MiB"
+            raise limits.exceeded(
+                "the size of the constants that the model computes",
+                f"{limits.MAX_FOLDED_BYTES >> 20} MiB",
+                "store them in the file as weights",
             )
+
+    def _check_size(self, result: Value) -> None:
+        size = _fixed_size(result)
+        if size <= limits.LARGE_SIZE and result.rank <= limits.MAX_RANK:
+            return
+        what = f"its result {result.type}"
+        if result.rank > limits.MAX_RANK:
+            raise limits.exceeded(what, f"{limits.MAX_RANK} axes", "merge some of them")
+        if size > limits.MAX_SIZE:
+            raise limits.exceeded(what, f"{limits.MAX_SIZE:,} elements", "use smaller sizes")
+        if size > (most := max(limits.LARGE_SIZE, limits.MAX_GROWTH * self.given_elements)):
+            limit = f"{most:,} elements for a model with {self.given_elements:,} in its inputs and weights"
+            raise limits.exceeded(what, limit, "check the sizes in the file")
 
     def _lower(self, step: Step, lowering: Lowering, operands: list[Any], graph: Subgraph) -> list[Any]:
         while operands and operands[-1] is None:
@@ -142,10 +173,5 @@ class Importer:
         return list(results) if isinstance(results, list | tuple) else [results]
 
 
-def _check_limits(result: Operand) -> None:
-    if isinstance(result, Value):
-        fixed = math.prod(size for size in result.shape if isinstance(size, int) and size)
-        if result.rank > MAX_RANK or fixed > MAX_SIZE:
-            raise UnsupportedError(
-                f"its result {result.type} exceeds the limit of {MAX_SIZE} elements or {MAX_RANK} axes"
-            )
+def _fixed_size(value: Value) -> int:
+    return math.prod(size for size in value.shape if isinstance(size, int) and size)

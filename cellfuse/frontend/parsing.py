@@ -16,17 +16,12 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, helper
 import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Expansion, Step, naming
+from cellfuse.frontend.census import check_size, domain_name, functions_of
 from cellfuse.frontend.schemas import Schema, find_schema
 from cellfuse.frontend.table import TABLE, Lowering, TypeCode, find_lowering
 from cellfuse.frontend.tensors import DTYPES, numpy_dtype, to_array
 from cellfuse.ir.graph import TensorType
-
-MAX_NODES = 200_000  # with functions expanded
-MAX_NESTING = 32  # of subgraphs and function calls
-
-
-class LimitError(UnsupportedError):
-    """The model is past a stated limit, so there is no point in reading on."""
+from cellfuse.limits import LimitError
 
 
 @dataclass(frozen=True)
@@ -36,11 +31,11 @@ class _Frame:
     opsets: Mapping[str, int]
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function call
     origin: str = ""  # the node whose definition this is, if it is one of ONNX's
-    depth: int = 0
 
 
 def parse(model: onnx.ModelProto) -> Body:
-    parser = _Parser({(_domain(f.domain), f.name, f.overload): f for f in model.functions})
+    check_size(model)
+    parser = _Parser(functions_of(model))
     opsets = _opsets(model.opset_import)
     if opsets.get("", 0) > (newest := onnx.defs.onnx_opset_version()):
         raise UnsupportedError(
@@ -61,12 +56,8 @@ def parse(model: onnx.ModelProto) -> Body:
     return body
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
-    return {_domain(entry.domain): entry.version for entry in imports}
+    return {domain_name(entry.domain): entry.version for entry in imports}
 
 
 def _require_closed(body: Body) -> None:
@@ -78,7 +69,6 @@ class _Parser:
     def __init__(self, functions: Mapping[tuple[str, str, str], FunctionProto]) -> None:
         self.functions = functions
         self.unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # the places, by cause
-        self.node_count = 0
 
     @contextmanager
     def collecting(self, origin: str) -> Iterator[None]:
@@ -130,18 +120,12 @@ class _Parser:
         outputs = [name if used else "" for name, used in zip(function.output, call.output, strict=False)]
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opsets = {**caller.opsets, **_opsets(function.opset_import)}
-        frame = _Frame(opsets, {**defaults, **arguments}, origin, caller.depth + 1)
+        frame = _Frame(opsets, {**defaults, **arguments}, origin)
         body = _assemble(function.input, {}, self.steps(function.node, frame), outputs, {})
         _require_closed(body)
         return body
 
     def steps(self, nodes: Sequence[NodeProto], frame: _Frame) -> list[Step]:
-        self.node_count += len(nodes)
-        if self.node_count > MAX_NODES or frame.depth > MAX_NESTING:
-            raise LimitError(
-                f"the model exceeds {MAX_NODES} nodes or {MAX_NESTING} levels of subgraphs and functions. "
-                "Fix: export its recurrences as loops rather than unrolled; no function may call itself."
-            )
         return [self.step(node, frame) for node in nodes]
 
     def step(self, node: NodeProto, frame: _Frame) -> Step:
@@ -157,11 +141,10 @@ class _Parser:
             for x in node.attribute
             if not x.ref_attr_name or x.ref_attr_name in frame.arguments
         }
-        inner = _Frame(frame.opsets, frame.arguments, frame.origin, frame.depth + 1)
         attributes: dict[str, Any] = {
-            name: self.graph(x.g, inner) for name, x in given.items() if x.type == AttributeProto.GRAPH
+            name: self.graph(x.g, frame) for name, x in given.items() if x.type == AttributeProto.GRAPH
         }
-        domain = _domain(node.domain)
+        domain = domain_name(node.domain)
         schema = lowering = expansion = None
         with self.collecting(origin):
             if any(x.free for x in attributes.values()) and (domain, node.op_type) not in TABLE:

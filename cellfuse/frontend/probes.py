@@ -11,7 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.errors import InputError, UnsupportedError
+from cellfuse import limits
+from cellfuse.errors import InputError
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_array, as_sizes, varies
 from cellfuse.ir.graph import INT64, Graph, Value, reachable
@@ -22,7 +23,6 @@ from cellfuse.ir.symbolic import MAX_SIZE, Dim, Symbol, evaluate, leaves
 
 MAX_SMALL_INPUT = 64  # elements in a float input that is cheap to read on the host
 MAX_SMALL_PROBE = 64  # nodes
-MAX_PROBES = 64  # that are not small: each one is compiled, and run before every call
 MAX_PROBED = 4096  # numbers in one probe
 
 RunGraph: TypeAlias = Callable[[Graph, Mapping[Symbol, int]], np.ndarray]
@@ -165,8 +165,9 @@ class Prober:
 
     def expect(self, more: int) -> None:
         """Refuses as soon as it is known that there would be too many probes to compile."""
-        if self.costly_probes + more > MAX_PROBES:
-            raise UnsupportedError(f"more than {MAX_PROBES} sizes or decisions are computed from data")
+        if self.costly_probes + more > limits.MAX_PROBES:
+            fix = "export it with masks in place of sizes that depend on data"
+            raise limits.exceeded("the number of sizes computed from data", limits.MAX_PROBES, fix)
 
     def can_probe(self, value: Value) -> bool:
         return not self._varies(value) and (not self.in_branch or _is_small(value))

@@ -7,8 +7,6 @@ from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
 
 from cellfuse.errors import ModelError, UnsupportedError
 
-MAX_SPARSE_ELEMENTS = 1 << 28  # a sparse tensor is stored dense
-
 _NAMES = ["bool", "float16", "bfloat16", "float", "double"]
 _NAMES += [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 _CODES = {name: TensorProto.DataType.Value(name.upper()) for name in _NAMES}
@@ -39,8 +37,6 @@ def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
 
 def _densify(tensor: SparseTensorProto) -> np.ndarray:
     values, indices = to_array(tensor.values), to_array(tensor.indices)
-    if np.prod(tensor.dims, dtype=float) > MAX_SPARSE_ELEMENTS:
-        raise UnsupportedError(f"a sparse tensor of more than {MAX_SPARSE_ELEMENTS} elements")
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         dense.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), dense.shape)] = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,6 +35,7 @@ from cellfuse.ir.symbolic import Dim, Expr
 
 MAX_FOLDED_GROWTH = 1 << 18  # elements by which a folded constant may exceed its operands
 MAX_FOLDED_SIZE = 1 << 24  # elements in a folded constant that is larger than each of its operands
+MAX_FOLDED_TAPS = 1024  # in a window: NumPy takes them one by one
 MAX_SIZES = 256  # elements in a tensor of symbolic sizes
 
 
@@ -178,6 +180,8 @@ def _fold_constants(result: Value) -> Value | None:
     if result.size > max([MAX_FOLDED_SIZE, *(array.size for array in arrays)]):
         return None
     if _has_symbols(tuple(vars(op).values())):
+        return None
+    if isinstance(op, Conv | ReduceWindow) and math.prod(x.size for x in op.windows) > MAX_FOLDED_TAPS:
         return None
     with np.errstate(all="ignore"):
         return const(op.evaluate(*arrays), result.dtype)

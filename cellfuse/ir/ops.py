@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import builtins
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from cellfuse import limits
 from cellfuse.ir import primitives as p
 from cellfuse.ir import scope
 from cellfuse.ir.folding import apply, as_scalar, as_sizes, const, sizes
@@ -25,7 +27,7 @@ from cellfuse.ir.graph import (
     current_origin,
     is_float,
 )
-from cellfuse.ir.symbolic import Dim, Expr, product
+from cellfuse.ir.symbolic import Dim, Expr, bounds, product
 
 Axes = int | Sequence[int] | None
 
@@ -355,6 +357,11 @@ def turn_filters(weights: Value, groups: int) -> Value:
 
 def reduce_window(function: str, x: Value, windows: Sequence[p.Window]) -> Value:
     """The windows cover the last axes."""
+    lengths = (bounds(size)[1] for size in reversed(x.shape))
+    inside = math.prod(min(window.size, n) for window, n in zip(reversed(windows), lengths, strict=False))
+    if (overhang := math.prod(window.size for window in windows) - inside) > limits.MAX_OVERHANG:
+        what = f"the part of its window that lies outside the input, {overhang:,} elements,"
+        raise limits.exceeded(what, limits.MAX_OVERHANG, "use a smaller window")
     return _one(p.ReduceWindow(function, (p.Window(1),) * (x.rank - len(windows)) + tuple(windows)), x)
 
 

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from cellfuse.concurrency import cached_property
+from cellfuse.limits import MAX_EXPRESSION, MAX_SIZE, exceeded
 
 if TYPE_CHECKING:
     from cellfuse.ir.scope import Scope
 
-MAX_SIZE = 2**31 - 1
 Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
@@ -126,6 +126,9 @@ class Expr:
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
         self.key = "+".join(f"{factor}*{'*'.join(a.key for a in atoms)}" for atoms, factor in terms)
+        if len(self.key) > MAX_EXPRESSION:
+            fix = "pin the model's dynamic axes with shapes= (--shape, --dim)"
+            raise exceeded("the formula for a size or an index", f"{MAX_EXPRESSION:,} characters", fix)
 
     def __hash__(self) -> int:
         return hash(self.key)

@@ -309,7 +309,7 @@ def test_a_size_from_data_in_every_step_is_refused_before_the_steps_are_compiled
     model = load(model_of([for_loop(step)], "last", two=np.float32(2)))
     arrays, probed = draw(INPUTS, {"b": 1, "t": 100}), []
     shapes = {name: array.shape for name, array in arrays.items()}
-    with pytest.raises(cellfuse.UnsupportedError, match="more than 64 sizes"):
+    with pytest.raises(cellfuse.UnsupportedError, match="from data exceeds the limit of 64"):
         model.to_graph(
             Scope(), shapes, arrays=arrays, run=lambda *probe: probed.append(probe) or np.array([2])
         )

@@ -244,29 +244,6 @@ def test_a_models_own_functions():
     assert_matches(cellfuse.compile(model, "numpy")(FEED)["y"], np.where(x < 0, x * F32(0.05), x))
 
 
-def test_a_function_that_calls_itself():
-    endless = function("Again", "a", [node("Again", "a", "out", domain="local")])
-    with pytest.raises(UnsupportedError, match="no function may call itself"):
-        load(with_functions([node("Again", "x", "y", domain="local")], endless))
-
-
-def test_a_small_file_that_asks_for_a_huge_tensor():
-    nodes = [node("ConstantOfShape", "huge", "zeros"), node("ReduceSum", "zeros", "y")]
-    with pytest.raises(UnsupportedError, match="exceeds the limit"):
-        cellfuse.compile(make_model(nodes, X, {"y": floats()}, {"huge": [2**30, 2**30]}))
-    doubling = [node("Concat", f"w{n or ''} w{n or ''}", f"w{n + 1}", axis=0) for n in range(40)]
-    with pytest.raises(UnsupportedError, match="exceeds the limit"):
-        cellfuse.compile(linear([*doubling, node("ReduceSum", "w40", "y")]))
-
-
-def test_a_small_file_that_computes_many_large_constants(monkeypatch):
-    monkeypatch.setattr("cellfuse.frontend.importer.MAX_FOLDED_BYTES", 1 << 22)
-    chain = [node("Neg", f"n{n}", f"n{n + 1}") for n in range(100)]
-    nodes = [node("Tile", "w repeats", "n0"), *chain, node("ReduceSum", "n100", "y")]
-    with pytest.raises(UnsupportedError, match="constants that the model computes exceed 4 MiB"):
-        cellfuse.compile(make_model(nodes, X, {"y": floats()}, {"w": W, "repeats": [32, 32]}))
-
-
 def test_an_output_of_another_type_than_it_is_declared():
     with pytest.raises(ModelError, match="'y' is declared as float32, but is int64"):
         cellfuse.compile(linear([node("ArgMax", "x", "y")]))

@@ -14,6 +14,8 @@ from cellfuse.codegen.scalars import Buffer, Substitution, lookups
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, minimum, stride, substitute, terms, total
 
 _LONG = 10_000  # what a symbolic axis may well reach
+_SMALL = 4 << 10  # bytes of results, too few to start a chain
+_LONGEST_CHAIN = 32  # finding one takes time that grows with the square of its length
 _WHOLE_TILES = 24  # rows that the usual tiles divide
 
 Rings = dict[Buffer, tuple[Buffer, Dim]]
@@ -88,8 +90,9 @@ class Chunker:
         result: list[Step] = []
         pending = list(kernels)
         while pending:
-            chain = _started(pending[0])
-            for kernel in pending[1:] if chain else ():
+            written = _bytes(store.buffer for store in pending[0].stores)
+            chain = [] if isinstance(written, int) and written < _SMALL else _started(pending[0])
+            for kernel in pending[1:_LONGEST_CHAIN] if chain else ():
                 link = next((x for x in _links(kernel) if self._joins(chain, x)), None)
                 # The weights must stay in cache from piece to piece.
                 if link is None or _constant_bytes([*chain, link]) > self.machine.l2_bytes // 3:

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from cellfuse import limits
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.body import Body, Operand, Step, TensorList
 from cellfuse.frontend.importer import Subgraph
@@ -28,15 +29,15 @@ from cellfuse.ir.primitives import Cast, View, require
 from cellfuse.ir.scope import VaryingError
 from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var
 
-MAX_UNROLLED_STEPS = 1024
 _ROLLING_ATTEMPTS = 2  # a state often takes its lasting shape in the first step, by broadcasting
 
 
 def _limit_unrolling(steps: int) -> None:
-    if steps > MAX_UNROLLED_STEPS:
-        raise UnsupportedError(
-            f"a shape changes from step to step, and more than {MAX_UNROLLED_STEPS} steps would be unrolled. "
-            "Fix: run shorter sequences, or export the loop with a state of fixed shape"
+    if steps > limits.MAX_UNROLLED_STEPS:
+        raise limits.exceeded(
+            "a shape changes from step to step, and the number of steps to unroll",
+            limits.MAX_UNROLLED_STEPS,
+            "run shorter sequences, or export the loop with a state of fixed shape",
         )
 
 
@@ -144,13 +145,17 @@ class _Loop:
 
     def _unroll_one_step(self) -> None:
         _limit_unrolling(self.done + 1)
-        probes = self.prober.costly_probes
+        importer = self.subgraph.importer
+        probes, nodes = self.prober.costly_probes, importer.step_count
         going, *results = self._call(const(self.done, INT64), self.carried)
         self.going, self.done = as_one_number(going, "the condition"), self.done + 1
         # The first steps may probe what later ones reuse. After them, every step is like this one.
         if self.done > _ROLLING_ATTEMPTS and self.limit is not None and as_array(self.going):
             left = scope.estimate(only(self.prober.dims(self.limit))) - self.done
             self.prober.expect(left * (self.prober.costly_probes - probes))
+            if _maker(self.body, self.body.outputs[0])[0] == self.body.inputs[1]:  # it cannot stop early
+                _limit_unrolling(self.done + left)
+                importer.expect(left * (importer.step_count - nodes))
         self.carried, ys = results[: len(self.carried)], results[len(self.carried) :]
         for chunks, y in zip(self.chunks, ys, strict=True):
             require(isinstance(y, Value), "a scan output is a sequence")
@@ -189,7 +194,7 @@ class _Loop:
             restore()
             return None
         if steps == MAX_SIZE:
-            raise UnsupportedError(f"it never stops, or takes more than {MAX_SIZE} steps")
+            raise limits.exceeded("it never stops, or its count of steps", MAX_SIZE, "check its condition")
         return steps
 
     def _as_size(self, value: Value) -> Dim | None:
@@ -213,7 +218,10 @@ class _Loop:
         def step(carries: Values) -> Values:
             _, number, *states = carries
             going, *results = self._trace(number, states, [self.body.outputs[0], *self._state_names])
-            return [within_limit(going, number + 1), number + 1, *_unchanged_types(results, states)]
+            going = within_limit(going, number + 1) & (number < limits.MAX_LOOP_STEPS)
+            fix = "check the loop's condition, which may never become false (see docs/limits.md)"
+            taken = ops.bounded(number + 1, 0, limits.MAX_LOOP_STEPS, "the number of steps", fix)
+            return [going, taken, *_unchanged_types(results, states)]
 
         zero = const(0, INT64)
         _, count, *states = closure.while_loop(
@@ -222,6 +230,12 @@ class _Loop:
         return count, states
 
     def _scan(self, steps: Dim) -> None:
+        if isinstance(steps, int) and steps > max(
+            limits.MAX_LOOP_STEPS, self.subgraph.importer.given_elements
+        ):
+            raise limits.exceeded(
+                f"its count of {steps:,} steps", limits.MAX_LOOP_STEPS, "check its trip count"
+            )
         appended = [step.inputs[1] for step in self.collectors.values()]
 
         def step(number: Dim, states: Values) -> tuple[Values, Values]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from cellfuse import limits
 from cellfuse.frontend.body import TensorList
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.operators.shapes import checked_shape
@@ -15,12 +16,12 @@ from cellfuse.ir.graph import FLOAT32, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import total
 
-MAX_ITEMS = 4096  # in a sequence that has to be taken apart
-
 
 def _items(sequence: TensorList) -> list[Value]:
     counts = [scope.specialise(piece.shape[0]) for piece in sequence.pieces]
-    require(sum(counts) <= MAX_ITEMS, f"a sequence of more than {MAX_ITEMS} tensors cannot be taken apart")
+    if sum(counts) > limits.MAX_ITEMS:
+        fix = "export it with one tensor in place of the list"
+        raise limits.exceeded("a sequence that has to be taken apart", f"{limits.MAX_ITEMS:,} tensors", fix)
     return [
         ops.index_axis(x, 0, k)
         for x, count in zip(sequence.pieces, counts, strict=True)

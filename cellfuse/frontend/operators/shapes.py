@@ -8,7 +8,8 @@ from typing import Literal
 
 import numpy as np
 
-from cellfuse.errors import ModelError, UnsupportedError
+from cellfuse import limits
+from cellfuse.errors import ModelError
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Dims, DType, Ints, lowering
@@ -27,7 +28,7 @@ def positive_or_zero(size: Dim) -> Dim:
 def checked_shape(shape: Sequence[Dim]) -> list[Dim]:
     require(all(scope.at_least(size, 0, assume=True) for size in shape), f"{list(shape)} has a negative size")
     if any(isinstance(size, int) and size > MAX_SIZE for size in shape):
-        raise UnsupportedError(f"the shape {list(shape)} exceeds the limit of {MAX_SIZE} elements")
+        raise limits.exceeded(f"the shape {list(shape)}", f"{MAX_SIZE:,} elements", "use smaller sizes")
     return [positive_or_zero(size) for size in shape]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, TypeAlias
 
+from cellfuse import limits
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.operators.norms import per_channel
 from cellfuse.frontend.operators.reductions import root_of_sum
@@ -19,8 +20,6 @@ from cellfuse.ir.symbolic import Dim, maximum, minimum, product
 
 AutoPad: TypeAlias = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Numbers: TypeAlias = Sequence[int]
-
-MAX_INDEXED_TAPS = 1024  # in a MaxPool that gives indices, which is unrolled over its window
 
 
 def _per_axis(name: str, given: Numbers, count: int, least: int) -> Numbers:
@@ -131,8 +130,8 @@ def _rounded_up(windows: Sequence[Window], ceil_mode: int) -> list[Window]:
 
 def _taps(x: Value, windows: Sequence[Window], fill: float) -> Value:
     """What each position in the window sees, stacked on a new first axis."""
-    if product(window.size for window in windows) > MAX_INDEXED_TAPS:  # type: ignore[operator]
-        raise UnsupportedError(f"indices for a window of more than {MAX_INDEXED_TAPS} elements")
+    if product(window.size for window in windows) > limits.MAX_INDEXED_TAPS:  # type: ignore[operator]
+        raise limits.exceeded("its window", limits.MAX_INDEXED_TAPS, "drop its second output, the indices")
     padded = ops.pad(x, [(0, 0), (0, 0), *((window.before, window.after) for window in windows)], fill)
     seen = []
     for tap in itertools.product(*(range(window.size) for window in windows)):

@@ -10,6 +10,8 @@ from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import Range, ranges, take
 from cellfuse.ir.symbolic import Dim, nonnegative
 
+_MOST_OPENED = 64  # pieces of an inner concat, or appending one at a time would take quadratic time
+
 
 def _overlap(part: Range, offset: Dim, size: Dim) -> Range | None:
     """What `part` takes of the piece at `offset`, in the piece's terms. None if that cannot be proved."""
@@ -69,7 +71,8 @@ def tidy_concat(value: Value, uses: Uses) -> Replacement:
     axis = value.op.axis
     pieces: list[Value] = []
     for outer in value.inputs:
-        for piece in outer.inputs if outer.op == value.op and uses[outer] <= 1 else [outer]:
+        opens = outer.op == value.op and uses[outer] <= 1 and len(outer.inputs) < _MOST_OPENED
+        for piece in outer.inputs if opens else [outer]:
             if pieces and (joined := _joined(pieces[-1], piece, axis)):
                 pieces[-1] = joined
             elif piece.shape[axis] != 0:
