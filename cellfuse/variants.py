@@ -20,7 +20,7 @@ from cellfuse.errors import InputError, InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
-from cellfuse.patterns import Free, Pattern, fit
+from cellfuse.patterns import Free, Pattern, fit, guess_hints
 from cellfuse.runtime import build, sources
 from cellfuse.runtime.executable import Executable, Sizes
 from cellfuse.saving.frozen import Conditions, freeze, thaw
@@ -288,6 +288,7 @@ class Variants(VariantTable):
         with self._lock:
             if not self._by_target.get("cpu"):
                 translation = self._translate_tightly(self._declared_pattern())
+                guess_hints(translation.imported.scope)
                 probes = ProbeRunner("cpu", self.options)
                 self._by_target["cpu"] = (self._build(translation, "cpu", probes, {}),)
 
