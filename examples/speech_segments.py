@@ -49,12 +49,11 @@ def speech_probabilities(
 ) -> Iterator[float]:
     """Channels are rows of a batch, and speech on any of them counts: mixing them could cancel it out."""
     window = np.zeros((channels, CONTEXT + FRAME), np.float32)
-    state = np.zeros((2, channels, 128), np.float32)
+    stream = model.stream()
     for frame in frames:
         window[:, :CONTEXT] = window[:, -CONTEXT:]
         window[:, CONTEXT:] = frame
-        probabilities, state = model.run(None, {"input": window, "state": state})
-        yield float(probabilities.max())
+        yield float(stream.step({"input": window})["output"].max())
 
 
 def segments(probabilities: Iterable[float], threshold: float, pause: float) -> Iterator[tuple[float, float]]:

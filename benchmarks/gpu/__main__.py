@@ -14,10 +14,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import cells, models
+from benchmarks.gpu import cells, models, pools
 from cellfuse.runtime.cuda import open_device
 
-PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "models")
+PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "models", "pools")
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
 SANITIZED = "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
 
@@ -53,6 +53,8 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return cells.race(args)
         case "layer-norm":
             return models.layer_norm(args)
+        case "pools":
+            return pools.pools(args)
     return models.real_models(args)
 
 

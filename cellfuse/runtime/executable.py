@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from cellfuse.memory_report import MemoryReport
 
 Sizes: TypeAlias = Mapping[Symbol, int]
+Into: TypeAlias = "Mapping[int, Any] | None"
 BoundCall: TypeAlias = Callable[[Any], "list[Any] | None"]
 
 
@@ -32,23 +33,21 @@ class ExpectedInput:
 
 @dataclass(frozen=True)
 class Carried:
-    """State that a bound call reads from the arrays in `source`, and leaves in `destination`.
-
-    `source` is only read. A target may write into the arrays of `destination`, or put others in their place.
-    """
+    """State that a bound call reads from the arrays in `source`, and writes to those in `destination`."""
 
     inputs: Sequence[ExpectedInput]
     results: Sequence[int]  # the position of the result that follows each input
-    source: list[Any]
-    destination: list[Any]
+    source: Sequence[Any]
+    destination: Sequence[Any]
 
 
 class Executable:
     """A compiled graph. Safe to call from many threads. Results are new arrays; arguments are only read."""
 
-    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def run(self, arguments: Sequence[Any], sizes: Sizes, into: Into = None) -> list[Any]:
         """Arguments have the parameters' dtypes and shapes, but may be strided, read-only or unaligned.
 
+        The results whose positions are in `into` are written to those arrays, which are contiguous.
         Where memory runs out, this and a bound call raise `OutOfMemoryError`, with the report.
         """
         raise NotImplementedError
@@ -66,6 +65,9 @@ class Executable:
 
         It gives None, having done nothing, for any feed but a dict of arrays just like those expected.
         """
+        return self._checking(expected, sizes)
+
+    def _checking(self, expected: Sequence[ExpectedInput], sizes: Sizes, into: Into = None) -> BoundCall:
         ordered = sorted((x.parameter, x.name) for x in expected if x.parameter is not None)
 
         def call(feed: Any) -> list[Any] | None:
@@ -77,21 +79,20 @@ class Executable:
                     return None
                 if x.contents is not None and array.tobytes() != x.contents:
                     return None
-            return self.run([feed[name] for _, name in ordered], sizes)
+            return self.run([feed[name] for _, name in ordered], sizes, into)
 
         return call
 
     def bind_carrying(self, expected: Sequence[ExpectedInput], sizes: Sizes, carried: Carried) -> BoundCall:
         """Like `bind`, for a feed and results that leave out the state."""
-        bound, names = self.bind([*expected, *carried.inputs], sizes), [x.name for x in carried.inputs]
+        into = dict(zip(carried.results, carried.destination, strict=True))
+        state = {x.name: array for x, array in zip(carried.inputs, carried.source, strict=True)}
+        bound = self._checking([*expected, *carried.inputs], sizes, into)
 
         def call(feed: Any) -> list[Any] | None:
-            if type(feed) is not dict or len(feed) != len(expected):
+            if type(feed) is not dict or len(feed) != len(expected) or not (results := bound(feed | state)):
                 return None
-            if (results := bound(feed | dict(zip(names, carried.source, strict=True)))) is None:
-                return None
-            carried.destination[:] = [results[position] for position in carried.results]
-            return [result for position, result in enumerate(results) if position not in carried.results]
+            return [result for position, result in enumerate(results) if position not in into]
 
         return call
 

@@ -13,7 +13,7 @@ from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Const, Parameter, ScaleGradient, View
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime.capacity import room_for
-from cellfuse.runtime.executable import Executable, Sizes
+from cellfuse.runtime.executable import Executable, Into, Sizes
 
 
 class ReferenceExecutable(Executable):
@@ -24,11 +24,13 @@ class ReferenceExecutable(Executable):
         results = tuple(self._block(value, 0) for value in graph.results)
         self.arrays = Arena(tuple(self._blocks(graph)), results, 1)
 
-    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def run(self, arguments: Sequence[Any], sizes: Sizes, into: Into = None) -> list[Any]:
         needed = self.arrays.most_live(sizes) + self.arrays.output_bytes(sizes)
         with room_for(needed, partial(self.memory, sizes)):
             results = interpret(self.graph, arguments, sizes, float64=self.float64)
-            return [np.array(result, order="C") for result in results]
+            for position, array in (into or {}).items():
+                array[...] = results[position]
+            return [into[n] if into and n in into else np.array(x, order="C") for n, x in enumerate(results)]
 
     def memory(self, sizes: Sizes) -> MemoryReport:
         weights = {node.op for node in _all_nodes(self.graph) if isinstance(node.op, Const)}

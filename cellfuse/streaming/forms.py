@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -12,12 +12,13 @@ from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller
 from cellfuse.errors import InputError
 from cellfuse.signature import Call
+from cellfuse.streaming.places import packed
 from cellfuse.variants import HostCopies, Variants
 
 T = TypeVar("T")
 
-CACHED_BYTES = 1 << 20  # that a call on the CPU may touch beside its weights, and still find in cache
-GPU_BYTES = 512 << 20
+# What one call may take beside its weights. More gains nothing on a CPU, where it leaves the last cache.
+HOST_BYTES, GPU_BYTES = 16 << 20, 512 << 20
 SAMPLE = 64  # items in the call whose memory is taken as typical
 
 LENGTHS = ""  # the input that padding adds. No input of a model has an empty name
@@ -67,7 +68,13 @@ class Stacked:
         self._budgets: dict[str, float] = {}  # by target: the bytes of stacked inputs for one call
 
     def __call__(self, call: Call) -> list[Any]:
-        return self.caller.repeat(call.arrays) or self.caller.dispatch(call)
+        repeat = self.caller.repeat
+        return repeat(call.arrays) or repeat(packed(call)) or self.caller.dispatch(call)
+
+    def fill(self, call: Call, into: Mapping[int, Any]) -> list[Any]:
+        """The results at the positions in `into` are written to those arrays."""
+        plan = self.caller.plan(call, HostCopies(call))
+        return plan.variant.executable.run(list(call.arrays.values()), plan.sizes, into)
 
     def most_items(self, item: Call) -> int:
         """How many like this a call should take: enough to share the weights, few enough for the cache."""
@@ -83,7 +90,7 @@ class Stacked:
             sample = Call(arrays, (), False)
             variant, sizes = self.caller.variants.select(sample, HostCopies(sample), target)
             report = variant.executable.memory(sizes)
-            room = max(CACHED_BYTES, report.weight_bytes) if target == "cpu" else GPU_BYTES
+            room = GPU_BYTES if target == "cuda" else max(HOST_BYTES, report.weight_bytes)
             self._budgets[target] = room * size / (size + (report.arena_bytes + report.output_bytes) / SAMPLE)
         return max(int(self._budgets[target] / size), 1)
 

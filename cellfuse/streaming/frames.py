@@ -47,7 +47,7 @@ class Stack:
     def select(self, which: Any, shared: Collection[str] = ()) -> Stack:
         """The items at a slice or an array of positions. They must agree in the inputs newly `shared`."""
         arrays = {name: x if name in self.shared else x[which, ...] for name, x in self.call.arrays.items()}
-        arrays |= {name: to_numpy(arrays[name][0]) for name in shared if name not in self.shared}
+        arrays |= {x: to_numpy(arrays[x] if x in self.shared else arrays[x][0]) for x in shared}
         count = len(range(self.count)[which]) if isinstance(which, slice) else np.size(which)
         on_gpu = tuple(name for name in self.call.on_gpu if type(arrays[name]) is not np.ndarray)
         return Stack(Call(arrays, on_gpu, self.call.from_torch), count, self.shared.union(shared))

@@ -5,11 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from cellfuse.arrays import dtype_name
 from cellfuse.errors import InputError
 from cellfuse.streaming.frames import Stack
-from cellfuse.streaming.places import Place, for_caller
-from cellfuse.tensor_info import dtype_named
+from cellfuse.streaming.places import Place, dtype_of, for_caller
 
 
 class Gathered:
@@ -23,7 +21,7 @@ class Gathered:
             self.arrays = list(parts)
             return
         if self.arrays is None:
-            types = [((self.stack.count, *x.shape[1:]), dtype_named(dtype_name(x))) for x in parts]
+            types = [((self.stack.count, *x.shape[1:]), dtype_of(x)) for x in parts]
             self.arrays = [self.place.empty(*type_) for type_ in types]
         for name, whole, part in zip(self.names, self.arrays, parts, strict=True):
             if whole.shape[1:] != part.shape[1:]:
@@ -34,6 +32,6 @@ class Gathered:
                 )
             whole[where] = self.place.take(part)
 
-    def by_name(self) -> dict[str, Any]:
+    def results(self) -> list[Any]:
         assert self.arrays is not None
-        return dict(zip(self.names, for_caller(self.arrays, self.stack.call), strict=True))
+        return for_caller(self.arrays, self.stack.call)

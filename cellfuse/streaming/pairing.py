@@ -10,7 +10,7 @@ from cellfuse.errors import InputError
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
-from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.graph import Graph, Node, Value, reachable
 from cellfuse.tensor_info import TensorInfo
 
 Pairs = dict[str, str]  # output to input
@@ -35,7 +35,10 @@ def inferred_pairs(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) 
         ends = {name: {_slot(x, through_ys) for x in _behind_views(y)} for name, y in results.items()}
         return lambda output, name: not ends[output].isdisjoint(starts[parameters[name]])
 
-    possible = [(y, x) for y in results for x in parameters if results[y].type == parameters[x].type]
+    # What only a scalar depends on is the target of a loss, however like the prediction it is.
+    wide = {x for node in reachable(y for y in graph.results if y.rank) for x in node.outputs}
+    usable = {name: x for name, x in parameters.items() if x in wide or not x.rank}
+    possible = [(y, x) for y in results for x in usable if results[y].type == usable[x].type]
     values = {name: ops.behind_reshapes(value) for name, value in results.items()}
     return _settled(possible, [carried(False), carried(True), *_BY_NAME], values)
 

@@ -14,6 +14,7 @@ from cellfuse.arrays import is_torch, to_numpy, to_torch
 from cellfuse.calling import place_of
 from cellfuse.runtime import capacity
 from cellfuse.signature import Call
+from cellfuse.tensor_info import dtype_name, dtype_named
 
 _HOST = np.zeros(0)
 _CACHE_LINE = 64
@@ -44,14 +45,13 @@ class Place:
     def empty(self, shape: Sequence[int], dtype: np.dtype) -> Any:
         return self._new("empty", tuple(shape), dtype)
 
-    def aligned_copy(self, array: Any) -> Any:
-        """On the host it starts at a cache line, so that no vector straddles two."""
+    def aligned_like(self, example: Any, leading: Sequence[int] = ()) -> Any:
+        """Empty, with further axes in front. It starts at a cache line, so that no vector straddles two."""
+        shape, dtype = (*leading, *example.shape), dtype_of(example)
         if not self.is_host:
-            return copy_of(array)
-        memory = np.empty(array.nbytes + _CACHE_LINE, np.uint8)
-        copy = np.ndarray(array.shape, array.dtype, memory, -memory.ctypes.data % _CACHE_LINE)
-        copy[...] = array
-        return copy
+            return self.empty(shape, dtype)
+        memory = self.empty([math.prod(shape) * dtype.itemsize + _CACHE_LINE], np.dtype(np.uint8))
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
     def _new(self, function: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         if self.is_host and (size := math.prod(shape) * dtype.itemsize) < capacity.LARGE:
@@ -74,6 +74,12 @@ class Place:
         with self._current():
             return _to_cupy(to_numpy(array))
 
+    def gather(self, table: Any, rows: np.ndarray, destination: Any) -> None:
+        if self.is_host:
+            np.take(table, rows, 0, destination, "clip")  # any other mode copies twice
+        else:
+            destination[...] = table[rows]
+
     def _current(self) -> Any:
         return nullcontext() if self.is_host else self.device
 
@@ -87,6 +93,10 @@ def _to_cupy(array: Any) -> Any:
     return to_cupy(array)
 
 
+def dtype_of(array: Any) -> np.dtype:
+    return array.dtype if isinstance(array.dtype, np.dtype) else dtype_named(dtype_name(array))
+
+
 def copy_of(array: Any) -> Any:
     return array.clone() if is_torch(array) else array.copy()
 
@@ -96,6 +106,13 @@ def with_state(frame: Call, state: dict[str, Any], order: Sequence[str]) -> Call
     arrays = frame.arrays | state
     arrays = {name: arrays[name] for name in order if name in arrays}
     return Call(arrays, tuple(name for name, x in arrays.items() if type(x) is not np.ndarray), False)
+
+
+def packed(call: Call) -> dict[str, Any]:
+    """The arrays as a bound call takes them."""
+    return {
+        name: x if name in call.on_gpu else np.require(x, None, ("C", "A")) for name, x in call.arrays.items()
+    }
 
 
 def for_caller(results: Sequence[Any], frame: Call) -> list[Any]:

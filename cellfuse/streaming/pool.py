@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -12,14 +12,13 @@ import numpy as np
 from cellfuse.streaming.forms import Form
 from cellfuse.streaming.frames import Stack
 from cellfuse.streaming.gathering import Gathered
-from cellfuse.streaming.places import HOST, Place, for_caller
-from cellfuse.streaming.roster import Group, Roster
-from cellfuse.streaming.stateful import Pairs, State, Stateful
+from cellfuse.streaming.places import HOST, Place, copy_of, for_caller, packed
+from cellfuse.streaming.roster import Roster, Streams
+from cellfuse.streaming.sides import State
+from cellfuse.streaming.stateful import Pairs, Stateful
 
 if TYPE_CHECKING:
     from cellfuse.model import Model
-
-Stepped = tuple[dict[str, Any], dict[Group, State]]  # the outputs, and the next state of each group
 
 
 class Pool:
@@ -58,58 +57,73 @@ class Pool:
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
         """One frame for each of `streams`. Frames and outputs are stacked on a new first axis."""
         with self._lock:
-            listed = self._roster.checked(streams)
-            stateful = self._stateful = self._stateful.settled(frames, "streams", len(listed))
-            stack = stateful.streams.stack(frames, len(listed))
-            place = Place.of_state(stack.call, stateful.caller.target)
-            if not listed:
-                empty = stateful.no_results(stack, stateful.zeros(stack.example(), place))
-                return dict(zip(stateful.shown, for_caller(empty, stack.call), strict=True))
-            is_new = self._roster.prepare(place, lambda: stateful.zeros(stack.item(0), HOST))
-            try:
-                results, states = stateful.stacker.attempt(
-                    lambda: self._together(listed, stack), lambda: self._singly(listed, stack), stateful.state
-                )
-            except BaseException:
-                if is_new:  # a frame that was refused does not decide the state's shape
-                    self._roster.forget_shapes()
-                raise
-            self._roster.commit(states)
-            return results
+            roster = self._roster
+            listed, results = roster.checked(streams), None
+            if bound := roster.bound.get(len(listed)):
+                results = bound[roster.stage(listed).side](frames)
+            if results is None:
+                results = self._step(listed, frames)
+            if listed:
+                roster.advance()
+            return dict(zip(self._stateful.shown, results, strict=True))
 
-    def _together(self, listed: Group, stack: Stack) -> Stepped:
-        stateful, roster = self._stateful, self._roster
-        gathered, states = Gathered(stack, list(stateful.shown)), {}
+    def _step(self, listed: Streams, frames: Any) -> list[Any]:
+        """Any step that is not just like an earlier one. Leaves the next state on the following side."""
+        stateful = self._stateful = self._stateful.settled(frames, "streams", len(listed))
+        stack, roster = stateful.streams.stack(frames, len(listed)), self._roster
+        place = Place.of_state(stack.call, stateful.caller.target)
+        if not listed:
+            return for_caller(stateful.no_results(stack, stateful.zeros(stack.example(), place)), stack.call)
+        bound = roster.bound.get(len(listed))
+        if bound and (results := bound[roster.stage(listed).side](packed(stack.call))) is not None:
+            return for_caller(results, stack.call)
+        is_new = roster.prepare(place, lambda: stateful.zeros(stack.item(0), HOST))
+        try:
+            return stateful.stacker.attempt(
+                lambda: self._together(listed, stack), lambda: self._singly(listed, stack), stateful.state
+            )
+        except BaseException:
+            if is_new:  # a frame that was refused does not decide the state's shape
+                roster.forget_shapes()
+            raise
+
+    def _together(self, listed: Streams, stack: Stack) -> list[Any]:
+        stateful, roster, gathered = self._stateful, self._roster, Gathered(stack, list(self._stateful.shown))
         reads = stateful.stacker.reads.intersection(stack.call.arrays)
         run = stateful.stacker[Form(stack.shared | reads, tuple(stateful.state.items()))]
         most = run.most_items(stateful.call(stack.item(0), roster.example()))
-        for where, group in _groups(listed, stack.values_of(reads) if reads else None, most):
-            results = run(stateful.call(stack.select(where, reads).call, roster.state_of(group)))
-            states[group] = {name: results[n] for name, n in stateful.state.items()}
-            gathered.put(where, stateful.shown_of(results))
-        return gathered.by_name(), states
+        groups, start = list(_groups(stack, reads, most)), 0
+        if isinstance(groups[0], np.ndarray):
+            listed = tuple(listed[position] for group in groups for position in group)
+        sides = roster.stage(listed)
+        for group in groups:
+            some = stack.select(group, reads)
+            rows = slice(start, start := start + some.count)
+            call, following = stateful.call(some.call, sides.current(rows)), sides.following(rows)
+            results = run.fill(call, {n: following[name] for name, n in stateful.state.items()})
+            shown = [results[n] for n in stateful.shown.values()]
+            gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
+        if len(groups) == 1 and reads <= stack.shared and sides.place.is_host != bool(stack.call.on_gpu):
+            roster.remember(start, sides.bind(run.caller, call, stateful.state, stateful.shown_state, rows))
+        return gathered.results()
 
-    def _singly(self, listed: Group, stack: Stack) -> Stepped:
-        stateful = self._stateful
-        gathered, states = Gathered(stack, list(stateful.shown)), dict[Group, State]()
-        for number, stream in enumerate(listed):
-            state = {name: x[0, ...] for name, x in self._roster.state_of((stream,)).items()}
-            results, state = stateful.step(stack.item(number), state)
-            states[stream,] = {name: x[None] for name, x in state.items()}
-            gathered.put(slice(number, number + 1), [x[None] for x in stateful.shown_of(results)])
-        return gathered.by_name(), states
+    def _singly(self, listed: Streams, stack: Stack) -> list[Any]:
+        stateful, sides = self._stateful, self._roster.stage(listed)
+        gathered = Gathered(stack, list(stateful.shown))
+        for row in range(len(listed)):
+            results, state = stateful.step(stateful.call(stack.item(row), sides.current((row, ...))))
+            sides.write(state, row)
+            gathered.put(slice(row, row + 1), [results[n][None] for n in stateful.shown.values()])
+        return gathered.results()
 
 
-def _groups(listed: Group, values: Sequence[Any] | None, most: int) -> Iterator[tuple[Any, Group]]:
-    """Streams that can share a call, with their positions. They must agree in `values`."""
-    if values is None:
-        for start in range(0, len(listed), most):
-            yield slice(start, start + most), listed[start : start + most]
+def _groups(stack: Stack, reads: frozenset[str], most: int) -> Iterator[Any]:
+    """The positions of up to `most` streams that agree in `reads`: slices if all do, and otherwise arrays."""
+    if (values := stack.values_of(reads)) is None:
+        yield from (slice(start, start + most) for start in range(0, stack.count, most))
         return
     alike = defaultdict(list)
     for position, value in enumerate(values):
         alike[value].append(position)
     for positions in alike.values():
-        for start in range(0, len(positions), most):
-            some = positions[start : start + most]
-            yield np.array(some), tuple(listed[position] for position in some)
+        yield from (np.array(positions[start : start + most]) for start in range(0, len(positions), most))

@@ -10,13 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import dtype_name, to_numpy
+from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller, place_of
 from cellfuse.errors import InputError
 from cellfuse.signature import Call, Signature
 from cellfuse.streaming.forms import LENGTHS, Form, Stacker
-from cellfuse.streaming.places import Place, copy_of, for_caller
-from cellfuse.tensor_info import dtype_named
+from cellfuse.streaming.places import Place, copy_of, dtype_of, for_caller
 from cellfuse.variants import Variants
 
 Axis = tuple[str, int]  # of an input
@@ -159,7 +158,7 @@ def _stacked(requests: Sequence[_Request], form: Form) -> Call:
     for name in arrays.keys() - form.shared:
         example = arrays[name]
         place = Place.of_results(Call({name: example}, (name,) * (name in first.on_gpu), False))
-        arrays[name] = place.zeros((len(requests), *example.shape), dtype_named(dtype_name(example)))
+        arrays[name] = place.zeros((len(requests), *example.shape), dtype_of(example))
         for n, request in enumerate(requests):
             array = request.call.arrays[name]
             arrays[name][(n, *map(slice, array.shape), ...)] = place.take(array)

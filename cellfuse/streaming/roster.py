@@ -1,7 +1,7 @@
 """A pool's open streams, and where the state of each one is.
 
-The results of a step are kept as they are, so the same streams can be stepped again without a copy. They
-are written to the table, which has a row for each stream, only when the company changes.
+A table has a row for each stream. The rows of those that step are staged, in their order, on two `Sides`.
+They stay there, so the same streams can step again without a copy, until the company changes.
 """
 
 from __future__ import annotations
@@ -9,39 +9,45 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import dtype_name, to_numpy
+from cellfuse.arrays import to_numpy
 from cellfuse.errors import InputError
-from cellfuse.streaming.places import HOST, Place
-from cellfuse.tensor_info import dtype_named
+from cellfuse.streaming.places import HOST, Place, dtype_of
+from cellfuse.streaming.sides import BoundPair, Sides, State
 
-Group = tuple[int, ...]  # of streams
-State = dict[str, Any]
+Streams = tuple[int, ...]
+
+MAX_BOUND_COUNTS = 512
 
 # For all pools, so that one refuses the streams of another.
 _numbers = itertools.count(1)
 
 
 class Roster:
+    _sides: Sides | None
+    _staged: Streams
+    _room: int  # the rows of each side
+    bound: dict[int, BoundPair]  # steps on the sides, by their count of streams
+
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}  # by stream
         self._free: list[int] = []
         self._table: State | None = None  # from when the shapes are known
         self._capacity, self._place = 0, HOST
-        self._latest: dict[Group, State] = {}  # newer than the table
-        self._last: Group = ()  # known to be open and distinct
+        self._last: Streams = ()  # known to be open and distinct
+        self._unstage()
 
-    def checked(self, streams: Any) -> Group:
+    def checked(self, streams: Any) -> Streams:
         try:
             listed = tuple(streams.tolist() if isinstance(streams, np.ndarray) else streams)
             if listed == self._last:
                 return self._last
             listed = tuple(map(operator.index, listed))
-        except TypeError:
+        except (TypeError, ValueError):
             raise InputError(
                 f"{streams!r:.60} is no list of streams. Fix: give what pool.open() gave."
             ) from None
@@ -76,11 +82,12 @@ class Roster:
     def close(self, stream: int) -> None:
         self._flush()
         self._free.append(self.rows.pop(stream))
-        self._last = ()
+        self._last = self._staged = ()
 
     def reset(self, stream: int) -> None:
         self._flush()
         self._write(self.rows[stream], None)
+        self._staged = ()
 
     def read(self, stream: int) -> State | None:
         if self._table is None:
@@ -98,40 +105,56 @@ class Roster:
         elif place.key != self._place.key:
             self._flush()
             self._table = {name: place.take(x) for name, x in self._table.items()}
+            self._unstage()
         self._place = place
         return is_new
 
     def forget_shapes(self) -> None:
         self._table = None
+        self._unstage()
 
     def example(self) -> State:
         """Has the types of one stream's state."""
         assert self._table is not None
         return {name: x[0, ...] for name, x in self._table.items()}
 
-    def state_of(self, group: Group) -> State:
-        """Stacked in the group's order, to be read only."""
+    def stage(self, streams: Streams) -> Sides:
+        """The first rows of the current side then hold the state of these streams."""
         assert self._table is not None
-        if (latest := self._latest.get(group)) is not None:
-            return latest
+        if self._sides and streams == self._staged:
+            return self._sides
         self._flush()
-        rows = self._rows_of(group)
-        return {name: x[rows] for name, x in self._table.items()}
+        if not self._sides or len(streams) > self._room:
+            self._unstage()
+            room = min(len(streams) * 3 // 2, self._capacity)
+            self._sides, self._room = Sides(self._place, self.example(), [room]), room
+        self._staged, self._staged_rows = (), np.fromiter(map(self.rows.get, streams), np.intp, len(streams))
+        for name, staged in self._sides.current(slice(len(streams))).items():
+            self._place.gather(self._table[name], self._staged_rows, staged)
+        self._staged = streams
+        return self._sides
 
-    def commit(self, states: Mapping[Group, State]) -> None:
-        """Any group that is not the same as before has been through `state_of`, and so caused a flush."""
-        self._latest.update(states)
+    def advance(self) -> None:
+        """After the staged streams' next state has been written."""
+        assert self._sides
+        self._table_is_behind = True
+        self._sides.side ^= 1
+
+    def remember(self, count: int, bound: BoundPair) -> None:
+        if len(self.bound) >= MAX_BOUND_COUNTS:
+            self.bound.clear()
+        self.bound[count] = bound
+
+    def _unstage(self) -> None:
+        self._sides, self._staged, self._room, self._table_is_behind = None, (), 0, False
+        self.bound = {}
 
     def _flush(self) -> None:
-        for group, state in self._latest.items():
-            assert self._table is not None
-            rows = self._rows_of(group)
-            for name, x in self._table.items():
-                x[rows] = state[name]
-        self._latest.clear()
-
-    def _rows_of(self, group: Group) -> np.ndarray:
-        return np.fromiter(map(self.rows.__getitem__, group), np.intp, len(group))
+        if self._table_is_behind:
+            assert self._sides and self._table is not None
+            for name, staged in self._sides.current(slice(len(self._staged))).items():
+                self._table[name][self._staged_rows] = staged
+            self._table_is_behind = False
 
     def _write(self, row: int, state: State | None) -> None:
         for name, x in (self._table or {}).items():
@@ -149,4 +172,4 @@ class Roster:
 
 
 def _zeros(place: Place, count: int, like: State) -> State:
-    return {name: place.zeros((count, *x.shape), dtype_named(dtype_name(x))) for name, x in like.items()}
+    return {name: place.zeros((count, *x.shape), dtype_of(x)) for name, x in like.items()}

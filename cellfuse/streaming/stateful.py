@@ -14,14 +14,14 @@ from cellfuse.ir.scope import estimate
 from cellfuse.signature import Call, Signature, unknown_name
 from cellfuse.streaming.forms import Stacker, changed_shape, shown_results
 from cellfuse.streaming.frames import FrameSignature, Stack, StackSignature
-from cellfuse.streaming.places import Place, copy_of, with_state
+from cellfuse.streaming.places import Place, with_state
+from cellfuse.streaming.sides import State
 from cellfuse.variants import Variants
 
 if TYPE_CHECKING:
     from cellfuse.model import Model
 
 Pairs = dict[str, str]  # output to input
-State = dict[str, Any]  # by input
 
 MAX_REMEMBERED_FRAMES = 64
 
@@ -107,6 +107,8 @@ class Stateful:
         feeding = {name: outputs.index(output) for output, name in pairs.items()}
         self.state = {name: feeding[name] for name in self.signature.accepted if name in feeding}
         self.shown = {outputs[n]: n for n in shown_results(len(outputs), feeding.values())}
+        # If every output is state, callers get copies of it.
+        self.shown_state = [pairs[output] for output in self.shown if output in pairs]
         self.frame = FrameSignature(self.signature, self.state)
         self.frames, self.streams = (
             StackSignature(self.signature, self.state, x) for x in ("frames", "streams")
@@ -196,18 +198,13 @@ class Stateful:
     def call(self, frame: Call, state: State) -> Call:
         return with_state(frame, state, list(self.signature.accepted))
 
-    def step(self, frame: Call, state: State) -> tuple[list[Any], State]:
-        """All results, and the next state."""
-        results = self.caller.dispatch(self.call(frame, state))
+    def step(self, call: Call) -> tuple[list[Any], State]:
+        """All results, and the next state among them."""
+        results = self.caller.dispatch(call)
         for name, position in self.state.items():
-            if results[position].shape != state[name].shape:
-                raise changed_shape(name, state[name].shape)
+            if results[position].shape != call.arrays[name].shape:
+                raise changed_shape(name, call.arrays[name].shape)
         return results, {name: results[position] for name, position in self.state.items()}
-
-    def shown_of(self, results: Sequence[Any]) -> list[Any]:
-        """What the caller gets. None of it is also kept as state."""
-        kept = self.state.values()
-        return [copy_of(results[n]) if n in kept else results[n] for n in self.shown.values()]
 
     def no_results(self, stack: Stack, state: State) -> list[Any]:
         """For a stack of no items."""

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+import cellfuse
 from tests.support import export_case, make_model, model_case, node
 from tests.support.comparing import open_onnxruntime
 
@@ -99,3 +100,18 @@ def tagger():
         {"memory": np.zeros((1, 1, 9), np.float32)},
         {"last": "memory"},
     )
+
+
+@cache
+def compiled_tagger(target):
+    return cellfuse.compile(tagger().source, target)
+
+
+@cache
+def switched():
+    """An integer input picks the axis of a running sum, so the code depends on its value."""
+    square = (np.float32, [3, 3])
+    nodes = [node("CumSum", "x mode", "y"), node("Add", "y total", "total_out")]
+    model = make_model(nodes, {"x": square, "mode": (np.int64, []), "total": square}, ["y", "total_out"])
+    frame = {"x": np.eye(3, dtype=np.float32), "mode": np.array(0)}
+    return ByHand(model, frame, {"total": np.zeros((3, 3), np.float32)}, {"total_out": "total"})

@@ -59,10 +59,7 @@ class Plan:
         self.sorted_places |= {sort: places_read(sort, steps) for sort in sorts}
         steps = loops.without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
-        steps = [
-            loops.interleaved([x for x in group if isinstance(x, Loop)]) if len(group) > 1 else group[0]
-            for group in loops.gathered(steps, _can_interleave)
-        ]
+        steps = _interleaved(steps)
         chunker = Chunker(steps if is_top else (), self.machine, self.threads)
         steps = chunker.before_loops(steps) if is_top else steps
         groups = loops.gathered(steps, lambda group, new: shared and self._can_pair([*group, new]))
@@ -139,7 +136,7 @@ class Plan:
         clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART])
         around = Surroundings(max(likely(loop.steps), 2), written, clock)
         body: list[Step] = []
-        for step in loop.body:
+        for step in _interleaved(loop.body):
             if isinstance(step, Kernel):
                 *copies, kernel = self._kernel(
                     step, around, _PART_OF_A_STEP if shared and not by_rows else None
@@ -236,6 +233,13 @@ def _weight_bytes(loop: Loop) -> int:
         for kernel in kernels
         for fold in kernel.folds()
     )
+
+
+def _interleaved(steps: Sequence[Step]) -> list[Step]:
+    return [
+        loops.interleaved([x for x in group if isinstance(x, Loop)]) if len(group) > 1 else group[0]
+        for group in loops.gathered(steps, _can_interleave)
+    ]
 
 
 def _can_interleave(group: Sequence[Loop], new: Loop) -> bool:

@@ -16,7 +16,7 @@ from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
-from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Sizes
+from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Into, Sizes
 from cellfuse.tensor_info import dtype_named
 
 
@@ -87,14 +87,17 @@ class NativeExecutable(Executable):
         arena = self.outline.arena
         return arena.report(sizes, arena.layout(sizes).size, len(self.constants) - convention.SLACK)
 
-    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def run(self, arguments: Sequence[Any], sizes: Sizes, into: Into = None) -> list[Any]:
         setting, arrays = self.setting(sizes), [np.asarray(x) for x in arguments]
         copied = sum(x.nbytes for x in arrays if not (x.flags.c_contiguous and x.flags.aligned))
         with capacity.room_for(setting.call_bytes + copied, partial(self.memory, sizes)):
             feed = {str(n): np.require(x, requirements=["C", "A"]) for n, x in enumerate(arrays)}
             expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
-            results = self._bind(expected, setting, sizes)(feed)
+            held = {setting.inputs + position: array for position, array in (into or {}).items()}
+            results = self._bind(expected, setting, sizes, held)(feed)
         assert results is not None
+        for position, array in sorted((into or {}).items()):
+            results.insert(position, array)
         return results
 
     def bind(self, expected: Sequence[ExpectedInput], sizes: Sizes) -> BoundCall:

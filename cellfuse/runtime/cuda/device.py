@@ -12,7 +12,7 @@ import numpy as np
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
 
-OutputType: TypeAlias = tuple[tuple[int, ...], np.dtype]
+OutputType: TypeAlias = Any  # a tuple of the shape and dtype to allocate, or an array on the device to fill
 Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of blocks, and the packed argument
 
 

@@ -60,14 +60,17 @@ class _HostTransfer:
     def __init__(self, device: Emulator, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> None:
         self.device: Device = device
         self.inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
+        self.given = outputs
         self.outputs = [
-            device.allocate(int(np.prod(shape)) * dtype.itemsize)[0].view(dtype).reshape(shape)
-            for shape, dtype in outputs
+            device.allocate(math.prod(x[0]) * x[1].itemsize)[0].view(x[1]).reshape(x[0])
+            if type(x) is tuple
+            else x
+            for x in outputs
         ]
         self.addresses = [array.ctypes.data for array in self.inputs + self.outputs]
 
     def results(self) -> list[Any]:
-        return [array.copy() for array in self.outputs]
+        return [x if x is given else x.copy() for x, given in zip(self.outputs, self.given, strict=True)]
 
 
 class Emulator:
@@ -94,7 +97,8 @@ class Emulator:
     @contextmanager
     def transfer(self, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> Iterator[Transfer]:
         # There is one scheduler. Each input may be copied, and each output is.
-        copies = sum(x.nbytes for x in inputs) + 2 * sum(math.prod(x) * t.itemsize for x, t in outputs)
+        fresh = [x for x in outputs if type(x) is tuple]
+        copies = sum(x.nbytes for x in inputs) + 2 * sum(math.prod(x) * t.itemsize for x, t in fresh)
         with self._lock, room_for(copies):
             yield _HostTransfer(self, inputs, outputs)
 

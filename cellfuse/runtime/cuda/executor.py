@@ -22,7 +22,7 @@ from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.calls import Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
-from cellfuse.runtime.executable import Executable, Sizes, failed_check
+from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
 KEPT_SHAPES = 32  # with their graphs, for each stream
@@ -114,18 +114,20 @@ class CudaExecutable(Executable):
         arena, weight_bytes = self.plan.memory.arena, evaluate(self.plan.addresses.constant_bytes, {})
         return arena.report(sizes, arena.layout(sizes).size, weight_bytes)
 
-    def run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def run(self, arguments: Sequence[Any], sizes: Sizes, into: Into = None) -> list[Any]:
         try:
-            return self._run(arguments, sizes)
+            return self._run(arguments, sizes, into)
         except (MemoryError, OutOfMemoryError) as error:
             raise explained(error, partial(self.memory, sizes)) from None
 
-    def _run(self, arguments: Sequence[Any], sizes: Sizes) -> list[Any]:
+    def _run(self, arguments: Sequence[Any], sizes: Sizes, into: Into) -> list[Any]:
         key = tuple([sizes[symbol] for symbol in self.symbols])
         with self.lock:
             outputs = self.output_types.get(key) or _remember(
                 self.output_types, key, self._outputs(sizes), KEPT_SHAPES
             )
+            if into:
+                outputs = [into.get(position, type_) for position, type_ in enumerate(outputs)]
             with self.device.transfer(arguments, outputs) as transfer:
                 device = transfer.device
                 if device not in self.residents:

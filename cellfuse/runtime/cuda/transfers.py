@@ -118,7 +118,7 @@ class _CupyTransfer(_Transfer):
             self._on_this_gpu(array.device.id)
             usable = array.flags.c_contiguous and array.data.ptr % array.itemsize == 0
             self.inputs.append(array if usable else array.copy("C"))
-        self.outputs = [cupy.empty(shape, dtype) for shape, dtype in self.output_types]
+        self.outputs = [cupy.empty(*x) if type(x) is tuple else x for x in self.output_types]
         self.addresses = [array.data.ptr for array in self.inputs + self.outputs]
 
 
@@ -140,8 +140,8 @@ class _TorchTransfer(_Transfer):
             self._on_this_gpu(array.get_device())
             self.inputs.append(array.contiguous())
         self.outputs = [
-            torch.empty(shape, dtype=_torch_dtype(dtype), device=self.ordinal)
-            for shape, dtype in self.output_types
+            torch.empty(x[0], dtype=_torch_dtype(x[1]), device=self.ordinal) if type(x) is tuple else x
+            for x in self.output_types
         ]
         self.addresses = [array.data_ptr() for array in self.inputs + self.outputs]
 

@@ -1,0 +1,57 @@
+"""State held twice. A call reads one side and writes the other. They trade places only if it succeeds."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from cellfuse.calling import Caller, never
+from cellfuse.runtime.executable import BoundCall
+from cellfuse.signature import Call
+from cellfuse.streaming.places import Place, copy_of
+
+State = dict[str, Any]  # by input
+BoundPair = tuple[BoundCall, BoundCall]  # for when each side is the current one
+
+UNBOUND: BoundPair = never, never
+
+
+class Sides:
+    """For a pool, the arrays have a first axis over streams, and `rows` picks some."""
+
+    def __init__(self, place: Place, like: Mapping[str, Any], leading: Sequence[int] = ()) -> None:
+        self.place, self.side = place, 0
+        self._sides = [{name: place.aligned_like(x, leading) for name, x in like.items()} for _ in range(2)]
+
+    def current(self, rows: Any = ...) -> State:
+        return {name: x[rows] for name, x in self._sides[self.side].items()}
+
+    def following(self, rows: Any = ...) -> State:
+        return {name: x[rows] for name, x in self._sides[1 - self.side].items()}
+
+    def write(self, state: State, rows: Any = ...) -> None:
+        """To the following side."""
+        for name, x in self._sides[1 - self.side].items():
+            x[rows] = self.place.take(state[name])
+
+    def bind(
+        self,
+        caller: Caller,
+        call: Call,
+        results: Mapping[str, int],
+        shown: Sequence[str] = (),
+        rows: Any = ...,
+    ) -> BoundPair:
+        """For calls like one that has succeeded. `results` has the position of each state's next value.
+
+        A bound call gives the other results or, if there are none, a copy of the states that are `shown`.
+        """
+
+        def bound(source: State, destination: State) -> BoundCall:
+            ends = ([side[name][rows] for name in results] for side in (source, destination))
+            step, copied = caller.bind_carrying(call, results, *ends), [destination[x][rows] for x in shown]
+            return (
+                (lambda feed: None if step(feed) is None else list(map(copy_of, copied))) if shown else step
+            )
+
+        return bound(*self._sides), bound(*reversed(self._sides))
