@@ -33,6 +33,9 @@ class Recent(Generic[T]):
         self._entries: dict[Hashable, T] = {}
         self._limit, self._lock, self.get = limit, threading.Lock(), self._entries.get
 
+    def values(self) -> list[T]:
+        return list(self._entries.values())
+
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             self._entries[key] = value

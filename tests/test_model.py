@@ -168,8 +168,8 @@ def test_a_size_computed_from_data_is_found_in_every_call(target):
 def test_memory_levels_off_however_many_shapes_are_seen():
     case = cell_case("GRU", optional=(), outputs=["Y_h"])
     model, held = cellfuse.compile(case.model, target="cpu"), []
-    for first in (301, 201, 101, 1):  # the arena is as large as the longest call needs
-        for steps in np.arange(first, first + 100).repeat(3):
+    for first in (901, 601, 301, 1):  # the arena is as large as the longest call needs
+        for steps in np.arange(first, first + 300).repeat(2):
             model(X=np.zeros((steps, 2, 5), np.float32))
         tracemalloc.start()  # once the compilations are over
         gc.collect()

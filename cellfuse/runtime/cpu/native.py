@@ -12,12 +12,15 @@ import numpy as np
 
 from cellfuse.codegen.arena import Arena
 from cellfuse.codegen.cpu import convention
+from cellfuse.concurrency import Recent
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
 from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Into, Sizes
 from cellfuse.tensor_info import dtype_named
+
+KEPT_SETTINGS = 256
 
 
 @dataclass(frozen=True)
@@ -61,12 +64,17 @@ class NativeExecutable(Executable):
         self.constants[:] = np.frombuffer(constants, np.uint8)
         self.library = jit.load(code, ["run", *exports], threads.functions() if outline.is_threaded else None)
         self.arenas: list[np.ndarray] = []
+        self._settings = Recent[Setting](KEPT_SETTINGS)
         capacity.register(self)
 
     def release_idle_memory(self) -> None:
         self.arenas.clear()
 
     def setting(self, sizes: Sizes) -> Setting:
+        key = tuple([sizes[symbol] for symbol in self.outline.symbols])
+        return self._settings.get(key) or self._settings.put(key, self._new_setting(sizes))
+
+    def _new_setting(self, sizes: Sizes) -> Setting:
         outline = self.outline
         layout = outline.arena.layout(sizes)
         offsets = layout.offsets if outline.takes_offsets else ()

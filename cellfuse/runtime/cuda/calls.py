@@ -15,8 +15,11 @@ from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Launch, Select, 
 from cellfuse.codegen.cuda.plan import Plan
 from cellfuse.codegen.cuda.source import Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
+from cellfuse.concurrency import Recent
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.cuda.device import Device, Launcher, StridedMatrix
+
+KEPT_SHAPES = 32  # with their graphs, for each stream
 
 Work: TypeAlias = (
     "tuple[Launch, int] | Callable[[], None]"  # a launch and its tick, or something for the host
@@ -54,7 +57,7 @@ class Workspace:
     arena: Region
     scratch: Region
     table: list[int] | None = None  # the inputs' and outputs' addresses, as the arena's table holds them
-    calls: dict[tuple[int, ...], Call] = field(default_factory=dict)
+    calls: Recent[Call] = field(default_factory=lambda: Recent(KEPT_SHAPES))
     retired: list[Any] = field(default_factory=list)  # scratch that the graphs of the call under way may use
 
     def forget_graphs(self) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,19 +13,19 @@ import numpy as np
 from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import Plan, choices
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
+from cellfuse.concurrency import Recent
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime.capacity import OutOfMemoryError, explained
-from cellfuse.runtime.cuda.calls import Call, Loaded, Region, Workspace
+from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
 from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
-KEPT_SHAPES = 32  # with their graphs, for each stream
 KEPT_STREAMS = 8  # with their arenas
 
 
@@ -40,13 +40,6 @@ def _sources(plan: Plan) -> dict[str, str]:
         first = eligible(choice, row_bucket(choice, estimate(choice.rows)))[0]
         texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build(0)[0].text()}"
     return texts
-
-
-def _remember(table: dict[Any, Any], key: Hashable, value: Any, limit: int) -> Any:
-    if len(table) >= limit:
-        del table[next(iter(table))]
-    table[key] = value
-    return value
 
 
 class _Resident:
@@ -64,18 +57,18 @@ class _Resident:
             assert buffer.data is not None and isinstance(offset, int)
             block[offset : offset + buffer.data.nbytes] = buffer.data.view(np.uint8)
         self.constants, self.constants_address = device.upload(block)
-        self.workspaces: dict[Hashable, Workspace] = {}
+        self.workspaces = Recent[Workspace](KEPT_STREAMS)
 
     def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...]) -> list[Any]:
         device, plan = self.device, self.plan
         workspace = self.workspaces.get(transfer.stream)
         if workspace is None:
             workspace = Workspace(device, plan, self.constants_address, Region(device), Region(device))
-            _remember(self.workspaces, transfer.stream, workspace, KEPT_STREAMS)
+            self.workspaces.put(transfer.stream, workspace)
         call = workspace.calls.get(key)
         if call is None:
             call = Call(workspace, {**sizes, CAP: NO_CAP}, self.tuner.choose)
-            _remember(workspace.calls, key, call, KEPT_SHAPES)
+            workspace.calls.put(key, call)
         if call.arena_bytes > workspace.arena.size:
             workspace.grow(workspace.arena, call.arena_bytes)
         if workspace.table != transfer.addresses:
@@ -101,7 +94,7 @@ class CudaExecutable(Executable):
         self.graph, self.symbols, self.device = graph, tuple(symbols), device
         self.plan = Plan(graph, symbols, device.limits)
         self.residents: dict[Device, _Resident] = {}
-        self.output_types: dict[tuple[int, ...], list[OutputType]] = {}
+        self.output_types = Recent[list[OutputType]](KEPT_SHAPES)
         self.lock = threading.Lock()  # held while a call's work is queued; the stream orders the rest
 
     def accepts(self, array: Any) -> bool:
@@ -123,9 +116,7 @@ class CudaExecutable(Executable):
     def _run(self, arguments: Sequence[Any], sizes: Sizes, into: Into) -> list[Any]:
         key = tuple([sizes[symbol] for symbol in self.symbols])
         with self.lock:
-            outputs = self.output_types.get(key) or _remember(
-                self.output_types, key, self._outputs(sizes), KEPT_SHAPES
-            )
+            outputs = self.output_types.get(key) or self.output_types.put(key, self._outputs(sizes))
             if into:
                 outputs = [into.get(position, type_) for position, type_ in enumerate(outputs)]
             with self.device.transfer(arguments, outputs) as transfer:
