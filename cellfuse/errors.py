@@ -37,4 +37,5 @@ class InternalError(CellfuseError):
 
 def as_flag(flag: str, name: str, value: str) -> str:
     """Advice that is safe to paste into a shell, whatever the model calls things."""
-    return f"{flag} {shlex.quote(f'{name if name.isprintable() else ascii(name)}={value}')}"
+    text = f"{name}={value}"
+    return f"{flag} {shlex.quote(text if text.isprintable() else ascii(text)[1:-1])}"

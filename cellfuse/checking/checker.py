@@ -5,20 +5,20 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from cellfuse.checking.branches import Coverage
-from cellfuse.checking.guessing import OTHER_SPANS, POSITIVE, Guess, Guesser, describe_span
+from cellfuse.checking.guessing import OTHER_SPANS, Guess, Guesser, describe_span, finite_share
 from cellfuse.checking.locating import Locator
 from cellfuse.checking.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
 from cellfuse.checking.oracle import Oracle
 from cellfuse.checking.report import Comparison, Difference, Report
 from cellfuse.checking.sides import ONNXRUNTIME, OtherSide
 from cellfuse.errors import BackendError, InputError
+from cellfuse.frontend import OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
@@ -39,6 +39,9 @@ class Settings:
     def __post_init__(self) -> None:
         if self.seed < 0 or not all(x is None or 0 <= x < math.inf for x in (self.atol, self.rtol)):
             raise InputError("a tolerance or the seed is out of range. Fix: give finite numbers from 0 up.")
+
+    def tolerances(self, model: OnnxModel) -> list[float]:
+        return [default_tolerance(model) if x is None else x for x in (self.atol, self.rtol)]
 
 
 @dataclass(frozen=True)
@@ -69,17 +72,15 @@ class Checker:
         other = OtherSide(settings.against, source, oracle)
         self.source, self.model, self.other, self.state = source, model, other, settings.state
         self.target = "cpu" if model.target == "auto" else model.target
-        self.atol, self.rtol = (
-            default_tolerance(source) if x is None else x for x in (settings.atol, settings.rtol)
-        )
+        self.atol, self.rtol = settings.tolerances(source)
         self.guesser = Guesser(source, model.signature, other.given(model.signature, inputs), settings.seed)
         self.calls: list[_Call] = []
         self.labels: list[str] = []
         self.notes: list[str] = []
 
     def run(self) -> Report:
-        first = self._first_guess()
-        self._note_sizes(first)
+        first = self.guesser.within_domain(self.model, self.guesser.first())
+        self.notes += self.guesser.remarks(first)
         for label, guess in self._guesses(first):
             count = len(self.calls)
             try:
@@ -87,7 +88,7 @@ class Checker:
                     self._run_frames(guess)
             except InputError as error:
                 if guess is first:
-                    raise self._refusal(guess, error) from None
+                    raise self.guesser.refusal(guess.layout, error) if guess.layout else error from None
             if (frames := len(self.calls) - count) > 0:
                 self.labels.append(label + f", {frames} frames with the state fed back" * (frames > 1))
             if self.calls[-1].difference:
@@ -95,29 +96,13 @@ class Checker:
         self._require_a_verdict()
         return self._report(self.calls[0], None)
 
-    def _refusal(self, guess: Guess, error: InputError) -> InputError:
-        return self.guesser.refusal(guess.layout, error) if guess.layout else error
-
-    def _first_guess(self) -> Guess:
-        """Floats of both signs, unless the model takes their logarithms or roots."""
-        guess = self.guesser.first()
-        if guess.layout is None:
-            return guess
-        with suppress(InputError):  # which the call proper reports
-            if (share := _finite_share(self.model(guess.feed))) < 1:
-                positive = self.guesser.draw(guess.layout, POSITIVE)
-                is_real = _finite_share(self._matcher(guess).exact) < 1  # and no fault of the target
-                if is_real and _finite_share(self.model(positive.feed)) > share:
-                    return positive
-        return guess
-
     def _is_in_domain(self, guess: Guess) -> bool:
         """Engines differ in what they make of a NaN, which says nothing about the model."""
-        return _finite_share(self.model(guess.feed)) >= _finite_share(self.calls[0].ours)
+        return finite_share(self.model(guess.feed)) >= finite_share(self.calls[0].ours)
 
     def _guesses(self, first: Guess) -> Iterator[tuple[str, Guess]]:
         """Lazy, since each depends on what the calls so far have shown."""
-        yield "these inputs" if first.layout is None else "the first guess", first
+        yield "the given inputs" if first.layout is None else "the first guess", first
         if first.layout is None:
             return
         coverage = Coverage(self.source, self.model.signature.constants)
@@ -138,17 +123,6 @@ class Checker:
                 f"no guess takes the {side} of {step.origin}. To compare it, pass inputs that do, "
                 "with -i, --inputs or --shape"
             )
-
-    def _note_sizes(self, guess: Guess) -> None:
-        layouts = self.guesser.layouts
-        for symbol, size in (layouts.surprises(guess.layout) if guess.layout else {}).items():
-            if symbol in layouts.traced:
-                self.notes.append(f"axis {symbol.name!r} is declared dynamic, but was traced at {size}")
-            elif guess.layout and not layouts.is_forced(guess.layout, symbol):
-                self.notes.append(
-                    f"the file does not settle axis {symbol.name!r}, and {size} is only a size that works. "
-                    f"To check the one you use, pass {layouts.flag_for(symbol)}"
-                )
 
     def _pairs(self, guess: Guess) -> dict[str, str]:
         if guess.layout is None:
@@ -237,8 +211,3 @@ class Checker:
             tuple(self.notes),
             difference,
         )
-
-
-def _finite_share(outputs: Mapping[str, np.ndarray]) -> float:
-    shares = [np.isfinite(x).mean() for x in outputs.values() if x.size]
-    return float(np.mean(shares)) if shares else 1

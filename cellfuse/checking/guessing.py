@@ -15,6 +15,8 @@ from cellfuse.checking.survey import Uses
 from cellfuse.errors import InputError, as_flag
 from cellfuse.frontend import Imported, OnnxModel, TensorInfo
 from cellfuse.ir.graph import is_float
+from cellfuse.model import Model
+from cellfuse.options import Options
 from cellfuse.signature import Signature, unknown_name
 
 Span = tuple[float, float]
@@ -38,9 +40,9 @@ def describe_span(span: Span) -> str:
     return f"floats in {span[0]:g}..{span[1]:g}"
 
 
-def random_feed(model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> Guess:
-    """`given`, and values for the other inputs. The error names the flag for what cannot be guessed."""
-    return Guesser(model, signature, given, seed).first()
+def finite_share(outputs: Mapping[str, np.ndarray]) -> float:
+    shares = [np.isfinite(x).mean() for x in outputs.values() if x.size]
+    return float(np.mean(shares)) if shares else 1
 
 
 class Guesser:
@@ -55,6 +57,7 @@ class Guesser:
         self.choices: dict[str, list[Any]] = {}  # for single numbers that the model compares with something
 
     def first(self) -> Guess:
+        """The given inputs and guesses for the rest. The error names the flag for what cannot be guessed."""
         if not self.missing:
             return Guess(self.given, {})
         plain = self.layouts.find({})
@@ -74,6 +77,28 @@ class Guesser:
                     f"Fix: pass {as_flag('-i', name, 'VALUE')}."
                 )
         return self.draw(layout)
+
+    def typical(self, guess: Guess) -> Guess:
+        """At sizes like those of real calls, rather than those that test the most."""
+        return self.draw(self.layouts.typical(guess.layout)) if guess.layout else guess
+
+    def within_domain(self, model: Model, guess: Guess) -> Guess:
+        """Without negative floats, if the model takes their logarithms or roots."""
+        if guess.layout is None:
+            return guess
+        try:
+            if (share := finite_share(model(guess.feed))) == 1:
+                return guess
+        except InputError as error:
+            raise self.refusal(guess.layout, error) from None
+        positive = self.draw(guess.layout, POSITIVE)
+        if finite_share(model(positive.feed)) <= share:
+            return guess
+        reference = Model(self.layouts.model, "numpy", Options(float64=True), None, model.signature.constants)
+        return positive if finite_share(reference(guess.feed)) < 1 else guess  # or the target is at fault
+
+    def remarks(self, guess: Guess) -> list[str]:
+        return list(self.layouts.remarks(guess.layout)) if guess.layout else []
 
     def refusal(self, layout: Layout, error: InputError) -> InputError:
         """The model's complaint about guessed inputs, with the flags that would replace the guesses."""

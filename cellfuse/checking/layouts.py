@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,12 +17,14 @@ from cellfuse.frontend import Imported, OnnxModel, TensorInfo
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import is_float
 from cellfuse.ir.scope import Guard, Scope
-from cellfuse.ir.symbolic import Dim, Symbol, bounds, evaluate, leaves
+from cellfuse.ir.symbolic import Atom, Dim, Symbol, bounds, evaluate, leaves
 from cellfuse.signature import Signature
 from cellfuse.variants import forced_sizes
 
 MAX_ELEMENTS = 1 << 26
 MAX_ATTEMPTS = 16
+TYPICAL_STEPS = 100
+TIME_LABEL = re.compile(r"time|seq|len|frame|step|^[st]$", re.IGNORECASE)
 _DOUBTED_DECISIONS = 3  # the last ones before a failure, each of which is tried the other way
 
 Feed = dict[str, np.ndarray]
@@ -156,17 +159,39 @@ class Layouts:
             return min(known, default=None)
         return _axis_beside_batch(layout.shapes[name], layout.shapes)
 
-    def is_forced(self, layout: Layout, symbol: Symbol) -> bool:
-        return symbol in forced_sizes(layout.demands, self.symbols)
+    def typical(self, layout: Layout) -> Layout:
+        """A hundred steps, and 1 for any other axis, as far as the model takes that."""
+        assert isinstance(layout.outcome, Imported)
+        steps = [node.op.steps for node in layout.outcome.graph.nodes if isinstance(node.op, Scan)]
+        for symbol in self.symbols:
+            if symbol in self.forced(layout) or symbol in self.traced:
+                continue
+            lengths = [x for x in steps if leaves(x) == {symbol}] or [symbol.expr] * bool(
+                TIME_LABEL.search(symbol.name)
+            )
+            if lengths:
+                layout = self._improved(layout, [Guard(x - TYPICAL_STEPS, ">=") for x in lengths], [symbol])
+                settled = Guard(symbol.expr - layout.sizes[symbol], "==")
+                layout = replace(layout, demands=(*layout.demands, settled))
+            else:
+                layout = self._improved(layout, [Guard(symbol.expr - 1, "==")])
+        return layout
 
-    def flag_for(self, symbol: Symbol) -> str:
-        name = next(name for name, shape in self.shapes.items() if symbol.expr in shape)
-        return as_flag("--shape", name, "SIZE,...")
+    def forced(self, layout: Layout) -> dict[Atom, Dim]:
+        return forced_sizes(layout.demands, self.symbols)
 
-    def surprises(self, layout: Layout) -> dict[Symbol, int]:
-        """The axes that could not have a small size of their own."""
-        own = range(FIRST_SIZE, FIRST_SIZE + len(self.symbols))
-        return {x: layout.sizes[x] for x in self.symbols if layout.sizes[x] not in own or x in self.traced}
+    def remarks(self, layout: Layout) -> Iterator[str]:
+        """On the axes that could not have a small size of their own, unless the graph forces theirs."""
+        for symbol in self.symbols:
+            size = layout.sizes[symbol]
+            if symbol in self.traced:
+                yield f"axis {symbol.name!r} is declared dynamic, but was traced at {size}"
+            elif symbol not in self.forced(layout) and not 0 <= size - FIRST_SIZE < len(self.symbols):
+                name = next(name for name, shape in self.shapes.items() if symbol.expr in shape)
+                yield (
+                    f"the file does not settle axis {symbol.name!r}, and {size} is only a size that works. "
+                    f"For the one that you use, pass {as_flag('--shape', name, 'SIZE,...')}"
+                )
 
 
 def _plain_value(info: TensorInfo, shapes: Mapping[str, Shape]) -> np.ndarray:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.checking.layouts import TIME_LABEL
 from cellfuse.checking.matching import Matcher
 from cellfuse.checking.oracle import Oracle
 from cellfuse.checking.report import Comparison, Difference
@@ -36,7 +37,6 @@ from cellfuse.model import Model
 from cellfuse.options import Options
 
 _BATCH_LABEL = re.compile(r"batch|^[bn]$", re.IGNORECASE)
-_TIME_LABEL = re.compile(r"time|seq|len|frame|step|^[st]$", re.IGNORECASE)
 _SUSPICION = 100  # how much less a node may differ if the two files define it differently
 
 Trace = dict[Tap, np.ndarray]
@@ -251,7 +251,7 @@ class Locator:
             if tap.place.step.op_type in RECURRENT and tap.output == 0
         ]
         rows = [size for label, size in labelled if _BATCH_LABEL.search(label)] + [x[2] for x in cells]
-        steps = [size for label, size in labelled if _TIME_LABEL.search(label)] + [x[0] for x in cells]
+        steps = [size for label, size in labelled if TIME_LABEL.search(label)] + [x[0] for x in cells]
         return next(iter(rows), None), next(iter(steps), None)
 
 

@@ -23,6 +23,9 @@ _MESSAGE_LENGTH = 600
 class OracleError(BackendError):
     """onnxruntime refused the model or its inputs, or died."""
 
+    def with_fix(self, fix: str) -> OracleError:
+        return OracleError(f"{str(self).rpartition(' Fix: ')[0]} Fix: {fix}.")
+
 
 class Oracle:
     """Holds one model at a time. The process starts on entry, and again after a model has killed it."""

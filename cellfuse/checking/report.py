@@ -98,7 +98,7 @@ class Report:
         lines += [
             f"  input  {npz.describe_input(x, self.inputs[x], self.guessed.get(x))}" for x in self.inputs
         ]
-        lines += [f"  calls  {'; '.join(self.calls)}"] * (len(self.calls) > 1)
+        lines += [f"  calls  {'; '.join(self.calls)}"] * bool(self.calls)
         lines += [f"  output {comparison}" for comparison in self.comparisons]
         lines += [f"  note   {note}" for note in self.notes]
         lines += [f"first difference: {self.first_difference}"] * (not self.ok)

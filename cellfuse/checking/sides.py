@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ class OtherSide:
         self.name, self.oracle = os.fspath(against), oracle
         self.proto: Any = None
         self.inputs: dict[str, np.ndarray] = {}
-        self._is_loaded = False
+        self.first_result_seconds = 0.0  # once onnxruntime has loaded the model and run it
         if against == ONNXRUNTIME:
             self.proto = model.proto
         elif Path(against).suffix.lower() == ".npz":
@@ -65,7 +66,9 @@ class OtherSide:
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         if self.proto is None:
             return self._saved
-        if not self._is_loaded:
-            self.oracle.load(self.proto)
-            self._is_loaded = True
+        if not self.first_result_seconds:
+            loading, start = self.oracle.load(self.proto), time.perf_counter()
+            results = self.oracle.run(feed)
+            self.first_result_seconds = loading + time.perf_counter() - start
+            return results
         return self.oracle.run(feed)

@@ -2,9 +2,11 @@
 
 import typer
 
+from cellfuse.cli.bench import bench_command
 from cellfuse.cli.check import check_command
 from cellfuse.cli.compile import compile_command
 from cellfuse.cli.export import export_command
+from cellfuse.cli.inspect import inspect_command
 from cellfuse.cli.run import run_command
 
 app = typer.Typer(
@@ -18,6 +20,8 @@ app = typer.Typer(
 app.command("compile")(compile_command)
 app.command("run")(run_command)
 app.command("check")(check_command)
+app.command("bench")(bench_command)
+app.command("inspect")(inspect_command)
 app.command("export")(export_command)
 
 

@@ -22,8 +22,8 @@ def check_command(
     against: Annotated[
         str, Option(metavar="WHAT", help="onnxruntime, OTHER.onnx or GOLDEN.npz.")
     ] = "onnxruntime",
-    atol: Annotated[float | None, Option(metavar="X", help="Absolute tolerance. 1e-4 for float32.")] = None,
-    rtol: Annotated[float | None, Option(metavar="X", help="Relative tolerance. 1e-4 for float32.")] = None,
+    atol: flags.Atol = None,
+    rtol: flags.Rtol = None,
     junit: Annotated[Path | None, Option(metavar="FILE.xml", help="Writes a JUnit report.")] = None,
     save_inputs: Annotated[
         Path, Option(metavar="DIR", help="Receives the inputs that reproduce a difference.")

@@ -31,8 +31,10 @@ InputFlags = Annotated[
 InputsFile = Annotated[Path | None, Option("--inputs", metavar="FILE.npz", help="Inputs by name.")]
 StateFlags = Annotated[
     list[str] | None,
-    Option("--state", metavar="OUTPUT=INPUT", help="A state pair, where they cannot be inferred."),
+    Option("--state", metavar="OUTPUT=INPUT", help="A state pair, if they cannot be inferred; or none."),
 ]
+Atol = Annotated[float | None, Option(metavar="X", help="Absolute tolerance. 1e-4 for float32.")]
+Rtol = Annotated[float | None, Option(metavar="X", help="Relative tolerance. 1e-4 for float32.")]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the random inputs.")]
 Dump = Annotated[Path | None, Option(metavar="DIR", help="Writes the IR after every pass there.")]
 Json = Annotated[bool, Option("--json", help="Prints the result, or the error, as JSON.")]
@@ -68,7 +70,9 @@ def parse_shapes(shapes: list[str] | None, dims: list[str] | None) -> dict[str, 
 
 
 def parse_state(state: list[str] | None) -> dict[str, str] | None:
-    return dict(_assignments("--state", state, "h_out=h")) if state else None
+    if not state:
+        return None
+    return {} if state == ["none"] else dict(_assignments("--state", state, "h_out=h"))
 
 
 def parse_inputs(

@@ -68,8 +68,8 @@ def error_record(error: CellfuseError) -> dict[str, Any]:
 def reporting_errors(as_json: bool, debug: bool) -> Iterator[None]:
     try:
         yield
-    except BrokenPipeError:
-        raise  # the reader has gone, and typer ends quietly
+    except (BrokenPipeError, typer.Exit):
+        raise  # typer ends quietly if the reader has gone
     except Exception as raised:
         error = explain(raised, debug)
         if as_json:

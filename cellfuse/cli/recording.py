@@ -43,6 +43,8 @@ def run_recording(
         try:
             results = stream.run(frames | {name: _piece(x, start, size) for name, x in stacked.items()})
         except InputError as error:
+            if not start:
+                stream.run(frames)  # fails alike, and at once, but quotes the shapes of the whole files
             last = min(start + size, count) - 1
             raise InputError(f"in frames {start} to {last} of {count}: {error}") from None
         for name, piece in results.items():

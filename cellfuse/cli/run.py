@@ -53,9 +53,10 @@ def run_command(
             signature = compiled.signature
             missing = [name for name in signature.inputs if name not in feed]
             if missing and random:
-                from cellfuse.checking.guessing import random_feed
+                from cellfuse.checking.guessing import Guesser
 
-                guess = random_feed(compiled.source.onnx, signature, feed, seed)
+                guesser = Guesser(compiled.source.onnx, signature, feed, seed)
+                guess = guesser.within_domain(compiled, guesser.first())
                 feed, guessed = guess.feed, guess.reasons
             elif missing and feed.keys() <= signature.accepted.keys():
                 wanted = " ".join(as_flag("-i", name, "FILE.npy") for name in missing)

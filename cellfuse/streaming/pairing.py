@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, as_flag
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
@@ -118,9 +118,11 @@ def _settled(
         for output, name in reversed(possible):
             if output not in guess and name not in guess.values():
                 guess[output] = name
+        guess = dict(reversed(guess.items()))
+        flags = " ".join(as_flag("--state", *pair) for pair in guess.items())
         outputs, names = (", ".join(map(repr, dict.fromkeys(side))) for side in zip(*tied, strict=True))
         raise InputError(
             f"cannot tell which of the outputs {outputs} feed the inputs {names}: they are alike in shape. "
-            f"Fix: map each state output to its input, as in state={dict(reversed(guess.items()))}."
+            f"Fix: map each state output to its input, as in state={guess} ({flags})."
         )
     return dict(possible)

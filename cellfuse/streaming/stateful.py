@@ -93,7 +93,8 @@ def _require_state(pairs: Pairs) -> None:
         raise InputError(
             "the model has no state to feed back: no output is like an input other than the first. "
             "Fix: export it with its state as inputs and outputs, "
-            "or pass state={'output': 'input'}, or state={} if it has none."
+            "or pass state={'output': 'input'} (--state OUTPUT=INPUT), "
+            "or state={} (--state none) if it has none."
         )
 
 

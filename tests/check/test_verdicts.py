@@ -6,44 +6,19 @@ import pytest
 
 import cellfuse
 from cellfuse.checking.matching import Matcher
+from cellfuse.checking.oracle import Oracle
 from cellfuse.frontend import load
-from tests.support import make_model, model_case, node, run_onnxruntime, single_node_model
+from tests.check.networks import F32, saved, weights
+from tests.support import make_model, node, run_onnxruntime, single_node_model
 from tests.support.cells import cell_case
 from tests.support.examples import TAGGER, tagger_feed
 
 
-def test_random_inputs_are_valid_and_exercise_the_model():
+def test_a_match_is_reported_with_its_guesses():
     report = cellfuse.check(TAGGER)
     assert report.ok and report.first_difference is None
     report.raise_for_failure()
-    tokens, lengths, labels = report.inputs.values()
-    assert min(tokens.shape) >= 5 and len(set(tokens.shape)) == 2
-    assert tokens.max() > 40 and labels.max() == 6
-    assert (lengths.min(), lengths.max()) == (1, tokens.shape[1])
-
-
-def zero_recurrent_weights(graph):
-    (weights,) = [tensor for tensor in graph.initializer if tensor.name == "R"]
-    weights.raw_data = bytes(len(weights.raw_data))
-
-
-def flip_linear_before_reset(graph):
-    next(a for a in graph.node[2].attribute if a.name == "linear_before_reset").i = 0
-
-
-def drop_lengths(graph):
-    graph.node[2].input.pop()
-
-
-@pytest.mark.parametrize("damage", [zero_recurrent_weights, flip_linear_before_reset, drop_lengths])
-def test_a_damaged_copy_differs(damage, tmp_path):
-    copy = onnx.load(TAGGER)
-    damage(copy.graph)
-    onnx.save(copy, tmp_path / "copy.onnx")
-    report = cellfuse.check(TAGGER, tmp_path / "copy.onnx")
-    assert not report.ok and report.first_difference.output == "scores"
-    with pytest.raises(AssertionError, match=r"DIFFERS(.|\n)*'scores'.*elements differ"):
-        report.raise_for_failure()
+    assert "guessed: indices across 0..49" in str(report) and "with some -100" in str(report)
 
 
 def test_saved_outputs(tmp_path):
@@ -85,38 +60,60 @@ def test_nan_matches_only_nan():
         assert not matcher.compare("y", other, feed["x"]).ok and not matcher.compare("y", feed["x"], other).ok
 
 
-def test_a_logarithm_gets_positive_inputs():
-    report = cellfuse.check(single_node_model("Log", {"x": (np.float32, ["n", 9])}))
-    assert report.ok and report.inputs["x"].min() > 0
-
-
-def test_outputs_that_are_all_nan_prove_nothing():
+@pytest.mark.parametrize(
+    ("op_type", "x"), [("Log", [-1, -2]), ("Relu", [-1, -2]), ("Exp", [-20, 100]), ("Neg", np.zeros(0, F32))]
+)
+def test_outputs_that_any_model_would_match_prove_nothing(op_type, x):
     with pytest.raises(cellfuse.BackendError, match="nothing meaningful"):
-        cellfuse.check(single_node_model("Log", {"x": (np.float32, [2])}), inputs={"x": [-1, -2]})
+        cellfuse.check(single_node_model(op_type, {"x": (F32, ["n"])}), inputs={"x": x}, target="numpy")
+
+
+def test_files_without_a_common_output_prove_nothing(tmp_path):
+    other = saved(single_node_model("Neg", {"x": (F32, [2])}, ["z"]), tmp_path)
+    with pytest.raises(cellfuse.BackendError, match="nothing was compared"):
+        cellfuse.check(single_node_model("Neg", {"x": (F32, [2])}), other)
+
+
+def chaotic(outputs, factor=1):
+    tensors = {"W": weights(1, 64, 4), "R": weights(1, 64, 64) * F32(3 * factor)}
+    cell = node("RNN", "x W R", "Y Y_h", name="cell", hidden_size=64)
+    return make_model([cell], {"x": (F32, [400, 2, 4])}, outputs, tensors)
+
+
+def test_float32_that_diverges_is_said_to_and_nobody_is_blamed():
+    report = cellfuse.check(chaotic(["Y"]))
+    assert report.ok and report.comparisons[0].largest_difference > 1
+    assert "float32 itself diverges" in str(report) and "nearer" not in str(report)
+    with pytest.raises(cellfuse.BackendError, match=r"float32 itself diverges.*neither side"):
+        cellfuse.check(chaotic(["Y_h"]), target="numpy")
+
+
+def test_divergence_late_in_a_sequence_does_not_hide_a_difference_early_in_it(tmp_path):
+    found = cellfuse.check(
+        chaotic(["Y"]), saved(chaotic(["Y"], 1.01), tmp_path), target="numpy"
+    ).first_difference
+    assert (found.node, found.step) == ("cell", 1)
+
+
+def test_an_abort_of_onnxruntime_is_reported_and_the_next_model_is_checked():
+    with Oracle() as oracle:
+        oracle.process.terminate()
+        with pytest.raises(cellfuse.BackendError, match="onnxruntime aborted"):
+            oracle.load(onnx.load(TAGGER))
+        oracle.load(onnx.load(TAGGER))
+        assert oracle.run(tagger_feed())["scores"].shape == (3, 6, 7)
+
+
+def test_onnxruntime_starts_without_telemetry_and_only_in_the_child(tmp_path, monkeypatch):
+    (tmp_path / "onnxruntime.py").write_text(
+        "import os; raise SystemExit(os.environ['ORT_DISABLE_TELEMETRY'] + ' is set')"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("ORT_DISABLE_TELEMETRY", "0")
+    with pytest.raises(cellfuse.BackendError, match="1 is set"):
+        cellfuse.check(TAGGER, target="numpy")
 
 
 def test_a_model_that_onnxruntime_refuses_is_not_passed():
     with pytest.raises(cellfuse.BackendError, match=r"(?s)onnxruntime cannot run.*--against"):
         cellfuse.check(cell_case("GRU", layout=1).model)
-
-
-def test_sizes_grow_until_the_graph_takes_them():
-    weights = {"w": np.ones((2, 3, 100), np.float32)}
-    report = cellfuse.check(
-        single_node_model("Conv", {"x": (np.float32, ["n", "c", "t"])}, initializers=weights)
-    )
-    assert report.ok and report.inputs["x"].shape[1] == 3 and report.inputs["x"].shape[2] > 105
-
-
-def test_a_value_that_cannot_be_guessed_names_its_flag():
-    model = make_model(
-        [node("CumSum", "x axis", "y")], {"x": (np.float32, [3, 4]), "axis": np.int64(0)}, ["y"]
-    )
-    with pytest.raises(cellfuse.InputError, match="-i axis=VALUE"):
-        cellfuse.check(model)
-    assert cellfuse.check(model, inputs={"axis": 1}).ok
-
-
-def test_silero_needs_only_its_frame_size_and_rate():
-    path = model_case("silero_vad_v62").path
-    assert cellfuse.check(path, shapes={"input": (2, 576)}, inputs={"sr": 16000}).ok

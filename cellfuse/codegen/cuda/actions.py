@@ -40,6 +40,7 @@ class Launch:
     cluster: int = 1  # blocks in a cluster
     cooperative: bool = False  # its blocks wait for each other, so all must be resident
     offsets: tuple[Dim, ...] = ()  # in the arena, of those of its buffers whose place follows from the sizes
+    origins: tuple[str, ...] = ()  # the model's nodes that it computes
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,7 @@ class Choice:
     candidates: Callable[[int], Sequence[Candidate]]  # for so many rows, the most promising first
     rows: Dim
     writes: tuple[Buffer, ...]
+    origins: tuple[str, ...]
 
 
 Action: TypeAlias = Launch | Gemm | Steps | Select | Until | Choice

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from cellfuse.codegen.cuda import library
@@ -23,7 +23,8 @@ from cellfuse.codegen.lower import Policy, lower
 from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
 from cellfuse.ir.graph import INT32, Graph
-from cellfuse.ir.symbolic import Symbol, maximum, minimum
+from cellfuse.ir.symbolic import Symbol, evaluate, maximum, minimum
+from cellfuse.memory_report import MemoryReport
 
 STEPS_IN_A_GRAPH = 64
 
@@ -45,6 +46,10 @@ class Plan:
         self.module = Module(self.addresses)
         self.entry = self.module.add_entry()
         self.actions = self._actions(self.module, grouped(steps), ())
+
+    def memory_report(self, sizes: Mapping[Symbol, int]) -> MemoryReport:
+        arena, weight_bytes = self.memory.arena, evaluate(self.addresses.constant_bytes, {})
+        return arena.report(sizes, arena.layout(sizes).size, weight_bytes)
 
     def _buffers(self, unit: Unit) -> dict[Buffer, str]:
         loops = [step for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
@@ -130,7 +135,8 @@ class Plan:
         loops = [cell.loop for cell in cells]
         state = {buffer for loop in loops for buffer in loop.state}
         writes = tuple(buffer for buffer in touched(loops)[1] if buffer not in state)
-        return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes)
+        origins = tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins))
+        return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes, origins)
 
 
 def _launches(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> list[Launch]:

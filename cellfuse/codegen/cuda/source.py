@@ -241,7 +241,14 @@ class Function:
     def finish(self, blocks: Dim, threads: int, *, resident: int = 0, **how: Any) -> Launch:
         """`resident=1` lets the compiler spend all of a multiprocessor's registers on one block."""
         launch = Launch(
-            self.module, self.name, blocks, threads, self.shared_bytes, offsets=tuple(self.offsets), **how
+            self.module,
+            self.name,
+            blocks,
+            threads,
+            self.shared_bytes,
+            offsets=tuple(self.offsets),
+            origins=tuple(self.origins),
+            **how,
         )
         bounds = f"__launch_bounds__({threads}, {resident})" if resident else f"__launch_bounds__({threads})"
         cluster = f" __cluster_dims__({launch.cluster}, 1, 1)" if launch.cluster > 1 else ""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,6 +27,8 @@ from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
 KEPT_STREAMS = 8  # with their arenas
+
+Perform = Callable[[Call, Loaded], None]
 
 
 def sources(graph: Graph, symbols: Sequence[Symbol]) -> dict[str, str]:
@@ -59,7 +61,7 @@ class _Resident:
         self.constants, self.constants_address = device.upload(block)
         self.workspaces = Recent[Workspace](KEPT_STREAMS)
 
-    def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...]) -> list[Any]:
+    def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...], perform: Perform) -> list[Any]:
         device, plan = self.device, self.plan
         workspace = self.workspaces.get(transfer.stream)
         if workspace is None:
@@ -76,7 +78,7 @@ class _Resident:
             self.loaded.launchers[plan.entry](1, entry)
             workspace.table = transfer.addresses
         try:
-            call.run(self.loaded)
+            perform(call, self.loaded)
             if plan.program.checks:
                 error_words = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
                 if error_words[0]:
@@ -104,8 +106,17 @@ class CudaExecutable(Executable):
         return _sources(self.plan)
 
     def memory(self, sizes: Sizes) -> MemoryReport:
-        arena, weight_bytes = self.plan.memory.arena, evaluate(self.plan.addresses.constant_bytes, {})
-        return arena.report(sizes, arena.layout(sizes).size, weight_bytes)
+        return self.plan.memory_report(sizes)
+
+    def profile(self, arguments: Sequence[Any], sizes: Sizes) -> list[float]:
+        """The seconds that each of the plan's actions takes, launched on its own rather than in a graph."""
+        times: list[float] = []
+
+        def one_by_one(call: Call, loaded: Loaded) -> None:
+            times.extend(call.device.seconds(partial(call.run_once, loaded, [x])) for x in loaded.actions)
+
+        self._run(arguments, sizes, None, one_by_one)
+        return times
 
     def run(self, arguments: Sequence[Any], sizes: Sizes, into: Into = None) -> list[Any]:
         try:
@@ -113,7 +124,9 @@ class CudaExecutable(Executable):
         except (MemoryError, OutOfMemoryError) as error:
             raise explained(error, partial(self.memory, sizes)) from None
 
-    def _run(self, arguments: Sequence[Any], sizes: Sizes, into: Into) -> list[Any]:
+    def _run(
+        self, arguments: Sequence[Any], sizes: Sizes, into: Into, perform: Perform = Call.run
+    ) -> list[Any]:
         key = tuple([sizes[symbol] for symbol in self.symbols])
         with self.lock:
             outputs = self.output_types.get(key) or self.output_types.put(key, self._outputs(sizes))
@@ -128,7 +141,7 @@ class CudaExecutable(Executable):
                         else Plan(self.graph, self.symbols, device.limits)
                     )
                     self.residents[device] = _Resident(plan, device)
-                return self.residents[device].run(transfer, sizes, key)
+                return self.residents[device].run(transfer, sizes, key, perform)
 
     def _outputs(self, sizes: Sizes) -> list[OutputType]:
         program = self.plan.program

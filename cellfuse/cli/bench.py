@@ -1,0 +1,150 @@
+"""`cellfuse bench`."""
+
+import math
+import os
+from collections.abc import Iterator
+from contextlib import nullcontext
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer import Option
+
+from cellfuse.cli import flags, output
+from cellfuse.cli.tables import clipped, duration, node_list, table
+from cellfuse.errors import InputError
+
+if TYPE_CHECKING:
+    from cellfuse.inspecting.benchmark import Benchmark, Race
+    from cellfuse.inspecting.kernels import KernelRow
+
+LISTED_KERNELS = 12
+MAX_STREAMS = 1 << 20
+PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+_SCHEDULE_WIDTH = 44
+
+
+def bench_command(
+    model: flags.ModelPath,
+    against: Annotated[str, Option(metavar="WHAT", help="onnxruntime, or none.")] = "onnxruntime",
+    streams: Annotated[
+        int | None, Option(metavar="N", min=1, max=MAX_STREAMS, help="Also times a pool of so many streams.")
+    ] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draws the times, as .png, .svg or .pdf.")
+    ] = None,
+    seconds: Annotated[float, Option(metavar="S", help="How long to time each kind of call.")] = 2,
+    atol: flags.Atol = None,
+    rtol: flags.Rtol = None,
+    values: flags.InputFlags = None,
+    archive: flags.InputsFile = None,
+    state: flags.StateFlags = None,
+    target: flags.Target = "auto",
+    threads: flags.Threads = None,
+    shape: flags.ShapeFlags = None,
+    dim: flags.DimFlags = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Times a model beside onnxruntime, and kernel by kernel. Exits 1 if their outputs differ."""
+    from cellfuse.checking.oracle import Oracle, OracleError
+
+    with (
+        output.reporting_errors(as_json, debug),
+        nullcontext() if against == "none" else Oracle(threads) as oracle,
+    ):
+        from cellfuse.checking.checker import Settings
+        from cellfuse.inspecting.benchmark import Benchmark, MismatchError
+        from cellfuse.model import open_any
+        from cellfuse.options import Options
+
+        _check_flags(against, seconds, plot, [model, archive])
+        os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
+        settings = Settings(seed=seed, atol=atol, rtol=rtol, state=flags.parse_state(state))
+        opened = open_any(model, target, Options(threads), flags.parse_shapes(shape, dim))
+        given = flags.parse_inputs(opened.source, values, archive)
+        try:
+            benchmark = Benchmark(opened, Options(threads), given, oracle, settings)
+            races = [benchmark.calls(seconds), *([benchmark.streams(streams, seconds)] if streams else [])]
+        except OracleError as error:
+            raise error.with_fix("time cellfuse alone, with --against none") from None
+        except MismatchError as error:
+            message = f"{error}\nNothing was timed. To time cellfuse alone, pass --against none."
+            output.say_json({"ok": False, "exit_code": 1, "message": message}) if as_json else output.say(
+                message
+            )
+            raise typer.Exit(1) from None
+        kernels = benchmark.kernels(seconds / 4)
+        if as_json:
+            record = _record(benchmark, races, kernels)
+        else:
+            output.say("\n".join(_lines(benchmark, races, kernels)))
+        if plot:
+            from cellfuse.cli.plot import draw
+
+            output.write_files({plot: partial(draw, model.name, races, kernels, plot.suffix[1:].lower())})
+        if as_json:
+            output.say_json({"ok": True, "model": str(model), **record})
+
+
+def _check_flags(against: str, seconds: float, plot: Path | None, sources: list[Path | None]) -> None:
+    if against not in ("onnxruntime", "none"):
+        raise InputError(f"cannot time against {against!r}. Fix: give onnxruntime, or none.")
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--seconds is {seconds}. Fix: give a number above 0.")
+    if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"cannot plot to {str(plot)!r}. Fix: end the name in {', '.join(PLOT_SUFFIXES)}.")
+    if plot:
+        output.check_destination(plot, plot.suffix.lower(), sources)
+
+
+def _record(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow"]) -> dict[str, Any]:
+    call, *pool = (
+        {engine: race.summary(engine) for engine in race.latencies} | {"speedup": race.speedup}
+        for race in races
+    )
+    return {
+        "target": benchmark.target,
+        "threads": benchmark.options.threads,
+        "checked": benchmark.oracle is not None,
+        "inputs": {name: output.array_record(array) for name, array in benchmark.guess.feed.items()},
+        "notes": benchmark.guesser.remarks(benchmark.guess),
+        **call,
+        "streams": {"count": races[1].streams, **pool[0]} if pool else None,
+        "kernels": [asdict(row) for row in kernels],
+    }
+
+
+def _lines(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow"]) -> Iterator[str]:
+    from cellfuse.npz import describe_input
+
+    guess, threads = benchmark.guess, benchmark.options.threads
+    verdict = (
+        "outputs match onnxruntime's, which runs on the CPU" if benchmark.oracle else "outputs not checked"
+    )
+    yield f"{benchmark.target}, threads: {threads or 'default'}; {verdict}"
+    yield from (
+        f"  input {describe_input(name, x, guess.reasons.get(name))}" for name, x in guess.feed.items()
+    )
+    yield from (f"  note  {note}" for note in benchmark.guesser.remarks(guess))
+    for race in races:
+        yield f"\n{race.title}"
+        rows = [["", "compile", "p50", "p99", "max", "calls"]]
+        for engine in race.latencies:
+            *times, calls = race.summary(engine).values()
+            rows.append([engine, *map(duration, times), f"{calls:,}"])
+        yield from table(rows, right=range(1, 6))
+        if race.speedup:
+            yield f"  cellfuse runs at {race.speedup:.2f}x the speed of onnxruntime, by p50"
+    if kernels:
+        ranked = sorted(kernels, key=lambda row: -(row.seconds or 0))
+        entries = [(x.seconds or 0, clipped(x.schedule, _SCHEDULE_WIDTH), node_list(x.nodes)) for x in ranked]
+        listed, rest, total = entries[:LISTED_KERNELS], entries[LISTED_KERNELS:], sum(x[0] for x in entries)
+        listed += [(sum(x[0] for x in rest), f"{len(rest)} other kernels", "")] * bool(rest)
+        yield "\ntime per kernel, in one call"
+        yield from table(
+            [[duration(t), f"{t / (total or 1):.0%}", *texts] for t, *texts in listed], right=(0, 1)
+        )

@@ -1,0 +1,88 @@
+"""`cellfuse inspect`."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from cellfuse.cli import flags, output
+from cellfuse.cli.tables import clipped, node_list, table
+from cellfuse.errors import InputError
+from cellfuse.memory_report import format_bytes
+
+if TYPE_CHECKING:
+    from cellfuse.inspecting.description import Cell, Description
+
+LISTED_KERNELS = 20
+_SCHEDULE_WIDTH = 44
+
+
+def inspect_command(
+    model: flags.ModelPath,
+    ir: Annotated[bool, Option("--ir", help="Adds the optimised tensor IR and the kernel IR.")] = False,
+    memory: Annotated[bool, Option("--memory", help="Adds the largest buffers, by node.")] = False,
+    kernels: Annotated[bool, Option("--kernels", help="Lists every kernel, however many.")] = False,
+    values: flags.InputFlags = None,
+    archive: flags.InputsFile = None,
+    target: Annotated[str, Option(metavar="T", help="cpu, or cuda, which needs no GPU here.")] = "cpu",
+    threads: flags.Threads = None,
+    shape: flags.ShapeFlags = None,
+    dim: flags.DimFlags = None,
+    seed: flags.Seed = 0,
+    as_json: flags.Json = False,
+    debug: flags.Debug = False,
+) -> None:
+    """Shows a model's inputs, state, cells, kernels and memory, and what its exporter got wrong."""
+    with output.reporting_errors(as_json, debug):
+        from cellfuse.inspecting.description import describe
+        from cellfuse.model import open_any
+        from cellfuse.options import Options
+
+        compiled_for = {"auto": "cpu", "cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}.get(target)
+        if compiled_for is None:
+            raise InputError(f"the target {target!r} has no kernels to inspect. Fix: use 'cpu' or 'cuda'.")
+        opened = open_any(model, "cpu", Options(threads), flags.parse_shapes(shape, dim))
+        given = flags.parse_inputs(opened.source, values, archive)
+        found = describe(opened, compiled_for, threads, given, seed, ir, strict=ir or memory or kernels)
+        if as_json:
+            output.say_json({"ok": True, "model": str(model), **asdict(found)})
+        else:
+            output.say("\n".join(_lines(found, memory, kernels)))
+
+
+def _lines(found: "Description", memory: bool, every_kernel: bool) -> Iterator[str]:
+    for title, args in (("inputs", found.inputs), ("outputs", found.outputs)):
+        yield title
+        yield from table([[repr(x.name), x.type, str(x.shape).replace("None", "?")] for x in args])
+    yield "state" if found.state else "state: none is fed back"
+    yield from table([[repr(y), "->", repr(x)] for y, x in found.state.items()])
+    if found.memory:
+        shapes = ", ".join(f"{name!r} {list(shape)}" for name, shape in found.shapes.items())
+        yield f"\ncompiled for {found.target} at {shapes}"
+        yield "cells" if found.cells else "cells: no loop; a cell written as plain nodes is among the kernels"
+        for cell in found.cells:
+            yield f"  {cell.node}: {_cell(cell)}"
+            yield from (f"    schedule: {schedule}" for schedule in cell.schedules)
+        yield f"kernels: {len(found.kernels)}"
+        listed = found.kernels if every_kernel else found.kernels[:LISTED_KERNELS]
+        yield from table([[clipped(x.schedule, _SCHEDULE_WIDTH), node_list(x.nodes)] for x in listed])
+        yield from [f"  and {len(found.kernels) - len(listed)} more: pass --kernels"] * (
+            listed != found.kernels
+        )
+        sizes = map(
+            format_bytes, (found.memory.arena_bytes, found.memory.weight_bytes, found.memory.output_bytes)
+        )
+        yield "memory" if memory else "memory: arena {}, weights {}, outputs {}".format(*sizes)
+        yield from (f"  {line}".rstrip() for line in str(found.memory).splitlines() if memory)
+    yield "\ntraps" if found.traps else "\ntraps: none found"
+    yield from (f"  {trap}" for trap in found.traps)
+    yield from (f"note: {note}" for note in found.notes)
+    for level, text in (found.ir or {}).items():
+        yield f"\n{level} IR\n{text.rstrip()}"
+
+
+def _cell(cell: "Cell") -> str:
+    steps = "steps that data decides" if cell.steps is None else f"{cell.steps} step{'s' * (cell.steps != 1)}"
+    state = " and ".join(str(list(shape)) for shape in cell.state) or "none"
+    return f"{steps}, {' and '.join(cell.directions)}{', ragged' * cell.ragged}, state {state}"

@@ -1,0 +1,1 @@
+"""What `cellfuse inspect` and `cellfuse bench` find out about a model."""

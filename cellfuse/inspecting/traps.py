@@ -1,0 +1,72 @@
+"""What an exporter may have got wrong, although the file is valid and runs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from cellfuse.checking.layouts import Layout, Layouts
+from cellfuse.frontend import Imported
+from cellfuse.ir.control import Scan
+from cellfuse.ir.graph import reachable
+from cellfuse.ir.primitives import Parameter
+from cellfuse.ir.symbolic import leaves
+
+
+def find_traps(layouts: Layouts, layout: Layout) -> list[str]:
+    imported = layout.outcome
+    assert isinstance(imported, Imported)
+    return [
+        *_fixed_axes(layouts, layout),
+        *_wrong_outputs(layouts, layout, imported),
+        *_unused_inputs(layouts),
+        *dict.fromkeys(_hidden_state(imported)),
+    ]
+
+
+def _fixed_axes(layouts: Layouts, layout: Layout) -> Iterator[str]:
+    for symbol in layouts.symbols:
+        size, declared = layout.sizes[symbol], f"axis {symbol.name!r} is declared dynamic, but"
+        if symbol in layouts.traced:
+            yield (
+                f"{declared} was traced at the fixed length {size}: of a longer input, only {size} steps are "
+                "read, without an error. Fix: export the loop as a loop (torch.jit.script, or scan)."
+            )
+        elif isinstance(layouts.forced(layout).get(symbol), int):
+            yield f"{declared} the graph takes only the fixed size {size}. Fix: feed that size."
+
+
+def _wrong_outputs(layouts: Layouts, layout: Layout, imported: Imported) -> Iterator[str]:
+    free = set(layouts.symbols) - layouts.forced(layout).keys()
+    for info, result in zip(layouts.model.outputs, imported.graph.results, strict=True):
+        if info.shape is not None and (
+            len(info.shape) != result.rank
+            or any(
+                isinstance(declared, int) and (layout.number(size) != declared or free & leaves(size))
+                for declared, size in zip(info.shape, result.shape, strict=True)
+            )
+        ):
+            real = [size if isinstance(size, int) else str(size) for size in result.shape]
+            yield (
+                f"output {info.name!r} is declared as {list(info.shape)}, but is {real}. "
+                "Fix: do not size buffers by the declaration."
+            )
+
+
+def _unused_inputs(layouts: Layouts) -> Iterator[str]:
+    body = layouts.model.body
+    used = body.needed(body.outputs)[1]
+    for info in layouts.model.inputs:
+        if info.name not in used:
+            yield f"input {info.name!r} reaches no output. Fix: if it should, it was traced as a constant."
+
+
+def _hidden_state(imported: Imported) -> Iterator[str]:
+    for node in imported.graph.nodes:
+        carries = (
+            node.op.roles(node.inputs).carries if isinstance(node.op, Scan) and node.op.steps == 1 else ()
+        )
+        if carries and not any(isinstance(x.op, Parameter) for x in reachable(carries)):
+            yield (
+                f"{node.origin} takes one step from a constant state, so it forgets every earlier call. "
+                "Fix: export its state as an input and an output."
+            )
