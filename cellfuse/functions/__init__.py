@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
 from cellfuse.calling import check_options
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import transforms
+from cellfuse.frontend.python.array import NeedsContentsError
 from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
@@ -99,9 +101,6 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
 def _value_and_grad(
     function: Function, argnums: Any, has_aux: bool, /, *arguments: Any, **keywords: Any
 ) -> Any:
-    if running.get() is None:
-        whole = update_wrapper(partial(_value_and_grad, function, argnums, has_aux), function, (), ())
-        return _unjitted(_family(function), argnums, has_aux).call(whole, arguments, keywords)
     count = len(arguments)
     if not all(-count <= number < count for number in _several(argnums)):
         raise InputError(
@@ -109,6 +108,14 @@ def _value_and_grad(
             "Fix: pass those that need a gradient by position."
         )
     positions = [number % count for number in _several(argnums)]
+    if running.get() is None:
+        whole = update_wrapper(partial(_value_and_grad, function, argnums, has_aux), function, (), ())
+        programs = _unjitted(_family(function), argnums, has_aux)
+        with suppress(NeedsContentsError, UnsupportedError):
+            return programs.call(whole, arguments, keywords)
+        # As in JAX, the function may then look into the arguments that have no gradient.
+        arguments = tuple(x if n in positions else Static(x) for n, x in enumerate(arguments))
+        return programs.call(whole, arguments, {name: Static(x) for name, x in keywords.items()})
     result, gradients = transforms.value_and_grad(function, positions, has_aux, arguments, keywords)
     return result, gradients[0] if isinstance(argnums, int) else gradients
 

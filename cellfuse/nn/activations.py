@@ -77,7 +77,7 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, epsilon: float = 1e-
 
 
 @operation
-def _layer_norm(settings: Settings, x: Value, scale: Value | None, bias: Value | None) -> Value:
+def _layer_norm(settings: Settings, x: Value, scale: Value | None = None, bias: Value | None = None) -> Value:
     y = widened(floats(x, "x"))
     y = norms.standardise(y, [-1], number(settings[0], "epsilon", y))[0]
     for function, operand in (("mul", scale), ("add", bias)):

@@ -33,7 +33,7 @@ def named(name: str) -> Iterator[None]:
     try:
         with originating_from(name):
             yield
-    except ShapeError as error:
+    except (ShapeError, TypeError) as error:
         raise InputError(
             f"{name}: {error}. Fix: give arguments as its documentation describes them."
         ) from None
@@ -61,10 +61,13 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
     On a thousand elements the work takes less than a microsecond, so a repeated call goes straight to it.
     """
     name, names = build.__name__.lstrip("_"), parameter_names(build)[1:]
+    required = names[: len(names) - len(build.__defaults__ or ())]
     compiled = Recent[_Compiled](MAX_PROGRAMS)
 
     def inline(settings: Settings, *arrays: Any) -> Any:
         with named(name):
+            for label, x in zip(required, arrays, strict=False):
+                require(x is not None, f"{label} is None, not an array")
             return trees.mapped(
                 TracedArray, build(settings, *(x if x is None else value_of(x) for x in arrays))
             )

@@ -22,6 +22,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 NUMPY: dict[str, Callable[..., Any]] = {}  # what NumPy's ufuncs and functions do to traced arrays, by name
 
 
+class NeedsContentsError(InputError):
+    """The function does with a traced array what needs its elements."""
+
+
 def implements(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         NUMPY.update(dict.fromkeys(names, function))
@@ -172,9 +176,9 @@ class TracedArray:
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
         if self.weak and self.dtype == INT64:  # NumPy reads some sizes this way
             return np.array(int(self), *arguments[:1])
-        raise InputError(
-            "a traced array has no contents for NumPy to read. Fix: for np.array([a, b]) use np.stack; "
-            "for table[traced] use np.take(table, traced, axis=0); and call no other library on it."
+        raise NeedsContentsError(
+            "a traced array has no contents for NumPy to read. Fix: for np.array([a, b]) write np.stack, "
+            "and for table[ids] write np.asarray(table, like=ids)[ids]. Other libraries cannot take it."
         )
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **keywords: Any) -> Any:
@@ -194,7 +198,7 @@ class TracedArray:
         """Only a tensor's operators, which then come to this class's reflected ones."""
         if function.__name__.strip("_") in _TORCH_OPERATORS.split() and not isinstance(arguments[0], cls):
             return NotImplemented
-        raise InputError(
+        raise NeedsContentsError(
             f"PyTorch's {function.__name__} cannot take a traced array. "
             "Fix: use NumPy's function, or cellfuse.nn's."
         )
@@ -213,7 +217,7 @@ def _implementation(name: str) -> Callable[..., Any]:
 
 
 def _no_contents(wanted: str) -> NoReturn:
-    raise InputError(
+    raise NeedsContentsError(
         f"a traced array has no contents to make {wanted} of. Fix: choose with np.where, "
         "return the value, or list the argument that it comes from in static_argnums."
     )

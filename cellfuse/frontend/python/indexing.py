@@ -7,10 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.errors import InputError
 from cellfuse.frontend.operators import indexing, slicing
 from cellfuse.frontend.python import trees
-from cellfuse.frontend.python.array import TracedArray, implements, is_array, to_size, value_of, widened
+from cellfuse.frontend.python.array import (
+    NeedsContentsError,
+    TracedArray,
+    implements,
+    is_array,
+    to_size,
+    value_of,
+    widened,
+)
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_sizes
 from cellfuse.ir.graph import BOOL, INT64, Value
@@ -64,7 +71,7 @@ def _items(index: Any, x: Value) -> list[Any]:
             items.append(value_of(item))
     for value in (item for item in items if isinstance(item, Value)):
         if value.dtype == BOOL:
-            raise InputError(
+            raise NeedsContentsError(
                 "a traced mask cannot select, for the result's size would depend on data. "
                 "Fix: use np.where(mask, x, 0)."
             )

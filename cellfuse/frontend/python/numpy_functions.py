@@ -64,11 +64,14 @@ def _along(x: Value, axis: Any) -> tuple[Value, int]:
 
 NUMPY.update({name: lambda x, name=name: getattr(traced(x), name) for name in ("shape", "ndim", "size")})
 _of_values("copy")(lambda x: x)
+_gives_values("asarray", "array")(
+    lambda x, dtype=None: value_of(x, None if dtype is None else np.dtype(dtype))
+)
 _of_values("astype")(lambda x, dtype, copy=True: ops.cast(x, np.dtype(dtype)))
 
 
 @_gives_values("full")
-def full(shape: Any, fill_value: Any, dtype: Any = None) -> Value:
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", device: None = None) -> Value:
     fill = value_of(fill_value, None if dtype is None else np.dtype(dtype))
     return ops.broadcast(fill, shapes.checked_shape(to_shape(shape)))
 
@@ -393,7 +396,7 @@ def tensordot(a: Any, b: Any, axes: Any = 2) -> Value:
 
 @_gives_values("dot")
 def dot(a: Any, b: Any) -> Value:
-    a, b = traced(a), traced(b)
+    a, b = TracedArray(value_of(a)), TracedArray(value_of(b))
     return tensordot(a, b, (-1, max(b.ndim - 2, 0)) if a.ndim and b.ndim else 0)
 
 
