@@ -108,7 +108,8 @@ class Signature:
             return array
         if (info.shape, shape) == ((), (1,)):  # as onnxruntime allows, and callers of Silero rely on
             return array.reshape(())
-        _check_shape(info, shape, f"input {info.name!r} has the shape {list(shape)}")
+        if len(shape) != len(info.shape) or not all(map(_fits, shape, info.shape)):
+            _check_shape(info, shape, f"input {info.name!r} has the shape {list(shape)}")
         return array
 
     def _from_array(self, info: TensorInfo, value: Any) -> Any:
@@ -159,6 +160,10 @@ def _by_name(values: Any, what: str) -> Mapping[str, Any]:
     if not isinstance(values, Mapping):
         raise InputError(f"{what} is a {type(values).__name__}. Fix: give a dict, by input name.")
     return values
+
+
+def _fits(size: int, declared: int | str | None) -> bool:
+    return size == declared or type(declared) is not int
 
 
 def _check_shape(info: TensorInfo, shape: Sequence[Any], context: str) -> None:

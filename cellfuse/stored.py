@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import importlib.util
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
@@ -117,6 +118,13 @@ class StoredCode:
             part for name, x in signature.constants.items() for part in (name, str(x.shape), x.tobytes())
         ]
         self.key, self.threads = disk.key_of(model_key, repr(signature.accepted), *constants), threads
+        self.free_axes: Collection[tuple[str, int]] = ()
+
+    def derived(self, label: str, free_axes: Collection[tuple[str, int]]) -> StoredCode:
+        """For a transform of the model. One entry serves all sizes of `free_axes`, each an input's axis."""
+        other = copy.copy(self)
+        other.key, other.free_axes = disk.key_of(self.key, "derived", label), free_axes
+        return other
 
     def is_valid(self) -> bool:
         return disk.read(self.key) is not None
@@ -133,7 +141,10 @@ class StoredCode:
         return fact
 
     def _shapes_key(self, call: Call) -> str:
-        shapes = [(name, array.shape) for name, array in call.arrays.items()]
+        shapes = [
+            (name, [size for axis, size in enumerate(x.shape) if (name, axis) not in self.free_axes])
+            for name, x in call.arrays.items()
+        ]
         return disk.key_of(self.key, machine_name(self.threads), repr(shapes))
 
     def _values_key(self, call: Call, values: Mapping[str, np.ndarray], read: list[str]) -> str:

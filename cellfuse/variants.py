@@ -63,15 +63,17 @@ class Translation:
 
     def conditions(self, values: Mapping[str, np.ndarray]) -> Conditions | None:
         """Those of the call that it was made for. None if other calls can be told only by running probes."""
-        imported = self.imported
-        if imported.depends_on_data or (imported.probes and self.symbols):
+        from cellfuse.ir.folding import mentions
+
+        imported, free = self.imported, self.symbols.values()
+        if imported.depends_on_data or any(mentions(x.graph, size) for x in imported.probes for size in free):
             return None
         return Conditions(
             self.pattern,
             list(self.symbols.items()),
             imported.scope.guards,
             {name: np.array(values[name]) for name in sorted(imported.read_inputs)},
-            [] if self.symbols else list(imported.scope.hints.items()),
+            [(symbol, size) for symbol, size in imported.scope.hints.items() if symbol not in free],
             [x.dtype.name for x in imported.graph.parameters],
         )
 
@@ -159,6 +161,7 @@ class VariantTable:
         self.read_inputs: frozenset[str] = frozenset()  # those whose values some variant depends on
         self._by_target: dict[str, tuple[Variant, ...]] = {}
         self._static: Translation | None = None
+        self._stored: StoredCode | None = None
         self._clock, self._lock = itertools.count(1), threading.Lock()
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
@@ -201,7 +204,17 @@ class VariantTable:
         return None
 
     def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
-        return self._compile(call, values, target, exact=True)
+        """The variant for exactly this call's shapes, which may outlive the process."""
+        stored = self._stored if target == "cpu" else None
+        if stored and (frozen := stored.find(call, values)):
+            variant = _thawed(frozen)
+            if variant.sizes(call, values) is not None:
+                return variant
+        variant = self._compile(call, values, target, exact=True)
+        if stored and variant.conditions:
+            frozen = freeze(variant.conditions, variant.executable)
+            stored.keep(call, values, sorted(variant.read_inputs), frozen)
+        return variant
 
     def _compile(self, call: Call, values: HostCopies, target: str, exact: bool) -> Variant:
         pattern = {name: self._axes(name, tuple(array.shape), exact) for name, array in call.arrays.items()}
@@ -324,17 +337,6 @@ class Variants(VariantTable):
     def remembered(self, label: str, compute: Callable[[], Any]) -> Any:
         """A fact about the pinned model, in JSON's types, that a later process need not work out again."""
         return self._stored.remembered(label, compute) if self._stored else compute()
-
-    def _first(self, call: Call, values: HostCopies, target: str) -> Variant:
-        """The variant for exactly this call's shapes, which may outlive the process."""
-        stored = self._stored if target == "cpu" else None
-        if stored and (frozen := stored.find(call, values)):
-            return _thawed(frozen)
-        variant = self._compile(call, values, target, exact=True)
-        if stored and variant.conditions:
-            frozen = freeze(variant.conditions, variant.executable)
-            stored.keep(call, values, sorted(variant.read_inputs), frozen)
-        return variant
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         declared = self.signature.accepted[name].shape or [None] * len(shape)

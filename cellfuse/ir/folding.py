@@ -10,7 +10,7 @@ import numpy as np
 
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import BOOL, INT64, Node, Op, Value
+from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Value
 from cellfuse.ir.primitives import (
     Bounded,
     Broadcast,
@@ -195,6 +195,17 @@ def _has_symbols(attribute: Any) -> bool:
     if isinstance(attribute, Window):
         attribute = (attribute.before, attribute.after)
     return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(_has_symbols, attribute)))
+
+
+def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
+    """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
+    if isinstance(item, Graph):
+        item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
+    elif isinstance(item, Op | Window):
+        item = tuple(vars(item).values())
+    if isinstance(item, tuple):
+        return any(mentions(part, symbol) for part in item)
+    return isinstance(item, Expr) and symbol in symbolic.leaves(item)
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:

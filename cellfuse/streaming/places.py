@@ -39,6 +39,10 @@ class Place:
         """With the target "cuda", state stays on the GPU even if frames come from the host."""
         return cls(_to_cupy(_HOST)) if target == "cuda" and not call.on_gpu else cls.of_results(call)
 
+    def suits(self, call: Call) -> bool:
+        """Whether results that are made here can go to the caller as they are."""
+        return self.is_host != bool(call.on_gpu)
+
     def zeros(self, shape: Sequence[int], dtype: np.dtype) -> Any:
         return self._new("zeros", tuple(shape), dtype)
 
@@ -111,7 +115,8 @@ def with_state(frame: Call, state: dict[str, Any], order: Sequence[str]) -> Call
 def packed(call: Call) -> dict[str, Any]:
     """The arrays as a bound call takes them."""
     return {
-        name: x if name in call.on_gpu else np.require(x, None, ("C", "A")) for name, x in call.arrays.items()
+        name: x if name in call.on_gpu or (x.flags.c_contiguous and x.flags.aligned) else x.copy()
+        for name, x in call.arrays.items()
     }
 
 

@@ -103,8 +103,8 @@ class Pool:
             results = run.fill(call, {n: following[name] for name, n in stateful.state.items()})
             shown = [results[n] for n in stateful.shown.values()]
             gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
-        if len(groups) == 1 and reads <= stack.shared and sides.place.is_host != bool(stack.call.on_gpu):
-            roster.remember(start, sides.bind(run.caller, call, stateful.state, stateful.shown_state, rows))
+        if len(groups) == 1 and reads <= stack.shared and sides.place.suits(stack.call):
+            roster.bound.put(start, sides.bind(run.caller, call, stateful.state, stateful.shown_state, rows))
         return gathered.results()
 
     def _singly(self, listed: Streams, stack: Stack) -> list[Any]:

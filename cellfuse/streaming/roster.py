@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.arrays import to_numpy
+from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.streaming.places import HOST, Place, dtype_of
 from cellfuse.streaming.sides import BoundPair, Sides, State
@@ -31,7 +32,7 @@ class Roster:
     _sides: Sides | None
     _staged: Streams
     _room: int  # the rows of each side
-    bound: dict[int, BoundPair]  # steps on the sides, by their count of streams
+    bound: Recent[BoundPair]  # steps on the sides, by their count of streams
 
     def __init__(self) -> None:
         self.rows: dict[int, int] = {}  # by stream
@@ -140,14 +141,9 @@ class Roster:
         self._table_is_behind = True
         self._sides.side ^= 1
 
-    def remember(self, count: int, bound: BoundPair) -> None:
-        if len(self.bound) >= MAX_BOUND_COUNTS:
-            self.bound.clear()
-        self.bound[count] = bound
-
     def _unstage(self) -> None:
         self._sides, self._staged, self._room, self._table_is_behind = None, (), 0, False
-        self.bound = {}
+        self.bound = Recent(MAX_BOUND_COUNTS)
 
     def _flush(self) -> None:
         if self._table_is_behind:

@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir.closure import Values
+from cellfuse.ir.folding import mentions
 from cellfuse.ir.graph import INT64, Graph, TensorType, Value
 from cellfuse.ir.scope import Scope, same_shape
 from cellfuse.ir.symbolic import Dim, Symbol, leaves
 from cellfuse.ir.transforms.batch import batch
-from cellfuse.ir.transforms.padding import PaddingMattersError, mentions, with_padding
+from cellfuse.ir.transforms.padding import PaddingMattersError, with_padding
 from cellfuse.patterns import Free
 from cellfuse.streaming.forms import LENGTHS, Form, UnstackableError, changed_shape, shown_results
 from cellfuse.variants import HostCopies, Variants, VariantTable
@@ -27,6 +28,10 @@ class StackedVariants(VariantTable):
     def __init__(self, model: Variants, form: Form) -> None:
         super().__init__(replace(model.options, dump=None))
         self.model, self.form, self.unstacked = model, form, form.unstacked
+        label = repr([sorted(form.shared), form.state, form.in_turn, sorted(form.padded)])
+        self._stored = model._stored and model._stored.derived(
+            label, {(name, n + 1) for name, n in form.padded}
+        )
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         if name in self.unstacked:

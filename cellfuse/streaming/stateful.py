@@ -9,6 +9,7 @@ import numpy as np
 
 from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller
+from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
 from cellfuse.signature import Call, Signature, unknown_name
@@ -116,7 +117,7 @@ class Stateful:
         )
         self.stacker = Stacker(variants, caller.target)
         self._settled: Stateful | None = self if is_final else None
-        self._shapes: dict[str, dict[str, Sequence[int]]] = {}
+        self._shapes: Recent[dict[str, Sequence[int]]] = Recent(MAX_REMEMBERED_FRAMES)
 
     @classmethod
     def of(cls, model: Model, state: Mapping[str, str] | None) -> Stateful:
@@ -172,9 +173,7 @@ class Stateful:
 
         key = _shapes_of(frame)
         if (shapes := self._shapes.get(key)) is None:
-            if len(self._shapes) >= MAX_REMEMBERED_FRAMES:
-                self._shapes = {}
-            shapes = self._shapes[key] = self.variants.remembered(f"state {self.state} {key}", find)
+            shapes = self._shapes.put(key, self.variants.remembered(f"state {self.state} {key}", find))
         return shapes
 
     def zeros(self, frame: Call | None, place: Place) -> State:

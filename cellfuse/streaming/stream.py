@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
 from cellfuse.arrays import to_numpy
+from cellfuse.concurrency import Recent
 from cellfuse.signature import Call
 from cellfuse.streaming.forms import Form
 from cellfuse.streaming.frames import Stack
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 # Of one call, whatever the target could take: seconds of a recording, so memory does not grow with hours.
 MAX_FRAMES, MAX_FRAME_BYTES = 1024, 2 << 20
+MAX_BOUND_RUNS = 32
 
 
 class Stream:
@@ -65,8 +67,8 @@ class Stream:
     def run(self, frames: Mapping[str, Any]) -> dict[str, Any]:
         """Many frames in turn. They and the outputs are stacked on a new first axis. Scalars are shared."""
         with self._lock:
-            sides = self._sides
-            if sides and (results := self._runs[sides.side](frames)) is not None:
+            sides, bound = self._sides, self._bound_run(frames)
+            if sides and (results := bound[sides.side](frames)) is not None:
                 sides.side ^= 1
             else:
                 results = self._run(frames)
@@ -78,8 +80,14 @@ class Stream:
 
     def _forget(self) -> None:
         self._sides: Sides | None = None
-        self._steps = self._runs = UNBOUND
-        self._names, self._last_shapes = list(self._stateful.shown), dict[str, Any]()
+        self._names, self._steps = list(self._stateful.shown), UNBOUND
+        self._last_shapes: list[tuple[int, ...]] | None = None
+        self._runs: Recent[BoundPair] = Recent(MAX_BOUND_RUNS)  # by the shape of the input `_counted`
+        self._counted = ""
+
+    def _bound_run(self, frames: Any) -> BoundPair:
+        first = frames.get(self._counted) if type(frames) is dict else None
+        return self._runs.get(getattr(first, "shape", None)) or UNBOUND
 
     def _keep(self, state: State, place: Place) -> None:
         sides = self._sides
@@ -112,11 +120,6 @@ class Stream:
         self._sides.side ^= 1
         return for_caller(results, frame)
 
-    def _is_worth_binding(self, method: str, frame: Call, place: Place) -> bool:
-        """If its shapes have come twice in a row, and its results need not be fetched from a GPU."""
-        last, self._last_shapes[method] = self._last_shapes.get(method), _shapes(frame.arrays)
-        return last == self._last_shapes[method] and place.is_host != bool(frame.on_gpu)
-
     def _step(self, feed: Any) -> list[Any]:
         stateful = self._settle(feed)
         frame = stateful.frame.check(feed)
@@ -127,14 +130,15 @@ class Stream:
         results, state = stateful.step(call)
         shown = for_caller([results[n] for n in stateful.shown.values()], frame)
         self._keep(state, place)
-        if self._sides and self._is_worth_binding("step", frame, place):
+        last, self._last_shapes = self._last_shapes, _shapes(frame.arrays)
+        if self._sides and last == self._last_shapes and place.suits(frame):
             self._steps = self._sides.bind(stateful.caller, call, stateful.state, stateful.shown_state)
         return shown
 
     def _run(self, frames: Any) -> list[Any]:
         stateful = self._settle(frames, "frames")
         stack = stateful.frames.stack(frames)
-        if (results := self._again(self._runs, stack.call)) is not None:
+        if (results := self._again(self._bound_run(stack.call.arrays), stack.call)) is not None:
             return results
         place = Place.of_state(stack.call, stateful.caller.target)
         state = self._current(stack.example(), place)
@@ -155,11 +159,13 @@ class Stream:
             results = run(call)
             gathered.put(piece, results[len(state) :])
             state = dict(zip(state, results, strict=False))
-        shown = gathered.results()
+        shown, is_first = gathered.results(), self._sides is None
         self._keep(state, place)
         is_one_call = stack.count <= most and reads <= stack.shared
-        if self._sides and is_one_call and self._is_worth_binding("run", stack.call, place):
-            self._runs = self._sides.bind(run.caller, call, {name: n for n, name in enumerate(state)})
+        if self._sides and not is_first and is_one_call and place.suits(stack.call):
+            self._counted = next(name for name in stack.call.arrays if name not in stack.shared)
+            bound = self._sides.bind(run.caller, call, {name: n for n, name in enumerate(state)})
+            self._runs.put(call.arrays[self._counted].shape, bound)
         return shown
 
     def _stepped(self, stack: Stack, state: State, place: Place) -> list[Any]:

@@ -1,5 +1,6 @@
 """A stream's state, its errors, and its memory."""
 
+import os
 import pickle
 import subprocess
 import sys
@@ -257,3 +258,21 @@ def test_memory_stays_level_over_a_million_steps_and_many_streams():
     before = resident_bytes()
     work(10_000)
     assert resident_bytes() - before < 1 << 19
+
+
+def test_a_later_process_streams_from_the_cache_without_onnx(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(switched().source.SerializeToString())
+    program = """
+import sys, cellfuse, numpy as np
+model, x = cellfuse.compile("model.onnx"), np.ones((5, 3, 3), np.float32)
+stream, pool = model.stream(), model.pool()
+stream.step({"x": x[0], "mode": 1}), stream.run({"x": x, "mode": 1})
+pool.step([pool.open(stream.state) for _ in x], {"x": x, "mode": 1})
+print(pool.state(5)["total"][0].tolist(), "onnx" in sys.modules)
+"""
+    environment = os.environ | {"CELLFUSE_CACHE": str(tmp_path / "cache")}
+    for imports_onnx in (True, False):
+        printed = subprocess.check_output(
+            [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
+        )
+        assert printed == f"[7.0, 14.0, 21.0] {imports_onnx}\n"

@@ -15,11 +15,11 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Scan, While
 from cellfuse.ir.counting import as_data
-from cellfuse.ir.folding import apply
+from cellfuse.ir.folding import apply, mentions
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import INT64, Graph, Node, Op, Shape, TensorType, Value, originating_from
+from cellfuse.ir.graph import INT64, Graph, Node, Shape, TensorType, Value, originating_from
 from cellfuse.ir.scope import Guard
-from cellfuse.ir.symbolic import Dim, Expr, Symbol, leaves, product
+from cellfuse.ir.symbolic import Dim, Symbol, product
 from cellfuse.ir.transforms.batch import nested_ops
 
 
@@ -45,17 +45,6 @@ def with_padding(graph: Graph, time: Symbol) -> Graph:
     results = [images[x] for x in graph.results]
     # As a result, since a check that nothing reads would be dropped.
     return Graph((*graph.parameters, length), (*results, padder.length))
-
-
-def mentions(item: Any, symbol: Symbol) -> bool:
-    """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
-    if isinstance(item, Graph):
-        item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
-    elif isinstance(item, Op | p.Window):
-        item = tuple(vars(item).values())
-    if isinstance(item, tuple):
-        return any(mentions(part, symbol) for part in item)
-    return isinstance(item, Expr) and symbol in leaves(item)
 
 
 class _Padder:
