@@ -124,4 +124,5 @@ def for_caller(results: Sequence[Any], frame: Call) -> list[Any]:
     """As the kind of array that the frame came in."""
     if frame.on_gpu:
         return list(results)
-    return [to_torch(to_numpy(x)) if frame.from_torch else to_numpy(x) for x in results]
+    arrays = [x if type(x) is np.ndarray else to_numpy(x) for x in results]
+    return list(map(to_torch, arrays)) if frame.from_torch else arrays

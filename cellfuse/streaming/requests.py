@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,14 @@ from cellfuse.variants import Variants
 
 Axis = tuple[str, int]  # of an input
 
+_DTYPE = attrgetter("dtype")
 
-@dataclass
+
 class _Request:
-    number: int
-    call: Call
-    results: list[Any] | None = None
+    def __init__(self, number: int, call: Call) -> None:
+        self.number, self.call = number, call
+        self.shapes = tuple([x.shape for x in call.arrays.values()])
+        self.results: list[Any] | None = None
 
     def size(self, axis: Axis) -> int:
         return int(self.call.arrays[axis[0]].shape[axis[1]])
@@ -98,14 +100,18 @@ class Batcher:
             for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
                 self._together(stacker, form, half)
             return
-        if not form.padded:
-            for n, request in enumerate(requests):
-                request.results = [copy_of(x[n, ...]) for x in results]
-            return
-        *results, shapes = results
-        for n, (request, (_, *sizes)) in enumerate(zip(requests, to_numpy(shapes).tolist(), strict=True)):
-            ends = map(slice, sizes)
-            request.results = [copy_of(x[(n, *(next(ends) for _ in x.shape[1:]), ...)]) for x in results]
+        ends = to_numpy(results.pop())[:, 1:].tolist() if form.padded else []
+        first, columns = 0, []
+        for x in results:
+            if ends:
+                spans = (sizes[first : first + x.ndim - 1] for sizes in ends)
+                parts = [x[(n, *map(slice, sizes), ...)] for n, sizes in enumerate(spans)]
+            else:
+                parts = [x[n, ...] for n in range(len(requests))]
+            columns.append(map(np.ndarray.copy if type(x) is np.ndarray else copy_of, parts))
+            first += x.ndim - 1
+        for request, *own in zip(requests, *columns, strict=True):
+            request.results = own
 
 
 def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
@@ -123,24 +129,27 @@ def _grouped(requests: Iterable[_Request], key: Callable[[_Request], Hashable]) 
 
 
 def _kind(request: _Request) -> Hashable:
-    return tuple((name, x.ndim, x.dtype, place_of(x)) for name, x in request.call.arrays.items())
+    """The dtypes differ only on the target that also takes float64."""
+    call = request.call
+    places = tuple(place_of(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
+    return *call.arrays, *map(len, request.shapes), *map(_DTYPE, call.arrays.values()), call.on_gpu, places
 
 
 def _sizes_and_values(request: _Request, time: Collection[Axis], reads: Collection[str]) -> Hashable:
-    return tuple(
-        (
-            *(size for axis, size in enumerate(x.shape) if (name, axis) not in time),
-            to_numpy(x).tobytes() if name in reads else None,
-        )
-        for name, x in request.call.arrays.items()
-    )
+    arrays = request.call.arrays
+    values = [to_numpy(arrays[name]).tobytes() for name in reads if name in arrays]
+    if not time:
+        return request.shapes, *values
+    return *[
+        n for name, x in arrays.items() for axis, n in enumerate(x.shape) if (name, axis) not in time
+    ], *values
 
 
 def _time_axes(requests: Sequence[_Request]) -> frozenset[Axis]:
     """The axes that go together and take the most sizes. Requests are grouped by any others that vary."""
     together: dict[tuple[int, ...], list[Axis]] = defaultdict(list)
-    for name in requests[0].call.arrays:
-        for axis, sizes in enumerate(zip(*(x.call.arrays[name].shape for x in requests), strict=True)):
+    for name, *shapes in zip(requests[0].call.arrays, *(x.shapes for x in requests), strict=True):
+        for axis, sizes in enumerate(zip(*shapes, strict=True)):
             together[sizes].append((name, axis))
     sizes = max(together, key=lambda sizes: (len(set(sizes)), max(sizes)), default=())
     return frozenset(together[sizes] if len(set(sizes)) > 1 else ())
@@ -152,11 +161,14 @@ def _one_item(request: _Request, form: Form) -> Call:
 
 
 def _stacked(requests: Sequence[_Request], form: Form) -> Call:
-    """Padded with zeros to the size of the first."""
+    """Padded with zeros to the size of the first. The last is the shortest."""
     first = requests[0].call
     arrays = dict(first.arrays)
     for name in arrays.keys() - form.shared:
         example = arrays[name]
+        if name not in first.on_gpu and requests[-1].call.arrays[name].shape == example.shape:
+            arrays[name] = np.array([request.call.arrays[name] for request in requests])
+            continue
         place = Place.of_results(Call({name: example}, (name,) * (name in first.on_gpu), False))
         arrays[name] = place.zeros((len(requests), *example.shape), dtype_of(example))
         for n, request in enumerate(requests):

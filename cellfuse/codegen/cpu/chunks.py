@@ -205,7 +205,7 @@ def _started(kernel: Kernel) -> list[_Link]:
 
 def _units(chain: Sequence[_Link]) -> Dim:
     """The most pieces that all the axes can be cut into."""
-    extents = [link.axis.extent for link in chain]
+    extents = list(dict.fromkeys(link.axis.extent for link in chain))
     numbers = [math.gcd(*(factor for _, factor in terms(extent))) for extent in extents]
     rests = [extent // number for extent, number in zip(extents, numbers, strict=True)]
     shared = (rest for rest in rests if all(other % rest == 0 for other in rests))
