@@ -165,3 +165,29 @@ def test_a_cached_property_holds_no_other_instance_up():
             return meeting.wait(10)
 
     assert sorted(together(lambda number: Waiting().place)) == list(range(THREADS))
+
+
+PARENTS_FIRST = """
+import builtins, sys
+
+def watched(name, scope=None, *rest):
+    parts = name.split(".")
+    for count in range(2, len(parts) if parts[0] == "cellfuse" else 0):
+        if (package := ".".join(parts[:count])) not in sys.modules:
+            original(package)
+            if ".".join(parts[: count + 1]) in sys.modules:
+                print(f"{scope['__name__']} must import {package} before {name}")
+    return original(name, scope, *rest)
+
+original, builtins.__import__ = builtins.__import__, watched
+for first in sys.argv[1:]:
+    for name in [name for name in sys.modules if name.startswith("cellfuse.")]:
+        del sys.modules[name]
+    original(f"cellfuse.{first}")
+"""
+
+
+def test_what_is_loaded_on_first_use_enters_each_package_from_the_top():
+    """Python locks a module before its package. If the package needs that module, two threads deadlock."""
+    lazy = "functions nn streaming checking.checker gradients runtime.cpu.executable runtime.cuda"
+    assert subprocess.check_output([sys.executable, "-c", PARENTS_FIRST, *lazy.split()], text=True) == ""

@@ -22,7 +22,7 @@ from cellfuse.frontend import OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
-from cellfuse.streaming.stateful import find_pairs
+from cellfuse.streaming import find_pairs
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3

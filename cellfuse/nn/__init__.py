@@ -1,5 +1,6 @@
 """Cells, losses, metrics and activations. Each takes arrays of any kind, or traced ones inside a function."""
 
+import cellfuse.functions  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.nn.activations import (
     elu,
     gelu,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import cellfuse.ir.passes  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Value
 from cellfuse.ir.transforms.grad import control, moves, pointwise, products, scans  # noqa: F401 (fill RULES)
