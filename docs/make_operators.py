@@ -91,9 +91,13 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 `onnx.backend.test.BackendTest`. The device is `"CPU"` or `"CUDA"`, and `target=` picks any other target.
 
 ```python
+import numpy as np
+import onnx
+
 from cellfuse import backend
 
-outputs = backend.prepare(model_proto, "CPU").run([x])
+(y,) = backend.run_node(onnx.helper.make_node("Relu", ["x"], ["y"]), [np.float32([-1, 2])])
+assert y.tolist() == [0, 2]
 ```
 
 `pytest tests/frontend/test_node_suite.py` runs ONNX's node tests through it. Of the 2,228 in onnx 1.24,
