@@ -220,6 +220,7 @@ def error_of(pair: Pair, results: Any) -> float:
 
 def report(chosen: Sequence[Case], place: Place, timer: Timer) -> list[dict[str, Any]]:
     """Prints a table, and the geometric mean of each group."""
+    torch.backends.cudnn.allow_tf32 = False
     line = "| {:<56} | {:>11} | {:>11} | {:>8} | {:>7} | {:>10} |".format
     print(
         line("case", "cellfuse", "peer", "speed-up", "error", "compile, s"), line("-", *["-:"] * 5), sep="\n"

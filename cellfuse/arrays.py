@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.errors import InputError
-from cellfuse.tensor_info import dtype_name, dtype_named
+from cellfuse.tensor_info import dtype_named
 
 # DLPack's device types.
 _HOST_DEVICES = (1, 3)  # plain and pinned memory
@@ -36,10 +36,10 @@ def gpu_of(name: str, array: Any) -> int | None:
 def to_numpy(array: Any) -> np.ndarray:
     """Copies only what is on a GPU."""
     if is_torch(array):
-        tensor = array.detach().cpu()
-        if dtype_name(tensor) == "bfloat16":
-            return np.asarray(tensor.view(sys.modules["torch"].int16).numpy().view(dtype_named("bfloat16")))
-        return np.asarray(tensor.numpy(force=True))
+        torch = sys.modules["torch"]
+        if array.dtype is torch.bfloat16:
+            return to_numpy(array.detach().view(torch.int16)).view(dtype_named("bfloat16"))
+        return array.numpy(force=True)
     if gpu_of("", array) is None:
         return np.asarray(array)
     return np.asarray(array.get()) if hasattr(array, "get") else np.from_dlpack(array, device="cpu")
@@ -47,6 +47,6 @@ def to_numpy(array: Any) -> np.ndarray:
 
 def to_torch(array: np.ndarray) -> Any:
     torch = sys.modules["torch"]
-    if array.dtype.name == "bfloat16":
+    if array.dtype.kind == "V":  # bfloat16, whose name is slow to ask for
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)

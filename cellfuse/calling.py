@@ -21,7 +21,7 @@ TARGETS = ("auto", *runtime.TARGETS)
 MAX_PLANS = 32
 
 
-@dataclass
+@dataclass(eq=False)
 class Plan:
     """What is settled for calls of one signature."""
 

@@ -11,13 +11,15 @@ import os
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks.gpu import cells, models, pools
+from benchmarks.gpu.measuring import microseconds
 from cellfuse.runtime.cuda import open_device
 
-PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "models", "pools")
+PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "training", "models", "pools")
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
 SANITIZED = "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
 
@@ -53,6 +55,11 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return cells.race(args)
         case "layer-norm":
             return models.layer_norm(args)
+        case "training":
+            from benchmarks import training
+
+            timer = partial(microseconds, target=args.target)
+            return training.report(list(training.cases(args.tiny)), training.Place(args.target), timer)
         case "pools":
             return pools.pools(args)
     return models.real_models(args)

@@ -184,6 +184,7 @@ def is_static(role: Any) -> bool:
 
 def readable(tensor: Any) -> Any:
     """A tensor as compiled code takes it."""
+    tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
     return to_numpy(tensor) if tensor.is_cpu else tensor.detach().resolve_neg()
 
 

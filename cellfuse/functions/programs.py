@@ -4,52 +4,42 @@ from __future__ import annotations
 
 import random
 import threading
+import warnings
 import weakref
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from cellfuse import runtime
 from cellfuse.arrays import to_torch
-from cellfuse.calling import Caller, Plan
+from cellfuse.calling import MAX_PLANS, Caller, Plan
 from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
-from cellfuse.frontend.python.trace import StartAgain, captured_name
-from cellfuse.functions.arguments import Arguments, Packed, Static, is_static, packed
-from cellfuse.functions.closures import is_small, snapshot
-from cellfuse.functions.tracing import SEED, Arrangement, Traced, trace
+from cellfuse.frontend.python.trace import StartAgain
+from cellfuse.functions.arguments import Arguments, Packed, packed
+from cellfuse.functions.readings import Reader
+from cellfuse.functions.tracing import Arrangement, Invocation, Reading, Traced, parameter_names_of
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim
 from cellfuse.options import Options
 from cellfuse.patterns import Free
 from cellfuse.runtime.capacity import explained
-from cellfuse.runtime.executable import BoundCall, Sizes
+from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
 from cellfuse.signature import Call, check_devices
-from cellfuse.variants import HostCopies, Variant, VariantTable
+from cellfuse.variants import MAX_VARIANTS, Variant, VariantTable
 
 MAX_PROGRAMS = 64  # for one function
-MAX_READINGS = 32
+_RECOMPILING = (
+    "cellfuse keeps compiling one function, because its Python code depends on sizes or numbers that keep "
+    "changing. Fix: join a list of steps with np.concatenate rather than going through it, loop with "
+    "cellfuse.scan, and write x.shape[0] for len(x) and np.zeros(shape, like=x) for np.zeros(shape)."
+)
 
 _seeds = random.SystemRandom()  # which a fork does not repeat
-
-
-class _Invocation(HostCopies):
-    """A call's arrays, with all that is needed to trace the function on them."""
-
-    def __init__(
-        self, call: Call, arguments: Arguments, arrangement: Arrangement, identity: Hashable
-    ) -> None:
-        super().__init__(call)
-        self.call, self.arguments, self.arrangement, self.identity = call, arguments, arrangement, identity
-
-    def trace(
-        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], exact: bool, discovering: bool = False
-    ) -> tuple[Traced, list[Any]]:
-        return trace(
-            self.arguments, self.arrangement, self.call.arrays, self, scope, shapes, exact, discovering
-        )
 
 
 class _Program(VariantTable):
@@ -63,6 +53,9 @@ class _Program(VariantTable):
         if self.on_gpu:
             check_devices(dict(pairs))
         self._fixed: dict[str, list[int | None]] = {name: list(array.shape) for name, array in pairs}
+        self._lengths: set[tuple[int, ...]] = set()
+        self._backward_code = weakref.WeakKeyDictionary[Variant, Executable]()
+        self._backward_calls = Recent[BoundCall](MAX_PLANS)
         self.is_plain = not arguments.tensors and not self.on_gpu
         # Lengths are free from the start: they nearly always change.
         timed = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed)}
@@ -80,47 +73,35 @@ class _Program(VariantTable):
         )
 
     def _import(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Any, run: Any) -> Traced:
+        # Where Python goes through a list's steps, their batch sizes are fixed until that length comes again.
+        exact = _list_lengths(values.arguments) not in self._lengths
         try:
-            return values.trace(scope, shapes, not self.compilations)[0]
+            return values.trace(scope, shapes, exact)
         except InputError as error:
             if not scope.symbols:
                 raise
             fault = error
-        # The same fault reads better in numbers than in symbols.
-        values.trace(Scope(), {name: tuple(x.shape) for name, x in values.call.arrays.items()}, True)
+        values.trace(Scope(), values.shapes, True)  # the same fault reads better in numbers than in symbols
         raise fault
 
-    def _compile(self, call: Call, values: HostCopies, target: str, exact: bool) -> Variant:
+    def _compile(self, call: Call, values: Any, target: str, exact: bool) -> Variant:
         variant = super()._compile(call, values, target, exact)
         self.owner.compilations += 1
-        if values.identity is None:
-            return variant
-        fitted, first, translation = variant.sizes, values.identity, variant.translation
-        assert translation is not None
-
-        def sizes(call: Call, values: Any) -> Sizes | None:
-            """The function may have changed, so it must also still give this graph."""
-            if (found := fitted(call, values)) is None or values.identity == first:
-                return found
-            scope = Scope()
-            symbols = {
-                x: scope.symbol(x.name, found[symbol]).expr for x, symbol in translation.symbols.items()
-            }
-            shapes = {name: [symbols.get(x, x) for x in shape] for name, shape in translation.pattern.items()}  # type: ignore[arg-type]
-            known = traced_by(variant)
-            return found if values.trace(scope, shapes, known.exact)[0].identity == known.identity else None
-
-        variant.sizes = sizes
+        self._lengths.add(_list_lengths(values.arguments))
+        if self.compilations == MAX_VARIANTS + 1:
+            warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
+        if values.identity is not None:
+            variant.sizes = _while_unchanged(variant, values.identity)
         return variant
 
-    def run(self, arguments: Arguments, arrangement: Arrangement, identity: Hashable) -> Any:
+    def run(self, arguments: Arguments, arrangement: Arrangement, reading: Reading | None) -> Any:
         feed = dict(zip(self.names, arguments.arrays, strict=True))
         plan, results = self.caller.repeated, None
-        if plan is not None and plan.bound is not None and identity is None:
+        if plan is not None and plan.bound is not None and reading is None:
             results = plan.bound(feed)
         if plan is None or results is None:
             call = Call(feed, self.on_gpu, bool(arguments.tensors))
-            plan = self.caller.plan(call, _Invocation(call, arguments, arrangement, identity))
+            plan = self.caller.plan(call, Invocation(call, arguments, arrangement, reading))
             results = plan.run(call)
         traced = traced_by(plan.variant)
         if arguments.tensors:
@@ -128,22 +109,49 @@ class _Program(VariantTable):
         if traced.backward is not None:
             from cellfuse.functions.autograd import joined
 
-            results = joined(traced.backward, self._backward_of(plan), arguments, results)
+            results = joined(traced.backward, partial(self._run_backward, plan), arguments, results)
         return traced.nested(results)
 
-    def _backward_of(self, plan: Plan) -> Callable[[Sequence[Any]], list[Any]]:
-        def run(arrays: Sequence[Any]) -> list[Any]:
-            traced = traced_by(plan.variant)
-            assert traced.backward is not None
-            with self._lock:
-                if not traced.backward.code:
-                    target = self.caller.target_for(Call({}, self.on_gpu, True))
-                    traced.backward.code.append(
-                        runtime.build(traced.backward.graph, traced.scope.symbols, target, self.options)
-                    )
-            return traced.backward.code[0].run(arrays, plan.sizes)
+    def _run_backward(self, plan: Plan, arrays: Sequence[Any]) -> list[Any]:
+        traced, feed = traced_by(plan.variant), {str(n): array for n, array in enumerate(arrays)}
+        assert traced.backward is not None
+        with self._lock:
+            if (code := self._backward_code.get(plan.variant)) is None:
+                target = self.caller.target_for(Call(feed, self.on_gpu, True))
+                code = runtime.build(traced.backward.graph, traced.scope.symbols, target, self.options)
+                self._backward_code[plan.variant] = code
+        if (bound := self._backward_calls.get(plan)) is None:
+            expected = [
+                ExpectedInput(name, x.dtype, tuple(x.shape), int(name), None) for name, x in feed.items()
+            ]
+            bound = self._backward_calls.put(plan, code.bind(expected, plan.sizes))
+        return bound(feed) or code.run(arrays, plan.sizes)
 
-        return run
+
+def _list_lengths(arguments: Arguments) -> tuple[int, ...]:
+    return tuple(len(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed))
+
+
+def _while_unchanged(variant: Variant, identity: Hashable) -> Callable[[Call, Any], Sizes | None]:
+    """A further guard, for a function that is read afresh: that it still gives the variant's graph."""
+    fitted, translation, known = variant.sizes, variant.translation, traced_by(variant)
+    assert translation is not None
+    accepted = deque([identity], MAX_PLANS)
+
+    def sizes(call: Call, values: Invocation) -> Sizes | None:
+        if (found := fitted(call, values)) is None or values.identity in tuple(accepted):
+            return found
+        scope = Scope()
+        axes: dict[Any, Dim] = {
+            x: scope.symbol(x.name, found[old]).expr for x, old in translation.symbols.items()
+        }
+        shapes = {name: [axes.get(x, x) for x in shape] for name, shape in translation.pattern.items()}
+        if values.trace(scope, shapes, known.exact).identity != known.identity:  # type: ignore[arg-type]
+            return None
+        accepted.append(values.identity)
+        return found
+
+    return sizes
 
 
 def traced_by(variant: Any) -> Traced:
@@ -159,7 +167,7 @@ class Programs:
         self.target, self.options, self._any_object = target, options, rereading
         self._arrangement = Arrangement(frozenset(packed), rereading=rereading)
         self._programs = Recent[_Program](MAX_PROGRAMS)
-        self._readings = Recent[tuple[Any, Hashable, list[Any], dict[int, bytes]]](MAX_READINGS)
+        self._reader = Reader()
         self.compilations, self._lock = 0, threading.Lock()
         self._last: _Program | None = None
 
@@ -188,51 +196,14 @@ class Programs:
         arguments = Arguments(function, tree, self._any_object)
         if arrangement.seeded:
             arguments.extend([_seeds.getrandbits(62)])
-        identity = self._reread(arguments, arrangement) if arrangement.rereading else None
+        reading = self._reader.read(arguments, arrangement) if arrangement.rereading else None
+        if reading:
+            arguments.extend(reading.captures)
         key = arguments.structure, arrangement.seeded, arrangement.rereading, *arguments.roles
         if (program := self._programs.get(key)) is None:
             with self._lock:
                 program = self._programs.get(key) or self._programs.put(
-                    key, _Program(self, _names(arguments, arrangement), arguments)
+                    key, _Program(self, parameter_names_of(arguments, arrangement), arguments)
                 )
         self._last = program
-        return program.run(arguments, arrangement, identity)
-
-    def _reread(self, arguments: Arguments, arrangement: Arrangement) -> Hashable:
-        """Adds the arrays that the function closes over now, and gives the identity of what it computes.
-
-        That takes a trace, unless all that the function can reach is as it was for these shapes before.
-        """
-        key = arguments.structure, arrangement, *arguments.roles, *(x.shape for x in arguments.arrays)
-        others = [
-            leaf for leaf, role in zip(arguments.leaves, arguments.roles, strict=False) if is_static(role)
-        ]
-        state = snapshot([arguments.function, *(x.value if isinstance(x, Static) else x for x in others)])
-        before, identity, captures, read = self._readings.get(key) or (None, None, [], {})
-        if (
-            state is None
-            or state != before
-            or any(arguments.arrays[n].tobytes() != x for n, x in read.items())
-        ):
-            feed = dict(zip(_names(arguments, arrangement), arguments.arrays, strict=True))
-            invocation = _Invocation(Call(feed, (), False), arguments, arrangement, None)
-            traced, captures = invocation.trace(
-                Scope(), {name: x.shape for name, x in feed.items()}, True, True
-            )
-            identity = traced.identity
-            read = {
-                n: invocation[name].tobytes() for n, name in enumerate(feed) if name in traced.read_inputs
-            }
-            if (
-                state is not None
-                and is_small(captures)
-                and all(type(arguments.arrays[n]) is np.ndarray for n in read)
-            ):
-                self._readings.put(key, (state, identity, captures, read))
-        arguments.extend(captures)
-        return identity
-
-
-def _names(arguments: Arguments, arrangement: Arrangement) -> list[str]:
-    names = arguments.array_names() + [SEED] * arrangement.seeded
-    return names + [captured_name(n) for n in range(len(arguments.arrays) - len(names))]
+        return program.run(arguments, arrangement, reading)

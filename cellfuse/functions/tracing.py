@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from cellfuse.frontend.probes import Imported, Prober
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_array, value_of
 from cellfuse.frontend.python.steps import TracedSteps
-from cellfuse.frontend.python.trace import Trace, checked_dtype, escaped
+from cellfuse.frontend.python.trace import StartAgain, Trace, captured_name, checked_dtype, escaped
 from cellfuse.functions.arguments import Arguments, Packed, Static, is_static, unpacked
+from cellfuse.functions.snapshots import is_small
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value, is_float
 from cellfuse.ir.primitives import Parameter
@@ -23,9 +25,9 @@ from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope, VaryingError
 from cellfuse.ir.symbolic import Dim
 from cellfuse.ir.transforms.grad import vjp
-from cellfuse.runtime.executable import Executable
+from cellfuse.signature import Call
+from cellfuse.variants import HostCopies
 
-SEED = "the random seed"
 _ARRAY, _STEPS = object(), object()
 
 
@@ -40,7 +42,6 @@ class Backward:
     saved: tuple[int, ...]
     differentiable: tuple[int, ...]  # the results that have cotangents
     outputs: int  # the function's own results. The rest are kept for this graph alone
-    code: list[Executable] = field(default_factory=list)  # made at the first backward pass
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,22 +83,88 @@ class Arrangement:
     rereading: bool = False
 
 
-def trace(
-    arguments: Arguments,
-    arrangement: Arrangement,
-    arrays: Mapping[str, Any],
-    values: Mapping[str, np.ndarray],
-    scope: Scope,
-    shapes: Mapping[str, Sequence[Dim]],
-    exact: bool,
-    discovering: bool = False,
-) -> tuple[Traced, list[Any]]:
-    """Also gives what the function closes over. Unless `discovering`, that is the end of `arrays`."""
-    parameters = {
-        name: ops.parameter(TensorType(checked_dtype(array, name), tuple(shapes[name])), name)
-        for name, array in arrays.items()
-    }
-    remaining = iter(parameters.values())
+@dataclass
+class Reading:
+    """The arrays that a function closes over, and the identity of what it computes with them.
+
+    A guess comes from a call with other shapes. It is wrong if the function makes arrays from its shapes.
+    """
+
+    identity: Hashable
+    captures: list[Any]
+    is_guess: bool = False
+    is_refuted: bool = False
+
+
+class Invocation(HostCopies):
+    """A call's arrays, with all that is needed to trace the function on them."""
+
+    def __init__(
+        self, call: Call, arguments: Arguments, arrangement: Arrangement, reading: Reading | None
+    ) -> None:
+        super().__init__(call)
+        self.call, self.arguments, self.arrangement, self.reading = call, arguments, arrangement, reading
+        self.identity = reading and reading.identity
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(array.shape) for name, array in self.call.arrays.items()}
+
+    def discover(self) -> tuple[Traced, list[Any]]:
+        """For a call that still lacks the arrays that the function closes over. Also gives those."""
+        return self._trace(Scope(), self.shapes, True, discovering=True)
+
+    def trace(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], exact: bool) -> Traced:
+        reading = self.reading
+        if reading is None or not reading.is_guess:
+            return self._trace(scope, shapes, exact)[0]
+        with suppress(InputError):
+            traced, captures = self._trace(scope, shapes, exact)
+            if is_small(captures) and _contents(captures) == _contents(reading.captures):
+                return traced
+        reading.is_refuted = True
+        raise StartAgain
+
+    def _trace(
+        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], exact: bool, discovering: bool = False
+    ) -> tuple[Traced, list[Any]]:
+        arguments, arrangement = self.arguments, self.arrangement
+        parameters = {
+            name: ops.parameter(TensorType(checked_dtype(array, name), tuple(shapes[name])), name)
+            for name, array in self.call.arrays.items()
+        }
+        remaining = iter(parameters.values())
+        given, keywords = _stand_ins(arguments, remaining)
+        seed = next(remaining) if arrangement.seeded else None
+        prober, prepared = Prober(scope, parameters, self, None), None if discovering else list(remaining)
+        state = Trace(prober, exact, arrangement.packed, seed, arrangement.rereading, prepared)
+        with _as_input_errors(self.call.arrays), state.active():
+            leaves, structure = trees.flatten(arguments.function(*given, **keywords))
+            results = [value for leaf in leaves for value in _values(leaf)]
+        captures = state.captures or []
+        graph = Graph(
+            (*parameters.values(), *(value for _, value in captures if discovering)), tuple(results)
+        )
+        if not {x.outputs[0] for x in graph.nodes if isinstance(x.op, Parameter)} <= set(graph.parameters):
+            raise escaped()
+        backward = None
+        if arguments.needing_gradients and not discovering:
+            graph, backward = _with_backward(graph, arguments.needing_gradients)
+        marks = tuple(_STEPS if isinstance(x, TracedSteps) else _ARRAY if _is_array(x) else x for x in leaves)
+        traced = Traced(graph, scope, tuple(prober.probes), structure, marks, exact, backward)
+        return traced, [array for array, _ in captures]
+
+
+def parameter_names_of(arguments: Arguments, arrangement: Arrangement) -> list[str]:
+    names = arguments.array_names() + ["the random seed"] * arrangement.seeded
+    return names + [captured_name(n) for n in range(len(arguments.arrays) - len(names))]
+
+
+def _contents(arrays: Sequence[np.ndarray]) -> list[Any]:
+    return [(x.dtype, x.shape, x.tobytes()) for x in arrays]
+
+
+def _stand_ins(arguments: Arguments, parameters: Iterator[Value]) -> Any:
     paths = trees.paths(arguments.structure)
     lengths = {path[:-1]: path[-1] + 1 for path in paths if type(path[-1]) is int and len(path) > 2}
 
@@ -105,20 +172,16 @@ def trace(
         if is_static(role):
             return leaf.value if isinstance(leaf, Static) else leaf
         if isinstance(leaf, Packed):
-            return TracedSteps(next(remaining), next(remaining))
-        return TracedArray(next(remaining), role in (int, float), (path, lengths.get(path[:-1], 0)))
+            return TracedSteps(next(parameters), next(parameters))
+        return TracedArray(next(parameters), role is int or role is float, (path, lengths.get(path[:-1], 0)))
 
-    given, keywords = trees.unflatten(
-        arguments.structure, map(stand_in, paths, arguments.leaves, arguments.roles)
-    )
-    seed = next(remaining) if arrangement.seeded else None
-    prober = Prober(scope, parameters, values, None)
-    prepared = None if discovering else list(remaining)
-    state = Trace(prober, exact, arrangement.packed, seed, arrangement.rereading, prepared)
+    return trees.unflatten(arguments.structure, map(stand_in, paths, arguments.leaves, arguments.roles))
+
+
+@contextmanager
+def _as_input_errors(arrays: Mapping[str, Any]) -> Iterator[None]:
     try:
-        with state.active():
-            leaves, structure = trees.flatten(arguments.function(*given, **keywords))
-            results = [value for leaf in leaves for value in _values(leaf)]
+        yield
     except ShapeError as error:
         raise InputError(
             f"{error}. Fix: give arrays that fit; the arguments are {_listed(arrays)}."
@@ -128,17 +191,6 @@ def trace(
             "a size or a Python condition depends on a scan's carry or step, which only a run can tell. "
             "Fix: choose with np.where, and index with x[start + np.arange(width)]."
         ) from error
-    captures = state.captures or []
-    graph = Graph((*parameters.values(), *(value for _, value in captures if discovering)), tuple(results))
-    if not {x.outputs[0] for x in graph.nodes if isinstance(x.op, Parameter)} <= set(graph.parameters):
-        raise escaped()
-    backward = None
-    if arguments.needing_gradients and not discovering:
-        graph, backward = _with_backward(graph, arguments.needing_gradients)
-    marks = tuple(_STEPS if isinstance(x, TracedSteps) else _ARRAY if _is_array(x) else x for x in leaves)
-    return Traced(graph, scope, tuple(prober.probes), structure, marks, exact, backward), [
-        x for x, _ in captures
-    ]
 
 
 def _is_array(leaf: Any) -> bool:

@@ -34,46 +34,46 @@ _log_softmax = _of_floats("log_softmax", lambda x, axis: reductions.log_softmax(
 
 def sigmoid(x: Any) -> Any:
     """`1 / (1 + exp(-x))`, with no overflow in it or its gradient."""
-    return _sigmoid((), x)
+    return _sigmoid((), x=x)
 
 
 def tanh(x: Any) -> Any:
-    return _tanh((), x)
+    return _tanh((), x=x)
 
 
 def relu(x: Any) -> Any:
-    return _relu((), x)
+    return _relu((), x=x)
 
 
 def leaky_relu(x: Any, slope: float = 0.01) -> Any:
-    return _leaky_relu((slope,), x)
+    return _leaky_relu((slope,), x=x)
 
 
 def elu(x: Any, alpha: float = 1.0) -> Any:
-    return _elu((alpha,), x)
+    return _elu((alpha,), x=x)
 
 
 def gelu(x: Any) -> Any:
     """The exact form, with erf."""
-    return _gelu((), x)
+    return _gelu((), x=x)
 
 
 def softplus(x: Any) -> Any:
     """`log(1 + exp(x))`, with no overflow."""
-    return _softplus((), x)
+    return _softplus((), x=x)
 
 
 def softmax(x: Any, axis: int = -1) -> Any:
-    return _softmax((axis,), x)
+    return _softmax((axis,), x=x)
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
-    return _log_softmax((axis,), x)
+    return _log_softmax((axis,), x=x)
 
 
 def layer_norm(x: Any, scale: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Any:
     """Standardises along the last axis, then multiplies by `scale` and adds `bias`."""
-    return _layer_norm((epsilon,), x, scale, bias)
+    return _layer_norm((epsilon,), x=x, scale=scale, bias=bias)
 
 
 @operation

@@ -270,7 +270,7 @@ def lstm(c_prev: Any, x: Any) -> tuple[Any, Any]:
         x: `[B', 4 * H, ...]`. Columns `4j` to `4j + 3` are unit `j`'s candidate, input, forget and output.
             If `B'` is below `B`, the other rows of `c` are those of `c_prev`, and `h` has `B'` rows.
     """
-    return _lstm((), c_prev, x)
+    return _lstm((), c_prev=c_prev, x=x)
 
 
 @operation

@@ -9,9 +9,11 @@ from cellfuse.frontend.operators import losses
 from cellfuse.frontend.python.array import widened
 from cellfuse.frontend.python.numpy_functions import running
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import BOOL, INT64, Value
+from cellfuse.ir.graph import BOOL, INT32, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import Settings, floats, none_of, number, operation
+
+_FEW_CLASSES = 8  # below which code for many would leave its vectors nearly empty
 
 
 def sigmoid_cross_entropy_with_logits(
@@ -25,8 +27,10 @@ def sigmoid_cross_entropy_with_logits(
         pos_weight: multiplies the positive term, as in PyTorch. It broadcasts against `x`.
     """
     if pos_weight is None:
-        return _sigmoid_cross_entropy_with_logits((ignore_index, normalize), x, label)
-    return _sigmoid_cross_entropy_with_logits((ignore_index, normalize), x, label, pos_weight)
+        return _sigmoid_cross_entropy_with_logits((ignore_index, normalize), x=x, label=label)
+    return _sigmoid_cross_entropy_with_logits(
+        (ignore_index, normalize), x=x, label=label, pos_weight=pos_weight
+    )
 
 
 @operation
@@ -64,7 +68,7 @@ def _labels_like(label: Value, x: Value, name: str) -> Value:
 
 def log_loss(p: Any, label: Any, epsilon: float = 1e-4) -> Any:
     """`-label * log(p + epsilon) - (1 - label) * log(1 - p + epsilon)` for each probability."""
-    return _log_loss((epsilon,), p, label)
+    return _log_loss((epsilon,), p=p, label=label)
 
 
 @operation
@@ -72,9 +76,8 @@ def _log_loss(settings: Settings, p: Value, label: Value) -> Value:
     chance = widened(floats(p, "p"))
     y, epsilon = _labels_like(label, chance, "p"), number(settings[0], "epsilon", chance)
     yes, no = chance + epsilon, 1 - chance + epsilon
-    zero = none_of(
-        (yes < 0) | (no < 0), "scores in p that lie outside 0..1", "give probabilities, not logits"
-    )
+    outside = ops.sum(ops.cast((yes < 0) | (no < 0), INT32))
+    zero = none_of(outside, "scores in p that lie outside 0..1", "give probabilities, not logits")
     return ops.cast(ops.cast(zero, y.dtype) - y * ops.log(yes) - (1 - y) * ops.log(no), p.dtype)
 
 
@@ -89,8 +92,8 @@ def softmax_cross_entropy(
         reduction: "none", "sum", or "mean", which divides by the weights of the labels that are kept.
     """
     if weight is None:
-        return _softmax_cross_entropy((ignore_index, reduction), x, label)
-    return _softmax_cross_entropy((ignore_index, reduction), x, label, weight)
+        return _softmax_cross_entropy((ignore_index, reduction), x=x, label=label)
+    return _softmax_cross_entropy((ignore_index, reduction), x=x, label=label, weight=weight)
 
 
 def nll_loss(
@@ -98,8 +101,8 @@ def nll_loss(
 ) -> Any:
     """As `softmax_cross_entropy`, where `x` holds log-probabilities."""
     if weight is None:
-        return _nll_loss((ignore_index, reduction), x, label)
-    return _nll_loss((ignore_index, reduction), x, label, weight)
+        return _nll_loss((ignore_index, reduction), x=x, label=label)
+    return _nll_loss((ignore_index, reduction), x=x, label=label, weight=weight)
 
 
 def _class_loss(
@@ -118,6 +121,8 @@ def _class_loss(
             scope.same_shape(weight.shape, x.shape[1:2]),
             f"weight is {list(weight.shape)}, but x has {x.shape[1]} classes",
         )
+    if not scope.at_least(x.shape[1], _FEW_CLASSES):
+        scope.specialise(x.shape[1])
     ignored = None if ignore_index is None else operator.index(ignore_index)
     return [scores, label, weight and ops.cast(weight, scores.dtype)], {
         "ignore_index": ignored,
@@ -142,7 +147,7 @@ def cumsum(x: Any, axis: int | None = None, exclusive: bool = False, reverse: bo
 
     `exclusive` leaves out each element's own part, and `reverse` sums from the end.
     """
-    return _cumsum((axis, exclusive, reverse), x)
+    return _cumsum((axis, exclusive, reverse), x=x)
 
 
 @operation

@@ -29,7 +29,7 @@ def auc(scores: Any, labels: Any, num_thresholds: int = 4095, curve: str = "ROC"
         num_thresholds: scores that agree in `floor(score * num_thresholds)` are ties.
         curve: "ROC", or "PR" for the average precision.
     """
-    return _scalar(_auc((num_thresholds, curve), scores, labels))
+    return _scalar(_auc((num_thresholds, curve), scores=scores, labels=labels))
 
 
 class Auc:
@@ -55,7 +55,7 @@ class Auc:
             raise InputError(
                 "a traced function cannot update an Auc. Fix: return the scores, and update outside."
             )
-        counts = _Auc((self.num_thresholds,), scores, labels)
+        counts = _Auc((self.num_thresholds,), scores=scores, labels=labels)
         if self._total is not None and place_of(counts) != place_of(self._total):
             raise InputError(
                 "Auc: scores is another kind of array, or on another device, than before. Fix: keep to one."
@@ -71,7 +71,7 @@ class Auc:
 
     def compute(self) -> Any:
         """The area so far."""
-        return np.float64(0) if self._total is None else _scalar(_area_of((self.curve,), self._total))
+        return np.float64(0) if self._total is None else _scalar(_area_of((self.curve,), counts=self._total))
 
 
 def _scalar(area: Any) -> Any:
@@ -95,15 +95,18 @@ def _histogram(scores: Value, labels: Value, thresholds: int) -> Value:
         ops.stop_gradient(ops.index_axis(scores, 1, scores.shape[1] - 1) if paired else scores), FLOAT64
     )
     label = ops.reshape(ops.cast(labels, INT64 if labels.dtype.kind in "biu" else FLOAT64), [count])
-    kept, valid = label >= 0, (chance >= 0) & (chance <= 1)
-    zero = none_of(kept & ~valid, "scores that lie outside 0..1", "give probabilities, as from a sigmoid")
-    if label.dtype == FLOAT64:
-        zero = zero + none_of(ops.not_equal(label, label), "labels that are NaN", "give -1 to skip a score")
-    buckets = thresholds + 1
+    buckets, valid = thresholds + 1, (chance >= 0) & (chance <= 1)
     bucket = ops.cast(ops.where(valid, chance, 0) * thresholds, INT64)
-    slot = ops.where(label > 0, bucket + buckets, bucket)
-    counts = ops.scatter(ops.full([2 * buckets], 0, INT64), [slot], ops.cast(kept, INT64), 0, "add")
-    return ops.reshape(counts + zero, [2, buckets])
+    # Three more slots count what is skipped or wrong, so that one pass does everything.
+    skipped, bad_score, bad_label = range(2 * buckets, 2 * buckets + 3)
+    slot = ops.where(valid, ops.where(label > 0, bucket + buckets, bucket), bad_score)
+    slot = ops.where(label >= 0, slot, ops.where(label < 0, skipped, bad_label))
+    counts = ops.scatter(ops.full([bad_label + 1], 0, INT64), [slot], ops.full([count], 1, INT64), 0, "add")
+    zero = none_of(
+        ops.index_axis(counts, 0, bad_score), "scores that lie outside 0..1", "give probabilities, not logits"
+    )
+    zero += none_of(ops.index_axis(counts, 0, bad_label), "labels that are NaN", "give -1 to skip a score")
+    return ops.reshape(ops.slice_axis(counts, 0, 0, skipped) + zero, [2, buckets])
 
 
 def _area(counts: Value, curve: str) -> Value:

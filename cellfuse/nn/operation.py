@@ -19,7 +19,7 @@ from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import MAX_PROGRAMS, Programs
 from cellfuse.ir import ops
-from cellfuse.ir.graph import INT32, ShapeError, Value, is_float, originating_from
+from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
 from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall
@@ -50,15 +50,16 @@ def number(setting: Any, name: str, like: Value) -> Any:
     return value_of(setting if isinstance(setting, TracedArray) else float(setting), like.dtype)
 
 
-def none_of(faults: Value, what: str, fix: str) -> Value:
-    """An int64 zero that fails the call if any of `faults` holds. It must take part in the result."""
-    return ops.bounded(ops.sum(ops.cast(faults, INT32)), 0, 0, f"the number of {what}", fix)
+def none_of(count: Value, what: str, fix: str) -> Value:
+    """A zero that fails the call unless `count` is one too. It must take part in the result."""
+    return ops.bounded(count, 0, 0, f"the number of {what}", fix)
 
 
 def operation(build: Callable[..., Any]) -> Callable[..., Any]:
-    """From `build(settings, *values)` to `call(settings, *arrays)`. Each tuple of settings has its own code.
+    """From `build(settings, *values)` to `call(settings, **arrays)`, with the arrays in the same order.
 
-    On a thousand elements the work takes less than a microsecond, so a repeated call goes straight to it.
+    Each tuple of settings has its own code. On a thousand elements that takes under a microsecond, so
+    a repeated call goes straight to it.
     """
     name, names = build.__name__.lstrip("_"), parameter_names(build)[1:]
     required = names[: len(names) - len(build.__defaults__ or ())]
@@ -74,9 +75,9 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
 
     update_wrapper(inline, build)
 
-    def call(settings: Settings, *arrays: Any) -> Any:
+    def call(settings: Settings, /, **arrays: Any) -> Any:
         if running.get() is not None:
-            return inline(settings, *arrays)
+            return inline(settings, *arrays.values())
         try:
             known = compiled.get(settings)
         except TypeError:
@@ -85,9 +86,9 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
             ) from None
         if known is None:
             known = compiled.put(settings, _Compiled(Programs("auto", Options())))
-        elif results := known.repeat(dict(zip(names, arrays))):  # noqa: B905 (optional arrays may be left out)
+        elif results := known.repeat(arrays):
             return results[0] if len(results) == 1 else tuple(results)
-        given = [_as_array(x, name, label) for label, x in zip(names, arrays, strict=False)]
+        given = [_as_array(x, name, label) for label, x in arrays.items()]
         result = known.programs.call(inline, (Static(settings), *given), {})
         known.repeat = known.programs.repeat() or known.repeat
         return result

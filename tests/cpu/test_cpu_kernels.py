@@ -298,3 +298,17 @@ def test_neon_code_compiles_to_vector_multiply_adds():
     graph, scope = trace(recurrence(21), [normal(7, 4, 5), normal(4, 21), np.arange(4)], ["tb.", "b.", "b"])
     source = module.generate(lower(graph, scope.symbols, Policy(channels_last=True)), NEON)[0].source
     assert "fmla\tv" in jit.assembly(source, NEON)
+
+
+@every_machine
+def test_long_running_sums(machine):
+    def sums(x):
+        return [
+            ops.cumulative("add", x, 1, exclusive, reverse)
+            for exclusive in (False, True)
+            for reverse in (False, True)
+        ]
+
+    check(sums, *([normal(1, n)] for n in (70, 1, 16, 33)), axes=[".n"], machine=machine)
+    tenths = np.full((1, 3_000_000), 0.1, np.float32)
+    np.testing.assert_allclose(compiled(sums, tenths, machine=machine)(tenths)[0][0, -1], 300_000, 1e-6)

@@ -7,6 +7,8 @@ import pytest
 import cellfuse
 from cellfuse.codegen.cuda.actions import A100, H100
 from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.ir import ops
+from cellfuse.ir.graph import INT64, Graph, TensorType
 from cellfuse.runtime.cuda.device import UnfitError
 from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.cuda import graphs
@@ -81,3 +83,11 @@ def test_cell(cell, hidden, batch, attributes, architecture, limits, plan_for):
 def test_custom_cell(cell, architecture, limits):
     graph, _ = graphs.custom_cell(cell, (256, 256), batch=8)
     assert_no_spills(graphs.plan_of(graph, limits), architecture, candidates=3)
+
+
+def test_counting_is_atomic(architecture, limits):
+    slots = ops.parameter(TensorType(INT64, (100_000,)))
+    counts = ops.scatter(ops.full([7], 0, INT64), [slots], ops.full(slots.shape, 1, INT64), 0, "add")
+    plan = Plan(Graph((slots,), (counts,)), [], limits)
+    assert "atomicAdd" in plan.module.text()
+    assert_no_spills(plan, architecture)

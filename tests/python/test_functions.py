@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import cellfuse
 from cellfuse import InputError, jit, nn, scan, value_and_grad
-from cellfuse.functions import programs
+from cellfuse.functions import programs, tracing
 from tests.support.targets import TARGETS
 
 X = np.array([1, -2, 3], np.float32)
@@ -117,6 +117,27 @@ def test_without_jit_hidden_state_is_seen():
     for settings.power, table["scale"][0] in [(2, 1), (2, 1), (2, 1), (3, 7)]:
         assert_allclose(raised(X)[1], settings.power * X ** (settings.power - 1))
         assert scaled(X)[1][0] == table["scale"].max()
+
+
+def test_without_jit_new_shapes_are_not_traced_unless_arrays_are_made_from_them(monkeypatch):
+    traces, trace = [], tracing.Invocation._trace
+    monkeypatch.setattr(
+        tracing.Invocation, "_trace", lambda *given, **more: traces.append(1) or trace(*given, **more)
+    )
+    for size in range(1, 30):
+        assert_allclose(value_and_grad(lambda x: (x * X[2] * 0.1).sum())(np.ones(size))[1], 0.3)
+    assert len(traces) == 3
+    for size in [2, 3, 2, 3, 3]:
+        ramp = value_and_grad(lambda x: (x * np.float32(len(x)) * np.arange(len(x))[-1]).sum())(
+            np.ones(size)
+        )[1]
+        assert_array_equal(ramp, size * (size - 1))
+
+
+def test_endless_compiling_is_reported():
+    halved = jit(lambda x: x / len(x), target="numpy")
+    with pytest.warns(RuntimeWarning, match="keeps compiling"):
+        assert [halved(np.ones(n))[0] for n in range(1, 19)] == [1 / n for n in range(1, 19)]
 
 
 def test_without_jit_other_arguments_can_be_looked_into():

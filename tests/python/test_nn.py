@@ -123,7 +123,7 @@ def scored(count, seed=0):
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_auc_matches_scikit_learn(target):
-    scores, labels = scored(3000)
+    scores, labels = scored(40_000)
     areas = jit(
         lambda *given: [nn.auc(*given, n, curve) for curve in ("ROC", "PR") for n in (4095, 7)], target=target
     )

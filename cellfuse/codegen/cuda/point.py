@@ -132,12 +132,20 @@ class Point:
                 return f"cf_checked({self.value(value)}, {limits}, frame.arena, {check}, {self.real})"
         raise InternalError(f"the schedule left a {type(scalar).__name__} unevaluated")
 
-    def store(self, stores: Sequence[Store], allowed: Callable[[Store], str] | None = None) -> None:
-        """Evaluates everything, then writes. `allowed` gives a store's condition in place of `real`."""
+    def store(
+        self, stores: Sequence[Store], allowed: Callable[[Store], str] | None = None, adds: bool = False
+    ) -> None:
+        """Evaluates everything, then writes. `allowed` gives a store's condition in place of `real`.
+
+        With `adds`, the values are int64, and are added atomically to what is there.
+        """
         writes = []
         for store in stores:
             condition = both(allowed(store) if allowed else self.real, self.condition(store.when))
-            write = f"{self.element(store.buffer, store.offset, True)} = {self.value(store.value)};"
+            place, value = self.element(store.buffer, store.offset, True), self.value(store.value)
+            write = f"{place} = {value};"
+            if adds:
+                write = f"atomicAdd((unsigned long long*)&{place}, (unsigned long long)({value}));"
             writes.append(write if condition == "true" else f"if ({condition}) {write}")
         for write in writes:
             self.function.line(write)

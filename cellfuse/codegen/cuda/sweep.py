@@ -12,8 +12,9 @@ from cellfuse.codegen.cuda.point import Point, both, format_function, format_lit
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function, c_type
 from cellfuse.codegen.kernels import Kernel, Store
-from cellfuse.codegen.scalars import Conditions, Fold, Load, Substitution, simplified, walk
+from cellfuse.codegen.scalars import Apply, Conditions, Fold, Load, Scalar, Substitution, simplified, walk
 from cellfuse.ir.functions import identity
+from cellfuse.ir.graph import INT64
 from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, minimum, product, stride
 
 WARP = 32
@@ -84,6 +85,7 @@ def sweep(
     leading: Sequence[Var] = (),
     enter: Callable[[Point], None] = lambda point: None,
     allowed: Callable[[Store], str] | None = None,
+    adds: bool = False,
 ) -> None:
     """Covers the kernel's points with one block, or with the whole grid.
 
@@ -121,7 +123,7 @@ def sweep(
         if (finishes := both(f"{part} == 0" if slices > 1 else "true", point.real)) != "true":
             stack.enter_context(function.block(f"if ({finishes})"))
         point.real = "true"
-        point.store(kernel.stores, allowed)
+        point.store(kernel.stores, allowed, adds)
 
 
 def _accumulate(point: Point, folds: Sequence[Fold], part: str, slices: int) -> None:
@@ -189,13 +191,26 @@ def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
     return replace(kernel, axes=tuple(axis for axis in axes if axis.extent != 1), stores=tuple(stores))
 
 
+def _count_step(kernel: Kernel) -> Scalar | None:
+    """What a scatter adds, if that is an int64. Any order then gives the same sum, so atomics may do it."""
+    match kernel.stores:
+        case [Store(buffer, offset, Apply("add", (Load() as old, step)))] if (
+            kernel.serial and buffer.dtype == INT64
+        ):
+            reads_itself = any(isinstance(x, Load) and x.buffer is buffer for x in walk([step], [offset]))
+            return step if (old.buffer, old.offset) == (buffer, offset) and not reads_itself else None
+    return None
+
+
 def swept_kernel(function: Function, kernel: Kernel, guard: Conditions = ()) -> Launch:
     """One kernel over the whole grid. Points where `guard` fails take no part."""
+    if (step := _count_step(kernel)) is not None:
+        kernel = replace(kernel, stores=(replace(kernel.stores[0], value=step),), serial=())
     points = product(axis.extent for axis in kernel.axes if axis not in kernel.serial)
     sharing = choose_sharing(kernel, likely(points), THREADS, BUSY_THREADS)
 
     def enter(point: Point) -> None:
         point.real = both(point.real, point.condition(guard))
 
-    sweep(Point(function), kernel, THREADS, sharing, whole_grid=True, enter=enter)
+    sweep(Point(function), kernel, THREADS, sharing, whole_grid=True, enter=enter, adds=step is not None)
     return function.finish(ceildiv(points, THREADS // sharing.slices), THREADS)

@@ -6,6 +6,7 @@ A streaming model computes for a few microseconds, which is what Python would sp
 
 from __future__ import annotations
 
+import array as packed
 import ctypes
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -60,8 +61,8 @@ def bind(call: Call) -> BoundCall:
         return id(item)
 
     def words(numbers: Sequence[int]) -> int:
-        kept.append((ctypes.c_int64 * len(numbers))(*numbers))
-        return ctypes.addressof(kept[-1])
+        kept.append(packed.array("q", numbers))
+        return int(kept[-1].buffer_info()[0])
 
     table = [
         call.run,
@@ -74,14 +75,14 @@ def bind(call: Call) -> BoundCall:
     table += [*map(address, (call.arenas, call.arenas.pop, call.make_arena, call.fail)), call.releases_gil]
     for x in call.inputs:
         slot = len(call.words) if x.parameter is None else convention.FIRST_ARRAY + x.parameter
-        contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value or 0
+        contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value if x.contents else 0
         table += [
             id(x.name),
             id(x.dtype),
             len(x.shape),
             words(x.shape),
             slot,
-            contents,
+            contents or 0,
             len(x.contents or b""),
         ]
     for slot, dtype, shape in call.outputs:
