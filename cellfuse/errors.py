@@ -1,6 +1,8 @@
 """The exceptions that users see, with the command line's exit code for each."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class CellfuseError(Exception):
@@ -33,6 +35,20 @@ class BackendError(CellfuseError):
 
 class InternalError(CellfuseError):
     """A broken invariant: a fault in cellfuse itself."""
+
+
+_FAULTS = (ArithmeticError, AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+
+
+@contextmanager
+def compiling() -> Iterator[None]:
+    """Around the compiler's own work, so that whatever goes wrong there is a `CellfuseError`."""
+    try:
+        yield
+    except MemoryError:
+        raise BackendError("out of memory while compiling. Fix: free some, or pin smaller sizes.") from None
+    except _FAULTS as error:
+        raise InternalError(f"a fault in cellfuse: {error!r}. Fix: report it, with the model.") from error
 
 
 def as_flag(flag: str, name: str, value: str) -> str:

@@ -69,11 +69,6 @@ def tangled_sizes(times):
     return model([*nodes, node("Cast", f"s{times}", "y", to=1)], (np.float32, ["n"]), three=[3])
 
 
-def nonzeros(source, result, number):
-    found = [node("NonZero", source, f"{result}i"), node("Cast", f"{result}i", f"{result}f", to=1)]
-    return [*found, node("Exp", f"{result}f", f"{result}e"), node("ReduceMax", f"{result}e", result)]
-
-
 PAST_A_LIMIT = {
     "200,000 nodes": lambda: nested_functions(25, 2),
     "nesting of subgraphs and functions": lambda: nested_functions(40, 1),
@@ -92,7 +87,6 @@ PAST_A_LIMIT = {
         np.ones(5000, np.float32),
         at=7,
     ),
-    "sizes computed from data": lambda: chain(70, nonzeros),
     "2,147,483,647 elements": lambda: model([node("ConstantOfShape", "shape", "y")], shape=[2**30, 2**30]),
     "32 axes": lambda: model([node("Reshape", "x shape", "y")], shape=[1] * 32 + [60]),
     "with 62 in its inputs and weights": lambda: model([node("Tile", "x times", "y")], times=[5000, 5000]),

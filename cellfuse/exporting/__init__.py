@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from cellfuse.codegen.cpu.standalone import standalone
 from cellfuse.codegen.lower import Policy, lower
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, as_flag, compiling
 from cellfuse.exporting.header import LABEL, MAX_IDENTIFIER, header, identifier
 from cellfuse.exporting.platforms import instruction_set
 from cellfuse.ir.passes import optimise
@@ -31,6 +31,7 @@ def _check_name(name: str) -> None:
         )
 
 
+@compiling()
 def export(model: Variants, name: str, triple: str | None = None, isa: str | None = None) -> dict[str, bytes]:
     """NAME.o and NAME.h, for the pinned shapes. `triple` is this machine's by default."""
     _check_name(name)
@@ -51,7 +52,7 @@ def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:
     if loose := [(name, shape) for name, shape in shapes if any(isinstance(x, Expr) for x in shape)]:
         listed = ", ".join(f"{name!r} is {list(shape)}" for name, shape in loose)
         flags = " ".join(
-            f"--shape {name}={','.join('N' if isinstance(x, Expr) else str(x) for x in shape)}"
+            as_flag("--shape", name, ",".join("N" if isinstance(x, Expr) else str(x) for x in shape))
             for name, shape in loose
         )
         raise InputError(

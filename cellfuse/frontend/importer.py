@@ -52,6 +52,8 @@ class Importer:
 
     def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
         self.given_elements += sum(_fixed_size(x) for x in inputs.values())
+        for name, value in inputs.items():
+            self._check_size(value, f"the input {name!r} of type")
         results = self.run(body, inputs, {})
         for name, result in zip(body.outputs, results, strict=True):
             declared = body.declared[name].dtype if name in body.declared else result and result.dtype
@@ -117,7 +119,7 @@ class Importer:
         self._count_constants(step, operands, results)
         for result in results:
             if isinstance(result, Value):
-                self._check_size(result)
+                self._check_size(result, "its result")
         if self.observer:
             self.observer(step, [names[name] if name else None for name in step.inputs], results)
         return results
@@ -139,11 +141,11 @@ class Importer:
                 "store them in the file as weights",
             )
 
-    def _check_size(self, result: Value) -> None:
+    def _check_size(self, result: Value, subject: str) -> None:
         size = _fixed_size(result)
         if size <= limits.LARGE_SIZE and result.rank <= limits.MAX_RANK:
             return
-        what = f"its result {result.type}"
+        what = f"{subject} {result.type}"
         if result.rank > limits.MAX_RANK:
             raise limits.exceeded(what, f"{limits.MAX_RANK} axes", "merge some of them")
         if size > limits.MAX_SIZE:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from cellfuse.errors import InputError, ModelError
+from cellfuse.errors import InputError, ModelError, compiling
 from cellfuse.frontend.body import REPAIR
 from cellfuse.frontend.importer import Importer, Observer
 from cellfuse.frontend.parsing import parse
@@ -25,6 +25,7 @@ from cellfuse.ir.symbolic import Dim, substitute
 from cellfuse.tensor_info import TensorInfo
 
 
+@compiling()
 def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
     """Reads a model, with its external data, and checks its structure. `source` is never changed.
 
@@ -113,6 +114,7 @@ class OnnxModel:
                 "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
             ) from None
 
+    @compiling()
     def _import(
         self,
         scope: Scope,
@@ -136,7 +138,15 @@ def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
     """People expose a tensor by adding its bare name. Inference types it, in `value_info` if it is there."""
     if all(value.type.tensor_type.elem_type for value in proto.graph.output):
         return proto.graph.output
-    graph = onnx.shape_inference.infer_shapes(proto).graph
+    try:
+        graph = onnx.shape_inference.infer_shapes(proto).graph
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        raise ModelError(f"an output has no type, and none can be inferred ({error}). {REPAIR}") from None
     typed = {
         x.name: x for x in [*graph.input, *graph.value_info, *graph.output] if x.type.tensor_type.elem_type
     }

@@ -178,7 +178,9 @@ class _Parser:
         if not schema.needs_types:
             body = self.function(schema.function(node), node, arguments, frame, origin)
             return lambda operands: body
-        resolved = helper.make_node(node.op_type, node.input, node.output, domain=node.domain)
+        resolved = NodeProto()
+        resolved.CopyFrom(node)
+        del resolved.attribute[:]
         for name, attribute in arguments.items():
             resolved.attribute.append(attribute)
             resolved.attribute[-1].name = name

@@ -10,7 +10,7 @@ import numpy as np
 
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Value
+from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value
 from cellfuse.ir.primitives import (
     Bounded,
     Broadcast,
@@ -58,9 +58,14 @@ def as_array(value: Value) -> np.ndarray | None:
     match value:
         case Value(Const(array)):
             return array
-        case Value(Broadcast() as op, [Value(Const(array))]) if not _has_symbols(value.shape):
+        case Value(Broadcast() as op, [Value(Const(array))]) if _fits_numpy(value.shape):
             return op.evaluate(array)
     return None
+
+
+def _fits_numpy(shape: Shape) -> bool:
+    fixed = [max(size, 1) for size in shape if isinstance(size, int)]
+    return len(fixed) == len(shape) and math.prod(fixed) <= symbolic.MAX_SIZE
 
 
 def as_scalar(value: Value) -> Any:

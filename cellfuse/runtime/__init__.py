@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from cellfuse.errors import compiling
+
 if TYPE_CHECKING:
     from cellfuse.ir.graph import Graph
     from cellfuse.ir.symbolic import Symbol
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
 TARGETS = ("cpu", "cuda", "cuda-emulated", "numpy")
 
 
+@compiling()
 def build(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options) -> Executable:
     """Compiles a frontend's graph, whose sizes are written in `symbols`, for one of `TARGETS`."""
     if target == "numpy":
@@ -38,6 +41,7 @@ def build(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options
     return executable
 
 
+@compiling()
 def sources(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options) -> dict[str, str]:
     """The generated source for "cpu" or "cuda", by file name. Needs no GPU."""
     if target == "cpu":

@@ -43,7 +43,7 @@ def own():
 
 
 def operators():
-    """ONNX's node tests. Those with small inputs come again with them as weights, so that they are mutated."""
+    """ONNX's node tests. Those with small inputs come again with those as weights, to be mutated."""
     found = []
     for case in all_cases():
         values = case.data_sets[0][0]

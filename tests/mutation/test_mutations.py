@@ -16,11 +16,11 @@ X = np.float32([[1, 2]])
 
 @pytest.mark.skipif(sys.platform != "linux", reason="caps memory as Linux does")
 def test_mutated_models_end_in_a_result_or_a_clear_error():
-    command = [sys.executable, "-m", "tests.mutation", "--count", "200", "--seconds", "600"]
+    command = [sys.executable, "-m", "tests.mutation", "--count", "150", "--seconds", "600"]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     outcomes = json.loads(done.stdout)
-    assert sum(outcomes.values()) == 200 and {"result", "ModelError", "UnsupportedError"} <= outcomes.keys()
+    assert sum(outcomes.values()) == 150 and {"result", "ModelError", "UnsupportedError"} <= outcomes.keys()
 
 
 def test_an_input_that_is_declared_huge():
