@@ -260,7 +260,8 @@ class Recorder:
         )
 
     def read(self, value: Value, at: Position, mask: Conditions = ()) -> Scalar:
-        picked = isinstance(self.value.op, p.Gather) and value is self.value.inputs[0]
+        op = self.value.op
+        picked = isinstance(op, p.Gather) and not op.distinct and value is self.value.inputs[0]
         scattered = self.context.in_fold or picked
         self.fusion.note(value, replace(self.context, at=at, in_fold=scattered, from_memory=bool(mask)))
         stand_in = self.fusion.stand_ins.setdefault(value, Buffer("temporary", value.dtype, value.size))

@@ -112,12 +112,13 @@ class _Lowering:
                 new = scalars.apply(op.function, scalars.load(place.buffer, place.offset(target)), new)
             # An index that is one of the kernel's own axes cannot collide along it.
             picking = group.axes[op.axis : op.axis + indices[0].rank]
-            serial = [axis for axis in picking if axis.expr not in target]
+            serial = [axis for axis in picking if axis.expr not in target and not op.distinct]
             return reader.kernel(reader.stores(new, target, [place]), serial)
 
         if updates.size != 0:
             self.add_step(block, build)
-            recorder = Recorder(self.fusion, Read(group, at, updates.size), value)
+            # Rows that must go in order make no tiles, so a product gets a kernel of its own.
+            recorder = Recorder(self.fusion, Read(group, at, updates.size, in_fold=True), value)
             elements.indexed_position(x, op.axis, indices, at, recorder)
             recorder.read(updates, at)
         self.fill_private(x, place, block)

@@ -382,7 +382,7 @@ def _aligned(indices: Sequence[Value]) -> list[Value]:
     return [broadcast(index, shape) for index in indices]
 
 
-def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
+def gather(x: Value, indices: Sequence[Value], axis: int = 0, distinct: bool = False) -> Value:
     """NumPy's indexing of consecutive axes. The indices must be in range: see `checked_index`."""
     axis = axis_index(axis, x.rank)
     if len(indices) == 1 and indices[0].size == 1 and (known := as_sizes(indices[0])) is not None:
@@ -390,7 +390,7 @@ def gather(x: Value, indices: Sequence[Value], axis: int = 0) -> Value:
         if not scope.counters(position):
             picked = slice_axis(x, axis, position, 1)
             return reshape(picked, (*x.shape[:axis], *indices[0].shape, *x.shape[axis + 1 :]))
-    return _one(p.Gather(axis), x, *_aligned(indices))
+    return _one(p.Gather(axis, distinct), x, *_aligned(indices))
 
 
 def along_axis(x: Value, index: Value, axis: int) -> list[Value]:
@@ -408,6 +408,11 @@ def take_along_axis(x: Value, index: Value, axis: int) -> Value:
 
 
 def scatter(
-    x: Value, indices: Sequence[Value], updates: Value, axis: int = 0, function: str | None = None
+    x: Value,
+    indices: Sequence[Value],
+    updates: Value,
+    axis: int = 0,
+    function: str | None = None,
+    distinct: bool = False,
 ) -> Value:
-    return _one(p.Scatter(axis_index(axis, x.rank), function), x, updates, *_aligned(indices))
+    return _one(p.Scatter(axis_index(axis, x.rank), function, distinct), x, updates, *_aligned(indices))

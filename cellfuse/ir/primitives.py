@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -279,20 +280,29 @@ class Window:
         return (padded - self.reach) // self.stride + 1
 
 
-def _taps(x: np.ndarray, windows: Sequence[Window], fill: Any) -> Iterator[tuple[Ints, np.ndarray]]:
-    """For each position in the window, what it sees at every output. Windows cover the last axes."""
-    for tap in itertools.product(*(range(window.size) for window in windows)):
-        seen = x
-        for axis, window, k in zip(range(-len(windows), 0), windows, tap, strict=True):
-            count, before = _ints([window.outputs(x.shape[axis]), window.before])
+def _taps(x: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Any, Any, np.ndarray]]:
+    """Each position in the window, the outputs at which it meets the input, and what it sees there.
+
+    Windows cover the last axes. The first two are indices, into the filters and into the result.
+    """
+
+    def meetings(window: Window, length: int) -> Iterator[tuple[int, slice, slice]]:
+        count, before = _ints([length if window == Window(1) else window.outputs(length), window.before])
+        for k in range(window.size):
             source, hole = np.divmod(
                 np.arange(count) * window.stride + k * window.dilation - before, window.spread
             )
-            valid = (hole == 0) & (source >= 0) & (source < x.shape[axis])
-            if window != Window(1):
-                seen = np.take(seen, source, axis, mode="clip")
-                seen[(..., ~valid, *[slice(None)] * (-axis - 1))] = fill
-        yield tap, seen
+            (outputs,) = np.nonzero((hole == 0) & (source >= 0) & (source < length))
+            if outputs.size:
+                yield k, _evenly_spaced(outputs), _evenly_spaced(source[outputs])
+
+    for parts in itertools.product(*map(meetings, windows, x.shape[x.ndim - len(windows) :])):
+        tap, outputs, sources = ((..., *(part[n] for part in parts)) for n in range(3))
+        yield tap, outputs, x[sources]
+
+
+def _evenly_spaced(positions: np.ndarray) -> slice:
+    return slice(positions[0], positions[-1] + 1, positions[1] - positions[0] if positions.size > 1 else 1)
 
 
 @dataclass(frozen=True)
@@ -320,13 +330,12 @@ class Conv(Op):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         x, w = operands
         shape = _ints(self.infer(*(TensorType(a.dtype, a.shape) for a in operands)).shape)
-        batch, filters, points = shape[0], shape[1] // self.groups, int(np.prod(shape[2:]))
-        result = np.zeros((batch, self.groups, filters, points), x.dtype)
-        for tap, seen in _taps(x, self.windows, 0):
-            at_tap: Any = (..., *tap)
-            weights = w[at_tap].reshape(self.groups, filters, w.shape[1])
-            result += weights @ seen.reshape(batch, self.groups, w.shape[1], points)
-        return result.reshape(shape)
+        result = np.zeros(shape, x.dtype)
+        for tap, outputs, seen in _taps(x, self.windows):
+            weights = w[tap].reshape(self.groups, shape[1] // self.groups, w.shape[1])
+            columns = seen.reshape(shape[0], self.groups, w.shape[1], math.prod(seen.shape[2:]))
+            result[outputs] += (weights @ columns).reshape(*shape[:2], *seen.shape[2:])
+        return result
 
 
 @dataclass(frozen=True)
@@ -347,9 +356,10 @@ class ReduceWindow(Op):
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         (x,) = operands
-        result = fill = identity(self.function, x.dtype)
-        for _, seen in _taps(x, self.windows, fill):
-            result = REDUCERS[self.function](result, seen)
+        shape = _ints(self.infer(TensorType(x.dtype, x.shape)).shape)
+        result = np.full(shape, identity(self.function, x.dtype))
+        for _, outputs, seen in _taps(x, self.windows):
+            result[outputs] = REDUCERS[self.function](result[outputs], seen)
         return result
 
 
@@ -471,6 +481,7 @@ class Gather(Op):
     """`x[:, ..., i, j, ...]`: operands `x, i, j, ...` index consecutive axes from `axis`, within range."""
 
     axis: int
+    distinct: bool = False  # the builder's promise that no element is selected twice
 
     def infer(self, *operands: TensorType) -> TensorType:
         return TensorType(operands[0].dtype, _indexed_shape(operands[0], self.axis, operands[1:]))
@@ -488,6 +499,7 @@ class Scatter(Op):
 
     axis: int
     function: str | None
+    distinct: bool = False  # as for `Gather`. The updates may then be made in any order
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, updates, *indices = operands

@@ -35,24 +35,21 @@ class Ragged:
         if rows == 0 or (rows == 1 and scope.equal(total, steps)):
             return
         self.lengths = ops.sum(ops.cast(ops.unsqueeze(counts, 1) > ops.iota(rows), INT64), 0)
-        self.starts = ops.cumulative("add", counts, 0, exclusive=True)
+        starts = ops.cumulative("add", counts, 0, exclusive=True)
+        beginnings = ops.scatter(
+            ops.full([total + 1], 0, INT64), [starts], ops.full([steps], 1, INT64), 0, "add"
+        )
+        time = ops.cumulative("add", ops.slice_axis(beginnings, 0, 0, total), 0) - 1
+        # The step and the row of each packed row. Only counts that fail the checks give one place twice.
+        self.places = [time, ops.minimum(ops.iota(total) - ops.gather(starts, [time]), rows - 1)]
 
     def padded(self, x: Value) -> Value:
-        """The padding repeats other rows."""
+        shape = (*self.shape, x.shape[1])
         if self.lengths is None:
-            return ops.reshape(x, (*self.shape, x.shape[1]))
-        return ops.gather(
-            x, [ops.minimum(ops.unsqueeze(self.starts, 1) + ops.iota(self.shape[1]), self.total - 1)]
-        )
+            return ops.reshape(x, shape)
+        return ops.scatter(ops.full(shape, 0, x.dtype), self.places, x, distinct=True)
 
     def packed(self, y: Value) -> Value:
         if self.lengths is None:
             return ops.reshape(y, (self.total, y.shape[2]))
-        steps, rows = self.shape
-        beginnings = ops.scatter(
-            ops.full([self.total + 1], 0, INT64), [self.starts], ops.full([steps], 1, INT64), 0, "add"
-        )
-        time = ops.cumulative("add", ops.slice_axis(beginnings, 0, 0, self.total), 0) - 1
-        return ops.gather(
-            y, [time, ops.minimum(ops.iota(self.total) - ops.gather(self.starts, [time]), rows - 1)]
-        )
+        return ops.gather(y, self.places, distinct=True)

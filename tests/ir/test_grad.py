@@ -179,6 +179,13 @@ CASES = {
     "matmul": (lambda a, b: a @ b, [(2, 1, 3, 4), (5, 4, 2)], ["a...", "..."]),
     "einsum": (lambda a, b: ops.dot(a, [0, 0, 1, 3], b, [1, 2], [2, 0]), [(3, 3, 4, 2), (4, 5)], []),
     "gather": (lambda x: ops.gather(x, [const([[0, 2], [2, 2]]), const([1, 1])], 1), [(2, 3, 4)], ["a.."]),
+    "distinct": (
+        lambda x, u: ops.gather(
+            ops.scatter(x, [const([3, 0])], u, distinct=True), [const([2, 3, 0])], distinct=True
+        ),
+        [(5, 3), (2, 3)],
+        [".a", ".a"],
+    ),
     "pick": (lambda x: ops.take_along_axis(x, ops.slice_axis(ops.argsort(x), 1, 1, 1), 1), [(4, 3)], ["a."]),
     "sort": (lambda x: ops.take_along_axis(x, ops.argsort(x), 1), [(4, 3)], ["a."]),
     **{f"scatter {f}": (scattering(f), [(2, 5), (2, 4)], []) for f in (None, "add", "mul", "max", "min")},

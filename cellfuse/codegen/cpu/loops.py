@@ -1,4 +1,4 @@
-"""Rewrites of loops: rows in order of length, no work on padding, and independent loops side by side."""
+"""Rewrites of loops: rows in order of length, and independent loops side by side."""
 
 from __future__ import annotations
 
@@ -7,13 +7,10 @@ from dataclasses import dataclass, replace
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.cpu.schedule import likely
-from cellfuse.codegen.kernels import Kernel, Loop, Prefix, Step, Store, touched
-from cellfuse.codegen.scalars import Buffer, Checked, Scalar, Substitution
-from cellfuse.ir.graph import INT64
+from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.scalars import Buffer, Substitution
 from cellfuse.ir.scope import Scope
-from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, minimum, nonnegative, product, stride, total
-
-_WORTH_LISTING = 1024  # multiply-adds for one row and step, from which it pays to list those not in padding
+from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, minimum
 
 
 def late_size(name: str, hint: int, limit: Dim) -> Symbol:
@@ -116,74 +113,3 @@ def interleaved(loops: Sequence[Loop]) -> Loop:
         row=None,
         origins=tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins)),
     )
-
-
-def without_padding(steps: Sequence[Step], counts: dict[Symbol, tuple[Scalar, Dim]]) -> list[Step]:
-    """Products that only a ragged loop reads, left out where it does not read them.
-
-    `counts` receives each new size, with the scalar that gives it and a guess.
-    """
-    steps = list(steps)
-    for loop in [step for step in steps if isinstance(step, Loop) and step.row and step.lengths]:
-        for kernel in [step for step in steps[: steps.index(loop)] if isinstance(step, Kernel)]:
-            buffer = kernel.stores[0].buffer
-            if len(kernel.stores) > 1 or buffer.kind != "temporary" or buffer not in touched(loop.body)[0]:
-                continue
-            others = [step for step in steps if step not in (kernel, loop)]
-            between = steps[steps.index(kernel) + 1 : steps.index(loop)]
-            private = all(buffer not in side for side in touched([*others, *loop.setup]))
-            movable = private and all(is_independent([kernel], step) for step in between)
-            if movable and (replacement := _over_live_rows(kernel, loop, counts)):
-                steps.remove(kernel)
-                steps[steps.index(loop) : steps.index(loop)] = replacement
-    return steps
-
-
-def _over_live_rows(kernel: Kernel, loop: Loop, counts: dict[Symbol, tuple[Scalar, Dim]]) -> list[Step]:
-    assert loop.row and loop.lengths
-    (store,), size = kernel.stores, loop.steps * loop.rows
-    width = store.buffer.size // size
-    depth = total(product(axis.extent for axis in fold.axes) for fold in kernel.folds())
-    if (
-        not isinstance(width, int)
-        or store.buffer.size != size * width
-        or likely(depth) * width < _WORTH_LISTING
-    ):
-        return []
-
-    def is_within_a_row(offset: Dim) -> bool:
-        return nonnegative(offset) and nonnegative(width - 1 - offset)
-
-    start = (loop.time.expr * loop.rows + loop.row.expr) * width
-    loads = [
-        x for step in loop.body if isinstance(step, Kernel) for x in step.loads() if x.buffer is store.buffer
-    ]
-    strides = {axis: stride(store.offset, axis) for axis in kernel.axes}
-    outer = {axis: step // width for axis, step in strides.items() if step is not None and step % width == 0}
-    if not (
-        all(is_within_a_row(load.offset - start) for load in loads)
-        and is_within_a_row(store.offset - total(axis.expr * step * width for axis, step in outer.items()))
-        and product(axis.extent for axis in outer) == size
-        and all(nonnegative(step - 1) for step in outer.values())
-        and not any(isinstance(scalar, Checked) for scalar in kernel.scalars())
-    ):
-        return []
-
-    at, ranks, live = Var("at", size), Buffer("temporary", INT64, size), Buffer("temporary", INT64, size + 1)
-    length = loop.length_of(at.expr % loop.rows)
-    is_live = (length - 1 - at.expr // loop.rows,)
-    rank = scalars.load(ranks, at.expr)
-    listing = Store(live, scalars.as_index(rank, size + 1), scalars.index_value(at.expr), is_live)
-    count = late_size("live", likely(size) // 2 + 1, size)
-    counts[count] = scalars.load(live, 0), size // 2
-    nth = Var("nth", count.expr)
-    position = scalars.as_index(scalars.load(live, nth.expr + 1), size)
-    largest = max(outer.values(), key=likely)
-    change = {
-        a: position // step if step == largest else position // step % a.extent for a, step in outer.items()
-    }
-    return [
-        Prefix((), at, Store(ranks, at.expr, scalars.cast(scalars.holds(is_live), INT64)), "add", False),
-        Kernel((at,), (listing, Store(live, 0, rank, (at.expr + 1 - size,))), kernel.origins, (at,)),
-        kernel.rewritten(Substitution(change), (nth, *(axis for axis in kernel.axes if axis not in outer))),
-    ]

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen.cpu import loops
 from cellfuse.codegen.cpu.chunks import Chunker
+from cellfuse.codegen.cpu.long_sums import in_pieces
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.packing import pack
+from cellfuse.codegen.cpu.padding import Counts, without_padding
 from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely
 from cellfuse.codegen.cpu.sorting import places_read
 from cellfuse.codegen.cpu.tiling import schedule
@@ -26,9 +28,9 @@ from cellfuse.codegen.kernels import (
     nested,
     touched,
 )
-from cellfuse.codegen.scalars import Buffer, Scalar
+from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.symbolic import Atom, Dim, Symbol, Var, maximum, minimum, product, substitute, total
+from cellfuse.ir.symbolic import Atom, Dim, Var, maximum, minimum, product, substitute, total
 
 CYCLE = 256  # units of work, which is counted in integers
 THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
@@ -45,7 +47,7 @@ class Plan:
     constant_bytes: int  # of the whole program
     nests: dict[Kernel | Prefix, Nest] = field(default_factory=dict)
     rows: dict[Loop, loops.Rows] = field(default_factory=dict)
-    counts: dict[Symbol, tuple[Scalar, Dim]] = field(default_factory=dict)  # sizes in memory, with guesses
+    counts: Counts = field(default_factory=dict)
     guesses: dict[Atom, Dim] = field(default_factory=lambda: {loops.PART: 0, loops.PARTS: 1})
     parts: dict[Step, Dim] = field(default_factory=dict)  # the most threads that a step can keep busy
     split: dict[Kernel, Var] = field(default_factory=dict)
@@ -57,7 +59,7 @@ class Plan:
         shared &= self.threads > 1
         sorts = [step for step in all_steps(steps) if is_top and isinstance(step, Sort)]
         self.sorted_places |= {sort: places_read(sort, steps) for sort in sorts}
-        steps = loops.without_padding(steps, self.counts)
+        steps = without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
         steps = _interleaved(steps)
         chunker = Chunker(steps if is_top else (), self.machine, self.threads)
@@ -83,6 +85,9 @@ class Plan:
 
     def _step(self, step: Step, shared: bool) -> list[Step]:
         match step:
+            case Kernel() if pieces := in_pieces(step, self.machine):
+                self.guesses |= {loop.step: 0 for loop in pieces if isinstance(loop, Loop)}
+                return [planned for piece in pieces for planned in self._step(piece, shared)]
             case Kernel():
                 return self._kernel(step, Surroundings(), _PART if shared else None)
             case Prefix():

@@ -97,13 +97,18 @@ class Emitter:
             case _:
                 self._choose(frame, step, self._inline)
 
-    def _kernel(self, frame: Frame, kernel: Kernel, in_loop: bool) -> None:
-        nest, shared, backwards = self.plan.nests[kernel], None, None
+    def _load_counts(self, frame: Frame, extents: Sequence[Dim]) -> None:
         for size, (scalar, _) in self.plan.counts.items():
-            if size in leaves(kernel.points):
+            if any(size in leaves(extent) for extent in extents):
                 frame.atoms[size] = frame.indices.of(
                     Tile(frame).value(scalar, Point({})), size.low, size.high
                 )
+
+    def _kernel(self, frame: Frame, kernel: Kernel, in_loop: bool) -> None:
+        nest, shared, backwards = self.plan.nests[kernel], None, None
+        self._load_counts(
+            frame, [axis.extent for axes in (kernel.axes, *kernel.fold_groups()) for axis in axes]
+        )
         if kernel in self.plan.split:
             shared = self.plan.split[kernel], Share(frame.leaf(PART), frame.leaf(PARTS))
         # Weights that overflow a cache are swept to and fro, so that their end is still there.
@@ -135,6 +140,7 @@ class Emitter:
         if rows:
             frame.atoms[rows.active] = frame.index(rows.count)
         self._inline(frame, loop.setup)
+        self._load_counts(frame, [loop.steps])
         steps, active = frame.index(loop.steps), []
         if rows and rows.length:
             steps, active = _data_index(frame, rows.length(0)), [ix.value(frame.leaf(rows.active))]

@@ -25,6 +25,8 @@ def drop_neutral(value: Value, uses: Uses) -> Replacement:
             return None if known is None else a if known else b
         case Value(p.Elementwise("neg" | "not"), [Value(inner, [x])]) if inner == value.op:
             return x
+        case Value(p.Elementwise("and" | "or"), [a, b]) if a is b:
+            return a
         case Value(p.Elementwise(function), [a, b]):
             neutral = True if function == "and" and value.dtype == BOOL else _NEUTRAL.get(function)
             for x, other in [(a, b), (b, a)][: 1 + (function in _COMMUTATIVE)]:
@@ -97,4 +99,26 @@ def select_as_maximum(value: Value, uses: Uses) -> Replacement:
     return None
 
 
-RULES = [drop_neutral, cheaper_function, merge_casts, compute_before_broadcast, select_as_maximum]
+@rule(p.Elementwise)
+def select_after_adding(value: Value, uses: Uses) -> Replacement:
+    """Two terms with one mask, as a layer's directions give their input's gradient, share a select."""
+    match value:
+        case Value(
+            p.Elementwise("add"),
+            [
+                Value(p.Elementwise("where"), [mask, a, zero]),
+                Value(p.Elementwise("where"), [same, b, nought]),
+            ],
+        ) if mask is same and as_scalar(zero) == as_scalar(nought) == 0:
+            return ops.where(mask, a + b, 0)
+    return None
+
+
+RULES = [
+    drop_neutral,
+    cheaper_function,
+    merge_casts,
+    compute_before_broadcast,
+    select_as_maximum,
+    select_after_adding,
+]

@@ -133,20 +133,22 @@ def gather(y: Value, g: Cotangent, position: int) -> Contribution:
     if (axis := _picked_axis(y)) is not None:
         is_picked = ops.equal(ops.coordinates(x.shape, axis), indices[axis])
         return g.moved(lambda g: ops.where(is_picked, ops.broadcast(g, x.shape), 0))
-    return Cotangent(ops.scatter(ops.full(x.shape, 0, g.value.dtype), indices, g.dense, y.op.axis, "add"))
+    zeros, distinct = ops.full(x.shape, 0, g.value.dtype), y.op.distinct
+    return Cotangent(ops.scatter(zeros, indices, g.dense, y.op.axis, None if distinct else "add", distinct))
 
 
 @operand_rule(p.Scatter)
 def scatter(y: Value, cotangent: Cotangent, position: int) -> Contribution:
     assert isinstance(y.op, p.Scatter)
     (x, updates, *indices), axis, g = y.inputs, y.op.axis, cotangent.dense
+    distinct = y.op.distinct
 
     def own(whole: Value) -> Value:
         """What belongs to each element of the operand."""
-        return ops.gather(whole, indices, axis) if position else whole
+        return ops.gather(whole, indices, axis, distinct) if position else whole
 
     def combined(whole: Value, parts: Value, function: str | None) -> Value:
-        return ops.scatter(whole, indices, parts, axis, function)
+        return ops.scatter(whole, indices, parts, axis, function, distinct)
 
     def count(in_x: Value, in_updates: Value) -> Value:
         return combined(ops.cast(in_x, g.dtype), ops.cast(in_updates, g.dtype), "add")
@@ -156,6 +158,8 @@ def scatter(y: Value, cotangent: Cotangent, position: int) -> Contribution:
             return Cotangent(own(g))
         case None if position == 0:
             return Cotangent(combined(g, ops.full(updates.shape, 0, g.dtype), None))
+        case None if distinct:
+            return Cotangent(own(g))
         case None:
             numbers = ops.reshape(ops.iota(updates.size), updates.shape)
             last = own(combined(ops.full(x.shape, -1, INT64), numbers, None))

@@ -1,0 +1,56 @@
+"""A product with a very long sum, such as the gradient of weights, adds up one piece of it at a time.
+
+Every tile reads a column of both operands from end to end. A piece of them stays in cache for all tiles.
+"""
+
+from __future__ import annotations
+
+from cellfuse.codegen import scalars
+from cellfuse.codegen.axes import row_major
+from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.kernels import Kernel, Loop, Step, Store
+from cellfuse.codegen.scalars import Buffer, Fold, Load, Scalar, Substitution
+from cellfuse.ir.symbolic import Var, ceildiv, maximum, minimum, product, stride
+
+_PIECE = 128  # terms
+_SHARED_BY = 16  # tiles share enough of an operand only if the other has this many columns
+
+
+def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
+    """A loop over the pieces, and then whatever the kernel does with the sums."""
+    folds, groups = kernel.folds(), list(kernel.fold_groups())
+    if len(groups) != 1 or len(groups[0]) != 1 or kernel.serial:
+        return None
+    ((k,),) = groups
+    if not all(_is_long(fold, kernel, machine) for fold in folds):
+        return None
+    piece = Var("piece", maximum(ceildiv(k.extent, _PIECE), 1))
+    term = Var(k.name, minimum(_PIECE, k.extent - piece.expr * _PIECE))
+    change = Substitution({k: piece.expr * _PIECE + term.expr})
+    stores, sums = [], dict[Scalar, Scalar]()
+    is_bare = all(store.value in folds and not store.when for store in kernel.stores)
+    for fold in folds:
+        temporary = Store(Buffer("temporary", fold.dtype, kernel.points), row_major(kernel.axes), fold)
+        homes = [store for store in kernel.stores if store.value is fold] if is_bare else [temporary]
+        so_far = scalars.load(homes[0].buffer, homes[0].offset, [piece.expr - 1])
+        total = scalars.apply("add", so_far, Fold("add", (term,), change(fold.body)))
+        stores += [Store(home.buffer, home.offset, total) for home in homes]
+        sums[fold] = scalars.load(homes[0].buffer, homes[0].offset)
+    body = (Kernel(kernel.axes, tuple(stores), kernel.origins),)
+    time, remaining = Var("time", piece.extent), Var("remaining", piece.extent)
+    loop = Loop(piece, time, remaining, False, (), body, (), (), None, None, kernel.origins)
+    return [loop] if is_bare else [loop, kernel.rewritten(Substitution({}, sums))]
+
+
+def _is_long(fold: Fold, kernel: Kernel, machine: Machine) -> bool:
+    """Whether both factors are matrices that lie in rows along the sum, and may overflow the cache."""
+    (k,), loads = fold.axes, [x for x in fold.factors or () if isinstance(x, Load) and x.buffer.data is None]
+    sides = [{axis for axis in kernel.axes if axis in x.leaves} for x in loads]
+    if len(sides) != 2 or sides[0] & sides[1] or any(stride(x.offset, k) == 1 for x in loads):
+        return False
+    columns = [likely(product(axis.extent for axis in side)) for side in sides]
+    is_large = (
+        not isinstance(k.extent, int) or k.extent * sum(columns) * fold.dtype.itemsize > machine.l2_bytes // 2
+    )
+    return is_large and min(columns) >= _SHARED_BY
