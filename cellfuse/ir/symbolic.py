@@ -66,7 +66,7 @@ class Symbol(Atom):
         self.key = f"s{next(_serial):012}"
 
     def __repr__(self) -> str:
-        return self.name
+        return self.name if self.name.isprintable() else repr(self.name)  # it comes from the model
 
 
 class Var(Atom):

@@ -24,8 +24,8 @@ try:
     from cellfuse.runtime.cuda.transfers import transfer_for
 except ImportError as error:
     raise BackendError(
-        f"The cuda target needs CuPy ({error}). Fix: install cellfuse with its `cuda` extra, "
-        "as in pip install '.[cuda]', or use the cpu target."
+        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
+        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
     ) from error
 
 TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
