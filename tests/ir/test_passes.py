@@ -6,6 +6,7 @@ import pytest
 from cellfuse.errors import InternalError
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
+from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT16, FLOAT32, FLOAT64, INT32, INT64, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
@@ -337,3 +338,34 @@ def test_a_rule_that_never_settles_is_named():
     x = ops.parameter(TensorType(FLOAT32, ()))
     with pytest.raises(InternalError, match="restless"):
         rewrite(restless)(Graph((x,), (x + 1,)))
+
+
+def scans(graph):
+    return [node.op for node in graph.nodes if isinstance(node.op, Scan)]
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("feedback", [False, True])
+def test_layers_with_packed_state_get_a_loop_each_unless_they_feed_back(feedback, reverse):
+    def step(state, inputs):
+        first, second = (ops.index_axis(state[0], 2, n) for n in range(2))
+        first = ops.tanh(inputs[0] @ weights(4, 6) + (second if feedback else first) @ weights(6, 6))
+        second = ops.tanh(first @ (weights(6, 6) * 2) + second @ (weights(6, 6) * 3))
+        return [ops.transpose(ops.stack([first, second]), (1, 2, 0))], [second, first]
+
+    def network(x, state):
+        (final,), ys = closure.scan(step, [state], [x], reverse=reverse)
+        return final, *ys
+
+    loops = scans(optimised(network, noise(5, 3, 4), noise(3, 6, 2)))
+    assert [census(loop.body)["dot"] for loop in loops] == ([3] if feedback else [1, 1])
+    assert not any(census(loop.body)["concat"] for loop in loops)
+
+
+def test_a_sliding_window_stays_one_carry():
+    def step(state, inputs):
+        window = ops.concat([rows(state[0], 1, 3), ops.tanh(inputs[0])], 0)
+        return [window], [ops.sum(window, 0)]
+
+    graph = optimised(lambda x, state: closure.scan(step, [state], [x])[1], noise(5, 1, 2), noise(4, 2))
+    assert only_scan(graph).carry_count == 1

@@ -8,7 +8,7 @@ from pathlib import Path
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Value
-from cellfuse.ir.passes import arithmetic, hoisting, indexing, joins, loops, products, views, weights
+from cellfuse.ir.passes import arithmetic, hoisting, indexing, joins, layers, loops, products, views, weights
 from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.verify import Verifier
@@ -23,11 +23,13 @@ PASSES: list[tuple[str, Pass]] = [
     # Early, because exporters put a one-step LSTM node inside a loop, and its input product can be hoisted.
     ("inline-steps", rewrite(loops.inline_single_step)),
     ("simplify", simplify),
+    ("unpack-state", rewrite(layers.unpack_state)),
+    ("simplify", simplify),
     # This and the folding go by counts of uses, which are right only once duplicates have been merged.
     ("narrow", rewrite(products.slice_before_computing)),
     ("simplify", simplify),
     ("prune", loops.prune),
-    ("hoist", rewrite(hoisting.hoist, hoisting.sink)),
+    ("hoist", rewrite(hoisting.hoist, hoisting.sink, layers.split_layers)),
     # After hoisting, so that the steps of a short loop share one input product.
     ("unroll", rewrite(loops.unroll)),
     ("simplify", simplify),

@@ -1,0 +1,128 @@
+"""A loop that steps several layers, as a one-frame export does, becomes a loop for each layer.
+
+Each then has only its own recurrent weights to keep close, and the next layer's input product can be hoisted.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from cellfuse.ir import closure, ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.closure import Values
+from cellfuse.ir.control import Scan
+from cellfuse.ir.graph import Value, reachable
+from cellfuse.ir.passes.hoisting import independent
+from cellfuse.ir.passes.loops import Loop
+from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
+from cellfuse.ir.passes.views import like_view
+
+MAX_PACKING_OPS = 200  # in one carry's layout
+
+_REARRANGING = p.Reshape | p.Transpose
+
+
+def _parts(packed: Value) -> list[Value]:
+    """The values that concats, reshapes and transposes put together, in order."""
+    if isinstance(packed.op, _REARRANGING | p.Concat):
+        return [part for operand in packed.inputs for part in _parts(operand)]
+    return [packed]
+
+
+def _unpack(packed: Value, like: Value) -> list[Value]:
+    """The parts of a value that is laid out as `packed` is."""
+    match packed.op:
+        case p.Concat(axis):
+            pieces = ops.split(like, [x.shape[axis] for x in packed.inputs], axis)
+            return [
+                part for x, piece in zip(packed.inputs, pieces, strict=True) for part in _unpack(x, piece)
+            ]
+        case p.Reshape():
+            return _unpack(packed.inputs[0], ops.reshape(like, packed.inputs[0].shape))
+        case p.Transpose(order):
+            return _unpack(
+                packed.inputs[0], ops.transpose(like, sorted(range(like.rank), key=order.__getitem__))
+            )
+    return [like]
+
+
+def _pack(packed: Value, parts: list[Value]) -> Value:
+    """The inverse of `_unpack`. Takes what it needs from the front of `parts`."""
+    if isinstance(packed.op, p.Concat):
+        return ops.concat([_pack(x, parts) for x in packed.inputs], packed.op.axis)
+    if isinstance(packed.op, _REARRANGING):
+        return like_view(packed, _pack(packed.inputs[0], parts), packed.shape)
+    return parts.pop(0)
+
+
+def _is_packed(state: Value) -> bool:
+    """Not so a sliding window, whose parts are old state that has only moved."""
+    parts, pending = [], [state]
+    for _ in range(MAX_PACKING_OPS):
+        value = pending.pop()
+        if isinstance(value.op, _REARRANGING | p.Concat):
+            pending += value.inputs
+        else:
+            parts.append(value)
+        if not pending:
+            return len(parts) > 1 and not any(isinstance(part.op, p.View | p.Parameter) for part in parts)
+    return False
+
+
+@rule(Scan)
+def unpack_state(value: Value, uses: Uses) -> Replacement:
+    """A carry that is joined from parts after every step becomes a carry for each. None is a join."""
+    loop = Loop(value.node)
+    layouts = {old: new for old, new in loop.next.items() if _is_packed(new)}
+    if loop.op.ragged or not layouts:
+        return None
+
+    def unpacked(states: Sequence[Value]) -> list[Value]:
+        pairs = zip(loop.carries, states, strict=True)
+        return [part for old, x in pairs for part in (_unpack(layouts[old], x) if old in layouts else [x])]
+
+    def packed(parts: Sequence[Value]) -> list[Value]:
+        rest = list(parts)
+        return [_pack(layouts[old], rest) if old in layouts else rest.pop(0) for old in loop.carries]
+
+    def step(now: Values, at: Values) -> tuple[Values, Values]:
+        given = dict(zip(loop.op.body.parameters, [*loop.consts.values(), *packed(now), *at], strict=True))
+        images = closure.rebuild(loop.op.body.nodes, given)
+        parts = [x for old, new in loop.next.items() for x in (_parts(new) if old in layouts else [new])]
+        return [images[x] for x in parts], [images[y] for y in loop.ys]
+
+    initial, xs = unpacked(list(loop.carries.values())), list(loop.xs.values())
+    finals, ys = closure.scan(step, initial, xs, steps=loop.op.steps, reverse=loop.op.reverse)
+    return [*packed(finals), *ys]
+
+
+@rule(Scan)
+def split_layers(value: Value, uses: Uses) -> Replacement:
+    """Carries that need no others run first, if a product then leaves the loop. Each loop has fewer."""
+    loop = Loop(value.node)
+    if loop.op.steps == 1 or loop.op.ragged:
+        return None
+    reads = {old: loop.carries.keys() & loop.frontier([new], ())[1] for old, new in loop.next.items()}
+    for first in sorted((_needed(carry, reads) for carry in loop.carries), key=len):
+        rest = {old: x for old, x in loop.carries.items() if old not in first}
+        early = {x for node in reachable(loop.next[old] for old in first) for x in node.outputs} | first
+        early -= loop.invariants()
+        later, _ = loop.frontier([loop.next[old] for old in rest], early)
+        if any(isinstance(x.op, p.Dot | p.Conv) for x in independent(loop, {*early, *loop.xs}, later)):
+            _, read = loop.frontier([*(loop.next[old] for old in rest), *loop.ys], early)
+            passed = [x for x in read if x in early and x not in loop.xs]
+            finals, stacked = loop.rebuilt(
+                carries={x: loop.carries[x] for x in loop.carries if x in first}, ys=passed
+            )
+            others, ys = loop.rebuilt(carries=rest, xs=loop.xs | dict(zip(passed, stacked, strict=True)))
+            return [*((finals | others)[old] for old in loop.carries), *ys]
+    return None
+
+
+def _needed(carry: Value, reads: dict[Value, set[Value]]) -> set[Value]:
+    found, pending = {carry}, [carry]
+    while pending:
+        more = reads[pending.pop()] - found
+        found |= more
+        pending += more
+    return found
