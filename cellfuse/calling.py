@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from cellfuse.memory_report import MemoryReport
 
 TARGETS = ("auto", *runtime.TARGETS)
-MAX_PLANS = 32
+MAX_PLANS = 512  # a few kilobytes each, and enough for the lengths of sentences
 
 
 @dataclass(eq=False)

@@ -41,7 +41,8 @@ def together(work):
 
 
 @every_target
-def test_differing_shapes_and_failing_calls_from_the_first_call_on(target):
+def test_differing_shapes_and_failing_calls_from_the_first_call_on(target, monkeypatch):
+    monkeypatch.setattr(calling, "MAX_PLANS", 32)
     rng, session = np.random.default_rng(0), open_onnxruntime(TAGGER)
     feeds = [tagger_feed(rng.integers(1, 20, rng.integers(1, 7)), seed) for seed in range(70)]
     assert len({feed["tokens"].shape for feed in feeds}) > calling.MAX_PLANS
