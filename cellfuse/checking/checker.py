@@ -81,6 +81,9 @@ class Checker:
     def run(self) -> Report:
         first = self.guesser.within_domain(self.model, self.guesser.first())
         self.notes += self.guesser.remarks(first)
+        if layout := first.layout:
+            traced = [(axis.name, layout.sizes[axis]) for axis in self.guesser.layouts.traced]
+            self.notes += [f"axis {name!r} is declared dynamic, but was traced at {n}" for name, n in traced]
         for label, guess in self._guesses(first):
             count = len(self.calls)
             try:
@@ -116,7 +119,9 @@ class Checker:
         for span in OTHER_SPANS if "uniform" in first.reasons.values() else ():
             # A change in another file may show only where the gates saturate, or only where they do not.
             is_foreign = self.other.proto is not self.source.proto
-            if span != first.span and (is_foreign or not any(call.is_telling for call in self.calls)):
+            diverges = any(x.diverges for call in self.calls for x in call.comparisons)  # as it would again
+            is_flat = not any(call.is_telling for call in self.calls)
+            if span != first.span and not diverges and (is_foreign or is_flat):
                 yield describe_span(span), self.guesser.draw(first.layout, span)
         for step, side in coverage.missed(on_data=True)[:_LISTED]:
             self.notes.append(
@@ -136,13 +141,19 @@ class Checker:
             note = f"no state was fed back: {cause} To feed it back, pass --state OUTPUT=INPUT for each pair"
             self.notes += [note] * (note not in self.notes)
             return {}
+        # Lengths that go in and come out are alike in type too.
+        pairs = {y: x for y, x in pairs.items() if self.state or is_float(guess.feed[x].dtype)}
         return {y: x for y, x in pairs.items() if x in guess.reasons and y in self.other.outputs}
 
     def _run_frames(self, guess: Guess) -> None:
         """Both sides start each frame from one state, so that one call's inputs reproduce a difference."""
         pairs = self._pairs(guess)
         for frame in range(FRAMES if pairs else 1):
-            self.calls.append(call := self._call(guess, frame if pairs else None))
+            call = self._call(guess, frame if pairs else None)
+            is_extra = self.calls and guess.span != self.calls[0].guess.span
+            if is_extra and not call.difference and not all(x.ok for x in call.comparisons):
+                return  # floats that we chose to be extreme need not be well conditioned
+            self.calls.append(call)
             if call.difference or not pairs or guess.layout is None:
                 return
             fresh = self.guesser.draw(guess.layout, guess.span)

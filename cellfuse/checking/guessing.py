@@ -191,7 +191,7 @@ class Guesser:
             near = [x + d for x in uses.thresholds for d in (-1, 1) if _holds(dtype, x + d)]
             values, reason = (
                 self._spread(shape, int(min(0, 0, *near)), int(max(1, 1, *near))),
-                "of unknown use",
+                f"of unclear use; for other values, pass {as_flag('-i', info.name, 'FILE.npy')}",
             )
         strict = [(layout.number(low), layout.number(high)) for low, high in uses.strict_ranges]
         allowed = [x for x in uses.equals if _holds(dtype, x) and all(a <= x <= b for a, b in strict)]

@@ -55,6 +55,7 @@ class Layouts:
     def __init__(self, model: OnnxModel, signature: Signature, given: Feed) -> None:
         self.model, self.signature, self.given, self.scope = model, signature, given, Scope()
         self.missing = {name: info for name, info in signature.inputs.items() if name not in given}
+        self.declared = {info.name: info.shape for info in model.inputs}
         self.shapes = self._symbolic_shapes()
         self.symbols = list(self.scope.symbols)
         self.traced: list[Symbol] = []  # dynamic in the file, but read only at fixed places
@@ -123,7 +124,17 @@ class Layouts:
         assert isinstance(layout.outcome, Imported)
         self.traced = read_at_fixed_places(layout.outcome.graph, self.symbols)
         bounds_on_them = [x for x in guards_on(self.traced, layout.decisions) if x.relation == ">="]
-        return self._improved(layout, bounds_on_them, self.traced) if self.traced else layout
+        return (
+            self._settled(self._improved(layout, bounds_on_them, self.traced), self.traced)
+            if self.traced
+            else layout
+        )
+
+    def _settled(self, layout: Layout, symbols: Sequence[Symbol]) -> Layout:
+        """So that later changes leave these sizes alone."""
+        return replace(
+            layout, demands=(*layout.demands, *(Guard(x.expr - layout.sizes[x], "==") for x in symbols))
+        )
 
     def neighbours(self, layout: Layout) -> Iterator[Layout]:
         """Valid layouts in which one decision about sizes goes the other way."""
@@ -139,7 +150,7 @@ class Layouts:
 
     def _attempt(self, sizes: Mapping[Symbol, int], demands: Sequence[Guard], fixed: Feed) -> Layout:
         shapes = {name: tuple(int(evaluate(x, sizes)) for x in shape) for name, shape in self.shapes.items()}
-        trial = {name: _plain_value(info, shapes) for name, info in self.missing.items()} | fixed
+        trial = {name: self._plain_value(info, shapes) for name, info in self.missing.items()} | fixed
         self._reset(sizes)
         survey = Survey()
         outcome: Imported | InputError
@@ -155,9 +166,9 @@ class Layouts:
     def longest(self, layout: Layout, name: str, uses: Uses) -> int | None:
         """For an input that holds lengths, the size of the axis that they measure."""
         known = [layout.number(size) for size in uses.measures if leaves(size).issubset(self.symbols)]
-        if known or not (uses.measures or _is_named_as_lengths(self.missing[name])):
+        if known or not (uses.leads_to_lengths or _is_named_as_lengths(self.missing[name])):
             return min(known, default=None)
-        return _axis_beside_batch(layout.shapes[name], layout.shapes)
+        return self._time_axis(name, layout.shapes)
 
     def typical(self, layout: Layout) -> Layout:
         """A hundred steps, and 1 for any other axis, as far as the model takes that."""
@@ -171,8 +182,7 @@ class Layouts:
             )
             if lengths:
                 layout = self._improved(layout, [Guard(x - TYPICAL_STEPS, ">=") for x in lengths], [symbol])
-                settled = Guard(symbol.expr - layout.sizes[symbol], "==")
-                layout = replace(layout, demands=(*layout.demands, settled))
+                layout = self._settled(layout, [symbol])
             else:
                 layout = self._improved(layout, [Guard(symbol.expr - 1, "==")])
         return layout
@@ -184,34 +194,34 @@ class Layouts:
         """On the axes that could not have a small size of their own, unless the graph forces theirs."""
         for symbol in self.symbols:
             size = layout.sizes[symbol]
-            if symbol in self.traced:
-                yield f"axis {symbol.name!r} is declared dynamic, but was traced at {size}"
-            elif symbol not in self.forced(layout) and not 0 <= size - FIRST_SIZE < len(self.symbols):
+            if symbol not in self.forced(layout) and not 0 <= size - FIRST_SIZE < len(self.symbols):
                 name = next(name for name, shape in self.shapes.items() if symbol.expr in shape)
                 yield (
-                    f"the file does not settle axis {symbol.name!r}, and {size} is only a size that works. "
-                    f"For the one that you use, pass {as_flag('--shape', name, 'SIZE,...')}"
+                    f"axis {symbol.name!r} has the size {size} only because the graph takes that. "
+                    f"For the size that you use, pass {as_flag('--shape', name, 'SIZE,...')}"
                 )
 
+    def _plain_value(self, info: TensorInfo, shapes: Mapping[str, Shape]) -> np.ndarray:
+        """Stands in for an input until its uses are known."""
+        shape = shapes[info.name]
+        if math.prod(shape) > MAX_ELEMENTS:
+            raise InputError(
+                f"input {info.name!r} would have the shape {list(shape)}, too large to fill at random. "
+                f"Fix: pass {as_flag('-i', info.name, 'FILE.npy')}, or a smaller --shape."
+            )
+        longest = _is_named_as_lengths(info) and self._time_axis(info.name, shapes)
+        return np.full(shape, 0.75 if is_float(info.dtype) else longest or 1).astype(info.dtype)
 
-def _plain_value(info: TensorInfo, shapes: Mapping[str, Shape]) -> np.ndarray:
-    """Stands in for an input until its uses are known."""
-    shape = shapes[info.name]
-    if math.prod(shape) > MAX_ELEMENTS:
-        raise InputError(
-            f"input {info.name!r} would have the shape {list(shape)}, too large to fill at random. "
-            f"Fix: pass {as_flag('-i', info.name, 'FILE.npy')}, or a smaller --shape."
-        )
-    longest = _is_named_as_lengths(info) and _axis_beside_batch(shape, shapes)
-    return np.full(shape, 0.75 if is_float(info.dtype) else longest or 1).astype(info.dtype)
+    def _time_axis(self, lengths: str, shapes: Mapping[str, Shape]) -> int | None:
+        """In an input with as many rows as there are lengths: the axis beside them, or a dynamic one."""
+        for name, shape in shapes.items():
+            if len(shapes[lengths]) == 1 and len(shape) > 1 and shapes[lengths][0] in shape[:2]:
+                rows = shape.index(shapes[lengths][0])
+                declared = self.declared.get(name) or shape
+                dynamic = [n for n, size in enumerate(declared) if n != rows and not isinstance(size, int)]
+                return shape[dynamic[-1] if dynamic and 1 - rows not in dynamic else 1 - rows]
+        return None
 
 
 def _is_named_as_lengths(info: TensorInfo) -> bool:
     return info.dtype.kind in "iu" and "len" in info.name.lower()
-
-
-def _axis_beside_batch(lengths: Shape, shapes: Mapping[str, Shape]) -> int | None:
-    for shape in shapes.values():
-        if len(lengths) == 1 and len(shape) > 1 and lengths[0] in shape[:2]:
-            return shape[1 - shape.index(lengths[0])]
-    return None

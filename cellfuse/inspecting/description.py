@@ -145,6 +145,4 @@ def _schedules(origin: str, nodes: Sequence[Node], kernels: Sequence[KernelRow])
     inner = {x.origin for node in nodes for body in node.op.bodies for x in body.nodes if x.inputs}
     own = [row for row in kernels if origin in row.nodes or not inner.isdisjoint(row.nodes)]
     loops = [row.schedule for row in own if row.is_loop]
-    return tuple(dict.fromkeys(loops)) or (
-        f"no loop: its step is part of {len(own)} kernel{'s' * (len(own) != 1)}",
-    )
+    return tuple(dict.fromkeys(loops)) or (f"unrolled into {len(own)} kernel{'s' * (len(own) != 1)}",)

@@ -59,6 +59,22 @@ def test_what_makes_a_mask_is_lengths(time):
     assert (feed["n"].min(), feed["n"].max()) == (1, feed["x"].shape[1])
 
 
+def test_lengths_are_followed_through_a_stride_to_the_axis_that_they_measure():
+    nodes = [
+        node("Conv", "x w", "frames", strides=[2]),
+        node("Transpose", "frames", "by_time", perm=[2, 0, 1]),
+        node("Add", "n one", "padded"),
+        node("Div", "padded two", "halved"),
+        node("RNN", ["by_time", "W", "R", "", "halved"], "y", hidden_size=3),
+    ]
+    tensors = {"w": weights(2, 80, 1), "W": weights(1, 3, 2), "R": weights(1, 3, 3)}
+    tensors |= {"one": np.int32(1), "two": np.int32(2)}
+    model = make_model(nodes, {"x": (F32, ["b", 80, "t"]), "n": (np.int32, ["b"])}, ["y", "halved"], tensors)
+    report = cellfuse.check(model, target="numpy")
+    assert (report.inputs["n"].min(), report.inputs["n"].max()) == (1, report.inputs["x"].shape[2])
+    assert report.ok and "fed back" not in str(report)
+
+
 def test_a_value_that_masks_fills_whole_steps():
     nodes = [node("Equal", "x pad", "masked"), node("Where", "masked one x", "y")]
     x = guessed(make_model(nodes, {"x": (F32, ["b", "t", 3])}, ["y"], {"pad": F32(-9), "one": F32(1)}))["x"]
