@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -17,13 +18,12 @@ from cellfuse import runtime
 from cellfuse.arrays import to_torch
 from cellfuse.calling import MAX_PLANS, Caller, Plan
 from cellfuse.concurrency import Recent
-from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
 from cellfuse.functions.arguments import Arguments, Packed, packed
 from cellfuse.functions.readings import Reader
 from cellfuse.functions.tracing import Arrangement, Invocation, Reading, Traced, parameter_names_of
-from cellfuse.ir.scope import Scope
+from cellfuse.ir.scope import Scope, specialise
 from cellfuse.ir.symbolic import Dim
 from cellfuse.options import Options
 from cellfuse.patterns import Free
@@ -51,7 +51,9 @@ class _Program(VariantTable):
         pairs = list(zip(names, arguments.arrays, strict=True))
         self.on_gpu = tuple(name for name, array in pairs if type(array) is not np.ndarray)
         if self.on_gpu:
-            check_devices(dict(pairs))
+            # What a function makes with NumPy is a constant to its author, and goes wherever it is needed.
+            given = len(arguments.array_names())
+            check_devices({name: x for n, (name, x) in enumerate(pairs) if n < given or name in self.on_gpu})
         self._fixed: dict[str, list[int | None]] = {name: list(array.shape) for name, array in pairs}
         self._lengths: set[tuple[int, ...]] = set()
         self._backward_code = weakref.WeakKeyDictionary[Variant, Executable]()
@@ -75,14 +77,14 @@ class _Program(VariantTable):
     def _import(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Any, run: Any) -> Traced:
         # Where Python goes through a list's steps, their batch sizes are fixed until that length comes again.
         exact = _list_lengths(values.arguments) not in self._lengths
-        try:
+        symbols = list(scope.symbols)
+        with suppress(Exception) if symbols else nullcontext():
             return values.trace(scope, shapes, exact)
-        except InputError as error:
-            if not scope.symbols:
-                raise
-            fault = error
-        values.trace(Scope(), values.shapes, True)  # the same fault reads better in numbers than in symbols
-        raise fault
+        # The function may need real integers. If the fault is its own, it also reads better in numbers.
+        scope.symbols[:], scope.guards[:] = symbols, []
+        for symbol in symbols:
+            specialise(symbol.expr)
+        return values.trace(scope, values.shapes, True)
 
     def _compile(self, call: Call, values: Any, target: str, exact: bool) -> Variant:
         variant = super()._compile(call, values, target, exact)

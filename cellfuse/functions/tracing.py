@@ -13,7 +13,7 @@ from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Imported, Prober
 from cellfuse.frontend.python import trees
-from cellfuse.frontend.python.array import TracedArray, is_array, value_of
+from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.frontend.python.trace import StartAgain, Trace, captured_name, checked_dtype, escaped
 from cellfuse.functions.arguments import Arguments, Packed, Static, is_static, unpacked
@@ -68,7 +68,7 @@ class Traced(Imported):
     def identity(self) -> Hashable:
         """Equal for traces that compute the same for the same sizes."""
         probes = [(format_graph(x.graph, origins=False), x.expected) for x in self.probes]
-        others = [x if isinstance(x, int | float | str) else id(x) for x in self.leaves]
+        others = [x if isinstance(x, str) else id(x) for x in self.leaves]
         return repr(
             (format_graph(self.graph, origins=False), self.scope.guards, probes, self.structure, others)
         )
@@ -118,7 +118,7 @@ class Invocation(HostCopies):
         reading = self.reading
         if reading is None or not reading.is_guess:
             return self._trace(scope, shapes, exact)[0]
-        with suppress(InputError):
+        with suppress(Exception):
             traced, captures = self._trace(scope, shapes, exact)
             if is_small(captures) and _contents(captures) == _contents(reading.captures):
                 return traced
@@ -137,7 +137,7 @@ class Invocation(HostCopies):
         given, keywords = _stand_ins(arguments, remaining)
         seed = next(remaining) if arrangement.seeded else None
         prober, prepared = Prober(scope, parameters, self, None), None if discovering else list(remaining)
-        state = Trace(prober, exact, arrangement.packed, seed, arrangement.rereading, prepared)
+        state = Trace(prober, self.arrays, exact, arrangement.packed, seed, arrangement.rereading, prepared)
         with _as_input_errors(self.call.arrays), state.active():
             leaves, structure = trees.flatten(arguments.function(*given, **keywords))
             results = [value for leaf in leaves for value in _values(leaf)]
@@ -150,7 +150,9 @@ class Invocation(HostCopies):
         backward = None
         if arguments.needing_gradients and not discovering:
             graph, backward = _with_backward(graph, arguments.needing_gradients)
-        marks = tuple(_STEPS if isinstance(x, TracedSteps) else _ARRAY if _is_array(x) else x for x in leaves)
+        marks = tuple(
+            _STEPS if isinstance(x, TracedSteps) else _ARRAY if is_numeric(x) else x for x in leaves
+        )
         traced = Traced(graph, scope, tuple(prober.probes), structure, marks, exact, backward)
         return traced, [array for array, _ in captures]
 
@@ -193,16 +195,12 @@ def _as_input_errors(arrays: Mapping[str, Any]) -> Iterator[None]:
         ) from error
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, TracedArray) or is_array(leaf)
-
-
 def _values(leaf: Any) -> list[Value]:
     if isinstance(leaf, TracedSteps):
         return [leaf.rows, leaf.counts]
-    if _is_array(leaf):
+    if is_numeric(leaf):
         return [value_of(leaf)]
-    if not isinstance(leaf, int | float | str | None):
+    if not isinstance(leaf, str | None):
         raise InputError(
             f"the function returns a {type(leaf).__name__}. Fix: return arrays, in lists, tuples and dicts."
         )

@@ -78,7 +78,8 @@ def _log_loss(settings: Settings, p: Value, label: Value) -> Value:
     yes, no = chance + epsilon, 1 - chance + epsilon
     outside = ops.sum(ops.cast((yes < 0) | (no < 0), INT32))
     zero = none_of(outside, "scores in p that lie outside 0..1", "give probabilities, not logits")
-    return ops.cast(ops.cast(zero, y.dtype) - y * ops.log(yes) - (1 - y) * ops.log(no), p.dtype)
+    y = y + ops.cast(zero, y.dtype)
+    return ops.cast(-y * ops.log(yes) - (1 - y) * ops.log(no), p.dtype)
 
 
 def softmax_cross_entropy(

@@ -34,9 +34,7 @@ def named(name: str) -> Iterator[None]:
         with originating_from(name):
             yield
     except (ShapeError, TypeError) as error:
-        raise InputError(
-            f"{name}: {error}. Fix: give arguments as its documentation describes them."
-        ) from None
+        raise InputError(f"{name}: {error}. Fix: see help(cellfuse.nn.{name}) for what it takes.") from None
 
 
 def floats(x: Value, name: str) -> Value:

@@ -1,11 +1,14 @@
 """The n_step functions and `lstm`, against PyTorch."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import cellfuse
 from cellfuse import InputError, nn
 from cellfuse.frontend.python import trees
+from cellfuse.functions import programs
 from cellfuse.nn import cells
 from tests.support.n_step import stack
 from tests.support.targets import COMPILED_TARGETS
@@ -108,6 +111,26 @@ def test_python_can_go_through_the_steps(closed_over):
         tensors = trees.mapped(lambda x: torch.tensor(x, requires_grad=True), ws)
         loss(case, tensors, xs).backward()
         close(gradient[0], [x.grad for x in tensors[0]])
+
+
+def test_a_closed_over_batch_can_change_without_jit():
+    def gradient(case):
+        hx, ws, bs, xs = case.arguments
+        return cellfuse.value_and_grad(lambda hx: case(hx, ws, bs, xs)[0].sum())(hx)[1]
+
+    cases = [stack("rnn", [steps, 2]) for steps in range(2, 7)]
+    for case in cases[:2]:
+        gradient(case)
+    with mock.patch.object(programs._Program, "_compile", side_effect=AssertionError):
+        for case in cases[2:]:
+            module, (hx,), packed = case.peer()
+            close([gradient(case)], torch.autograd.grad(module(packed, hx)[1].sum(), hx))
+
+
+def test_one_array_serves_for_steps_of_equal_batches():
+    case = stack("gru", [3, 3])
+    *others, xs = case.arguments
+    close(cellfuse.jit(case, target="numpy")(*others, np.stack(xs))[1], case()[1], 1e-6)
 
 
 def test_dropout_scales_what_it_keeps_and_follows_its_seed():

@@ -174,7 +174,10 @@ def test_the_accumulator_scores_its_window(slide_steps):
         (lambda: nn.auc([0.5], [1], 0), "num_thresholds"),
         (lambda: nn.Auc(slide_steps=-1), "slide_steps"),
         (lambda: nn.log_loss(X, SOFT), "log_loss: .* in p "),
-        (lambda: value_and_grad(lambda p: nn.log_loss(p, SOFT).sum())(X), "log_loss: .* in p "),
+        (
+            lambda: jit(lambda x: value_and_grad(lambda p: nn.log_loss(p, SOFT).sum())(x)[1])(X),
+            "log_loss: .* in p ",
+        ),
         (lambda: nn.log_loss(SOFT[:, :1], SOFT[:, 0]), r"label is \[6\], but p is \[6, 1\]"),
         (lambda: bce(CLASSES, CLASSES), "x must be a float"),
         (lambda: bce(X, SOFT, pos_weight=CLASSES), "pos_weight"),

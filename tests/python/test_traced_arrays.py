@@ -47,6 +47,8 @@ SHAPES = [
     "np.hstack([k, k]), np.hstack([x, x]), np.vstack([k, k]), np.split(x, 3, -1), np.split(x, [1, 2]), np.unstack(x, axis=2)",
     "np.zeros_like(x), np.ones_like(n, float), np.full_like(x, 2), np.zeros_like(x, shape=(x.shape[0], 2))",
     "np.zeros(x.shape, like=x), np.full((x.shape[1],), 3, like=x), np.arange(x.shape[0], like=x), np.arange(9, 2, -3, like=x)",
+    "np.array_split(x, 3), np.hsplit(x[0], 3), np.diag(x[0]), np.diag(k), np.inner(x, PLAIN), np.vdot(x, x), np.sum(x, out=None)",
+    "x + round(x.shape[0] / 3), x + divmod(x.shape[1], 2)[1], x + len(f'{x.size:d}'), x.astype(np.result_type(x, n))",
     "x * np.ones(x.shape, np.float32), np.arange(x.shape[1]), [row.sum() for row in x], x / len(x)",
 ]
 INDEXING = [

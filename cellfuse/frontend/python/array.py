@@ -171,11 +171,11 @@ class TracedArray:
         return hash(float(self))
 
     def item(self) -> Any:
-        return float(self) if self.dtype.kind == "f" else int(self)
+        return float(self) if self.dtype.kind == "f" else bool(self) if self.dtype == BOOL else int(self)
 
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
-        if self.weak and self.dtype == INT64:  # NumPy reads some sizes this way
-            return np.array(int(self), *arguments[:1])
+        if self.weak:
+            return np.array(self.item(), *arguments[:1])
         raise NeedsContentsError(
             "a traced array has no contents for NumPy to read. Fix: for np.array([a, b]) write np.stack, "
             "and for table[ids] write np.asarray(table, like=ids)[ids]. Other libraries cannot take it."
@@ -191,6 +191,7 @@ class TracedArray:
         return _implementation(name)(*operands, **keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
+        keywords = {name: x for name, x in keywords.items() if name != "out" or x is not None}
         return _implementation(function.__name__)(*arguments, **keywords)
 
     @classmethod

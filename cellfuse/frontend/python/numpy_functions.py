@@ -15,7 +15,9 @@ from cellfuse.frontend.operators import indexing, products, reductions, shapes, 
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import (
     NUMPY,
+    NeedsContentsError,
     TracedArray,
+    from_size,
     implements,
     listed,
     to_axes,
@@ -26,11 +28,11 @@ from cellfuse.frontend.python.array import (
     widened,
 )
 from cellfuse.frontend.python.steps import TracedSteps, prefer_packed
-from cellfuse.frontend.python.ufuncs import promoted
+from cellfuse.frontend.python.ufuncs import example, promoted
 from cellfuse.ir import ops, scope
 from cellfuse.ir.graph import BOOL, FLOAT64, INT64, Value, is_float
 from cellfuse.ir.primitives import require
-from cellfuse.ir.symbolic import ceildiv
+from cellfuse.ir.symbolic import ceildiv, minimum
 
 Builder = Callable[..., Any]
 
@@ -63,6 +65,9 @@ def _along(x: Value, axis: Any) -> tuple[Value, int]:
 # Creation and types
 
 NUMPY.update({name: lambda x, name=name: getattr(traced(x), name) for name in ("shape", "ndim", "size")})
+NUMPY["result_type"] = lambda *kinds: np.result_type(
+    *(example(x) if isinstance(x, TracedArray) else x for x in kinds)
+)
 _of_values("copy")(lambda x: x)
 _gives_values("asarray", "array")(
     lambda x, dtype=None: value_of(x, None if dtype is None else np.dtype(dtype))
@@ -215,6 +220,30 @@ def split(x: Value, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
     return [slicing.slice_(x, [start], [end], [axis]) for start, end in itertools.pairwise(cuts)]
 
 
+@_of_values("array_split")
+def array_split(x: Value, indices_or_sections: Any, axis: Any = 0) -> list[Value]:
+    if isinstance(count := indices_or_sections, int) and count > 0:
+        length = x.shape[ops.axis_index(operator.index(axis), x.rank)]
+        indices_or_sections = [
+            from_size(n * (length // count) + minimum(n, length % count)) for n in range(1, count)
+        ]
+    return split(x, indices_or_sections, axis)
+
+
+_of_values("hsplit")(lambda x, indices_or_sections: split(x, indices_or_sections, min(x.rank - 1, 1)))
+
+
+@_of_values("diag")
+def diag(x: Value) -> Value:
+    require(x.rank in (1, 2), f"{x.type} is neither a vector nor a matrix")
+    line = ops.iota(minimum(x.shape[0], x.shape[-1]))
+    return (
+        ops.gather(x, [line, line])
+        if x.rank == 2
+        else ops.where(ops.equal(ops.unsqueeze(line, 1), line), x, 0)
+    )
+
+
 @_of_values("unstack")
 def unstack(x: Value, *, axis: Any = 0) -> tuple[Value, ...]:
     x, axis = _along(x, axis)
@@ -243,7 +272,9 @@ def take_along_axis(x: Value, indices: Any, axis: Any = -1) -> Value:
 
 
 @_of_values("where")
-def where(condition: Value, x: Any, y: Any) -> Value:
+def where(condition: Value, x: Any = None, y: Any = None) -> Value:
+    if x is None or y is None:
+        raise NeedsContentsError("the size of np.where(mask) depends on data. Fix: use np.where(mask, x, y).")
     return ops.where(ops.cast(condition, BOOL), *promoted([x, y]))
 
 
@@ -401,3 +432,5 @@ def dot(a: Any, b: Any) -> Value:
 
 
 _gives_values("outer")(lambda a, b: tensordot(traced(a).ravel(), traced(b).ravel(), 0))
+_gives_values("vdot")(lambda a, b: tensordot(traced(a).ravel(), traced(b).ravel(), 1))
+_gives_values("inner")(lambda a, b: tensordot(a, b, (-1, -1)))

@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
+
 from cellfuse.frontend.python.array import TracedArray, value_of
 from cellfuse.frontend.python.trace import StartAgain, current
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import sizes
-from cellfuse.ir.graph import Value
+from cellfuse.ir.graph import INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 
@@ -79,10 +81,20 @@ def prefer_packed(arrays: Sequence[Any]) -> None:
 def as_steps(arrays: Any, name: str) -> TracedSteps:
     if isinstance(arrays, TracedSteps):
         return arrays
+    if getattr(arrays, "ndim", 0) > 1:
+        x = value_of(arrays)
+        require(x.shape[0] != 0, f"{name} has no steps")
+        rows = ops.reshape(x, [x.shape[0] * x.shape[1], *x.shape[2:]])
+        return TracedSteps(rows, ops.full(x.shape[:1], x.shape[1], INT64))
     require(
         isinstance(arrays, list | tuple) and len(arrays) > 0, f"{name} must be a list of at least one array"
     )
     prefer_packed(arrays)
+    kinds = {(x.dtype, x.shape[1:]) if type(x) is np.ndarray and x.ndim else None for x in arrays}
+    if len(kinds) == 1 and None not in kinds:
+        return TracedSteps(
+            value_of(np.concatenate(arrays)), value_of(np.array([len(x) for x in arrays], INT64))
+        )
     values = [value_of(x) for x in arrays]
     for time, x in enumerate(values):
         alike = (

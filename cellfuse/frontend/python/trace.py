@@ -32,12 +32,14 @@ class StartAgain(BaseException):
 
 class Trace:
     """`captures` is None if arrays from outside become constants. Otherwise it receives them, and each
-    becomes a parameter: the next of `prepared`, or a new one of its exact shape if that is None.
+    becomes a parameter: the next of `prepared`, or a new one of its exact shape if that is None. A new one is
+    also entered in `values`, where the prober looks.
     """
 
     def __init__(
         self,
         prober: Prober,
+        values: dict[str, Any],
         exact: bool,
         packed: frozenset[Path],
         seed: Value | None,
@@ -46,7 +48,7 @@ class Trace:
     ) -> None:
         self.prober, self.exact, self.packed, self._seed = prober, exact, packed, seed
         self.captures: list[tuple[Any, Value]] | None = [] if rereading else None
-        self._prepared, self._draws = prepared, 0
+        self._values, self._prepared, self._draws = values, prepared, 0
         self._known: dict[int, tuple[Any, Any, Value]] = {}
 
     @contextmanager
@@ -77,7 +79,7 @@ class Trace:
         if self.captures is None or 0 in array.shape:
             value = const(np.zeros(array.shape, dtype) if 0 in array.shape else kept)
         else:
-            value = self._parameter(TensorType(dtype, tuple(array.shape)), len(self.captures))
+            value = self._parameter(kept, dtype, len(self.captures))
             self.captures.append((kept, value))
         self._known[id(array)] = array, kept, value
         return value
@@ -88,11 +90,15 @@ class Trace:
             return const(number, dtype)
         return self.capture(np.array(number, dtype))
 
-    def _parameter(self, type_: TensorType, position: int) -> Value:
+    def _parameter(self, array: Any, dtype: np.dtype, position: int) -> Value:
         if self._prepared is None:
-            return ops.parameter(type_, captured_name(position))
+            name = captured_name(position)
+            value = ops.parameter(TensorType(dtype, tuple(array.shape)), name)
+            self.prober.parameters += (value,)
+            self._values[name] = array
+            return value
         for value in self._prepared[position : position + 1]:
-            if (value.dtype, value.rank) == (type_.dtype, len(type_.shape)):
+            if (value.dtype, value.rank) == (dtype, array.ndim):
                 return value
         raise InputError(
             "the function did not do the same when it was run again on the same arguments. "

@@ -96,7 +96,7 @@ def _operand(x: Any) -> Any:
     return x if is_weak(x) else traced(x)
 
 
-def _example(x: Any) -> Any:
+def example(x: Any) -> Any:
     """What NumPy's rules of promotion go by: a dtype, or a Python number."""
     if not isinstance(x, TracedArray):
         return type(x)()
@@ -106,13 +106,13 @@ def _example(x: Any) -> Any:
 def promoted(operands: Sequence[Any]) -> list[Value]:
     """In the one type that NumPy would give them."""
     operands = [_operand(x) for x in operands]
-    dtype = np.result_type(*map(_example, operands))
+    dtype = np.result_type(*map(example, operands))
     return [value_of(x, dtype) for x in operands]
 
 
 def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any) -> TracedArray:
     operands = tuple(map(_operand, operands))
-    examples = [_example(x) for x in operands]
+    examples = [example(x) for x in operands]
     alone = all(map(is_weak, operands))
     kinds = [x if isinstance(x, np.dtype) else type(x) for x in examples]
     try:
