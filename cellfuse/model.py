@@ -15,13 +15,13 @@ from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import explained
-from cellfuse.saving.folder import is_folder, read
+from cellfuse.saving.folder import is_folder, listed_files, read, write
 from cellfuse.saving.manifest import CODE, Description
 from cellfuse.saving.sealing import user_secret
 from cellfuse.signature import Shapes, Signature, unknown_name, with_sizes
 from cellfuse.stored import StoredModel, open_model
 from cellfuse.tensor_info import TensorInfo
-from cellfuse.variants import Variants
+from cellfuse.variants import Precompiled, Variants
 
 if TYPE_CHECKING:
     import onnx
@@ -70,9 +70,13 @@ def compile(
 
 def load(folder: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Model:
     """Opens a folder from `Model.save` or `cellfuse compile`, by default with its target and threads."""
-    if not isinstance(folder, str | os.PathLike):
-        raise InputError(f"a saved model is a folder, not {type(folder).__name__}. Fix: give its path.")
-    return _restored(*read(Path(folder)), user_secret(), target, Options(threads))
+    return _restored(*read(_folder_path(folder)), user_secret(), target, Options(threads))
+
+
+def _folder_path(folder: Any) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise InputError(f"a saved model is a folder, not {folder!r:.60}. Fix: give its path.")
+    return Path(folder)
 
 
 def open_any(
@@ -103,8 +107,8 @@ def _restored(
     threads = saved.threads if options.threads is None else options.threads
     options = replace(options, threads=threads, float64=options.float64 or saved.float64)
     check_options(target, options)
-    source, frozen = packing.unpack(replace(saved, threads=threads), code, secret)
-    return Model(source, target, options, {**saved.shapes, **(shapes or {})}, saved.constants, frozen)
+    source, compiled = packing.unpack(replace(saved, threads=threads), code, secret)
+    return Model(source, target, options, {**saved.shapes, **(shapes or {})}, saved.constants, compiled)
 
 
 def _unpickled(files: Mapping[str, bytes]) -> Model:
@@ -121,7 +125,7 @@ class Model:
         options: Options,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
-        frozen: Sequence[bytes] = (),
+        compiled: Precompiled | None = None,
     ) -> None:
         check_options(target, options)
         source = source if isinstance(source, StoredModel) else StoredModel.of(source)
@@ -130,8 +134,8 @@ class Model:
         self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in source.outputs]
         self._positions = {info.name: position for position, info in enumerate(source.outputs)}
         self._variants = Variants(source, self.signature, options)
-        if frozen:
-            self._variants.adopt(frozen)
+        if compiled:
+            self._variants.adopt(compiled)
         else:
             self._variants.validate()
         if target.startswith("cuda"):
@@ -219,7 +223,18 @@ class Model:
         The code is that of the calls so far. If there was none, it is made now, for the declared shapes.
         """
         targets = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(self.target, ["cuda"])
-        packing.save(self._variants, self.target, Path(folder), targets, strict=False)
+        self._save(_folder_path(folder), targets, strict=False)
+
+    def _save(self, folder: Path, source_targets: Sequence[str], strict: bool) -> list[str]:
+        """Gives the names of the files."""
+        from cellfuse.streaming.preparing import prepare
+
+        listed_files(folder)  # to refuse before the work
+        sources = packing.compiled_sources(self._variants, source_targets, strict)
+        prepare(self)
+        files = packing.pack(self._variants, self.target, sources, user_secret(create=True))
+        write(folder, files)
+        return list(files)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Whoever unpickles already trusts the bytes, so the code needs no secret."""

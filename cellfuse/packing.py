@@ -5,61 +5,52 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 
 from cellfuse.runtime.cache import key_of
-from cellfuse.saving.folder import listed_files, write
-from cellfuse.saving.manifest import CODE, Description
-from cellfuse.saving.sealing import sealed, unsealed, user_secret
+from cellfuse.saving.frozen import joined, split
+from cellfuse.saving.manifest import CODE, Description, digest
+from cellfuse.saving.sealing import sealed, unsealed
 from cellfuse.stored import StoredModel, machine_name, open_model, own_code
-from cellfuse.variants import Variants
+from cellfuse.variants import Precompiled, Variants
 
 
-def save(
-    variants: Variants, target: str, folder: Path, source_targets: Sequence[str], strict: bool
-) -> list[str]:
-    """Gives the files' names. Unless `strict`, a model whose code needs a call is saved without any."""
+def compiled_sources(variants: Variants, targets: Sequence[str], strict: bool) -> dict[str, str]:
+    """Compiles what is to be saved. Unless `strict`, a model whose code needs a call does without."""
     from cellfuse.frontend import NeedsCallError
 
-    listed_files(folder)  # to refuse before the work
     sources: dict[str, str] = {}
     excused = () if strict else (NeedsCallError,)
-    if "cpu" in source_targets:
+    if "cpu" in targets:
         with suppress(*excused):
             variants.compile_declared()
     with suppress(*excused):
-        for each in source_targets:
+        for each in targets:
             sources |= variants.sources(each)
-    files = pack(variants, target, sources, user_secret(create=True))
-    write(folder, files)
-    return list(files)
+    return sources
 
 
 def pack(variants: Variants, target: str, sources: Mapping[str, str], secret: bytes) -> dict[str, bytes]:
     """With the CPU code that has been compiled so far."""
     model, signature, options = variants.model, variants.signature, variants.options
+    data = model.file()
     saved = Description(
-        model.file(), signature.shapes, signature.constants, target, options.threads, options.float64
+        data, digest(data), signature.shapes, signature.constants, target, options.threads, options.float64
     )
     derived = {name: text.encode() for name, text in sources.items()}
     if frozen := variants.frozen():
-        header = json.dumps([model.interface, [len(x) for x in frozen]]).encode()
-        contents = b"".join([len(header).to_bytes(8), header, *frozen])
-        derived[CODE] = sealed(secret, _purpose(saved), contents)
+        header = json.dumps([model.interface, variants.facts]).encode()
+        derived[CODE] = sealed(secret, _purpose(saved), joined([header, *frozen]))
     return saved.files(derived)
 
 
-def unpack(saved: Description, code: bytes | None, secret: bytes) -> tuple[StoredModel, Sequence[bytes]]:
-    """The model, and its frozen variants if they are intact, ours, and made for this machine and version."""
+def unpack(saved: Description, code: bytes | None, secret: bytes) -> tuple[StoredModel, Precompiled | None]:
+    """The model, and its code if that is intact, ours, and made for this machine and version."""
     contents = unsealed(secret, _purpose(saved), code) if code else None
     if contents is None:
-        return open_model(saved.onnx), ()
-    start, frozen = 8 + int.from_bytes(contents[:8]), []
-    interface, lengths = json.loads(bytes(contents[8:start]))
-    for length in lengths:
-        frozen.append(bytes(contents[start : start + length]))
-        start += length
-    return StoredModel.known(interface, saved.onnx), frozen
+        return open_model(saved.onnx), None
+    header, *frozen = split(contents)
+    interface, facts = json.loads(bytes(header))
+    return StoredModel.known(interface, saved.onnx, saved.onnx_digest), Precompiled(frozen, facts)
 
 
 def _purpose(saved: Description) -> str:
@@ -67,4 +58,4 @@ def _purpose(saved: Description) -> str:
     constants = [
         part for name, x in saved.constants.items() for part in (name, f"{x.dtype}{x.shape}", x.tobytes())
     ]
-    return key_of(own_code(), machine_name(saved.threads), saved.onnx, *constants)
+    return key_of(own_code(), machine_name(saved.threads), saved.onnx_digest, *constants)

@@ -16,6 +16,7 @@ import numpy as np
 
 from cellfuse.errors import UnsupportedError
 from cellfuse.runtime import cache as disk
+from cellfuse.saving.manifest import digest
 from cellfuse.signature import Call, Signature
 from cellfuse.tensor_info import TensorInfo, dtype_named
 
@@ -49,9 +50,9 @@ class StoredModel:
         return stored
 
     @classmethod
-    def known(cls, interface: Sequence[Sequence[Any]], data: bytes) -> StoredModel:
+    def known(cls, interface: Sequence[Sequence[Any]], data: bytes, checksum: str) -> StoredModel:
         """A self-contained file that has been read before."""
-        return cls(interface, disk.key_of(_software(), data) if disk.folder() else None, data)
+        return cls(interface, disk.key_of(_software(), checksum) if disk.folder() else None, data)
 
     def file(self) -> bytes:
         """The model as one .onnx file."""
@@ -68,7 +69,7 @@ class StoredModel:
 
 def open_model(source: Any) -> StoredModel:
     data = _bytes_of(source) if disk.folder() else None
-    key = None if data is None or _EXTERNAL_DATA in data else disk.key_of(_software(), data)
+    key = None if data is None or _EXTERNAL_DATA in data else disk.key_of(_software(), digest(data))
     if data and key and (record := disk.read(key)):
         return StoredModel(json.loads(record), key, data)
     from cellfuse.frontend import load

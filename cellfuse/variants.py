@@ -22,6 +22,7 @@ from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
 from cellfuse.options import Options
 from cellfuse.patterns import Free, Pattern, fit, guess_hints
 from cellfuse.runtime import build, sources
+from cellfuse.runtime.cache import key_of
 from cellfuse.runtime.executable import Executable, Sizes
 from cellfuse.saving.frozen import Conditions, freeze, thaw
 from cellfuse.signature import Call, Signature
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from cellfuse.ir.graph import Graph
 
 MAX_VARIANTS = 16
+MAX_FACTS = 64  # that are saved with a model
 
 
 def forced_sizes(guards: Iterable[Guard], symbols: Collection[Atom]) -> dict[Atom, Dim]:
@@ -141,7 +143,15 @@ def _fitted(translation: Translation, probes: ProbeRunner, call: Call, values: H
     return None if sizes is None else translation.imported.bind(sizes, values, partial(probes.run, call))
 
 
-def _thawed(frozen: bytes) -> Variant:
+@dataclass(frozen=True)
+class Precompiled:
+    """What a saved or pickled model brings with it."""
+
+    variants: Sequence[memoryview]  # frozen
+    facts: Mapping[str, Any]
+
+
+def _thawed(frozen: bytes | memoryview) -> Variant:
     conditions, executable = thaw(frozen)
     return Variant(
         executable,
@@ -268,6 +278,7 @@ class Variants(VariantTable):
     def __init__(self, model: StoredModel, signature: Signature, options: Options) -> None:
         super().__init__(options)
         self.model, self.signature = model, signature
+        self.facts: dict[str, Any] = {}
         self._stored = (
             StoredCode(model.key, signature, options.threads) if model.key and not options.dump else None
         )
@@ -324,8 +335,12 @@ class Variants(VariantTable):
         """The CPU variants that can be stored, in order."""
         return [freeze(x.conditions, x.executable) for x in self._by_target.get("cpu", ()) if x.conditions]
 
-    def adopt(self, frozen: Sequence[bytes]) -> None:
-        self._by_target["cpu"] = variants = tuple(map(_thawed, frozen))
+    def storable(self) -> list[Conditions]:
+        return [x.conditions for x in self._by_target.get("cpu", ()) if x.conditions]
+
+    def adopt(self, saved: Precompiled) -> None:
+        self.facts = dict(saved.facts)
+        self._by_target["cpu"] = variants = tuple(map(_thawed, saved.variants))
         self.read_inputs = self.read_inputs.union(*(variant.read_inputs for variant in variants))
 
     def imported(
@@ -336,7 +351,13 @@ class Variants(VariantTable):
 
     def remembered(self, label: str, compute: Callable[[], Any]) -> Any:
         """A fact about the pinned model, in JSON's types, that a later process need not work out again."""
-        return self._stored.remembered(label, compute) if self._stored else compute()
+        key = key_of(repr(self.signature.accepted), label)  # a folder may be opened with further pins
+        if key in self.facts:
+            return self.facts[key]
+        fact = self._stored.remembered(label, compute) if self._stored else compute()
+        if len(self.facts) < MAX_FACTS:
+            self.facts = self.facts | {key: fact}  # anew, since another thread may be saving it
+        return fact
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         declared = self.signature.accepted[name].shape or [None] * len(shape)

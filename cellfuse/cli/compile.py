@@ -24,7 +24,6 @@ def compile_command(
 ) -> None:
     """Saves a model with its pins, its readable source and its compiled code. Needs no GPU."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse import packing
         from cellfuse.model import Model
         from cellfuse.options import Options
         from cellfuse.saving.folder import listed_files, model_and_pins
@@ -38,7 +37,7 @@ def compile_command(
         constants |= flags.parse_inputs(source.onnx, values)
         compiled = Model(source, "auto", Options(threads, dump=dump), shapes, constants)
         targets = ["cpu", "cuda"] if target in (None, "auto") else [target]
-        names = packing.save(compiled._variants, "auto", folder, targets, strict=True)
+        names = compiled._save(folder, targets, strict=True)
         files = [str(folder / name) for name in names]
         if as_json:
             output.say_json({"ok": True, "files": files})

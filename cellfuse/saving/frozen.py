@@ -41,20 +41,33 @@ def freeze(conditions: Conditions, executable: Executable) -> bytes:
     from cellfuse.runtime.cpu.native import NativeExecutable
 
     assert isinstance(executable, NativeExecutable)
-    header = json.dumps(_plain((conditions, executable.outline, len(executable.code))))
-    return b"".join([header.encode(), b"\n", executable.code, executable.constants.data])
+    header = json.dumps(_plain((conditions, executable.outline))).encode()
+    return joined([header, executable.code, executable.constants.data])
 
 
-def thaw(data: bytes) -> tuple[Conditions, Executable]:
+def thaw(data: bytes | memoryview) -> tuple[Conditions, Executable]:
     """Loads machine code into the process, so the bytes must be known to be ours."""
     from cellfuse.runtime.cpu.native import NativeExecutable, Outline
 
-    line = data.index(b"\n")
-    conditions, outline, code_bytes = _Reader(Arena, Block, Conditions, Free, Guard, Outline).read(
-        json.loads(data[:line])
+    header, code, constants = split(data)
+    conditions, outline = _Reader(Arena, Block, Conditions, Free, Guard, Outline).read(
+        json.loads(bytes(header))
     )
-    rest = memoryview(data)[line + 1 :]
-    return conditions, NativeExecutable(bytes(rest[:code_bytes]), rest[code_bytes:], outline)
+    return conditions, NativeExecutable(bytes(code), constants, outline)
+
+
+def joined(parts: Sequence[bytes | memoryview]) -> bytes:
+    return b"".join(piece for part in parts for piece in (len(part).to_bytes(8), part))
+
+
+def split(data: bytes | memoryview) -> list[memoryview]:
+    """The inverse of `joined`, without copying."""
+    parts, rest = [], memoryview(data)
+    while rest:
+        end = 8 + int.from_bytes(rest[:8])
+        parts.append(rest[8:end])
+        rest = rest[end:]
+    return parts
 
 
 def _plain(item: Any) -> Any:

@@ -26,6 +26,7 @@ class Description:
     """All that a model is made from."""
 
     onnx: bytes
+    onnx_digest: str
     shapes: Mapping[str, Any]
     constants: Mapping[str, np.ndarray]
     target: str
@@ -73,7 +74,9 @@ class Description:
                 for n, x in enumerate(manifest["constants"])
             }
             options = (manifest[key] for key in ("target", "threads", "float64"))
-            return cls(intact(MODEL), dict(manifest["shapes"]), constants, *options)
+            return cls(
+                intact(MODEL), manifest["sha256"][MODEL], dict(manifest["shapes"]), constants, *options
+            )
         except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ModelError(f"its {MANIFEST} is damaged ({error!r}). {_SAVE_AGAIN}.") from None
 

@@ -68,6 +68,16 @@ assert not {"onnx", "cellfuse.codegen.lower"} & set(sys.modules)
         cellfuse.load(tmp_path / "saved")(tagger_feed() | {"tokens": np.full((3, 6), 50)})
 
 
+def test_a_stream_starts_without_importing_the_model(tmp_path, monkeypatch):
+    running_sum = make_model(
+        [node("Add", "x h", "h_out"), node("Neg", "h_out", "y")], ROWS | {"h": ROWS["x"]}, ["y", "h_out"]
+    )
+    cellfuse.compile(running_sum, "cpu", shapes={"n": 2}).save(tmp_path)
+    monkeypatch.setattr("cellfuse.frontend.OnnxModel._import", None)
+    stream = cellfuse.load(tmp_path).stream()
+    assert_matches([stream.step({"x": X})["y"] for _ in range(2)], [-X, -2 * X])
+
+
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_target_and_the_pins_are_kept(tmp_path, target):
     inputs = {"x": (np.float32, ["n", None]), "k": (ml_dtypes.bfloat16, [])}
