@@ -10,9 +10,12 @@ import pytest
 import cellfuse
 from cellfuse.codegen.cuda.actions import A100, H100, Choice, Launch, Limits
 from cellfuse.codegen.cuda.plan import choices
+from cellfuse.ir.graph import Graph
+from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime.cuda import open_device, tuning
 from tests.cuda import graphs
 from tests.cuda.graphs import CUDA_TARGETS, check_graph, custom_cell, plan_of
+from tests.support import assert_matches
 from tests.support.cells import cell_case, random_cell_case
 
 KINDS = ["stepwise", "block", "cluster", "grid"]
@@ -76,6 +79,38 @@ def test_custom_cell(target, kind, name, any_geometry, caplog):
     any_geometry(kind, seed)
     check_graph(*custom_cell(*CUSTOM_CELLS[name], ragged=seed % 3 != 0, reverse=seed % 2 == 1), target)
     assert [label.split()[0] for label in chosen(caplog)] == [kind]
+
+
+BACKWARD = [
+    ("LSTM", {"direction": "bidirectional", "optional": ("B", "P", "initial_c"), "clip": 1.0}),
+    ("GRU", {"direction": "reverse"}),
+    ("GRU", {"linear_before_reset": 1}),
+    ("RNN", {"activations": ["Relu"]}),
+]
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("number", range(len(BACKWARD)))
+def test_backward_cell(target, kind, number, any_geometry, caplog):
+    cell, attributes = BACKWARD[number]
+    case = cell_case(cell, hidden=20, batch=5, lengths=True, feed_weights=True, **attributes)
+    any_geometry(kind, number)
+    models = (cellfuse.compile(case.model, x).grad("Y", ["X", "R", "B"]) for x in (target, "numpy"))
+    assert_matches(*(model(case.feed) for model in models), 2e-5)
+    assert [label.split()[0] for label in chosen(caplog)] == [kind] * 2
+
+
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize(
+    "name, kind", [("layer norm", "grid"), ("projection", "cluster"), ("stacked", "grid")]
+)
+def test_backward_custom_cell(target, name, kind, any_geometry, caplog):
+    graph, arrays = custom_cell(*CUSTOM_CELLS[name])
+    y, (x, _, *states) = graph.results[-1], graph.parameters
+    any_geometry(kind, 0)
+    check_graph(Graph(graph.parameters, tuple(grad(y * y, [x, *states]))), arrays, target, 1e-4)
+    assert [label.split()[0] for label in chosen(caplog)] == [kind] * 2
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS)

@@ -199,6 +199,11 @@ CASES = {
         f"pool {f}": (lambda x, f=f: ops.reduce_window(f, x, POOL), [(2, 8, 5)], [".a."])
         for f in ("add", "mul", "max", "min")
     },
+    "pool apart": (
+        lambda x: ops.reduce_window("max", x, [Window(2, 2, 1, 1, 0), Window(2, 3)]),
+        [(2, 8, 7)],
+        [".a."],
+    ),
     "cond": (
         lambda a, b: closure.cond(ops.sum(a) > 0, lambda: [a * b, b], lambda: [ops.exp(a), a]),
         [(3,), (3,)],

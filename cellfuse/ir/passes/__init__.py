@@ -36,6 +36,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("fold-into-weights", rewrite(weights.fold_into_weights)),
     # After the folding, which needs a convolution's own result.
     ("split-phases", rewrite(products.split_phases)),
+    ("split-joined-products", rewrite(products.split_joined_products)),
     ("merge-gate-products", products.merge_gate_products),
     ("merge-step-products", products.merge_step_products),
     ("prune", loops.prune),

@@ -11,12 +11,15 @@ import numpy as np
 
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
+from cellfuse.ir.closure import dependents
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
 from cellfuse.ir.graph import Graph, Node, Value
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
 from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import Dim
+
+_MAX_PARTS = 4
 
 
 @rule(p.Dot)
@@ -120,6 +123,36 @@ def split_phases(value: Value, uses: Uses) -> Replacement:
     return ops.slice_axis(
         ops.reshape(joined, resized(value.shape, count * period)), axis, skipped, value.shape[axis]
     )
+
+
+@rule(Scan)
+def split_joined_products(value: Value, uses: Uses) -> Replacement:
+    """`concat(a, b) @ w` in a step becomes `a @ w1 + b @ w2` if the parts come from an earlier product.
+
+    Backward steps are like that. Each part is then a whole result of its kernel, which threads can divide
+    among them. Changes rounding slightly.
+    """
+    (body,) = value.op.bodies
+    products = [node.outputs[0] for node in body.nodes if isinstance(node.op, p.Dot)]
+    later = dependents(products, body.results)
+
+    def split(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        match node:
+            case Node(p.Dot(left, right) as op, [Value(p.Concat(axis), parts) as joined, weights]):
+                if (
+                    joined.node not in later
+                    or len(parts) > _MAX_PARTS
+                    or op.contracted != (left[axis],)
+                    or not left.count(left[axis]) == right.count(left[axis]) == 1
+                ):
+                    return None
+                rows = ops.split(image(weights), [x.shape[axis] for x in parts], right.index(left[axis]))
+                terms = [apply(op, [image(x), w])[0] for x, w in zip(parts, rows, strict=True)]
+                return {node.outputs[0]: sum(terms[1:], terms[0])}
+        return None
+
+    changed = replace_nodes(body, split)
+    return None if changed is body else apply(value.op.with_bodies([changed]), value.inputs)
 
 
 def _weighted(graph: Graph) -> list[tuple[Value, p.Dot]]:

@@ -8,9 +8,9 @@ from functools import partial
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import Value
+from cellfuse.ir.graph import INT32, Value
 from cellfuse.ir.primitives import Window
-from cellfuse.ir.symbolic import Dim, maximum, product
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, maximum, product
 from cellfuse.ir.transforms.grad.backward import Contribution, gradients, operand_rule
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, constant_along, selected, varying_axes
 from cellfuse.ir.transforms.grad.moves import spread_out
@@ -116,6 +116,13 @@ def reduce_window(y: Value, g: Cotangent, position: int) -> Contribution:
     turned, taps = _transposed(windows, x.shape[first:], y.shape[first:]), product(w.size for w in windows)
     if function == "add":
         return g.moved(lambda g: ops.reduce_window("add", g, turned), along)
+    if function != "mul" and all(w.stride >= w.reach and w.spread == 1 for w in windows):
+        # No element is in two windows, so poolings alone find the winners, and keep the layout of `x`.
+        numbers = ops.cast(ops.reshape(ops.iota(product(x.shape[first:])), x.shape[first:]), INT32)
+        best = ops.equal(x, ops.reduce_window(function, y, turned)) | ops.not_equal(x, x)
+        winner = ops.reduce_window("min", ops.where(best, numbers, MAX_SIZE), windows)
+        wins = ops.equal(numbers, ops.reduce_window("min", winner, turned))
+        return g.moved(lambda g: ops.where(wins, ops.reduce_window("add", g, turned), 0), along)
 
     def flat(patches: Value) -> Value:
         return ops.reshape(patches, (*patches.shape[: x.rank], taps))
