@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.checking.guessing import OTHER_SPANS, Guess, Guesser, describe_span
+from cellfuse.checking.drawing import OTHER_SPANS, describe_span
+from cellfuse.checking.guessing import Guess, Guesser
 from cellfuse.errors import CellfuseError
 from cellfuse.frontend import OnnxModel
 from cellfuse.frontend.body import Step

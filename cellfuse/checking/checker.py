@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.checking.branches import Coverage
-from cellfuse.checking.guessing import OTHER_SPANS, Guess, Guesser, describe_span, finite_share
+from cellfuse.checking.drawing import OTHER_SPANS, UNIFORM, describe_span
+from cellfuse.checking.guessing import Guess, Guesser, finite_share
 from cellfuse.checking.locating import Locator
 from cellfuse.checking.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
 from cellfuse.checking.oracle import Oracle
@@ -116,7 +117,7 @@ class Checker:
             yield label, guess
         for guess in [first, *(guess for _, guess in switched)]:
             yield from coverage.further(self.guesser, guess)
-        for span in OTHER_SPANS if "uniform" in first.reasons.values() else ():
+        for span in OTHER_SPANS if any(x.startswith(UNIFORM) for x in first.reasons.values()) else ():
             # A change in another file may show only where the gates saturate, or only where they do not.
             is_foreign = self.other.proto is not self.source.proto
             diverges = any(x.diverges for call in self.calls for x in call.comparisons)  # as it would again

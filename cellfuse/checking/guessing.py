@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,20 +9,14 @@ from typing import Any
 import numpy as np
 
 from cellfuse.arrays import to_numpy
-from cellfuse.checking.layouts import Feed, Layout, Layouts, Shape
-from cellfuse.checking.survey import Uses
+from cellfuse.checking.drawing import MAX_CHOICES, POSITIVE, SIGNED, Drawing, Span, switch_values
+from cellfuse.checking.layouts import Feed, Layout, Layouts
 from cellfuse.errors import InputError, as_flag
-from cellfuse.frontend import Imported, OnnxModel, TensorInfo
+from cellfuse.frontend import Imported, OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
 from cellfuse.signature import Signature, unknown_name
-
-Span = tuple[float, float]
-SIGNED, POSITIVE = (-1.0, 1.0), (0.0, 1.0)
-OTHER_SPANS = (POSITIVE, (-1.0, 0.0), (-30.0, 30.0), (0.0, 30.0), (-30.0, 0.0), (-1e-3, 1e-3), (0.0, 0.0))
-MAX_CHOICES = 8  # values of one switch
-_SPECIAL_SHARE = 4  # one position in so many holds a value that the model tests for
 
 
 @dataclass(frozen=True)
@@ -34,10 +27,6 @@ class Guess:
     reasons: dict[str, str]
     layout: Layout | None = None  # None if every input was given
     span: Span = SIGNED
-
-
-def describe_span(span: Span) -> str:
-    return f"floats in {span[0]:g}..{span[1]:g}"
 
 
 def finite_share(outputs: Mapping[str, np.ndarray]) -> float:
@@ -125,21 +114,10 @@ class Guesser:
     def _learn_choices(self, layout: Layout) -> None:
         for name, uses in layout.survey.uses(self.missing).items():
             info = self.missing[name]
-            if info.shape is None or any(size != 1 for size in info.shape):
-                continue
-            if info.dtype.kind == "b":
-                self.choices[name] = [True, False]
-            elif not (uses.ranges or self.layouts.longest(layout, name, uses)):
-                # Half of a sample rate is a likelier one than its neighbour.
-                values = [*uses.equals, *(x + d for x in uses.thresholds for d in (1, -1, 0))]
-                values += (
-                    [max(uses.equals) // 2, max(uses.equals) + 1][: len(uses.equals) + 1]
-                    if uses.equals
-                    else []
-                )
-                known = dict.fromkeys([*self.choices.get(name, ()), *values])
-                if values := [x for x in known if _holds(info.dtype, x)]:
-                    self.choices[name] = _one_untested(values, uses)[:MAX_CHOICES]
+            is_single = info.shape is not None and all(size == 1 for size in info.shape)
+            if is_single and not (uses.ranges or self.layouts.longest(layout, name, uses)):
+                known = dict.fromkeys([*self.choices.get(name, ()), *switch_values(info.dtype, uses)])
+                self.choices |= {name: list(known)[:MAX_CHOICES]} if known else {}
 
     def switched(self, guess: Guess) -> Iterator[tuple[str, Guess]]:
         """For each other value of a single number that decides something: what changed, and a feed."""
@@ -153,94 +131,16 @@ class Guesser:
             if guess.feed[name].size == 1 and (longest := self.layouts.longest(layout, name, uses[name])):
                 for length in sorted({1, (longest + 1) // 2} - {longest}):
                     short = np.full(layout.shapes[name], length, info.dtype)
-                    yield (
-                        f"{name!r} = {length}",
-                        self.draw(replace(layout, fixed=layout.fixed | {name: short}), guess.span),
-                    )
+                    shortened = replace(layout, fixed=layout.fixed | {name: short})
+                    yield f"{name!r} = {length}", self.draw(shortened, guess.span)
 
     def draw(self, layout: Layout, span: Span = SIGNED) -> Guess:
         feed, reasons, uses = {}, {}, layout.survey.uses(self.missing)
         for name, info in self.missing.items():
             if name in layout.fixed:
-                feed[name], reasons[name] = layout.fixed[name], "a switch"
+                feed[name], reasons[name] = layout.fixed[name], "one of the values that steer the model"
             else:
-                values, reasons[name] = self._values(layout, info, uses[name], span)
+                longest = self.layouts.longest(layout, name, uses[name])
+                values, reasons[name] = Drawing(self.rng, layout, span).values(info, uses[name], longest)
                 feed[name] = np.asarray(values).astype(info.dtype)
         return Guess(feed | self.given, reasons, layout, span)
-
-    def _values(self, layout: Layout, info: TensorInfo, uses: Uses, span: Span) -> tuple[Any, str]:
-        shape, dtype = layout.shapes[info.name], info.dtype
-        if dtype.kind == "b":
-            return self._spread(shape, 0, 1), "flags"
-        if longest := self.layouts.longest(layout, info.name, uses):
-            return self._ragged(
-                shape, longest if is_float(dtype) else min(longest, np.iinfo(dtype).max)
-            ), "lengths"
-        if uses.ranges:
-            low = max(0, *(layout.number(low) for low, _ in uses.ranges))
-            high = min(layout.number(high) for _, high in uses.ranges)
-            high = max(low, high if is_float(dtype) else min(high, np.iinfo(dtype).max))
-            values, reason = self._spread(shape, low, high), f"indices across {low}..{high}"
-        elif is_float(dtype):
-            # A lone number is mostly a rate or a scale, which must not be near 0.
-            start, end = (0.5, 1.0) if math.prod(shape) == 1 and span == SIGNED else span
-            values, reason = self.rng.uniform(start, end, shape), "uniform"
-        elif dtype.itemsize <= 2 and not (uses.equals or uses.thresholds):
-            return self._spread(shape, np.iinfo(dtype).min, np.iinfo(dtype).max), "samples"
-        else:
-            near = [x + d for x in uses.thresholds for d in (-1, 1) if _holds(dtype, x + d)]
-            values, reason = (
-                self._spread(shape, int(min(0, 0, *near)), int(max(1, 1, *near))),
-                f"of unclear use; for other values, pass {as_flag('-i', info.name, 'FILE.npy')}",
-            )
-        strict = [(layout.number(low), layout.number(high)) for low, high in uses.strict_ranges]
-        allowed = [x for x in uses.equals if _holds(dtype, x) and all(a <= x <= b for a, b in strict)]
-        return self._sprinkled(
-            np.asarray(values),
-            reason,
-            list(dict.fromkeys(allowed))[:MAX_CHOICES],
-            not uses.ranges and is_float(dtype),
-        )
-
-    def _sprinkled(
-        self, values: np.ndarray, reason: str, specials: list[Any], by_step: bool
-    ) -> tuple[Any, str]:
-        """Puts in the values that the model tests for. A mask on features looks at whole steps."""
-        places = values.reshape(-1, values.shape[-1] if by_step and values.ndim > 2 and values.size else 1)
-        if not specials or len(places) < 2:
-            return values, reason
-        spare = np.setdiff1d(np.arange(len(places)), [places[:, 0].argmin(), places[:, 0].argmax()])
-        picked = self.rng.permutation(spare if len(spare) else 1)[
-            : max(len(places) // _SPECIAL_SHARE, len(specials))
-        ]
-        places[picked] = np.resize(specials, len(picked))[:, None]
-        return (
-            values,
-            f"{reason}, with some {'steps of ' * by_step}{' and '.join(f'{x:g}' for x in specials)}",
-        )
-
-    def _spread(self, shape: Shape, low: int, high: int) -> np.ndarray:
-        """Evenly over the range, with both its ends, in a random order."""
-        count = math.prod(shape)
-        if count < 2:
-            return self.rng.integers(low, high, shape, endpoint=True)
-        values = np.minimum(np.linspace(low, high + 1, count) // 1, high).astype(np.int64)
-        return self.rng.permutation(values).reshape(shape)
-
-    def _ragged(self, shape: Shape, longest: int) -> np.ndarray:
-        """The full length first, since some models take it for the longest, and 1 among the others."""
-        lengths = np.linspace(longest, 1, math.prod(shape)).round().astype(np.int64)
-        self.rng.shuffle(lengths[1:])
-        return lengths.reshape(shape)
-
-
-def _holds(dtype: np.dtype, number: Any) -> bool:
-    if is_float(dtype):
-        return math.isfinite(number)
-    return bool(np.iinfo(dtype).min <= number <= np.iinfo(dtype).max and number == int(number))
-
-
-def _one_untested(values: list[Any], uses: Uses) -> list[Any]:
-    """Of the values that equal nothing that is tested for, one is as good as another."""
-    untested = [] if uses.thresholds else [x for x in values if x not in uses.equals]
-    return [x for x in values if x not in untested[1:]]

@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+from google.protobuf.message import EncodeError
 
 from cellfuse.checking import oracle_process
 from cellfuse.checking.oracle_process import Arrays
@@ -61,7 +62,10 @@ class Oracle:
         """Gives the seconds that onnxruntime took to make its session."""
         if not self.process:
             self._start()
-        model = np.frombuffer(proto.SerializeToString(), np.uint8)
+        try:
+            model = np.frombuffer(proto.SerializeToString(), np.uint8)
+        except EncodeError:
+            raise _failure("cannot be handed a model of over 2 GiB") from None
         self._inputs = {value.name for value in proto.graph.input}
         return float(self._ask("load", {"model": model}, threads=self.threads)["seconds"])
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.checking.oracle import Oracle
+from cellfuse.checking.oracle import Oracle, OracleError
 from cellfuse.errors import BackendError, InputError
 from cellfuse.frontend import OnnxModel
 from cellfuse.frontend.reading import read_model
@@ -66,9 +66,14 @@ class OtherSide:
     def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         if self.proto is None:
             return self._saved
-        if not self.first_result_seconds:
+        try:
+            if self.first_result_seconds:
+                return self.oracle.run(feed)
             loading, start = self.oracle.load(self.proto), time.perf_counter()
             results = self.oracle.run(feed)
-            self.first_result_seconds = loading + time.perf_counter() - start
-            return results
-        return self.oracle.run(feed)
+        except OracleError as error:
+            if self.name == ONNXRUNTIME:
+                raise
+            raise error.with_fix(f"see that {self.name!r} is valid, and takes the same inputs") from None
+        self.first_result_seconds = loading + time.perf_counter() - start
+        return results

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from cellfuse.frontend.body import Body, Step
 
 RECURRENT = ("RNN", "GRU", "LSTM")
+_LISTED_CHANGES = 5
 _OTHER_BRANCH = {"then_branch": "else_branch", "else_branch": "then_branch"}
 
 
@@ -189,31 +190,38 @@ class Definitions:
             if node.op_type == "Constant" and node.attribute[0].HasField("t"):
                 self.weights[name] = node.attribute[0].t
 
-    def _weights_behind(self, names: Sequence[str]) -> list[str]:
-        found, pending = {}, list(names)
+    def _constants_behind(self, names: Sequence[str]) -> list[str]:
+        found, pending = dict[str, None](), list(names)
         while pending:
             if (name := pending.pop()) and name not in found and name not in self.from_data:
-                found[name] = name in self.weights
+                found[name] = None
                 pending += self.makers[name].input if name in self.makers else ()
-        return [name for name, is_weight in found.items() if is_weight][::-1]
+        return list(found)[::-1]
 
     def changes(self, other: Definitions, place: Place) -> list[str]:
-        """How the other model's node at this place differs from ours, in words."""
+        """How the other model's node at this place differs from ours, or what prepares its weights does."""
         ours, theirs = self.nodes.node(place), other.nodes.node(place)
         if ours is None or theirs is None:
             return []
-        here, there = _settings(ours), _settings(theirs)
-        found = [
-            f"{key} is {here.get(key, 'not set')} here and {there.get(key, 'not set')} there"
-            for key in here | there
-            if here.get(key) != there.get(key)
-        ]
-        for name in self._weights_behind(ours.input):
-            if name in other.weights:
+        found = _changed_settings(ours, theirs)
+        for name in self._constants_behind(ours.input):
+            if name in self.weights and name in other.weights:
                 a, b = (numpy_helper.to_array(x.weights[name]) for x in (self, other))
                 if a.shape != b.shape or a.tobytes() != b.tobytes():
                     found.append(f"the weights {name!r} {'differ' if b.any() else 'are all zero there'}")
-        return found
+            elif name in self.makers and name in other.makers:
+                changed = _changed_settings(self.makers[name], other.makers[name])
+                found += [f"in the node {self.makers[name].name or name!r} before it, {x}" for x in changed]
+        return found[:_LISTED_CHANGES]
+
+
+def _changed_settings(ours: onnx.NodeProto, theirs: onnx.NodeProto) -> list[str]:
+    here, there = _settings(ours), _settings(theirs)
+    return [
+        f"{key} is {here.get(key, 'not set')} here and {there.get(key, 'not set')} there"
+        for key in here | there
+        if here.get(key) != there.get(key)
+    ]
 
 
 def _settings(node: onnx.NodeProto) -> dict[str, str]:
@@ -226,5 +234,6 @@ def _settings(node: onnx.NodeProto) -> dict[str, str]:
     settings |= {f"the input {x}": repr(name) for x, name in zip(labels, node.input, strict=False) if name}
     for attribute in node.attribute:
         if attribute.type not in (attribute.GRAPH, attribute.TENSOR, attribute.SPARSE_TENSOR):
-            settings[attribute.name] = str(helper.printable_attribute(attribute)).partition(" = ")[2]
+            key = attribute.name if attribute.name.isidentifier() else repr(attribute.name)
+            settings[key] = repr(helper.get_attribute_value(attribute))
     return settings
