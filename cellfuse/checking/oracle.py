@@ -34,6 +34,7 @@ class Oracle:
     def __init__(self, threads: int | None = None) -> None:
         self.threads = threads
         self.process: Any = None
+        self._is_loading = False
 
     def __enter__(self) -> Oracle:
         self._start()
@@ -58,16 +59,23 @@ class Oracle:
             env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
         )
 
-    def load(self, proto: Any) -> float:
-        """Gives the seconds that onnxruntime took to make its session."""
+    def load(self, proto: Any) -> None:
+        """Does not wait for the session, so what is wrong with the model shows in the first call."""
+        with suppress(OracleError):
+            self._await_session()  # of a model that was never run
         if not self.process:
             self._start()
         try:
             model = np.frombuffer(proto.SerializeToString(), np.uint8)
         except EncodeError:
             raise _failure("cannot be handed a model of over 2 GiB") from None
-        self._inputs = {value.name for value in proto.graph.input}
-        return float(self._ask("load", {"model": model}, threads=self.threads)["seconds"])
+        self._inputs, self._is_loading = {value.name for value in proto.graph.input}, True
+        self._send("load", {"model": model}, threads=self.threads)
+
+    def _await_session(self) -> None:
+        if self._is_loading:
+            self._is_loading = False
+            self._receive()
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
         """Inputs that the model lacks are left out."""
@@ -78,14 +86,26 @@ class Oracle:
     ) -> np.ndarray:
         return self._ask("time", self._taken(feed), seconds=seconds, streams=streams, pairs=pairs)["seconds"]
 
+    def first_result_seconds(self) -> float:
+        """What the session and its first call took."""
+        return float(self._ask("first_result", {})["seconds"])
+
     def _taken(self, feed: Mapping[str, np.ndarray]) -> Arrays:
         return {name: array for name, array in feed.items() if name in self._inputs}
 
     def _ask(self, method: str, arrays: Mapping[str, np.ndarray], **settings: Any) -> Arrays:
-        try:
+        self._await_session()
+        self._send(method, arrays, **settings)
+        return self._receive()
+
+    def _send(self, method: str, arrays: Mapping[str, np.ndarray], **settings: Any) -> None:
+        with suppress(BrokenPipeError):  # which the missing reply shows too
             oracle_process.send(self.process.stdin, {"method": method, **settings}, arrays)
+
+    def _receive(self) -> Arrays:
+        try:
             reply, results = oracle_process.receive(self.process.stdout)
-        except (BrokenPipeError, EOFError):
+        except EOFError:
             raise _failure(self._epitaph()) from None
         if "error" in reply:
             raise _failure(f"cannot run the model: {reply['error'].strip()[:_MESSAGE_LENGTH]}")

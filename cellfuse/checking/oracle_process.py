@@ -71,12 +71,17 @@ class _Server:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next
         model, start = arrays["model"].tobytes(), time.perf_counter()
         self.session = self.library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-        seconds = time.perf_counter() - start
+        self.durations = [time.perf_counter() - start]
         self.outputs = [output.name for output in self.session.get_outputs()]
-        return {"seconds": np.array(seconds)}
+        return {}
+
+    def first_result(self, _: Arrays) -> Arrays:
+        return {"seconds": np.array(sum(self.durations[:2]))}
 
     def run(self, feed: Arrays) -> Arrays:
+        start = time.perf_counter()
         results = dict(zip(self.outputs, self.session.run(None, feed), strict=True))
+        self.durations.append(time.perf_counter() - start)
         return {
             name: x for name, x in results.items() if isinstance(x, np.ndarray) and x.dtype.kind in "biuf"
         }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -28,7 +27,6 @@ class OtherSide:
         self.name, self.oracle = os.fspath(against), oracle
         self.proto: Any = None
         self.inputs: dict[str, np.ndarray] = {}
-        self.first_result_seconds = 0.0  # once onnxruntime has loaded the model and run it
         if against == ONNXRUNTIME:
             self.proto = model.proto
         elif Path(against).suffix.lower() == ".npz":
@@ -51,6 +49,8 @@ class OtherSide:
                 f"nothing was compared: {self.name!r} holds no output named as one of the model's "
                 f"({', '.join(repr(x.name) for x in model.outputs)}). Fix: {fix}."
             )
+        if self.proto:
+            oracle.load(self.proto)  # while we compile
 
     def given(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Saved outputs mean something only with the very inputs that gave them."""
@@ -67,13 +67,8 @@ class OtherSide:
         if self.proto is None:
             return self._saved
         try:
-            if self.first_result_seconds:
-                return self.oracle.run(feed)
-            loading, start = self.oracle.load(self.proto), time.perf_counter()
-            results = self.oracle.run(feed)
+            return self.oracle.run(feed)
         except OracleError as error:
             if self.name == ONNXRUNTIME:
                 raise
             raise error.with_fix(f"see that {self.name!r} is valid, and takes the same inputs") from None
-        self.first_result_seconds = loading + time.perf_counter() - start
-        return results

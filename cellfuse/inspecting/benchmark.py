@@ -83,10 +83,9 @@ class Benchmark:
         self.compile_seconds = {OURS: time.perf_counter() - start}
         self.guess: Guess = self.guesser.within_domain(self.model, guess)
         if oracle:
-            checker = Checker(self.model, self.guess.feed, oracle, settings)
-            if not (report := checker.run()).ok:
+            if not (report := Checker(self.model, self.guess.feed, oracle, settings).run()).ok:
                 raise MismatchError(str(report))
-            self.compile_seconds[THEIRS] = checker.other.first_result_seconds
+            self.compile_seconds[THEIRS] = oracle.first_result_seconds()
 
     def calls(self, seconds: float) -> Race:
         call = partial(self.model.run, None, self.guess.feed)

@@ -98,8 +98,10 @@ def test_divergence_late_in_a_sequence_does_not_hide_a_difference_early_in_it(tm
 def test_an_abort_of_onnxruntime_is_reported_and_the_next_model_is_checked():
     with Oracle() as oracle:
         oracle.process.terminate()
+        oracle.load(onnx.load(TAGGER))
         with pytest.raises(cellfuse.BackendError, match="onnxruntime aborted"):
-            oracle.load(onnx.load(TAGGER))
+            oracle.run(tagger_feed())
+        oracle.load(cell_case("GRU", layout=1).model)  # which it refuses, and nobody asks about
         oracle.load(onnx.load(TAGGER))
         assert oracle.run(tagger_feed())["scores"].shape == (3, 6, 7)
 
