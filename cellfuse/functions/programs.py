@@ -43,7 +43,10 @@ _seeds = random.SystemRandom()  # which a fork does not repeat
 
 
 class _Program(VariantTable):
-    """An axis is a number until a call shows it with another size. Weights thus stay fixed."""
+    """An axis is a number until a call shows it with another size. Weights thus stay fixed.
+
+    Code that is made for a size of 1 would be slow for others, so it serves no other.
+    """
 
     def __init__(self, owner: Programs, names: Sequence[str], arguments: Arguments) -> None:
         super().__init__(owner.options)
@@ -70,7 +73,7 @@ class _Program(VariantTable):
             a if a == b else None for a, b in zip(self._fixed[name], shape, strict=True)
         ]
         return tuple(
-            size if size in (0, known) else Free(f"{name}.shape[{axis}]", size)
+            size if size in (0, 1, known) else Free(f"{name}.shape[{axis}]", size)
             for axis, (size, known) in enumerate(zip(shape, fixed, strict=True))
         )
 
@@ -90,7 +93,7 @@ class _Program(VariantTable):
         variant = super()._compile(call, values, target, exact)
         self.owner.compilations += 1
         self._lengths.add(_list_lengths(values.arguments))
-        if self.compilations == MAX_VARIANTS + 1:
+        if self.compilations == MAX_VARIANTS + 1 and self.owner.warns:
             warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
         if values.identity is not None:
             variant.sizes = _while_unchanged(variant, values.identity)
@@ -164,9 +167,15 @@ class Programs:
     """With `rereading`, what the function closes over is looked at in every call."""
 
     def __init__(
-        self, target: str, options: Options, rereading: bool = False, packed: Sequence[trees.Path] = ()
+        self,
+        target: str,
+        options: Options,
+        rereading: bool = False,
+        packed: Sequence[trees.Path] = (),
+        warns: bool = True,
     ) -> None:
         self.target, self.options, self._any_object = target, options, rereading
+        self.warns = warns  # about endless compiling, which only the function's author can mend
         self._arrangement = Arrangement(frozenset(packed), rereading=rereading)
         self._programs = Recent[_Program](MAX_PROGRAMS)
         self._reader = Reader()

@@ -153,7 +153,7 @@ def n_step_birnn(
     )
 
 
-_programs = Programs("auto", Options(), packed=[(0, 6)])  # the position of xs
+_programs = Programs("auto", Options(), packed=[(0, 6)], warns=False)  # the position of xs
 
 
 def _call(

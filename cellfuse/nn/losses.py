@@ -7,7 +7,7 @@ from typing import Any
 
 from cellfuse.frontend.operators import losses
 from cellfuse.frontend.python.array import widened
-from cellfuse.frontend.python.numpy_functions import running
+from cellfuse.frontend.python.reducing import running
 from cellfuse.ir import ops, scope
 from cellfuse.ir.graph import BOOL, INT32, INT64, Value
 from cellfuse.ir.primitives import require

@@ -83,7 +83,7 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
                 f"{name}: its options are {settings}. Fix: give plain numbers and strings."
             ) from None
         if known is None:
-            known = compiled.put(settings, _Compiled(Programs("auto", Options())))
+            known = compiled.put(settings, _Compiled(Programs("auto", Options(), warns=False)))
         elif results := known.repeat(arrays):
             return results[0] if len(results) == 1 else tuple(results)
         given = [_as_array(x, name, label) for label, x in arrays.items()]

@@ -178,13 +178,13 @@ def test_a_number_as_carry_takes_the_type_of_the_steps(builds):
         (total, count), sums = scan(lambda c, x: ((c[0] + x, c[1] + 1), c[0]), (0.0, 0), xs)
         assert_array_equal(sums, np.cumsum(xs) - xs, strict=True)
         assert (total, count, total.dtype) == (xs.sum(), steps, np.float32)
-    assert len(builds) == 2
+    assert len(builds) == 3  # for no step, for one, and for more
 
 
 def test_a_cell_of_another_width_gets_code_of_its_own():
     run = jit(lambda w, xs: scan(lambda h, x: (h @ w + x, None), xs[0], xs)[0], target="numpy")
     for width in (2, 3):
-        for steps in range(1, 5):
+        for steps in range(2, 6):
             assert run(np.eye(width), np.ones((steps, steps, width))).max() == steps + 1
     assert run.compilations == 3
 
