@@ -24,6 +24,7 @@ Dim: TypeAlias = "int | Expr"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 
 _serial = itertools.count()
+_MAX_ATTEMPTS = 64  # in one proof
 
 
 class Atom:
@@ -281,16 +282,24 @@ def stride(value: Dim, variable: Atom) -> Dim | None:
 
 def nonnegative(value: Dim) -> bool:
     """Whether `value >= 0` can be proved from the ranges of its atoms."""
+    return _proves_nonnegative(value, set())
+
+
+def _proves_nonnegative(value: Dim, tried: set[Dim]) -> bool:
+    """Atoms can be replaced in any order, so without `tried` a failure takes factorial time."""
     low, high = bounds(value)
-    if low >= 0 or high < 0:
+    if low >= 0 or high < 0 or value in tried or len(tried) >= _MAX_ATTEMPTS:
         return low >= 0
+    tried.add(value)
     for atoms, factor in terms(value):
         if factor < 0 and all(atom.low >= 0 for atom in atoms):
             for atom in atoms:
                 others = list(atoms)
                 others.remove(atom)
                 rest = from_terms([(tuple(others), factor)])
-                if any(nonnegative(value + rest * (top - atom.expr)) for top in _ceilings(atom)):
+                if any(
+                    _proves_nonnegative(value + rest * (top - atom.expr), tried) for top in _ceilings(atom)
+                ):
                     return True
     # Counting every atom from its lowest value shows, for one, that batch*time - time >= 0.
     shifted = map_atoms(value, lambda atom: atom.expr + atom.low)

@@ -48,6 +48,13 @@ def test_long_sums_with_and_without_an_epilogue(threads):
     check(products, *calls, axes=("k.", "k.", "k."), threads=threads)
 
 
+@pytest.mark.parametrize("axes", [(), ("tb.", "bt.")])
+@pytest.mark.parametrize("sizes", [[(500, 3), (2, 1), (3, 200)], [(130, 140), (1, 1)]])
+def test_a_long_sum_over_two_axes_in_different_orders(axes, sizes):
+    calls = [[normal(t, b, 70) / 30, normal(b, t, 50)] for t, b in sizes[: None if axes else 1]]
+    check(lambda a, b: ops.dot(a, [0, 1, 2], b, [1, 0, 3], [2, 3]), *calls, axes=axes)
+
+
 def test_a_product_whose_rows_are_selected_by_any_mask():
     def selected(x, w, keep):
         return ops.where(ops.unsqueeze(keep, 2), ops.tanh(0.1 * (x @ w)), 0)

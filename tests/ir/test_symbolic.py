@@ -114,3 +114,8 @@ def test_a_decision_holds_wherever_its_guards_do(world):
             valid = [point for point in world.points if all(g.holds(point) for g in world.scope.guards)]
             assert valid[0] is world.points[0]
             assert all(plain(evaluate(a, point), evaluate(b, point)) == outcome for point in valid), (a, b)
+
+
+def test_a_failing_proof_over_many_variables_ends():
+    variables = [Var("i", 3) for _ in range(40)]
+    assert not nonnegative(79 - sum(x.expr for x in variables))

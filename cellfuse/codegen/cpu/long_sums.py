@@ -20,21 +20,23 @@ _SHARED_BY = 16  # tiles share enough of an operand only if the other has this m
 def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
     """A loop over the pieces, and then whatever the kernel does with the sums."""
     folds, groups = kernel.folds(), list(kernel.fold_groups())
-    if len(groups) != 1 or len(groups[0]) != 1 or kernel.serial:
+    if len(groups) != 1 or kernel.serial:
         return None
-    ((k,),) = groups
-    if not all(_is_long(fold, kernel, machine) for fold in folds):
+    k = max(groups[0], key=lambda axis: likely(axis.extent))
+    if not all(_is_long(fold, k, kernel, machine) for fold in folds):
         return None
-    piece = Var("piece", maximum(ceildiv(k.extent, _PIECE), 1))
-    term = Var(k.name, minimum(_PIECE, k.extent - piece.expr * _PIECE))
-    change = Substitution({k: piece.expr * _PIECE + term.expr})
+    size = max(_PIECE // max(likely(product(axis.extent for axis in groups[0] if axis is not k)), 1), 1)
+    piece = Var("piece", maximum(ceildiv(k.extent, size), 1))
+    term = Var(k.name, minimum(size, k.extent - piece.expr * size))
+    change = Substitution({k: piece.expr * size + term.expr})
+    axes = tuple(term if axis is k else axis for axis in groups[0])
     stores, sums = [], dict[Scalar, Scalar]()
     is_bare = all(store.value in folds and not store.when for store in kernel.stores)
     for fold in folds:
         temporary = Store(Buffer("temporary", fold.dtype, kernel.points), row_major(kernel.axes), fold)
         homes = [store for store in kernel.stores if store.value is fold] if is_bare else [temporary]
         so_far = scalars.load(homes[0].buffer, homes[0].offset, [piece.expr - 1])
-        total = scalars.apply("add", so_far, Fold("add", (term,), change(fold.body)))
+        total = scalars.apply("add", so_far, Fold("add", axes, change(fold.body)))
         stores += [Store(home.buffer, home.offset, total) for home in homes]
         sums[fold] = scalars.load(homes[0].buffer, homes[0].offset)
     body = (Kernel(kernel.axes, tuple(stores), kernel.origins),)
@@ -43,14 +45,18 @@ def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
     return [loop] if is_bare else [loop, kernel.rewritten(Substitution({}, sums))]
 
 
-def _is_long(fold: Fold, kernel: Kernel, machine: Machine) -> bool:
+def _is_long(fold: Fold, k: Var, kernel: Kernel, machine: Machine) -> bool:
     """Whether both factors are matrices that lie in rows along the sum, and may overflow the cache."""
-    (k,), loads = fold.axes, [x for x in fold.factors or () if isinstance(x, Load) and x.buffer.data is None]
+    loads = [x for x in fold.factors or () if isinstance(x, Load) and x.buffer.data is None]
     sides = [{axis for axis in kernel.axes if axis in x.leaves} for x in loads]
     if len(sides) != 2 or sides[0] & sides[1] or any(stride(x.offset, k) == 1 for x in loads):
         return False
-    columns = [likely(product(axis.extent for axis in side)) for side in sides]
-    is_large = (
-        not isinstance(k.extent, int) or k.extent * sum(columns) * fold.dtype.itemsize > machine.l2_bytes // 2
-    )
-    return is_large and min(columns) >= _SHARED_BY
+    columns = [product(axis.extent for axis in side) for side in sides]
+    depth = product(axis.extent for axis in fold.axes)
+    if min(map(likely, columns)) < _SHARED_BY or any(x.mask for x in loads):
+        return False
+    if not isinstance(depth, int):
+        return True
+    # With many more results than terms, as in a convolution, it is the results that must not be read again.
+    is_deep = all(isinstance(count, int) and count <= 2 * depth for count in columns)
+    return is_deep and depth * likely(sum(columns)) * fold.dtype.itemsize > machine.l2_bytes // 2
