@@ -112,7 +112,7 @@ class Arguments:
             return Packed, rows
         if kind is int or kind is float:
             if kind is int and not -(2**63) <= leaf < 2**63:
-                raise InputError(f"{self._name()} is {leaf}, which needs over 64 bits. Fix: make it smaller.")
+                raise InputError(f"{self._name()} is {leaf}, which is no int64. Fix: make it smaller.")
             self.arrays.append(np.array(leaf))
             return kind
         if isinstance(leaf, TracedArray | TracedSteps):
@@ -156,7 +156,11 @@ class Arguments:
         if needs_gradient := tensor.requires_grad and torch.is_grad_enabled():
             self.needing_gradients.append(len(self.arrays))
         self.tensors[len(self.arrays)] = tensor
-        self.arrays.append(readable(tensor))
+        try:
+            self.arrays.append(readable(tensor))
+        except TypeError:
+            checked_dtype(tensor, self._name())
+            raise
         return tensor.dtype, tensor.ndim, tensor.device, needs_gradient
 
     def _name(self) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from cellfuse.arrays import to_torch
+from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments, readable
 from cellfuse.functions.tracing import Backward
 
@@ -52,8 +53,12 @@ class _Compiled(torch.autograd.Function):
         return tuple(outputs)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, *cotangents: Any) -> tuple[Any, ...]:
+        if torch.is_grad_enabled():  # a later pass would silently lack this call's second derivative
+            raise UnsupportedError(
+                "autograd cannot use create_graph=True through a compiled function. "
+                "Fix: take the first derivative with cellfuse.value_and_grad, whose results join autograd."
+            )
         gradients = context.run([readable(x) for x in (*context.saved_tensors, *cotangents)])
         tensors = [to_torch(x) if type(x) is np.ndarray else x for x in gradients]
         return None, *(

@@ -20,41 +20,42 @@ from cellfuse.signature import Call
 MAX_READINGS = 32
 
 
-@dataclass(frozen=True)
-class _Record:
+@dataclass
+class _Known:
+    """What was read while the function was in one state."""
+
     state: list[Any]
-    reading: Reading
-    contents: dict[int, bytes] = field(default_factory=dict)  # of the arguments that the function decided on
+    guess: Reading
+    # With each, the contents of the arguments that the function decided on.
+    by_shapes: Recent[tuple[Reading, dict[int, bytes]]] = field(default_factory=lambda: Recent(MAX_READINGS))
 
 
 class Reader:
     def __init__(self) -> None:
-        self._by_shapes, self._by_kinds = Recent[_Record](MAX_READINGS), Recent[_Record](MAX_READINGS)
+        self._by_kinds = Recent[_Known](MAX_READINGS)
 
     def read(self, arguments: Arguments, arrangement: Arrangement) -> Reading:
         arrays = arguments.arrays
-        kinds = arguments.structure, arrangement, *arguments.roles
-        shapes = kinds, *[array.shape for array in arrays]
+        kinds, shapes = (arguments.structure, arrangement, *arguments.roles), tuple([x.shape for x in arrays])
         state = snapshot([arguments.function, *_static_leaves(arguments)])
-        exact, general = self._by_shapes.get(shapes), self._by_kinds.get(kinds)
-        if (
-            exact
-            and exact.state == state
-            and all(arrays[n].tobytes() == x for n, x in exact.contents.items())
-        ):
-            return exact.reading
-        is_known = general is not None and general.state == state
-        if general and is_known and not general.reading.is_refuted:
-            return general.reading
+        known = self._by_kinds.get(kinds)
+        if known and known.state == state:
+            reading, contents = known.by_shapes.get(shapes) or (None, {})
+            if reading and all(arrays[n].tobytes() == x for n, x in contents.items()):
+                return reading
+            if not known.guess.is_refuted:
+                return known.guess
+        else:
+            known = None
         feed = dict(zip(parameter_names_of(arguments, arrangement), arrays, strict=True))
-        invocation = Invocation(Call(feed, (), False), arguments, arrangement, None)
-        traced, captures = invocation.discover()
+        traced, captures = Invocation(Call(feed, (), False), arguments, arrangement, None).discover()
         reading = Reading(traced.identity, captures)
         decisive = [n for n, name in enumerate(feed) if name in traced.read_inputs]
         if state is not None and is_small(captures) and all(type(arrays[n]) is np.ndarray for n in decisive):
-            self._by_shapes.put(shapes, _Record(state, reading, {n: arrays[n].tobytes() for n in decisive}))
-            if not is_known:
-                self._by_kinds.put(kinds, _Record(state, Reading(object(), captures, is_guess=True)))
+            known = known or self._by_kinds.put(
+                kinds, _Known(state, Reading(object(), captures, is_guess=True))
+            )
+            known.by_shapes.put(shapes, (reading, {n: arrays[n].tobytes() for n in decisive}))
         return reading
 
 

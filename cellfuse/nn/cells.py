@@ -161,6 +161,7 @@ def _call(
 ) -> Any:
     if running.get() is not None:
         return _n_step(kind, n_layers, hx, cx, ws, bs, xs, ratio, seed)
+    seed = seed % 2**63 if type(seed) is int else seed if is_numeric(seed) else Static(seed)
     return _programs.call(
         _n_step, (Static(kind), Static(n_layers), hx, cx, ws, bs, xs, Static(ratio), seed), {}
     )

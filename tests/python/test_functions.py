@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cellfuse
 from cellfuse import InputError, jit, nn, scan, value_and_grad
 from cellfuse.functions import programs, tracing
+from cellfuse.functions.snapshots import snapshot
 from tests.support.targets import TARGETS
 
 X = np.array([1, -2, 3], np.float32)
@@ -132,6 +133,29 @@ def test_without_jit_new_shapes_are_not_traced_unless_arrays_are_made_from_them(
             np.ones(size)
         )[1]
         assert_array_equal(ramp, size * (size - 1))
+
+
+def test_objects_are_looked_into_as_far_as_they_are_used():
+    class Base:
+        shift = 0
+
+        @property
+        def factor(self):
+            return self.scale[0] + self.shift
+
+    class Scaler(Base):
+        def loss(self, x):
+            return x.sum() * self.factor
+
+        def unused(self):
+            return pytest
+
+    scaler = Scaler()
+    scaler.scale, step = [2], value_and_grad(scaler.loss)
+    assert snapshot([step]) is not None and snapshot([step]) == snapshot([step])
+    for scaler.scale[0], Base.shift in [(2, 0), (2, 0), (3, 0), (3, 1)]:
+        assert step(X)[1][0] == scaler.factor
+    assert snapshot([scaler.unused]) is None
 
 
 def test_endless_compiling_is_reported():

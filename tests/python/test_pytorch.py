@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 
-from cellfuse import InputError, jit, nn, scan, value_and_grad
+from cellfuse import InputError, UnsupportedError, jit, nn, scan, value_and_grad
 from tests.support.targets import TARGETS
 
 torch = pytest.importorskip("torch")
@@ -76,6 +76,12 @@ def test_losses_pass_pytorchs_own_check():
     x, labels = torch.randn(4, 3, dtype=torch.float64, requires_grad=True), np.array([0, 2, -100, 1])
     assert torch.autograd.gradcheck(lambda x: nn.softmax_cross_entropy(x, labels), x)
     assert torch.autograd.gradcheck(lambda x: value_and_grad(lambda y: np.tanh(y).sum())(x)[1], x)
+
+
+def test_a_second_derivative_is_never_silently_lost():
+    x = torch.ones(3, requires_grad=True)
+    with pytest.raises(UnsupportedError, match="create_graph"):
+        torch.autograd.grad(nn.sigmoid(x).sum(), x, create_graph=True)
 
 
 def test_what_changes_before_the_backward_pass_cannot_spoil_it():
