@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.frontend.python.array import TracedArray, value_of
 from cellfuse.frontend.python.trace import StartAgain, current
 from cellfuse.ir import ops, scope
