@@ -51,10 +51,10 @@ class Guesser:
             return Guess(self.given, {})
         plain = self.layouts.find({})
         self._learn_choices(plain)
-        usual = {name: values[0] for name, values in self.choices.items()}
-        layout = self._with(plain, usual) if usual else plain
-        if not layout.is_valid:
-            layout = plain
+        # The likeliest value of every switch, or else the first that suits the shapes.
+        rounds = range(max(map(len, self.choices.values()), default=0))
+        tried = (self._with(plain, {name: x[n % len(x)] for name, x in self.choices.items()}) for n in rounds)
+        layout = next((each for each in tried if each.is_valid), plain)
         if not isinstance(layout.outcome, Imported):
             raise self.refusal(layout, layout.outcome)
         self._learn_choices(layout)

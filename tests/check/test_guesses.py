@@ -9,7 +9,7 @@ from cellfuse.checking.guessing import Guesser
 from cellfuse.frontend import load
 from cellfuse.signature import Signature
 from tests.check.networks import F32, branching, named, saved, stepping, weights
-from tests.support import make_model, node, single_node_model
+from tests.support import make_model, model_case, node, single_node_model
 from tests.support.examples import TAGGER
 
 
@@ -177,3 +177,8 @@ RANKLESS = single_node_model("Neg", {"x; ls": (F32, None)}, {"y": (F32, None)})
 def test_what_cannot_be_guessed_names_its_flag(model, flag):
     with pytest.raises(cellfuse.InputError, match=flag):
         guessed(model)
+
+
+def test_a_pinned_frame_size_picks_the_rate_that_suits_it():
+    report = cellfuse.check(model_case("silero_vad_v62").path, shapes={"input": (1, 160)}, target="numpy")
+    assert report.ok and report.inputs["sr"] == 8000 and "then_branch" in report.notes[0]
