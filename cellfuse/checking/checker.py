@@ -93,6 +93,7 @@ class Checker:
             except InputError as error:
                 if guess is first:
                     raise self.guesser.refusal(guess.layout, error) if guess.layout else error from None
+                self.notes.append(f"not compared with {label}: {str(error).partition(' Fix: ')[0]}")
             if (frames := len(self.calls) - count) > 0:
                 self.labels.append(label + f", {frames} frames with the state fed back" * (frames > 1))
             if self.calls[-1].difference:
@@ -102,7 +103,10 @@ class Checker:
 
     def _is_in_domain(self, guess: Guess) -> bool:
         """Engines differ in what they make of a NaN, which says nothing about the model."""
-        return finite_share(self.model(guess.feed)) >= finite_share(self.calls[0].ours)
+        usual = finite_share(self.calls[0].ours)
+        return (
+            finite_share(self.model(guess.feed)) >= usual or finite_share(self._matcher(guess).exact) >= usual
+        )
 
     def _guesses(self, first: Guess) -> Iterator[tuple[str, Guess]]:
         """Lazy, since each depends on what the calls so far have shown."""

@@ -130,6 +130,13 @@ def test_a_side_that_no_guess_takes_is_named():
     assert report.ok and "then_branch of If node 'choice'" in report.notes[0]
 
 
+def test_a_guess_that_the_model_refuses_is_not_passed_over_in_silence():
+    nodes = [node("Where", "flag far near", "at"), node("Gather", "x at", "y")]
+    tensors = {"far": np.int64(1), "near": np.int64(9)}
+    report = cellfuse.check(make_model(nodes, {"x": (F32, [3, 4]), "flag": (bool, [])}, ["y"], tensors))
+    assert report.ok and "not compared with 'flag' = False" in report.notes[0]
+
+
 def test_state_is_not_zero_and_is_fed_back():
     report = cellfuse.check(stepping())
     assert report.ok and report.inputs["h"].all() and "4 frames with the state fed back" in str(report)
