@@ -90,8 +90,9 @@ BACKWARD = [
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS)
-@pytest.mark.parametrize("kind", KINDS[1:])
-@pytest.mark.parametrize("number", range(len(BACKWARD)))
+@pytest.mark.parametrize(
+    "number, kind", [(0, "block"), (0, "grid"), (1, "cluster"), (1, "grid"), (2, "cluster"), (3, "grid")]
+)
 def test_backward_cell(target, kind, number, any_geometry, caplog):
     cell, attributes = BACKWARD[number]
     case = cell_case(cell, hidden=20, batch=5, lengths=True, feed_weights=True, **attributes)

@@ -57,7 +57,9 @@ def assert_right(function, arrays, axes=()):
             for step in (1e-6, -1e-6)
         )
         assert gradient.shape == arrays[n].shape
-        np.testing.assert_allclose(np.sum(gradient * direction), (high - low) / 2e-6, 1e-6, 1e-7)
+        np.testing.assert_allclose(
+            np.sum(gradient * direction), (high - low) / 2e-6, 1e-6, 1e-7, equal_nan=False
+        )
 
 
 def randoms(*shapes, seed=0, dtype=FLOAT64):
@@ -255,6 +257,53 @@ def test_compiled_gradients_match_the_interpreter(target, part):
 
     flat = [x for own in arrays for x in own]
     assert_matches(run(all_gradients, *flat, axes=axes, target=target), run(all_gradients, *flat, axes=axes))
+
+
+def random_scan(seed):
+    """A body of random ops on two states, two sequences and two weights, in any roles."""
+
+    def function(x, u, h, c, w, bias):
+        rng = np.random.default_rng(seed)
+
+        def step(carries, xs):
+            pool = [*carries, *xs, ops.broadcast(bias, h.shape)]
+            for _ in range(rng.integers(2, 9)):
+                a, b = (pool[n] for n in rng.integers(len(pool), size=2))
+                pool.append(ops.tanh(BODY_OPS[rng.integers(len(BODY_OPS))](a, b, w)))
+            picked = [pool[-1], *(pool[-n] for n in rng.integers(1, len(pool) + 1, size=3))]
+            return picked[:2], picked[2:]
+
+        lengths = LENGTHS if seed % 2 else None
+        finals, ys = closure.scan(step, [h, c], [x, u], reverse=seed % 4 > 1, lengths=lengths)
+        return [y for y in (*finals, *ys) if rng.random() < 0.7] or ys
+
+    return function
+
+
+BODY_OPS = [
+    lambda a, b, w: a * b,
+    lambda a, b, w: a @ w - b,
+    lambda a, b, w: ops.concat([a, b], 1) @ ops.concat([w, w * w], 0),
+    lambda a, b, w: a / (2 + ops.mean(b * b, 1, keepdims=True)),
+    lambda a, b, w: ops.where(ops.slice_axis(b, 1, 0, 1) > 0.1, a, b),
+    lambda a, b, w: ops.cumulative("add", a, 1) + ops.flip(b, 1),
+    lambda a, b, w: ops.take_along_axis(a, ops.argsort(b), 1),
+    lambda a, b, w: ops.pad(ops.slice_axis(a, 1, 0, 2), [(0, 0), (1, 0)], ops.sum(w)),
+    lambda a, b, w: ops.scatter(a, [const([2, 2, 0])], b, 1, "add"),
+]
+
+
+@pytest.mark.parametrize("seed", [*range(24), 59, 87, 193])
+def test_random_scans(seed):
+    arrays = randoms((5, 3, 3), (5, 3, 3), (3, 3), (3, 3), (3, 3), (3,), seed=seed)
+    if seed % 2:
+        for x in arrays[:2]:
+            x[np.arange(5)[:, None] >= LENGTHS.op.array] = np.nan
+    axes = ["t..", "t..", "..", "..", "..", "."]
+    assert_right(random_scan(seed), arrays, axes)
+    if seed % 15 == 0:
+        gradients = gradient_of(random_scan(seed))
+        assert_matches(run(gradients, *arrays, axes=axes, target="cpu"), run(gradients, *arrays), 1e-9)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -74,6 +74,18 @@ class Loop:
         state = self.carries if carries is None else carries
         sequences = self.xs if xs is None else xs
         results = [*(self.next[carry] for carry in state), *(self.ys if ys is None else ys)]
+        final, stacked = self.alike(fixed, state, sequences, results, self.op.reverse)
+        return dict(zip(state, final, strict=True)), stacked
+
+    def alike(
+        self,
+        fixed: Mapping[Value, Value],
+        state: Mapping[Value, Value],
+        sequences: Mapping[Value, Value],
+        results: Sequence[Value],
+        reverse: bool,
+    ) -> tuple[list[Value], list[Value]]:
+        """A scan over the same steps and lengths, whose step computes `results` from the mappings' keys."""
         nodes, read = self.frontier(results, {*fixed, *sequences})
         used = [value for value in read if value in sequences]
 
@@ -81,15 +93,14 @@ class Loop:
             images = closure.rebuild(nodes, {**fixed, **dict(zip([*state, *used], [*now, *at], strict=True))})
             return [images[x] for x in results[: len(state)]], [images[x] for x in results[len(state) :]]
 
-        final, stacked = closure.scan(
+        return closure.scan(
             step,
             list(state.values()),
             [sequences[x] for x in used],
             steps=self.op.steps,
-            reverse=self.op.reverse,
+            reverse=reverse,
             lengths=self.lengths,
         )
-        return dict(zip(state, final, strict=True)), stacked
 
 
 def _checks_data(graph: Graph) -> bool:

@@ -34,6 +34,16 @@ def varying_axes(mask: Value) -> list[int]:
     return [axis for axis, size in enumerate(mask.shape) if size != 1]
 
 
+def relabelled(x: Value, old: Sequence[int], new: Sequence[int]) -> Value | None:
+    """With one axis for each new label, of size 1 where it had none. None if it varies on any other."""
+    axes = varying_axes(x)
+    if len({old[axis] for axis in axes}.intersection(new)) < len(axes):
+        return None
+    sizes = {new.index(old[axis]): x.shape[axis] for axis in axes}
+    order = sorted(range(x.rank), key=lambda axis: new.index(old[axis]) if axis in axes else -1)
+    return ops.reshape(ops.transpose(x, order), [sizes.get(axis, 1) for axis in range(len(new))])
+
+
 def selected(x: Value, masks: Sequence[Value]) -> Value:
     return ops.where(reduce(operator.and_, masks), x, 0) if masks else x
 

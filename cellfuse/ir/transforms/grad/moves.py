@@ -11,10 +11,10 @@ from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import as_array
 from cellfuse.ir.graph import BOOL, INT64, Node, Value
-from cellfuse.ir.passes.views import Range, ranges, take
+from cellfuse.ir.passes.views import Range, ranges, source_axis, take
 from cellfuse.ir.symbolic import Dim, product
 from cellfuse.ir.transforms.grad.backward import Contribution, node_rule, operand_rule
-from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, constant_along, varying_axes
+from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, constant_along, relabelled, varying_axes
 
 
 @operand_rule(p.Reshape)
@@ -107,69 +107,75 @@ def concat(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -
 
 def _counts_along(index: Value, axis: int) -> bool:
     """Whether the index is `ops.coordinates` of this axis."""
-    line = [size if a == axis else 1 for a, size in enumerate(index.shape)]
-    small = index.inputs[0] if isinstance(index.op, p.Broadcast) else index
-    if list(small.shape) != line:
-        return False
-    known = as_array(small)
-    if known is None:
-        return isinstance(ops.behind_reshapes(small).op, p.Iota)
-    return np.array_equal(known.ravel(), np.arange(known.size))
+    while isinstance(index.op, p.View) and (source := source_axis(index, axis)) is not None:
+        index, axis = index.inputs[0], source
+    if (known := as_array(index)) is not None:
+        return bool(np.all(known == np.indices(known.shape, sparse=True)[axis]))
+    return isinstance(index.op, p.Iota)
 
 
-def _picked_axis(y: Value) -> int | None:
-    """If a gather takes one element of each line, as a label picks its class: the axis of the lines."""
-    x, *indices = y.inputs
-    if not x.rank == len(indices) == y.rank:
-        return None
-    others = [a for a, index in enumerate(indices) if y.shape[a] != x.shape[a] or not _counts_along(index, a)]
-    return others[0] if len(others) == 1 and y.shape[others[0]] == 1 else None
+def _kept_axes(x: Value, axis: int, indices: Sequence[Value]) -> list[int]:
+    """For each axis of `x`, the axis of the selection that runs along it, or a negative number."""
+    shape = indices[0].shape
+    indexed = [
+        next((axis + a for a in range(len(shape)) if shape[a] == size and _counts_along(index, a)), -1 - n)
+        for n, (index, size) in enumerate(zip(indices, x.shape[axis:], strict=False))
+    ]
+    return [*range(axis), *indexed, *range(axis + len(shape), x.rank + len(shape) - len(indices))]
 
 
 @operand_rule(p.Gather)
 def gather(y: Value, g: Cotangent, position: int) -> Contribution:
     assert isinstance(y.op, p.Gather)
-    x, *indices = y.inputs
-    if (axis := _picked_axis(y)) is not None:
-        is_picked = ops.equal(ops.coordinates(x.shape, axis), indices[axis])
-        return g.moved(lambda g: ops.where(is_picked, ops.broadcast(g, x.shape), 0))
-    zeros, distinct = ops.full(x.shape, 0, g.value.dtype), y.op.distinct
-    return Cotangent(ops.scatter(zeros, indices, g.dense, y.op.axis, None if distinct else "add", distinct))
+    (x, *indices), axis, distinct = y.inputs, y.op.axis, y.op.distinct
+    kept = _kept_axes(x, axis, indices)
+    picked = [a for a, label in enumerate(kept) if label != a and x.shape[a] != 1]
+    if x.rank == len(indices) == y.rank and len(picked) == 1:
+        (along,) = picked
+        if y.shape == (*x.shape[:along], 1, *x.shape[along + 1 :]):  # as a label picks its class
+            is_picked = ops.equal(ops.coordinates(x.shape, along), indices[along])
+            return g.moved(lambda g: ops.where(is_picked, ops.broadcast(g, x.shape), 0))
+    zeros = ops.full(x.shape, 0, g.value.dtype)
+    return g.moved(
+        lambda g: ops.scatter(zeros, indices, g, axis, None if distinct else "add", distinct),
+        lambda mask: relabelled(mask, range(y.rank), kept),
+    )
 
 
 @operand_rule(p.Scatter)
-def scatter(y: Value, cotangent: Cotangent, position: int) -> Contribution:
+def scatter(y: Value, g: Cotangent, position: int) -> Contribution:
     assert isinstance(y.op, p.Scatter)
-    (x, updates, *indices), axis, g = y.inputs, y.op.axis, cotangent.dense
-    distinct = y.op.distinct
+    (x, updates, *indices), axis, distinct = y.inputs, y.op.axis, y.op.distinct
 
-    def own(whole: Value) -> Value:
-        """What belongs to each element of the operand."""
-        return ops.gather(whole, indices, axis, distinct) if position else whole
+    def picked(whole: Value) -> Value:
+        return ops.gather(whole, indices, axis, distinct)
 
     def combined(whole: Value, parts: Value, function: str | None) -> Value:
         return ops.scatter(whole, indices, parts, axis, function, distinct)
 
     def count(in_x: Value, in_updates: Value) -> Value:
-        return combined(ops.cast(in_x, g.dtype), ops.cast(in_updates, g.dtype), "add")
+        return combined(ops.cast(in_x, x.dtype), ops.cast(in_updates, x.dtype), "add")
 
-    match y.op.function:
-        case "add":
-            return Cotangent(own(g))
-        case None if position == 0:
-            return Cotangent(combined(g, ops.full(updates.shape, 0, g.dtype), None))
-        case None if distinct:
-            return Cotangent(own(g))
-        case None:
+    if position == 1:
+        g = g.moved(picked, lambda mask: relabelled(mask, _kept_axes(x, axis, indices), range(updates.rank)))
+    match y.op.function, position:
+        case "add", _:
+            return g
+        case None, 0:
+            return g.moved(lambda g: combined(g, ops.full(updates.shape, 0, g.dtype), None))
+        case None, 1 if distinct:
+            return g
+        case None, 1:
             numbers = ops.reshape(ops.iota(updates.size), updates.shape)
-            last = own(combined(ops.full(x.shape, -1, INT64), numbers, None))
-            return Cotangent(own(g)).where(ops.equal(last, numbers))
-        case "mul" if position == 0:
-            return Cotangent(combined(g, updates, "mul"))
-        case "mul":
+            return g.where(ops.equal(picked(combined(ops.full(x.shape, -1, INT64), numbers, None)), numbers))
+        case "mul", 0:
+            return g.scaled(lambda g: combined(g, updates, "mul"))
+        case "mul", 1:
             is_zero = ops.equal(updates, 0)
             factors = ops.where(is_zero, 1, updates)
-            other_zeros = own(count(ops.full(x.shape, False, BOOL), is_zero)) - ops.cast(is_zero, g.dtype)
-            return Cotangent(own(g * combined(x, factors, "mul")) / factors).where(other_zeros < 1)
-    wins = ops.equal(x, y), ops.equal(updates, ops.gather(y, indices, axis))
-    return Cotangent(own(g / count(*wins))).where(wins[position])
+            other_zeros = picked(count(ops.full(x.shape, False, BOOL), is_zero)) - ops.cast(is_zero, x.dtype)
+            return g.scaled(lambda g: g * picked(combined(x, factors, "mul")) / factors).where(
+                other_zeros < 1
+            )
+    wins = ops.equal(x, y), ops.equal(updates, picked(y))
+    return g.scaled(lambda g: g / (picked(count(*wins)) if position else count(*wins))).where(wins[position])

@@ -12,20 +12,14 @@ from cellfuse.ir.graph import INT32, Value
 from cellfuse.ir.primitives import Window
 from cellfuse.ir.symbolic import MAX_SIZE, Dim, maximum, product
 from cellfuse.ir.transforms.grad.backward import Contribution, gradients, operand_rule
-from cellfuse.ir.transforms.grad.cotangents import Cotangent, constant_along, selected, varying_axes
+from cellfuse.ir.transforms.grad.cotangents import (
+    Cotangent,
+    constant_along,
+    relabelled,
+    selected,
+    varying_axes,
+)
 from cellfuse.ir.transforms.grad.moves import spread_out
-
-Labels = Sequence[int]
-
-
-def _relabelled(x: Value, old: Labels, new: Labels) -> Value | None:
-    """With one axis for each new label, of size 1 where it had none. None if it varies on any other."""
-    axes = varying_axes(x)
-    if any(old[axis] not in new for axis in axes):
-        return None
-    sizes = {new.index(old[axis]): x.shape[axis] for axis in axes}
-    order = sorted(range(x.rank), key=lambda axis: new.index(old[axis]) if axis in axes else -1)
-    return ops.reshape(ops.transpose(x, order), [sizes.get(axis, 1) for axis in range(len(new))])
 
 
 @operand_rule(p.Dot)
@@ -33,13 +27,13 @@ def dot(y: Value, g: Cotangent, position: int) -> Contribution:
     assert isinstance(y.op, p.Dot)
     x, other, result = y.inputs[position], y.inputs[1 - position], y.op.result
     own, others = (y.op.right, y.op.left) if position else (y.op.left, y.op.right)
-    moved = {mask: _relabelled(mask, result, own) for mask in g.masks}
+    moved = {mask: relabelled(mask, result, own) for mask in g.masks}
     # What is summed over padding must be zero in both factors, since 0 * NaN is NaN.
-    summed = [_relabelled(mask, result, others) for mask, kept in moved.items() if kept is None]
+    summed = [relabelled(mask, result, others) for mask, kept in moved.items() if kept is None]
     other = selected(other, list(filter(None, summed)))
     labels = [label for label in dict.fromkeys(own) if label in (*result, *others)]
     operands = [(g.dense, result), (other, others)][:: -1 if position else 1]
-    total = _relabelled(ops.dot(*operands[0], *operands[1], labels), labels, own)
+    total = relabelled(ops.dot(*operands[0], *operands[1], labels), labels, own)
     assert total
     total = ops.broadcast(total, x.shape)
     for axis, label in enumerate(own):

@@ -8,7 +8,7 @@ differentiated for all steps at once, which makes each weight gradient one produ
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from cellfuse.ir import closure, ops
@@ -70,6 +70,13 @@ class _Backward:
         self.parallel = self.invariant | independent(loop, loop.xs, set(body.nodes)) | set(loop.xs)
         self.sequential_nodes = [n for n in body.nodes if n.inputs and n.outputs[0] not in self.parallel]
         self.active = self._active({x for x, w in zip(body.parameters, wanted, strict=False) if w})
+        self.carries = [x for x in loop.carries if x in self.active]
+        self.results = [*(loop.next[x] for x in self.carries), *(y for y, _ in self.y_cotangents)]
+        # These parallel values get their cotangents inside the loop all the same.
+        operands = (x for node in self.sequential_nodes if not self._can_wait(node) for x in node.inputs)
+        self.direct = dict.fromkeys(
+            x for x in (*self.results, *operands) if x in self.parallel and x in self.active
+        )
 
     def _active(self, sources: set[Value]) -> set[Value]:
         """The values that lie between the wanted operands and the cotangents, over any number of steps."""
@@ -114,55 +121,29 @@ class _Backward:
 
     def cotangents(self) -> dict[Value, Cotangent | None]:
         """By the body's parameter."""
-        loop, op = self.loop, self.op
-        carries = [x for x in loop.carries if x in self.active]
-        incoming = [_parameter_like(x) for x in (*carries, *(y for y, _ in self.y_cotangents))]
-        results = [*(loop.next[x] for x in carries), *(y for y, _ in self.y_cotangents)]
-        # These parallel values get their cotangents inside the loop all the same.
-        direct = [*results, *(x for n in self.sequential_nodes if not self._can_wait(n) for x in n.inputs)]
-        direct = [x for x in dict.fromkeys(direct) if x in self.parallel and x in self.active]
-        seeds = [(y, Cotangent(g)) for y, g in zip(results, incoming, strict=True)]
-        found = pull_back(seeds, self.sequential_nodes, (self.active - self.parallel).union(direct))
-        late = (self.active & self.parallel).difference(direct)
-        waiting = [n for n in self.sequential_nodes if not late.isdisjoint(n.inputs)]
-        summed = [x for x in direct if x in found and x in self.invariant and not op.ragged]
-        stacked = {x: found[x] for x in (*direct, *(n.outputs[0] for n in waiting)) if x in found}
-        after = _Afterwards(
-            self, waiting, late, {x: g for x, g in stacked.items() if x not in summed}, summed
-        )
+        loop, op, count = self.loop, self.op, len(self.carries)
+        incoming = list(map(_parameter_like, self.results))
+        seeds = [(y, Cotangent(g)) for y, g in zip(self.results, incoming, strict=True)]
+        found = pull_back(seeds, self.sequential_nodes, (self.active - self.parallel).union(self.direct))
+        summed = [x for x in self.direct if x in found and x in self.invariant and not op.ragged]
+        after = _Afterwards(self, found, summed)
 
-        totals = [_parameter_like(x) for x in summed]
-        state = [*incoming[: len(carries)], *totals]
-        following = [dense_or_zeros(found.get(x), x) for x in carries]
+        totals = list(map(_parameter_like, summed))
+        following = [dense_or_zeros(found.get(x), x) for x in self.carries]
         following += [total + found[x].dense for total, x in zip(totals, summed, strict=True)]
         forward = {x for node in op.body.nodes for x in node.outputs}
         needed = [x for x in Loop.frontier([*following, *after.emitted], forward)[1] if x in forward]
         stacks = self._stacks(self._residuals([*needed, *after.needed]))
         sequences = stacks | {
-            stand_in: g.dense
-            for stand_in, (_, g) in zip(incoming[len(carries) :], self.y_cotangents, strict=True)
+            x: g.dense for x, (_, g) in zip(incoming[count:], self.y_cotangents, strict=True)
         }
-        nodes, read = Loop.frontier([*following, *after.emitted], sequences)
-        read = [x for x in read if x in sequences]
+        initial = [dense_or_zeros(self.final_cotangents.get(x), x) for x in (*self.carries, *summed)]
+        state = dict(zip([*incoming[:count], *totals], initial, strict=True))
+        finals, ys = loop.alike(loop.consts, state, sequences, [*following, *after.emitted], not op.reverse)
 
-        def step(now: Values, at: Values) -> tuple[Values, Values]:
-            images = closure.rebuild(
-                nodes, loop.consts | dict(zip([*state, *read], [*now, *at], strict=True))
-            )
-            return [images[x] for x in following], [images[x] for x in after.emitted]
-
-        initial = [dense_or_zeros(self.final_cotangents.get(x), x) for x in (*carries, *summed)]
-        finals, ys = closure.scan(
-            step,
-            initial,
-            [sequences[x] for x in read],
-            steps=op.steps,
-            reverse=not op.reverse,
-            lengths=loop.lengths,
-        )
-        recomputed = batch_nodes(Loop.frontier(after.needed, stacks)[0], op.steps, loop.consts, stacks)
-        at_start = {x: Cotangent(g) for x, g in zip(carries, finals, strict=False)}
-        return {**at_start, **after.cotangents(recomputed, ys, finals[len(carries) :])}
+        residuals = batch_nodes(Loop.frontier(after.needed, stacks)[0], op.steps, loop.consts, stacks)
+        at_start = {x: Cotangent(g) for x, g in zip(self.carries, finals, strict=False)}
+        return {**at_start, **after.cotangents(residuals, ys, finals[count:])}
 
     def _residuals(self, needed: Iterable[Value]) -> list[Value]:
         """The values to keep for every step. The others that are needed follow cheaply from them."""
@@ -215,23 +196,23 @@ class _Backward:
 class _Afterwards:
     """The gradients of constants and per-step inputs. They are traced on stand-ins, to see what they need."""
 
-    def __init__(
-        self,
-        backward: _Backward,
-        waiting: Sequence[Node],
-        late: Collection[Value],
-        stacked: Mapping[Value, Cotangent],
-        summed: Sequence[Value],
-    ) -> None:
+    def __init__(self, backward: _Backward, found: Mapping[Value, Cotangent], summed: Values) -> None:
+        """`found` has the cotangents of one step. The loop adds up those of `summed`, and stacks others."""
         loop, steps = backward.loop, backward.op.steps
         self.backward, self.stand_ins = backward, dict[Value, Value]()
         self.parameters = {x: ops.parameter(outer.type) for x, outer in (loop.consts | loop.xs).items()}
-        waiting = [node for node in waiting if node.outputs[0] in stacked]
+        late = (backward.active & backward.parallel).difference(backward.direct)
+        waiting = [
+            n for n in backward.sequential_nodes if n.outputs[0] in found and not late.isdisjoint(n.inputs)
+        ]
+        sources = [*backward.direct, *(node.outputs[0] for node in waiting)]
+        stacked = {x: found[x] for x in sources if x in found and x not in summed}
         operands = [x for node in waiting for x in node.inputs]
         nodes = reachable(x for x in (*operands, *stacked, *summed) if x in backward.parallel)
         stacks = batch_nodes(nodes, steps, self.parameters, {x: self.parameters[x] for x in loop.xs})
         residuals = {x: self._stand_in(x) for x in operands if x not in backward.parallel}
-        served = {x: ops.watched(stacks[x]) for x in operands if x in backward.parallel and x not in late}
+        # These have had their cotangents from the waiting nodes already, inside the loop.
+        served = {x: ops.watched(stacks[x]) for x in operands if x in backward.direct}
         for node in waiting:
             images = {x: residuals.get(x) or served.get(x) or stacks[x] for x in node.inputs}
             varying = {x: image for x, image in images.items() if x not in backward.invariant}
@@ -243,8 +224,8 @@ class _Afterwards:
             whole = ops.broadcast(stacks[x], (steps, *x.shape))
             seeds.append((whole, self._stacked_cotangent(g)))
         wrt = [x for x in self.parameters if x in backward.active]
-        found = gradients(seeds, [self.parameters[x] for x in wrt], held=served.values())
-        self.found = dict(zip(wrt, found, strict=True))
+        results = gradients(seeds, [self.parameters[x] for x in wrt], held=served.values())
+        self.found = dict(zip(wrt, results, strict=True))
         self.nodes = reachable(x for g in self.found.values() if g for x in (g.value, *g.masks))
         used = {node.outputs[0] for node in self.nodes}
         self.needed = [x for x, stand_in in residuals.items() if stand_in in used]
