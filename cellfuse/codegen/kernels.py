@@ -26,7 +26,7 @@ from cellfuse.codegen.scalars import (
 )
 from cellfuse.ir.graph import TensorType
 from cellfuse.ir.primitives import Bounded
-from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, product
+from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, leaves, nonnegative, product, stride
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +77,11 @@ class Kernel:
     def accesses(self) -> list[tuple[Buffer, Dim]]:
         """The buffer and offset of every load and store."""
         return [(x.buffer, x.offset) for x in self.loads()] + [(x.buffer, x.offset) for x in self.stores]
+
+    def guarded_accesses(self) -> list[tuple[Buffer, Dim, Conditions]]:
+        """Those, each with the conditions under which it happens."""
+        loads = [(x.buffer, x.offset, x.mask) for x in self.loads()]
+        return loads + [(x.buffer, x.offset, x.when) for x in self.stores]
 
     def rewritten(self, change: Substitution, axes: Sequence[Var] | None = None) -> Kernel:
         stores = []
@@ -228,6 +233,20 @@ def touched(steps: Iterable[Step]) -> tuple[dict[Buffer, None], dict[Buffer, Non
             case Loop(lengths=Buffer() as buffer) | Branch(flag=buffer) | Repeat(flag=buffer):
                 reads.append(buffer)
     return dict.fromkeys(reads), dict.fromkeys(writes)
+
+
+def stays_in_share(buffer: Buffer, offset: Dim, conditions: Conditions, axis: Var) -> bool:
+    """Whether each step of the axis touches only its own equal share of the buffer.
+
+    An access that happens at every step is in range at every step, so if it moves by a whole share, it stays
+    in its own. One that is masked at some steps may reach for a neighbour's, as a padded window does.
+    """
+    share = stride(offset, axis)
+    if share is None or share * axis.extent != buffer.size:
+        return False
+    within = offset - axis.expr * share
+    at_every_step = not any(axis in leaves(condition) for condition in conditions)
+    return at_every_step or (nonnegative(within) and nonnegative(share - 1 - within))
 
 
 def tabulate(load: Load, index: Mapping[Var, np.ndarray]) -> np.ndarray:

@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Substitution
-from cellfuse.ir.symbolic import Dim, Var, leaves, stride
+from cellfuse.ir.symbolic import Dim, Var, leaves
 
 
 def with_rows(loop: Loop, rows: Dim) -> Loop | None:
@@ -20,11 +20,8 @@ def with_rows(loop: Loop, rows: Dim) -> Loop | None:
         if not isinstance(step, Kernel) or not step.axes or step.axes[0].extent != rows or step.serial:
             return None
         kernel = step.rewritten(Substitution({step.axes[0]: row.expr}), (row, *step.axes[1:]))
-        for buffer, offset in kernel.accesses():
-            # An access is in range for every row, so one that moves by a whole share stays in its own.
-            if buffer in loop.state and stride(offset, row) != buffer.size // rows:
-                return None
-        return kernel
+        state = [access for access in kernel.guarded_accesses() if access[0] in loop.state]
+        return kernel if all(stays_in_share(*access, row) for access in state) else None
 
     kernels = [kernel for step in loop.setup + loop.body if (kernel := by_row(step))]
     if len(kernels) < len(loop.setup + loop.body):

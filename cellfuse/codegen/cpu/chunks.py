@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from cellfuse.codegen.cpu.loops import PART, PARTS
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import likely
-from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, minimum, stride, substitute, terms, total
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, minimum, substitute, terms, total
 
 _LONG = 10_000  # what a symbolic axis may well reach
 _SMALL = 4 << 10  # bytes of results, too few to start a chain
@@ -34,18 +34,14 @@ class _Link:
         return [step for step in steps if isinstance(step, Kernel)]
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        """Whether each step of the axis has its own equal share of the buffer.
-
-        An access is in range for every step, so one that moves by a whole share stays in its own.
-        """
-        accesses = [(x.offset, x.mask) for k in self.kernels for x in k.loads() if x.buffer is buffer]
-        accesses += [(x.offset, x.when) for k in self.kernels for x in k.stores if x.buffer is buffer]
+        """Whether each step of the axis has its own equal share of the buffer, and no condition to itself."""
         return all(
-            (step := stride(offset, self.axis)) is not None
-            and step * self.axis.extent == buffer.size
+            stays_in_share(buffer, offset, conditions, self.axis)
             and not lookups([offset, *conditions])
             and not any(self.axis in leaves(condition) for condition in conditions)
-            for offset, conditions in accesses
+            for kernel in self.kernels
+            for touched_buffer, offset, conditions in kernel.guarded_accesses()
+            if touched_buffer is buffer
         )
 
 

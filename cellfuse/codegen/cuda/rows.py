@@ -14,9 +14,9 @@ from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, sweep
-from cellfuse.codegen.kernels import Kernel, touched
-from cellfuse.codegen.scalars import Buffer, Lookup, Substitution
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product, stride
+from cellfuse.codegen.kernels import Kernel, stays_in_share, touched
+from cellfuse.codegen.scalars import Buffer, Conditions, Lookup, Substitution
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product
 
 MAX_KERNELS = 24  # each may want some shared memory for its partial results
 SMALL_WORK = 8192  # points times fold length that one block gets through in about the time of a launch
@@ -39,10 +39,10 @@ def _is_small(kernel: Kernel) -> bool:
     return all(isinstance(size, int) for size in sizes) and _work(kernel) <= SMALL_WORK
 
 
-def _stays_in_row(buffer: Buffer, offset: Dim, row: Var) -> bool:
+def _stays_in_row(buffer: Buffer, offset: Dim, conditions: Conditions, row: Var) -> bool:
     """If the rows span the buffer, they are its outermost axis, and what data picks lies within one."""
     unpicked = map_atoms(offset, lambda atom: 0 if isinstance(atom, Lookup) else atom.expr)
-    return buffer.size % row.extent == 0 and stride(unpicked, row) == buffer.size // row.extent
+    return stays_in_share(buffer, unpicked, conditions, row)
 
 
 def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | None:
@@ -57,9 +57,11 @@ def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | No
             moved = kernel.rewritten(Substitution({axis: row.expr}), axes)
             run = [*earlier, moved]
             reads, writes = touched(run)
-            accesses = [access for k in run for access in k.accesses()]
-            passed = [(b, offset) for b, offset in accesses if b in writes and (b in reads or b.overwritten)]
-            if all(_stays_in_row(buffer, offset, row) for buffer, offset in passed):
+            accesses = [access for k in run for access in k.guarded_accesses()]
+            passed = [
+                (b, at, when) for b, at, when in accesses if b in writes and (b in reads or b.overwritten)
+            ]
+            if all(_stays_in_row(*access, row) for access in passed):
                 return moved
     return None
 
