@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from cellfuse.streaming.places import packed
 from cellfuse.variants import HostCopies, Variants
 
 T = TypeVar("T")
+Pairs = dict[str, str]  # output to input
 
 # What one call may take beside its weights. More gains nothing on a CPU, where it leaves the last cache.
 HOST_BYTES, GPU_BYTES = 16 << 20, 512 << 20
@@ -58,6 +60,13 @@ def shown_results(count: int, state: Iterable[int]) -> list[int]:
     return sorted(set(range(count)).difference(state)) or list(range(count))
 
 
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
 class Stacked:
     """One form of a model."""
 
@@ -65,7 +74,7 @@ class Stacked:
         from cellfuse.streaming.stacking import StackedVariants
 
         self.caller, self.unstacked = Caller(StackedVariants(model, form), target), form.unstacked
-        self._budgets: dict[str, float] = {}  # by target: the bytes of stacked inputs for one call
+        self._costs: dict[tuple[str, int], tuple[float, int]] = {}
 
     def __call__(self, call: Call) -> list[Any]:
         repeat = self.caller.repeat
@@ -78,9 +87,15 @@ class Stacked:
 
     def most_items(self, item: Call) -> int:
         """How many like this a call should take: enough to share the weights, few enough for the cache."""
+        each, room = self.bytes_for(item)
+        return max(int(room / each), 1)
+
+    def bytes_for(self, item: Call) -> tuple[float, int]:
+        """What one such item adds to a call, and what a call may take. Measured anew as its size doubles."""
         target = self.caller.target_for(item)
         size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
-        if target not in self._budgets:
+        key = target, size.bit_length()
+        if key not in self._costs:
             arrays = {name: to_numpy(x) for name, x in item.arrays.items()}
             arrays |= {
                 name: np.broadcast_to(x, (SAMPLE, *x.shape))
@@ -91,8 +106,9 @@ class Stacked:
             variant, sizes = self.caller.variants.select(sample, HostCopies(sample), target)
             report = variant.executable.memory(sizes)
             room = GPU_BYTES if target == "cuda" else max(HOST_BYTES, report.weight_bytes)
-            self._budgets[target] = room * size / (size + (report.arena_bytes + report.output_bytes) / SAMPLE)
-        return max(int(self._budgets[target] / size), 1)
+            self._costs[key] = 1 + (report.arena_bytes + report.output_bytes) / SAMPLE / size, room
+        growth, room = self._costs[key]
+        return growth * size, room
 
 
 class Stacker:

@@ -28,9 +28,9 @@ class Gathered:
                 raise InputError(
                     f"output {name!r} has the shape {list(whole.shape[1:])} for one frame and "
                     f"{list(part.shape[1:])} for another, so they do not stack. "
-                    "Fix: call stream.step for each."
+                    "Fix: give each frame to a call of its own."
                 )
-            whole[where] = self.place.take(part)
+            self.place.put(whole, where, part)
 
     def results(self) -> list[Any]:
         assert self.arrays is not None

@@ -11,9 +11,9 @@ from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Graph, Node, Value, reachable
+from cellfuse.streaming.forms import Pairs
 from cellfuse.tensor_info import TensorInfo
 
-Pairs = dict[str, str]  # output to input
 Evidence = Callable[[str, str], bool]  # that an output feeds an input
 
 _ROLES = {"in", "input", "inputs", "init", "initial", "prev", "previous", "past", "old"}
@@ -45,15 +45,15 @@ def inferred_pairs(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) 
 
 def declared_pairs(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Pairs:
     """A guess from the file's declarations, for a model whose shapes are known only in a call."""
-
-    def may_feed(y: TensorInfo, x: TensorInfo) -> bool:
-        if y.shape is None or x.shape is None:
-            return y.dtype == x.dtype
-        sizes = [pair for pair in zip(y.shape, x.shape, strict=False) if all(type(n) is int for n in pair)]
-        return (y.dtype, len(y.shape)) == (x.dtype, len(x.shape)) and all(a == b for a, b in sizes)
-
     possible = [(y.name, x.name) for y in outputs for x in inputs[1:] if may_feed(y, x)]
     return _settled(possible, _BY_NAME, {y.name: y.name for y in outputs})
+
+
+def may_feed(y: TensorInfo, x: TensorInfo) -> bool:
+    if y.shape is None or x.shape is None:
+        return y.dtype == x.dtype
+    sizes = [pair for pair in zip(y.shape, x.shape, strict=False) if all(type(n) is int for n in pair)]
+    return (y.dtype, len(y.shape)) == (x.dtype, len(x.shape)) and all(a == b for a, b in sizes)
 
 
 def _behind_views(value: Value) -> set[Value]:
@@ -82,7 +82,8 @@ def _slot(value: Value, through_ys: bool) -> tuple[Node, int] | None:
 def _words(name: str) -> list[str]:
     """What is left of a name without the words for its direction: `h_out` and `hIn` give `h`."""
     words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", name)
-    return [word.lower() for word in words if word.lower() not in _ROLES]
+    kept = [word.lower() for word in words if word.lower() not in _ROLES]
+    return [] if "".join(kept).isdigit() else kept  # exporters count inputs and outputs apart
 
 
 def _stems(name: str) -> set[str]:
@@ -105,6 +106,7 @@ def _settled(
     def rivals(pair: tuple[str, str], among: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
         return [other for other in among if other != pair and (other[0] == pair[0] or other[1] == pair[1])]
 
+    named = [pair for pair in possible if any(supports(*pair) for supports in _BY_NAME)]
     sure = {pair for pair in possible if not rivals(pair, possible)}
     for supports in evidence:
         supported = [pair for pair in possible if supports(*pair)]
@@ -113,6 +115,10 @@ def _settled(
     # Of two names for one value, either will do. Exporters list the state last.
     last = {(values[output], name): output for output, name in possible}
     possible = [(output, name) for output, name in possible if last[values[output], name] == output]
+    # A loop's state may be changed again on its way out. Then its name points to an output that is left over.
+    paired = {values[output] for output, _ in possible}
+    unnamed = {name for output, name in possible if (output, name) not in named}
+    possible += [(output, name) for output, name in named if values[output] not in paired and name in unnamed]
     if tied := [pair for pair in possible if pair not in sure or rivals(pair, possible)]:
         guess: Pairs = {}
         for output, name in reversed(possible):
@@ -123,6 +129,7 @@ def _settled(
         outputs, names = (", ".join(map(repr, dict.fromkeys(side))) for side in zip(*tied, strict=True))
         raise InputError(
             f"cannot tell which of the outputs {outputs} feed the inputs {names}: they are alike in shape. "
-            f"Fix: map each state output to its input, as in state={guess} ({flags})."
+            f"Fix: map the outputs that are state, and only those, to their inputs, as in "
+            f"state={guess} ({flags})."
         )
     return dict(possible)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from cellfuse.tensor_info import dtype_name, dtype_named
 
 _HOST = np.zeros(0)
 _CACHE_LINE = 64
+_NOTHING = nullcontext()
 
 
 class Place:
@@ -25,7 +26,8 @@ class Place:
 
     def __init__(self, example: Any = _HOST) -> None:
         self.is_host, self.is_torch = isinstance(example, np.ndarray), is_torch(example)
-        self.key, self.device = place_of(example), getattr(example, "device", None)
+        self.key = place_of(example)
+        self.device: Any = getattr(example, "device", None)
 
     @classmethod
     def of_results(cls, call: Call) -> Place:
@@ -58,14 +60,16 @@ class Place:
         return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
 
     def _new(self, function: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
-        if self.is_host and (size := math.prod(shape) * dtype.itemsize) < capacity.LARGE:
-            return getattr(np, function)(shape, dtype)
-        with capacity.room_for(size if self.is_host else 0):
-            if self.is_torch:
+        if not self.is_host:
+            with self.entered():
+                if not self.is_torch:
+                    return getattr(sys.modules["cupy"], function)(shape, dtype)
                 torch = sys.modules["torch"]
                 return getattr(torch, function)(shape, dtype=getattr(torch, dtype.name), device=self.device)
-            with self._current():
-                return getattr(np if self.is_host else sys.modules["cupy"], function)(shape, dtype)
+        if (size := math.prod(shape) * dtype.itemsize) < capacity.LARGE:
+            return getattr(np, function)(shape, dtype)
+        with capacity.room_for(size):
+            return getattr(np, function)(shape, dtype)
 
     def take(self, array: Any) -> Any:
         """The array itself if it is here already."""
@@ -73,19 +77,37 @@ class Place:
             return to_numpy(array)
         if place_of(array) == self.key:
             return array
-        if self.is_torch:
-            return to_torch(np.array(to_numpy(array))).to(self.device)
-        with self._current():
+        with self.entered():
+            if self.is_torch:
+                return to_torch(np.array(to_numpy(array))).to(self.device)
             return _to_cupy(to_numpy(array))
+
+    def put(self, destination: Any, where: Any, array: Any) -> None:
+        """`array` may be anywhere, or a number."""
+        with self.entered():
+            destination[where] = array if isinstance(array, int) else self.take(array)
 
     def gather(self, table: Any, rows: np.ndarray, destination: Any) -> None:
         if self.is_host:
             np.take(table, rows, 0, destination, "clip")  # any other mode copies twice
         else:
-            destination[...] = table[rows]
+            with self.entered():
+                destination[...] = table[rows]
 
-    def _current(self) -> Any:
-        return nullcontext() if self.is_host else self.device
+    def entered(self) -> AbstractContextManager[Any]:
+        """Around work on arrays that are here."""
+        return _NOTHING if self.is_host else self._on_gpu()
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        """CuPy works on the current GPU. What PyTorch makes in inference mode is read-only outside it."""
+        try:
+            with sys.modules["torch"].inference_mode(False) if self.is_torch else self.device:
+                yield
+        except Exception as error:
+            if type(error).__name__ != "OutOfMemoryError":
+                raise
+            raise capacity.explained(error, None) from None
 
 
 HOST = Place()
@@ -102,7 +124,10 @@ def dtype_of(array: Any) -> np.dtype:
 
 
 def copy_of(array: Any) -> Any:
-    return array.clone() if is_torch(array) else array.copy()
+    if type(array) is np.ndarray:
+        return array.copy()
+    with Place(array).entered():
+        return array.clone() if is_torch(array) else array.copy()
 
 
 def with_state(frame: Call, state: dict[str, Any], order: Sequence[str]) -> Call:

@@ -3,19 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfuse.streaming.forms import Form
+from cellfuse.errors import InputError
+from cellfuse.streaming.forms import Form, Pairs, grouped
 from cellfuse.streaming.frames import Stack
 from cellfuse.streaming.gathering import Gathered
 from cellfuse.streaming.places import HOST, Place, copy_of, for_caller, packed
 from cellfuse.streaming.roster import Roster, Streams
 from cellfuse.streaming.sides import State
-from cellfuse.streaming.stateful import Pairs, Stateful
+from cellfuse.streaming.stateful import Stateful
 
 if TYPE_CHECKING:
     from cellfuse.model import Model
@@ -42,16 +42,18 @@ class Pool:
 
     def close(self, stream: int) -> None:
         with self._lock:
-            self._roster.close(*self._roster.checked([stream]))
+            self._roster.close(self._roster.checked_one(stream))
+            if not self._roster.rows and self._stateful.is_dynamic:
+                self._roster.forget_shapes()
 
     def reset(self, stream: int) -> None:
         with self._lock:
-            self._roster.reset(*self._roster.checked([stream]))
+            self._roster.reset(self._roster.checked_one(stream))
 
     def state(self, stream: int) -> State:
         """A copy in NumPy, by input name."""
         with self._lock:
-            state = self._roster.read(*self._roster.checked([stream]))
+            state = self._roster.read(self._roster.checked_one(stream))
             return self._stateful.zeros(None, HOST) if state is None else state
 
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
@@ -59,6 +61,8 @@ class Pool:
         with self._lock:
             roster = self._roster
             listed, results = roster.checked(streams), None
+            if not listed and isinstance(frames, Mapping) and not frames:
+                return {}
             if bound := roster.bound.get(len(listed)):
                 results = bound[roster.stage(listed).side](frames)
             if results is None:
@@ -66,6 +70,11 @@ class Pool:
             if listed:
                 roster.advance()
             return dict(zip(self._stateful.shown, results, strict=True))
+
+    def __reduce__(self) -> Any:
+        raise InputError(
+            "a pool cannot be pickled. Fix: store pool.state(stream), and give it to pool.open()."
+        )
 
     def _step(self, listed: Streams, frames: Any) -> list[Any]:
         """Any step that is not just like an earlier one. Leaves the next state on the following side."""
@@ -90,6 +99,8 @@ class Pool:
     def _together(self, listed: Streams, stack: Stack) -> list[Any]:
         stateful, roster, gathered = self._stateful, self._roster, Gathered(stack, list(self._stateful.shown))
         reads = stateful.stacker.reads.intersection(stack.call.arrays)
+        if not stateful.state and stack.shared | reads >= stack.call.arrays.keys():
+            return self._singly(listed, stack)
         run = stateful.stacker[Form(stack.shared | reads, tuple(stateful.state.items()))]
         most = run.most_items(stateful.call(stack.item(0), roster.example()))
         groups, start = list(_groups(stack, reads, most)), 0
@@ -122,8 +133,5 @@ def _groups(stack: Stack, reads: frozenset[str], most: int) -> Iterator[Any]:
     if (values := stack.values_of(reads)) is None:
         yield from (slice(start, start + most) for start in range(0, stack.count, most))
         return
-    alike = defaultdict(list)
-    for position, value in enumerate(values):
-        alike[value].append(position)
-    for positions in alike.values():
+    for positions in grouped(range(stack.count), values.__getitem__):
         yield from (np.array(positions[start : start + most]) for start in range(0, len(positions), most))

@@ -14,11 +14,14 @@ from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller, place_of
 from cellfuse.errors import InputError
 from cellfuse.signature import Call, Signature
-from cellfuse.streaming.forms import LENGTHS, Form, Stacker
+from cellfuse.streaming.forms import LENGTHS, Form, Stacker, grouped
 from cellfuse.streaming.places import Place, copy_of, dtype_of, for_caller
 from cellfuse.variants import Variants
 
 Axis = tuple[str, int]  # of an input
+
+MAX_PADDED = 1.25  # work, over the useful part of it
+CALL_SHARE = 1 / 64  # of a full call's work: about what making another call costs
 
 _DTYPE = attrgetter("dtype")
 
@@ -45,7 +48,7 @@ class Batcher:
                 f"run_batch got a {type(feeds).__name__}. Fix: give a list of feeds, one a request."
             )
         requests = [_Request(n, _naming(n, self.signature.check, feed)) for n, feed in enumerate(feeds)]
-        for alike in _grouped(requests, _kind):
+        for alike in grouped(requests, _kind):
             self._pack(alike)
         return [for_caller(x.results or [], x.call) for x in requests]
 
@@ -72,7 +75,7 @@ class Batcher:
     def _in_groups(self, stacker: Stacker, requests: list[_Request], time: frozenset[Axis]) -> None:
         """With `time`, the longest request comes first."""
         key = partial(_sizes_and_values, time=time, reads=stacker.reads)
-        for group in _grouped([x for x in requests if x.results is None], key):
+        for group in grouped([x for x in requests if x.results is None], key):
             shared = stacker.reads.intersection(group[0].call.arrays)
             form, start = Form(shared, padded=time), 0
             while start < len(group):
@@ -84,7 +87,7 @@ class Batcher:
         stackable = start + 1 < len(group) and not form.shared >= first.call.arrays.keys()
         if stackable and not any(name in form.shared for name, _ in form.padded):
             try:
-                count = stacker[form].most_items(_one_item(first, form))
+                count = _company(group, start, form, *stacker[form].bytes_for(_one_item(first, form)))
             except InputError:
                 count = 1  # alone, it gets an error in its own terms
         some = group[start : start + count]
@@ -108,7 +111,7 @@ class Batcher:
                 parts = [x[(n, *map(slice, sizes), ...)] for n, sizes in enumerate(spans)]
             else:
                 parts = [x[n, ...] for n in range(len(requests))]
-            columns.append(map(np.ndarray.copy if type(x) is np.ndarray else copy_of, parts))
+            columns.append(map(copy_of, parts))
             first += x.ndim - 1
         for request, *own in zip(requests, *columns, strict=True):
             request.results = own
@@ -119,13 +122,6 @@ def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
         return function(argument)
     except InputError as error:
         raise InputError(f"request {number}: {error}") from None
-
-
-def _grouped(requests: Iterable[_Request], key: Callable[[_Request], Hashable]) -> Collection[list[_Request]]:
-    groups = defaultdict(list)
-    for request in requests:
-        groups[key(request)].append(request)
-    return groups.values()
 
 
 def _kind(request: _Request) -> Hashable:
@@ -155,6 +151,20 @@ def _time_axes(requests: Sequence[_Request]) -> frozenset[Axis]:
     return frozenset(together[sizes] if len(set(sizes)) > 1 else ())
 
 
+def _company(group: Sequence[_Request], start: int, form: Form, each: float, room: int) -> int:
+    """How many from `start` on fit in `room` bytes at `each`, with no more padding than a call is worth."""
+    most = min(max(int(room / each), 1), len(group) - start)
+    if not form.padded:
+        return most
+    axis, useful = min(form.padded), 0.0
+    step_bytes = each / group[start].size(axis)
+    for count in range(most):
+        useful += group[start + count].size(axis) * step_bytes
+        if (count + 1) * each > useful * MAX_PADDED + room * CALL_SHARE:
+            return count
+    return most
+
+
 def _one_item(request: _Request, form: Form) -> Call:
     lengths = {LENGTHS: np.array(request.size(min(form.padded)))} if form.padded else {}
     return Call(request.call.arrays | lengths, request.call.on_gpu, False)
@@ -171,9 +181,10 @@ def _stacked(requests: Sequence[_Request], form: Form) -> Call:
             continue
         place = Place.of_results(Call({name: example}, (name,) * (name in first.on_gpu), False))
         arrays[name] = place.zeros((len(requests), *example.shape), dtype_of(example))
-        for n, request in enumerate(requests):
-            array = request.call.arrays[name]
-            arrays[name][(n, *map(slice, array.shape), ...)] = place.take(array)
+        with place.entered():
+            for n, request in enumerate(requests):
+                array = request.call.arrays[name]
+                arrays[name][(n, *map(slice, array.shape), ...)] = array
     if form.padded:
         arrays[LENGTHS] = np.array([x.size(min(form.padded)) for x in requests], np.int64)
     return Call(arrays, first.on_gpu, False)

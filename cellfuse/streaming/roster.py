@@ -64,6 +64,11 @@ class Roster:
         self._last = listed
         return listed
 
+    def checked_one(self, stream: Any) -> int:
+        if not isinstance(stream, int | np.integer):
+            raise InputError(f"{stream!r:.60} is no stream. Fix: give one number that pool.open() gave.")
+        return self.checked([stream])[0]
+
     def open(self, state: State | None) -> int:
         if state is not None:
             self.prepare(self._place, lambda: state)
@@ -149,19 +154,19 @@ class Roster:
         if self._table_is_behind:
             assert self._sides and self._table is not None
             for name, staged in self._sides.current(slice(len(self._staged))).items():
-                self._table[name][self._staged_rows] = staged
+                self._place.put(self._table[name], self._staged_rows, staged)
             self._table_is_behind = False
 
     def _write(self, row: int, state: State | None) -> None:
         for name, x in (self._table or {}).items():
-            x[row, ...] = 0 if state is None else self._place.take(state[name])
+            self._place.put(x, (row, ...), 0 if state is None else state[name])
 
     def _grow(self) -> None:
         old, capacity = self._capacity, max(2 * self._capacity, 1)
         if self._table is not None:
             larger = _zeros(self._place, capacity, self.example())
             for name, x in self._table.items():
-                larger[name][:old] = x
+                self._place.put(larger[name], slice(old), x)
             self._table = larger
         self._capacity = capacity
         self._free += reversed(range(old, capacity))

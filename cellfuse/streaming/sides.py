@@ -32,7 +32,7 @@ class Sides:
     def write(self, state: State, rows: Any = ...) -> None:
         """To the following side."""
         for name, x in self._sides[1 - self.side].items():
-            x[rows] = self.place.take(state[name])
+            self.place.put(x, rows, state[name])
 
     def bind(
         self,

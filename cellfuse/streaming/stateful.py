@@ -13,7 +13,7 @@ from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
 from cellfuse.signature import Call, Signature, unknown_name
-from cellfuse.streaming.forms import Stacker, changed_shape, shown_results
+from cellfuse.streaming.forms import Pairs, Stacker, changed_shape, shown_results
 from cellfuse.streaming.frames import FrameSignature, Stack, StackSignature
 from cellfuse.streaming.places import Place, with_state
 from cellfuse.streaming.sides import State
@@ -22,7 +22,6 @@ from cellfuse.variants import Variants
 if TYPE_CHECKING:
     from cellfuse.model import Model
 
-Pairs = dict[str, str]  # output to input
 
 MAX_REMEMBERED_FRAMES = 64
 
@@ -115,6 +114,8 @@ class Stateful:
         self.frames, self.streams = (
             StackSignature(self.signature, self.state, x) for x in ("frames", "streams")
         )
+        declared = [self.signature.accepted[name].shape for name in self.state]
+        self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
         self.stacker = Stacker(variants, caller.target)
         self._settled: Stateful | None = self if is_final else None
         self._shapes: Recent[dict[str, Sequence[int]]] = Recent(MAX_REMEMBERED_FRAMES)
@@ -135,8 +136,13 @@ class Stateful:
     def settled(self, feed: Any, axis: str | None = None, count: int | None = None) -> Stateful:
         """`feed` is a frame, or frames stacked over `axis`. What it lacks should be the state."""
         if self._settled is None:
-            whole = self.signature
-            names = [x for x in list(whole.inputs)[1:] if isinstance(feed, Mapping) and x not in feed]
+            from cellfuse.streaming.pairing import may_feed
+
+            whole, outputs = self.signature, self.variants.model.outputs
+            lacking = [
+                x for x in list(whole.inputs.values())[1:] if isinstance(feed, Mapping) and x.name not in feed
+            ]
+            names = [x.name for x in lacking if any(may_feed(y, x) for y in outputs)]
             frame = (
                 StackSignature(whole, names, axis).stack(feed, count).example()
                 if axis
@@ -179,8 +185,8 @@ class Stateful:
     def zeros(self, frame: Call | None, place: Place) -> State:
         return {name: place.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
 
-    def checked(self, state: Any) -> State:
-        """A copy on the host of state that the user gives."""
+    def checked(self, state: Any) -> State | None:
+        """A copy on the host of state that the user gives. None for that of a stream yet to start."""
         if not isinstance(state, Mapping):
             raise InputError(f"the state is a {type(state).__name__}. Fix: give a dict, by input name.")
         for name in state:
@@ -193,7 +199,13 @@ class Stateful:
         arrays = {
             name: self.signature.convert(self.signature.accepted[name], state[name]) for name in self.state
         }
-        return {name: np.array(to_numpy(x), self.dtype(name), order="C") for name, x in arrays.items()}
+        copies = {name: np.array(to_numpy(x), self.dtype(name), order="C") for name, x in arrays.items()}
+        least = self.shapes(None)
+        return (
+            None
+            if all(list(x.shape) == least[name] and not x.any() for name, x in copies.items())
+            else copies
+        )
 
     def call(self, frame: Call, state: State) -> Call:
         return with_state(frame, state, list(self.signature.accepted))

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 from cellfuse.arrays import to_numpy
 from cellfuse.concurrency import Recent
 from cellfuse.signature import Call
-from cellfuse.streaming.forms import Form
+from cellfuse.streaming.forms import Form, Pairs
 from cellfuse.streaming.frames import Stack
 from cellfuse.streaming.gathering import Gathered
 from cellfuse.streaming.places import HOST, Place, for_caller, packed
 from cellfuse.streaming.sides import UNBOUND, BoundPair, Sides, State
-from cellfuse.streaming.stateful import Pairs, Stateful
+from cellfuse.streaming.stateful import Stateful
 
 if TYPE_CHECKING:
     from cellfuse.model import Model
@@ -47,7 +47,10 @@ class Stream:
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
         with self._lock:
-            self._keep(self._stateful.checked(state), HOST if self._sides is None else self._sides.place)
+            if (checked := self._stateful.checked(state)) is None:
+                self._forget()
+            else:
+                self._keep(checked, HOST if self._sides is None else self._sides.place)
 
     def reset(self) -> None:
         """Back to zeros, whose dynamic axes follow the next frame."""
@@ -81,7 +84,7 @@ class Stream:
     def _forget(self) -> None:
         self._sides: Sides | None = None
         self._names, self._steps = list(self._stateful.shown), UNBOUND
-        self._last_shapes: list[tuple[int, ...]] | None = None
+        self._last_frame: Any = None  # its shapes, and the values that decide the code
         self._runs: Recent[BoundPair] = Recent(MAX_BOUND_RUNS)  # by the shape of the input `_counted`
         self._counted = ""
 
@@ -130,8 +133,10 @@ class Stream:
         results, state = stateful.step(call)
         shown = for_caller([results[n] for n in stateful.shown.values()], frame)
         self._keep(state, place)
-        last, self._last_shapes = self._last_shapes, _shapes(frame.arrays)
-        if self._sides and last == self._last_shapes and place.suits(frame):
+        read = stateful.caller.variants.read_inputs.difference(frame.on_gpu)
+        values = [x.tobytes() for name, x in frame.arrays.items() if name in read]
+        last, self._last_frame = self._last_frame, (_shapes(frame.arrays), values)
+        if self._sides and last == self._last_frame and place.suits(frame):
             self._steps = self._sides.bind(stateful.caller, call, stateful.state, stateful.shown_state)
         return shown
 
@@ -151,6 +156,8 @@ class Stream:
     def _scanned(self, stack: Stack, state: State, place: Place) -> list[Any]:
         stateful, gathered = self._stateful, Gathered(stack, self._names)
         reads, item = stateful.stacker.reads.intersection(stack.call.arrays), stack.item(0)
+        if stack.shared | reads >= stack.call.arrays.keys():
+            return self._stepped(stack, state, place)
         run = stateful.stacker[Form(stack.shared | reads, tuple(stateful.state.items()), in_turn=True)]
         size = sum(x.nbytes for x in item.arrays.values()) + 1
         most = min(run.most_items(stateful.call(item, state)), MAX_FRAMES, max(MAX_FRAME_BYTES // size, 1))

@@ -107,3 +107,28 @@ def test_a_pair_of_unlike_shapes_is_refused():
 def test_real_files_have_the_pairs_that_their_authors_give(name):
     case = model_case(name) if name in MODELS else export_case(name)
     assert find_pairs(cellfuse.compile(case.path), feed=case.feed) == case.state
+
+
+def test_numbers_that_an_exporter_gave_are_no_names():
+    with pytest.raises(cellfuse.InputError, match="cannot tell"):
+        cell(["input_1", "input_2"], ["output_0", "output_1"]).stream()
+
+
+@pytest.mark.parametrize("visible", ["hn", "step"])
+def test_a_loop_whose_state_is_changed_on_its_way_out_does_not_decide(visible):
+    weights = {"w": np.ones((1, 12, 4), np.float32), "r": np.ones((1, 12, 4), np.float32), "first": [0]}
+    nodes = [
+        node("GRU", ["x", "w", "r", "", "", "h"], "all hn", hidden_size=4),
+        node("Squeeze", "all first", "step"),
+        node("Identity", visible, "y"),
+        node("Mean", "hn h", "h_out"),
+    ]
+    model = make_model(nodes, dict.fromkeys("xh", (np.float32, [1, 1, 4])), ["y", "h_out"], weights)
+    with pytest.raises(cellfuse.InputError, match=r"state=\{'h_out': 'h'\}"):
+        cellfuse.compile(model).stream()
+
+
+def test_a_forgotten_input_is_not_taken_for_state():
+    case = model_case("silero_vad_v62")
+    with pytest.raises(cellfuse.InputError, match="lacks 'sr'"):
+        cellfuse.compile(case.path).stream().step({"input": case.feed["input"]})

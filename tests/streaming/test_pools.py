@@ -5,6 +5,8 @@ import pytest
 
 import cellfuse
 from cellfuse.streaming import forms
+from cellfuse.streaming.places import Place
+from cellfuse.streaming.roster import Roster
 from tests.streaming.by_hand import compiled_tagger, pick, real, stacked, switched, tagger
 from tests.support import TARGETS, assert_matches
 
@@ -118,3 +120,18 @@ def test_a_refused_first_frame_does_not_fix_the_shape_of_the_state():
 
 def test_a_step_of_no_streams_gives_empty_results():
     assert compiled_tagger("cpu").pool().step([], tagger().frames(0))["scores"].shape == (0, 1, 1, 1, 3)
+    assert compiled_tagger("cpu").pool().step([], {}) == {}
+
+
+def test_tensors_made_in_inference_mode_can_be_written_outside_it():
+    """A tensor on the host stands in for one on a GPU."""
+    torch, roster = pytest.importorskip("torch"), Roster()
+    stream = roster.open({"h": np.ones(3, np.float32)})
+    with torch.inference_mode():
+        roster.prepare(Place(torch.zeros(1)), dict)
+        sides = roster.stage((stream,))
+        sides.write({"h": sides.current()["h"] * 2})
+        roster.advance()
+    assert roster.read(stream)["h"].tolist() == [2, 2, 2]
+    roster.reset(stream)
+    assert not roster.read(stream)["h"].any()

@@ -161,3 +161,15 @@ def test_a_bad_request_is_named():
 def test_one_long_request_does_not_pad_all_the_others(batch_sizes):
     check(over_time(PADDED["pointwise"]), requests([300_000, *[4, 5] * 200]))
     assert max(batch_sizes) >= 390
+
+
+def test_short_requests_are_not_padded_to_a_long_one_that_would_fit(batch_sizes):
+    check(over_time(PADDED["pointwise"]), requests([20_000, 19_000, *[4, 5] * 10]))
+    assert batch_sizes == [2, 20]
+
+
+def test_a_call_of_long_requests_is_sized_by_their_own_memory(batch_sizes):
+    model = cellfuse.compile(over_time(PADDED["attention"]))
+    model.run_batch(requests([3, 4]))
+    model.run_batch(requests(range(1000, 1008)))  # each has scores of 4 MB
+    assert max(batch_sizes) <= 4

@@ -276,3 +276,21 @@ print(pool.state(5)["total"][0].tolist(), "onnx" in sys.modules)
             [sys.executable, "-c", program], cwd=tmp_path, env=environment, text=True
         )
         assert printed == f"[7.0, 14.0, 21.0] {imports_onnx}\n"
+
+
+def test_the_state_of_a_stream_yet_to_start_leaves_its_batch_open():
+    model, frame = compiled_tagger("cpu"), {"tokens": np.ones((1, 3), np.int64)}
+    stream, pool = model.stream(), model.pool()
+    stream.state = stream.state
+    only = pool.open(stream.state)
+    assert_matches(pick(pool.step([only], stacked([frame])), 0), stream.step(frame))
+    pool.close(only)
+    assert pool.step([pool.open()], {"tokens": ONE[None]})["scores"].shape == (1, 1, 1, 1, 3)
+
+
+def test_frames_that_only_decide_the_code():
+    nodes = [node("CumSum", "total axis", "total_out")]
+    inputs = {"axis": (np.int64, []), "total": (np.float32, [2, 2])}
+    stream = cellfuse.compile(make_model(nodes, inputs, ["total_out"])).stream()
+    stream.state = {"total": np.ones((2, 2), np.float32)}
+    assert stream.run({"axis": np.array([0, 1])})["total_out"][-1].tolist() == [[1, 2], [2, 4]]
