@@ -6,7 +6,8 @@ MAX_NODES = 200_000  # with functions expanded
 MAX_NESTING = 32  # of subgraphs and function calls
 MAX_UNROLLED_NODES = 250_000  # with loops unrolled too
 MAX_UNROLLED_STEPS = 1024  # of one loop
-MAX_LOOP_STEPS = 10_000_000  # unless the size or the value of an input counts them
+MAX_TRACES = 4096  # of one subgraph: each loop around it may try several ways to take its steps
+MAX_LOOP_STEPS = 10_000_000  # of loops within one another, unless the inputs account for them
 MAX_ITEMS = 4096  # in a sequence that has to be taken apart
 MAX_PROBES = 64  # sizes computed from data: each one is compiled, and run before every call
 

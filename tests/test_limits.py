@@ -1,16 +1,26 @@
 """Every stated limit has a clear refusal, and what lies within them compiles in time that grows evenly."""
 
+import json
 import re
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper, numpy_helper
 
 import cellfuse
 from cellfuse import InputError, UnsupportedError, limits
-from tests.support import COMPILED_TARGETS, TARGETS, assert_matches, make_model, node, run_onnxruntime
+from tests.support import (
+    COMPILED_TARGETS,
+    TARGETS,
+    assert_matches,
+    commands,
+    make_model,
+    node,
+    run_onnxruntime,
+)
 
 X = np.arange(60, dtype=np.float32).reshape(6, 10)
 ONE, TRUE = np.ones((1, 1, 1), np.float32), np.array(True)
@@ -78,6 +88,10 @@ PAST_A_LIMIT = {
     ),
     "number of steps to unroll": lambda: model([growing_loop("x", "y")], trips=10**5),
     "1,000,000,000 steps": lambda: model([loop("x", "y", [node("Neg", "y_old", "y_new")])], trips=10**9),
+    "loops around it": lambda: model(
+        [loop("x", "y", [loop("y_old", "z", [node("Neg", "z_old", "z_new")]), node("Neg", "z", "y_new")])],
+        trips=10**6,
+    ),
     "4,096 tensors": lambda: model(
         [
             node("SplitToSequence", "x", "all"),
@@ -86,6 +100,9 @@ PAST_A_LIMIT = {
         ],
         np.ones(5000, np.float32),
         at=7,
+    ),
+    "sizes computed from data": lambda: chain(
+        70, lambda a, b, n: [node("NonZero", a, f"{b}i"), node("Cast", f"{b}i", b, to=1)]
     ),
     "2,147,483,647 elements": lambda: model([node("ConstantOfShape", "shape", "y")], shape=[2**30, 2**30]),
     "32 axes": lambda: model([node("Reshape", "x shape", "y")], shape=[1] * 32 + [60]),
@@ -115,6 +132,21 @@ def test_a_model_past_a_limit_is_refused_with_little_memory(message):
     finally:
         tracemalloc.stop()
     assert re.search("exceeds the limit of .* Fix: ", str(raised.value))
+
+
+def test_loops_that_are_read_again_at_every_level_are_refused(monkeypatch):
+    monkeypatch.setattr(limits, "MAX_TRACES", 100)
+    nest = growing_loop("a19_old", "a20")
+    for level in reversed(range(20)):
+        nest = growing_loop(f"a{level - 1}_old" if level else "x", f"a{level}", nest)
+    with pytest.raises(UnsupportedError, match="its body must be read exceeds the limit of 100"):
+        cellfuse.compile(model([nest, node("Neg", "a0", "y")], trips=2))
+
+
+def test_json_calls_a_refusal_by_its_public_name(tmp_path):
+    onnx.save(PAST_A_LIMIT["32 axes"](), tmp_path / "m.onnx")
+    printed = commands.cellfuse("run", tmp_path / "m.onnx", "--random", "--json", code=4).stdout
+    assert json.loads(printed)["error"] == "UnsupportedError"
 
 
 def test_many_large_constants_are_refused(monkeypatch):

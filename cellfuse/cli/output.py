@@ -61,7 +61,8 @@ def explain(error: Exception, debug: bool) -> CellfuseError:
 
 
 def error_record(error: CellfuseError) -> dict[str, Any]:
-    return {"ok": False, "error": type(error).__name__, "message": str(error), "exit_code": error.exit_code}
+    public = next(kind for kind in type(error).__mro__ if kind.__module__ == CellfuseError.__module__)
+    return {"ok": False, "error": public.__name__, "message": str(error), "exit_code": error.exit_code}
 
 
 @contextmanager

@@ -36,6 +36,7 @@ from cellfuse.ir.symbolic import Dim, Expr
 MAX_FOLDED_GROWTH = 1 << 18  # elements by which a folded constant may exceed its operands
 MAX_FOLDED_SIZE = 1 << 24  # elements in a folded constant that is larger than each of its operands
 MAX_FOLDED_TAPS = 1024  # in a window: NumPy takes them one by one
+MAX_FOLDED_PRODUCTS, MAX_FOLDED_INTEGER_PRODUCTS = 1 << 34, 1 << 22  # only floats have BLAS
 MAX_SIZES = 256  # elements in a tensor of symbolic sizes
 
 
@@ -186,10 +187,22 @@ def _fold_constants(result: Value) -> Value | None:
         return None
     if _has_symbols(tuple(vars(op).values())):
         return None
-    if isinstance(op, Conv | ReduceWindow) and math.prod(x.size for x in op.windows) > MAX_FOLDED_TAPS:
+    if _is_slow(op, arrays, result.size):
         return None
     with np.errstate(all="ignore"):
         return const(op.evaluate(*arrays), result.dtype)
+
+
+def _is_slow(op: Op, arrays: Sequence[np.ndarray], size: int) -> bool:
+    """Whether NumPy would take seconds, where generated code is quicker or may never be reached."""
+    if isinstance(op, Conv | ReduceWindow) and math.prod(x.size for x in op.windows) > MAX_FOLDED_TAPS:
+        return True
+    if not isinstance(op, Conv | Dot):
+        return False
+    left, right = (array.shape for array in arrays)
+    depth = right[1:] if isinstance(op, Conv) else [op.sizes(left, right)[label] for label in op.contracted]
+    most = MAX_FOLDED_PRODUCTS if arrays[0].dtype.kind == "f" else MAX_FOLDED_INTEGER_PRODUCTS
+    return size * scope.estimate(symbolic.product(depth)) > most
 
 
 def _at_most(value: Dim, limit: Dim) -> bool:

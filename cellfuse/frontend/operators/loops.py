@@ -145,8 +145,8 @@ class _Loop:
 
     def _unroll_one_step(self) -> None:
         _limit_unrolling(self.done + 1)
-        importer = self.subgraph.importer
-        probes, nodes = self.prober.costly_probes, importer.step_count
+        budget = self.subgraph.importer.budget
+        probes, nodes = self.prober.costly_probes, budget.step_count
         going, *results = self._call(const(self.done, INT64), self.carried)
         self.going, self.done = as_one_number(going, "the condition"), self.done + 1
         # The first steps may probe what later ones reuse. After them, every step is like this one.
@@ -155,7 +155,7 @@ class _Loop:
             self.prober.expect(left * (self.prober.costly_probes - probes))
             if _maker(self.body, self.body.outputs[0])[0] == self.body.inputs[1]:  # it cannot stop early
                 _limit_unrolling(self.done + left)
-                importer.expect(left * (importer.step_count - nodes))
+                budget.expect(left * (budget.step_count - nodes))
         self.carried, ys = results[: len(self.carried)], results[len(self.carried) :]
         for chunks, y in zip(self.chunks, ys, strict=True):
             require(isinstance(y, Value), "a scan output is a sequence")
@@ -230,19 +230,14 @@ class _Loop:
         return count, states
 
     def _scan(self, steps: Dim) -> None:
-        if isinstance(steps, int) and steps > max(
-            limits.MAX_LOOP_STEPS, self.subgraph.importer.given_elements
-        ):
-            raise limits.exceeded(
-                f"its count of {steps:,} steps", limits.MAX_LOOP_STEPS, "check its trip count"
-            )
         appended = [step.inputs[1] for step in self.collectors.values()]
 
         def step(number: Dim, states: Values) -> tuple[Values, Values]:
             results = self._trace(sizes(number), states, [*self._state_names, *appended, *self.emitted])
             return _unchanged_types(results[: len(states)], states), tensors(results[len(states) :])
 
-        states, ys = counted_scan(step, self._initial_states, steps)
+        with self.subgraph.importer.budget.repeating(steps):
+            states, ys = counted_scan(step, self._initial_states, steps)
         self.carried = self._carried_after(sizes(steps), states)
         for (k, collector), y in zip(self.collectors.items(), ys, strict=False):
             if isinstance(self.carried[k], TensorList):
