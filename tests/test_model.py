@@ -165,7 +165,8 @@ def test_a_size_computed_from_data_is_found_in_every_call(target):
     assert model.compilations == 1
 
 
-def test_memory_levels_off_however_many_shapes_are_seen():
+def test_memory_levels_off_however_many_shapes_are_seen(monkeypatch):
+    monkeypatch.setattr("cellfuse.calling.MAX_PLANS", 32)  # so that the first round fills the table
     case = cell_case("GRU", optional=(), outputs=["Y_h"])
     model, held = cellfuse.compile(case.model, target="cpu"), []
     for first in (901, 601, 301, 1):  # the arena is as large as the longest call needs

@@ -51,3 +51,8 @@ def test_a_failure_of_the_compiler_is_a_cellfuse_error(monkeypatch, raised, seen
     monkeypatch.setattr("cellfuse.ir.passes.optimise", fail)
     with pytest.raises(seen):
         cellfuse.compile(single_node_model("Neg", {"x": X}), "cpu")(x=X)
+
+
+def test_a_flag_that_engines_read_differently_is_refused():
+    with pytest.raises(cellfuse.ModelError, match="keepdims is 2, but must be one of 0, 1"):
+        cellfuse.compile(single_node_model("ReduceMax", {"x": X}, keepdims=2))

@@ -49,7 +49,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
 
 
 def _reduction(function: Callable[[Value, Axes], Value]) -> Callable[..., Value]:
-    def lower(x: Value, axes: Ints = (), *, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Value:
+    def lower(x: Value, axes: Ints = (), *, keepdims: Flag = 1, noop_with_empty_axes: Flag = 0) -> Value:
         removed = ops.axis_indices(axes if axes or noop_with_empty_axes else None, x.rank)
         result = function(x, removed)
         return ops.unsqueeze(result, removed) if keepdims else result
@@ -62,7 +62,7 @@ for _name, _function in _REDUCTIONS.items():
 
 
 def _position_of(function: str) -> Callable[..., Value]:
-    def lower(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+    def lower(x: Value, *, axis: int = 0, keepdims: Flag = 1, select_last_index: Flag = 0) -> Value:
         axis = ops.axis_index(axis, x.rank)
         require(x.shape[axis] != 0, f"axis {axis} is empty, so it has no extreme")
         found = ops.equal(x, ops.reduce(function, x, axis, keepdims=True))

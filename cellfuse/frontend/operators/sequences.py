@@ -108,7 +108,7 @@ def concatenate(sequence: TensorList, *, axis: int, new_axis: Flag = 0) -> Value
 
 @lowering("SplitToSequence", keeps_halves=True)
 def split(
-    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1, prober: Prober
+    x: Value, split: Value | None = None, *, axis: int = 0, keepdims: Flag = 1, prober: Prober
 ) -> TensorList:
     axis = ops.axis_index(axis, x.rank)
     if split is not None and split.rank:
