@@ -56,3 +56,14 @@ def test_a_failure_of_the_compiler_is_a_cellfuse_error(monkeypatch, raised, seen
 def test_a_flag_that_engines_read_differently_is_refused():
     with pytest.raises(cellfuse.ModelError, match="keepdims is 2, but must be one of 0, 1"):
         cellfuse.compile(single_node_model("ReduceMax", {"x": X}, keepdims=2))
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    "shrink", [node("Reshape", "x wide", "rows"), node("Slice", "x far end", "rows")], ids=["split", "crop"]
+)
+def test_code_for_an_axis_that_is_empty_at_typical_sizes(target, shrink):
+    weights = {"wide": [-1, 65536], "far": [1000], "end": [2**62]}
+    nodes = [shrink, node("Softmax", "rows", "y")]
+    model = make_model(nodes, {"x": (np.float32, ["n", 4])}, {"y": (np.float32, None)}, weights)
+    assert all(cellfuse.compile(model).sources(target).values())
