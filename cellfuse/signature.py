@@ -80,6 +80,18 @@ class Signature:
             check_devices(arrays)
         return Call(arrays, on_gpu, not on_gpu and any(map(is_torch, feed.values())))
 
+    def without_pinned(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Files of inputs may hold the pinned ones too, but only with the pinned values."""
+        for name in sorted(_by_name(values, "inputs").keys() & self.constants.keys()):
+            pinned = self.constants[name]
+            given = to_numpy(self.convert(TensorInfo(name, pinned.dtype, None), values[name]))
+            if given.astype(pinned.dtype).tobytes() != pinned.tobytes():
+                raise InputError(
+                    f"input {name!r} is pinned to another value than the one given. "
+                    "Fix: leave it out, or compile the model with this value."
+                )
+        return {name: x for name, x in values.items() if name not in self.constants}
+
     def _check_names(self, feed: Mapping[str, Any]) -> None:
         for name in feed:
             if name in self.constants:

@@ -48,4 +48,4 @@ def check(
 
         settings = Settings(against, seed, atol, rtol, state)
         model = open_any(source, target, Options(threads), shapes, constants)
-        return Checker(model, inputs or {}, oracle, settings).run()
+        return Checker(model, {} if inputs is None else inputs, oracle, settings).run()

@@ -6,6 +6,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,7 @@ from cellfuse.streaming import find_pairs
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3
+_FLAT = "empty, NaN, infinite or within the tolerance of zero"
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,16 @@ class Settings:
     state: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        if self.seed < 0 or not all(x is None or 0 <= x < math.inf for x in (self.atol, self.rtol)):
-            raise InputError("a tolerance or the seed is out of range. Fix: give finite numbers from 0 up.")
+        if not isinstance(self.against, str | os.PathLike):
+            raise InputError(
+                f"against is a {type(self.against).__name__}. "
+                "Fix: give 'onnxruntime', or the path of an .onnx or .npz file."
+            )
+        if not isinstance(self.seed, int | np.integer) or self.seed < 0:
+            raise InputError(f"the seed is {self.seed!r}. Fix: give a whole number from 0 up.")
+        for name, x in (("atol", self.atol), ("rtol", self.rtol)):
+            if x is not None and not (isinstance(x, Real) and 0 <= x < math.inf):
+                raise InputError(f"the tolerance {name} is {x!r}. Fix: give a finite number from 0 up.")
 
     def tolerances(self, model: OnnxModel) -> list[float]:
         return [default_tolerance(model) if x is None else x for x in (self.atol, self.rtol)]
@@ -82,6 +92,8 @@ class Checker:
     def run(self) -> Report:
         first = self.guesser.within_domain(self.model, self.guesser.first())
         self.notes += self.guesser.remarks(first)
+        if self.state is not None:
+            find_pairs(self.model, self.state, first.feed)  # so that a wrong pair is not put down to a guess
         if layout := first.layout:
             traced = [(axis.name, layout.sizes[axis]) for axis in self.guesser.layouts.traced]
             self.notes += [f"axis {name!r} is declared dynamic, but was traced at {n}" for name, n in traced]
@@ -203,9 +215,8 @@ class Checker:
             )
         if not is_telling:
             raise BackendError(
-                "nothing meaningful was compared: the outputs are empty, NaN, infinite or within the "
-                "tolerance of zero. Fix: pass inputs that suit the model, with -i NAME=FILE.npy or "
-                "--inputs FILE.npz, or a smaller --atol."
+                f"nothing meaningful was compared: the outputs are {_FLAT}. Fix: pass inputs that suit "
+                "the model, with -i NAME=FILE.npy or --inputs FILE.npz, or a smaller --atol."
             )
 
     def _report(self, shown: _Call, difference: Difference | None) -> Report:
@@ -215,6 +226,9 @@ class Checker:
             worst[comparison.output] = max(rivals, key=lambda x: x.largest_difference or 0)
         if skipped := [repr(name) for name in shown.ours if name not in worst]:
             self.notes.append(f"not compared, since {self.other.name} lacks them: {', '.join(skipped)}")
+        telling = {x.output for call in self.calls for x in call.comparisons if x.telling or x.diverges}
+        if not difference and (flat := [repr(name) for name in worst if name not in telling]):
+            self.notes.append(f"these outputs prove nothing, being {_FLAT}: {', '.join(flat)}")
         return Report(
             self.target,
             self.other.name,

@@ -36,6 +36,7 @@ def finite_share(outputs: Mapping[str, np.ndarray]) -> float:
 
 class Guesser:
     def __init__(self, model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> None:
+        given = signature.without_pinned(given)
         for name in given.keys() - signature.accepted.keys():
             raise unknown_name(name, signature.inputs, "input")
         self.given = {

@@ -12,6 +12,7 @@ import numpy as np
 from cellfuse.checking.report import Comparison
 from cellfuse.frontend import OnnxModel, load
 from cellfuse.frontend.taps import graphs
+from cellfuse.frontend.tensors import DTYPES
 from cellfuse.ir.graph import BFLOAT16, FLOAT16, is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
@@ -35,11 +36,15 @@ _KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze
 
 
 def default_tolerance(model: OnnxModel) -> float:
-    dtypes = [x.dtype for x in model.inputs + model.outputs] + [
-        x.dtype for x in model.body.initializers.values()
-    ]
+    """By what the model computes in. Weights that are only stored as halves, and cast up, are exact."""
+    nodes = [node for graph in graphs(model.proto.graph) for node in graph.node]
+    casts = [node for node in nodes if node.op_type == "Cast"]
+    used = {name for node in nodes if node.op_type != "Cast" for name in node.input}
+    dtypes = [x.dtype for x in model.inputs + model.outputs]
+    dtypes += [x.dtype for name, x in model.body.initializers.items() if name in used]
+    dtypes += [DTYPES[a.i] for node in casts for a in node.attribute if a.name == "to" and a.i in DTYPES]
     loose = [tolerance for dtype, tolerance in HALF_TOLERANCES.items() if dtype in dtypes]
-    if any("Quantize" in node.op_type for graph in graphs(model.proto.graph) for node in graph.node):
+    if any("Quantize" in node.op_type for node in nodes):
         loose.append(QUANTISED_TOLERANCE)
     return max([TOLERANCE, *loose])
 
@@ -86,6 +91,10 @@ class Matcher:
     def rounded(self) -> dict[str, np.ndarray]:
         return self._reference(self.model, float64=False)
 
+    @cached_property
+    def _usual_tolerance(self) -> float:
+        return default_tolerance(self.model)
+
     def _close(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         size = np.nan_to_num(np.abs(theirs.astype(np.float64)), posinf=0)
         return np.asarray(_distance(ours, theirs) <= self.atol + self.rtol * size)
@@ -93,15 +102,19 @@ class Matcher:
     def agreeing(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         return self._close(ours, theirs) if is_float(ours.dtype) else np.asarray(ours == theirs)
 
+    def _is_telling(self, expected: np.ndarray) -> bool:
+        """Whether a model that computes nothing would fail. A few integers may well be 0, as a class is."""
+        if is_float(expected.dtype):
+            return _peak(expected) > min(self.atol, self._usual_tolerance)
+        return bool(expected.any()) or 0 < expected.size < _LEAST_SLICE
+
     def compare(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
         if ours.shape != theirs.shape or is_float(ours.dtype) != is_float(theirs.dtype):
             found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (ours, theirs))
             return Comparison(name, "differs", f"is {found}, where {wanted} is expected")
         largest, agree = float(_distance(ours, theirs).max(initial=0)), self.agreeing(ours, theirs)
-        # Outputs that lie within the tolerance of zero would match a model that computes nothing.
-        telling = _peak(theirs) > min(self.atol, TOLERANCE) if is_float(ours.dtype) else bool(ours.size)
         found_so_far = Comparison(
-            name, "matches", f"largest difference {largest:.2g}", largest, telling=telling
+            name, "matches", f"largest difference {largest:.2g}", largest, telling=self._is_telling(theirs)
         )
         if agree.all():
             return found_so_far

@@ -15,7 +15,7 @@ from cellfuse.frontend import OnnxModel
 from cellfuse.frontend.reading import read_model
 from cellfuse.npz import read_arrays
 from cellfuse.saving.folder import model_and_pins
-from cellfuse.signature import Signature
+from cellfuse.signature import Signature, unknown_name
 
 ONNXRUNTIME = "onnxruntime"
 
@@ -27,10 +27,17 @@ class OtherSide:
         self.name, self.oracle = os.fspath(against), oracle
         self.proto: Any = None
         self.inputs: dict[str, np.ndarray] = {}
+        self._model_outputs = [output.name for output in model.outputs]
         if against == ONNXRUNTIME:
             self.proto = model.proto
         elif Path(against).suffix.lower() == ".npz":
-            self.inputs, self._saved = read_arrays(against, [output.name for output in model.outputs])
+            self.inputs, self._saved = read_arrays(against, self._model_outputs)
+            for name, array in self._saved.items():
+                if array.dtype.kind not in "biuf":
+                    raise InputError(
+                        f"output {name!r} in {self.name!r} is {array.dtype}, not real numbers. "
+                        "Fix: save it as floats (bfloat16 as float32), integers or flags."
+                    )
         elif Path(against).exists():
             self.proto = read_model(model_and_pins(against)[0])
         else:
@@ -39,7 +46,7 @@ class OtherSide:
                 "Fix: give onnxruntime, or the path of an .onnx or .npz file."
             )
         self.outputs = [value.name for value in self.proto.graph.output] if self.proto else list(self._saved)
-        if {output.name for output in model.outputs}.isdisjoint(self.outputs):
+        if set(self._model_outputs).isdisjoint(self.outputs):
             fix = (
                 "give the outputs the same names in both"
                 if self.proto
@@ -47,14 +54,18 @@ class OtherSide:
             )
             raise BackendError(
                 f"nothing was compared: {self.name!r} holds no output named as one of the model's "
-                f"({', '.join(repr(x.name) for x in model.outputs)}). Fix: {fix}."
+                f"({', '.join(map(repr, self._model_outputs))}). Fix: {fix}."
             )
         if self.proto:
             oracle.load(self.proto)  # while we compile
 
     def given(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Saved outputs mean something only with the very inputs that gave them."""
-        given = {name: x for name, x in self.inputs.items() if name not in signature.constants} | {**inputs}
+        saved = signature.without_pinned(self.inputs)
+        for name in sorted(saved.keys() - signature.accepted.keys()):
+            known = [*signature.inputs, *self._model_outputs]
+            raise unknown_name(name, known, "input or output", f"cannot use {self.name!r}: ")
+        given = saved | signature.without_pinned(inputs)
         missing = [name for name in signature.inputs if name not in given]
         if missing and self.proto is None:
             raise InputError(

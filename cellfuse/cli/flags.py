@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -91,7 +92,13 @@ def parse_inputs(
         try:
             value = json.loads(text)
         except (ValueError, RecursionError):
-            value = read_array(Path(text).expanduser(), mapped)
+            path = os.path.expanduser(text)
+            if not os.path.exists(path) and not path.lower().endswith(".npy"):
+                raise InputError(
+                    f"cannot read {text!r} for input {name!r}: it is neither a file nor JSON. "
+                    "Fix: give FILE.npy, a number, true, false, or a list such as [3,2]."
+                ) from None
+            value = read_array(path, mapped)
         is_vector = name in declared and len(declared[name].shape or ()) == 1
         values[name] = [value] if is_vector and isinstance(value, int | float) else value
     return values

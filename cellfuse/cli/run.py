@@ -44,7 +44,8 @@ def run_command(
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
         compiled = open_any(model, target, Options(threads, dump=dump), flags.parse_shapes(shape, dim))
-        feed, guessed = flags.parse_inputs(compiled.source, values, archive, mapped=stream), {}
+        given = flags.parse_inputs(compiled.source, values, archive, mapped=stream)
+        feed, guessed = compiled.signature.without_pinned(given), {}
         if stream:
             from cellfuse.cli.recording import run_recording
 

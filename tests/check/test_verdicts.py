@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import cellfuse
-from cellfuse.checking.matching import Matcher
+from cellfuse.checking.matching import Matcher, default_tolerance
 from cellfuse.checking.oracle import Oracle
 from cellfuse.frontend import load
 from tests.check.networks import F32, saved, weights
@@ -119,3 +119,52 @@ def test_onnxruntime_starts_without_telemetry_and_only_in_the_child(tmp_path, mo
 def test_a_model_that_onnxruntime_refuses_is_not_passed():
     with pytest.raises(cellfuse.BackendError, match=r"(?s)onnxruntime cannot run.*--against"):
         cellfuse.check(cell_case("GRU", layout=1).model)
+
+
+def test_halves_within_their_tolerance_of_zero_prove_nothing():
+    feed = {"x": np.float16([0.005, -0.008])}
+    matcher = Matcher(load(single_node_model("Neg", feed)), feed, 1e-2, 1e-2)
+    assert not matcher.compare("y", np.zeros(2, np.float16), -feed["x"]).telling
+    assert matcher.compare("y", 9 * feed["x"], 9 * feed["x"]).telling
+
+
+def test_many_zero_integers_prove_nothing_but_one_class_does():
+    feed = {"x": np.ones((16, 2), F32)}
+    matcher = Matcher(load(single_node_model("ArgMax", feed, axis=1)), feed, 1e-4, 1e-4)
+    for labels, telling in (([0] * 16, False), ([0] * 15 + [1], True), ([0], True), ([], False)):
+        assert matcher.compare("y", np.int64(labels), np.int64(labels)).telling == telling
+
+
+def test_an_output_that_proves_nothing_is_named(tmp_path):
+    model = make_model([node("Log", "x", "y"), node("Neg", "x", "z")], {"x": (F32, [1])}, ["y", "z"])
+    np.savez(tmp_path / "g.npz", x=F32([-1]), y=[np.nan], z=[1.0])
+    (note,) = cellfuse.check(model, tmp_path / "g.npz", target="numpy").notes
+    assert "prove nothing" in note and note.endswith(": 'y'")
+
+
+@pytest.mark.parametrize(
+    ("arrays", "arguments", "message"),
+    [
+        ({"y": ["a"]}, {}, "output 'y' in .* is <U1"),
+        ({"yy": [1.0]}, {}, "no input or output named 'yy'.*'y' is the nearest"),
+        ({}, {"constants": {"x": [2]}}, "'x' is pinned to another value"),
+        ({}, {"inputs": "in.npz"}, "inputs is a str"),
+        ({}, {"against": b""}, "against is a bytes"),
+        ({}, {"seed": 1.5}, "the seed is 1.5"),
+        ({}, {"atol": "1"}, "atol is '1'"),
+        ({}, {"state": {"z": "x"}}, "^state= .* no output named 'z'. Fix: use one of 'y'"),
+    ],
+)
+def test_bad_arguments_are_named_and_no_engine_is_blamed(tmp_path, arrays, arguments, message):
+    np.savez(path := tmp_path / "g.npz", **{"x": F32([1]), "y": [-1.0]} | arrays)
+    model = single_node_model("Neg", {"x": (F32, [1])})
+    with pytest.raises(cellfuse.InputError, match=message):
+        cellfuse.check(model, **{"against": path, "target": "numpy"} | arguments)
+
+
+def test_the_tolerance_follows_what_is_computed_and_not_what_is_stored():
+    stored = [node("Cast", "w", "wide", to=1), node("Mul", "x wide", "y")]
+    rounded = [node("Cast", "x", "half", to=10), node("Cast", "half", "y", to=1)]
+    for nodes, tolerance in ((stored, 1e-4), (rounded, 1e-2)):
+        model = make_model(nodes, {"x": (F32, [1])}, ["y"], {"w": np.float16([3])})
+        assert default_tolerance(load(model)) == tolerance
