@@ -74,7 +74,7 @@ def load(folder: str | os.PathLike[str], target: str | None = None, threads: int
 
 
 def _folder_path(folder: Any) -> Path:
-    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
         raise InputError(f"a saved model is a folder, not {folder!r:.60}. Fix: give its path.")
     return Path(folder)
 
@@ -206,6 +206,11 @@ class Model:
         return _node_args(self.signature.optional.values())
 
     @property
+    def threads(self) -> int | None:
+        """The most CPU threads that a call may use, if there is a limit."""
+        return self._variants.options.threads
+
+    @property
     def compilations(self) -> int:
         """How many variants have been compiled so far."""
         return self._variants.compilations
@@ -222,17 +227,17 @@ class Model:
 
         The code is that of the calls so far. If there was none, it is made now, for the declared shapes.
         """
-        targets = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(self.target, ["cuda"])
-        self._save(_folder_path(folder), targets, strict=False)
+        self._save(_folder_path(folder), self.target, self.target, strict=False)
 
-    def _save(self, folder: Path, source_targets: Sequence[str], strict: bool) -> list[str]:
-        """Gives the names of the files."""
+    def _save(self, folder: Path, target: str, made_for: str, strict: bool) -> list[str]:
+        """Gives the names of the files. The folder opens on `target`, and its source is `made_for` one."""
         from cellfuse.streaming.preparing import prepare
 
         listed_files(folder)  # to refuse before the work
+        source_targets = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(made_for, ["cuda"])
         sources = packing.compiled_sources(self._variants, source_targets, strict)
         prepare(self)
-        files = packing.pack(self._variants, self.target, sources, user_secret(create=True))
+        files = packing.pack(self._variants, target, sources, user_secret(create=True))
         write(folder, files)
         return list(files)
 

@@ -65,6 +65,9 @@ def bench_command(
         os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
         settings = Settings(seed=seed, atol=atol, rtol=rtol, state=flags.parse_state(state))
         opened = open_any(model, target, Options(threads), flags.parse_shapes(shape, dim))
+        threads = opened.threads  # a saved folder has its own
+        if oracle:
+            oracle.threads = threads
         given = flags.parse_inputs(opened.source, values, archive)
         try:
             benchmark = Benchmark(opened, Options(threads), given, oracle, settings)

@@ -26,18 +26,24 @@ def compile_command(
     with output.reporting_errors(as_json, debug):
         from cellfuse.model import Model
         from cellfuse.options import Options
-        from cellfuse.saving.folder import listed_files, model_and_pins
+        from cellfuse.saving.folder import is_folder, listed_files, model_and_pins, read
         from cellfuse.stored import open_model
 
         if target not in (None, "auto", "cpu", "cuda", "cuda-emulated"):
             raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")
-        listed_files(folder)
+        if not listed_files(folder) and dump and dump.resolve().is_relative_to(folder.resolve()):
+            raise InputError("the dump would leave the folder no longer empty. Fix: give --dump another one.")
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
         source = open_model(data)
         constants |= flags.parse_inputs(source.onnx, values)
-        compiled = Model(source, "auto", Options(threads, dump=dump), shapes, constants)
-        targets = ["cpu", "cuda"] if target in (None, "auto") else [target]
-        names = compiled._save(folder, targets, strict=True)
+        opens_on, options = "auto", Options(threads, dump=dump)
+        if is_folder(model):
+            saved, _ = read(model)
+            opens_on = saved.target if target in (None, saved.target) else "auto"
+            options = Options(saved.threads if threads is None else threads, saved.float64, dump)
+        # Never a GPU's target, which would need one here.
+        compiled = Model(source, "numpy" if opens_on == "numpy" else "auto", options, shapes, constants)
+        names = compiled._save(folder, opens_on, target or opens_on, strict=True)
         files = [str(folder / name) for name in names]
         if as_json:
             output.say_json({"ok": True, "files": files})

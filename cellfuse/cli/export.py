@@ -53,9 +53,10 @@ def export_command(
         exported = exporting.export(compiled._variants, name, triple, isa)
         files = {folder / file: contents for file, contents in exported.items()}
         for path in filter(os.path.lexists, files):
-            if not path.is_file() or exporting.LABEL.encode() not in path.read_bytes():
+            if not exporting.is_replaceable(path):
                 raise InputError(
-                    f"{str(path)!r} was not written by cellfuse. Fix: give another --name or folder."
+                    f"{str(path)!r} was not written by cellfuse, or has been edited since. "
+                    "Fix: move it away, or give another --name or folder."
                 )
         folder.mkdir(parents=True, exist_ok=True)
         output.write_files(files)

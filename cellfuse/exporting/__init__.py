@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 from cellfuse.codegen.cpu.standalone import standalone
 from cellfuse.codegen.lower import Policy, lower
 from cellfuse.errors import InputError, as_flag, compiling
-from cellfuse.exporting.header import LABEL, MAX_IDENTIFIER, header, identifier
+from cellfuse.exporting.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
 from cellfuse.exporting.platforms import instruction_set
 from cellfuse.ir.passes import optimise
 from cellfuse.ir.symbolic import Expr
 from cellfuse.runtime.cpu import jit
 from cellfuse.variants import Variants
 
-__all__ = ["LABEL", "default_name", "export"]
+__all__ = ["default_name", "export", "is_replaceable"]
 
 
 def default_name(stem: str) -> str:
     name = identifier(stem)
     return name if name[:1].isalpha() else identifier(f"model_{name}")
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether this is an object or a header as `export` made it."""
+    if not path.is_file():
+        return False
+    return is_unedited(path.read_bytes()) if path.suffix == ".h" else LABEL.encode() in path.read_bytes()
 
 
 def _check_name(name: str) -> None:

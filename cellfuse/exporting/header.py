@@ -13,6 +13,7 @@ from cellfuse.exporting.platforms import InstructionSet
 from cellfuse.ir.graph import HALVES, TensorType
 from cellfuse.ir.primitives import Bounded
 from cellfuse.ir.symbolic import evaluate
+from cellfuse.saving.manifest import digest
 
 LABEL = "Written by cellfuse export."
 MAX_IDENTIFIER = 64
@@ -68,7 +69,7 @@ def header(
     )
     capitals = f"\n#define {name.upper()}_WORKSPACE_BYTES {name}_WORKSPACE_BYTES" * (name != name.upper())
     size_lines, parameter_lines = "\n".join(sizes), ",\n    ".join(parameters)
-    return f"""\
+    text = f"""\
 /* {LABEL} Link with {name}.o and the C maths library (-lm).
  * It is for {platform.machine.triple}, on {platform.needs}. */
 #ifndef CELLFUSE_{name}_H
@@ -103,3 +104,14 @@ int {name}_run(
 #endif
 #endif
 """
+    return text + _checksum_line(text.encode()).decode() + "\n"
+
+
+def _checksum_line(text: bytes) -> bytes:
+    """Blind to white space, which version control may change."""
+    return f"/* Checksum: {digest(b''.join(text.split()))[:16]} */".encode()
+
+
+def is_unedited(contents: bytes) -> bool:
+    text, _, last = contents.rstrip().rpartition(b"\n")
+    return last == _checksum_line(text)

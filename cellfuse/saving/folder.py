@@ -94,11 +94,12 @@ def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
     present = {
         name: _contents(folder / name) for name in os.listdir(folder) if name in listed or name in files
     }
+    replaceable = {MANIFEST} | ({CODE} & listed.keys())  # whatever they hold now
     ours = {
         name
         for name, data in present.items()
         if data is not None
-        and (name in (MANIFEST, CODE) or digest(data) == listed.get(name) or data == files.get(name))
+        and (name in replaceable or digest(data) == listed.get(name) or data == files.get(name))
     }
     for name in sorted((present.keys() & files.keys()) - ours):
         raise InputError(

@@ -153,3 +153,7 @@ def test_only_files_that_export_wrote_are_replaced(tmp_path):
     (tmp_path / "mine.h").write_text("int mine;")
     assert "not written by cellfuse" in export(tmp_path, model, "mine", code=2).stderr
     assert (tmp_path / "mine.h").read_text() == "int mine;" and not (tmp_path / "mine.o").exists()
+    edited = (tmp_path / "m.h").read_bytes().replace(b"#ifdef", b"#define RATE 16000\n#ifdef", 1)
+    (tmp_path / "m.h").write_bytes(edited)
+    assert "edited" in export(tmp_path, model, "m", code=2).stderr
+    assert (tmp_path / "m.h").read_bytes() == edited

@@ -275,3 +275,28 @@ def test_export_takes_a_saved_folder_with_its_pins(tmp_path):
     cellfuse.compile(scaling(2), "cpu", shapes={"n": 5}).save(tmp_path / "five rows")
     commands.cellfuse("export", tmp_path / "five rows", "-o", tmp_path)
     assert "five_rows_in_x_ELEMENTS 15 " in (tmp_path / "five_rows.h").read_text()
+
+
+@pytest.mark.parametrize(("target", "float64"), [("cuda", False), ("numpy", True)])
+def test_refreshing_a_folder_keeps_its_options(tmp_path, target, float64):
+    cellfuse.compile(scaling(2), "numpy", 1, float64=float64).save(tmp_path)
+    _edit_manifest(tmp_path, target=target)
+    commands.cellfuse("compile", tmp_path, "-o", tmp_path)
+    manifest = json.loads((tmp_path / "cellfuse.json").read_text())
+    assert (manifest["target"], manifest["threads"], manifest["float64"]) == (target, 1, float64)
+
+
+def test_a_users_file_with_the_name_of_the_code_is_kept(tmp_path):
+    cellfuse.compile(scaling(2), "numpy").save(tmp_path)
+    (tmp_path / "compiled.bin").write_text("mine")
+    with pytest.raises(InputError, match="not as cellfuse wrote it"):
+        save(tmp_path)
+    assert (tmp_path / "compiled.bin").read_text() == "mine"
+
+
+def test_given_inputs_may_repeat_a_pin_but_not_change_it(tmp_path):
+    source = single_node_model("Mul", {"x": (np.float32, []), "k": (np.float32, [])})
+    cellfuse.compile(source, "numpy", constants={"k": 3}).save(tmp_path)
+    assert "= 6" in commands.cellfuse("run", tmp_path, "-i", "x=2", "-i", "k=3").stdout
+    assert "pinned to another" in commands.cellfuse("run", tmp_path, "-i", "x=2", "-i", "k=4", code=2).stderr
+    assert "such as [3,2]" in commands.cellfuse("run", tmp_path, "-i", "x=3,2", code=2).stderr
