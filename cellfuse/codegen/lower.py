@@ -220,7 +220,8 @@ class _Lowering:
             )
             rows = _row_count(given.carries) if lengths is None else lengths.buffer.size
             by_row = loop if rows == 1 else loops.with_rows(loop, rows)
-            if by_row is None and lengths is not None:
+            only_kernels = all(isinstance(x, Kernel) for x in loop.body)  # only they can sit a step out
+            if lengths is not None and (by_row is None or not only_kernels):
                 raise _RowsMeetError(op.body)
             return loops.update_in_place(by_row or loop)
 

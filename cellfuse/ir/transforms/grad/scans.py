@@ -61,6 +61,25 @@ def _by_masking(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[boo
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
+def _mixes_rows(node: Node, by_row: Sequence[bool]) -> bool:
+    match node.op:
+        case p.Slice():
+            return node.op.steps[0] != 1
+        case p.Pad(padding):
+            return padding[0] != (0, 0)
+        case p.Concat() | p.Cumulative():
+            return node.op.axis == 0
+        case p.Scatter():
+            return node.op.axis == 0 or any(by_row[2:])
+        case p.ArgSort():
+            return node.outputs[0].rank == 1
+        case p.ReduceWindow(_, windows):
+            return windows[0] != p.Window(1)
+        case p.Conv():
+            return by_row[1]
+    return False
+
+
 class _Backward:
     def __init__(self, loop: Loop, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> None:
         self.loop, self.op, body = loop, loop.op, loop.op.body
@@ -95,6 +114,7 @@ class _Backward:
         return useful
 
     def keeps_rows_first(self, node: Node) -> bool:
+        """Whether each row of the result is on the first axis, and follows from that row's state alone."""
         assert self.loop.lengths
         x, result = node.inputs[0], node.outputs[0]
         by_row = [value not in self.parallel for value in node.inputs]
@@ -112,8 +132,8 @@ class _Backward:
                     own[0] == labels[0] for own, rows in zip((left, right), by_row, strict=True) if rows
                 )
             case p.Gather(axis):
-                return (axis > 0) == by_row[0]
-        return self._can_wait(node)
+                return not any(by_row[1:]) if axis > 0 else not by_row[0]
+        return not _mixes_rows(node, by_row) and self._can_wait(node)
 
     def _can_wait(self, node: Node) -> bool:
         """Whether it can be differentiated after the loop."""
