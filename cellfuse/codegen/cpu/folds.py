@@ -5,23 +5,25 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cpu import arithmetic
 from cellfuse.codegen.cpu.blocks import Position, cover
 from cellfuse.codegen.cpu.builder import Val
-from cellfuse.codegen.cpu.indices import Affine
+from cellfuse.codegen.cpu.indices import Affine, combined, difference, fixed
 from cellfuse.codegen.cpu.quantised import add_byte_products
-from cellfuse.codegen.cpu.schedule import Nest, lanes_for
+from cellfuse.codegen.cpu.schedule import Nest, lanes_for, likely
 from cellfuse.codegen.cpu.tile import Point, Tile
 from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import leaves
+from cellfuse.ir.graph import FLOAT32
+from cellfuse.ir.symbolic import Var, leaves, product
 
 CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
 LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
 UNROLLED_BODY = 80  # accumulations up to which a short axis gets no loop
 PREFETCH_BYTES = 2048  # ahead in a stream of weights
+RUN = 1 << 16  # terms that are summed apart, since a float32 total that has grown large drops their last bits
 
 
 @dataclass(frozen=True)
@@ -73,13 +75,16 @@ class _Folding:
         # With no loop left, other tiles overlap this one unless it is the only one.
         return counts, max(1, min(math.prod(counts) // 4, CHAINS // len(self.sums)))
 
-    def results(self) -> list[Val]:
-        f, totals = self.f, []
+    def _starts(self) -> list[Val]:
+        starts = []
         for x, width in zip(self.sums, self.widths, strict=True):
             start = arithmetic.literal_value(identity(x.fold.function, x.fold.dtype), x.fold.dtype)
-            totals += [f.splat(start, width)] * self.split
-        totals = self._level(0, self.tile, [x.point for x in self.sums], totals)
-        results = []
+            starts += [self.f.splat(start, width)] * self.split
+        return starts
+
+    def results(self) -> list[Val]:
+        f, results = self.f, []
+        totals = self._level(0, self.tile, [x.point for x in self.sums], self._starts())
         for n, x in enumerate(self.sums):
             parts = totals[n * self.split : (n + 1) * self.split]
             while len(parts) > 1:
@@ -114,7 +119,34 @@ class _Folding:
             return values
 
         sizes = (size, 1) if lanes == 1 and size > 1 else (size,)
-        return cover(ix, tile.index(axis.extent, points[0]), sizes, lanes, body, totals)
+        extent, run = tile.index(axis.extent, points[0]), self._run(level, size)
+        if run is None:
+            return cover(ix, extent, sizes, lanes, body, totals)
+        with ix.loop(fixed(0), extent, run, totals) as (first, region):
+
+            def shifted(start: Affine, positions: list[Position], values: list[Val]) -> list[Val]:
+                moved = [replace(x, index=combined((first, 1), (x.index, 1))) for x in positions]
+                return body(start, moved, values)
+
+            length = ix.binary("min", difference(extent, first), fixed(run))
+            parts = cover(ix, length, sizes, lanes, shifted, self._starts())
+            folds = [x.fold for x in self.sums for _ in range(self.split)]
+            region.values = [
+                arithmetic.apply(self.f, fold.function, [total, part], fold.dtype)
+                for fold, total, part in zip(folds, region.values, parts, strict=True)
+            ]
+        return region.values
+
+    def _run(self, level: int, size: int) -> int | None:
+        """The steps of this axis that make up a run, if the sum may be long enough to need several."""
+        folds, extent = [x.fold for x in self.sums], self.axes[level].extent
+        if not self.across or not any(x.function == "add" and x.dtype == FLOAT32 for x in folds):
+            return None
+        inner = max(likely(product(axis.extent for axis in self.axes[level + 1 :])), 1)
+        run = max(RUN // inner // size, 1) * size
+        # Code for a whole array's sum goes on to serve any size.
+        is_whole = not any(isinstance(x, Var) for fold in folds for x in fold.leaves)
+        return run if likely(extent) > 2 * run or (is_whole and not isinstance(extent, int)) else None
 
     def _hoist(self, level: int, tile: Tile, points: list[Point]) -> None:
         steady = [
