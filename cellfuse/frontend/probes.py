@@ -141,6 +141,10 @@ class Prober:
         """The elements of an integer tensor. The variant is then valid for these values alone."""
         return [specialise(size) for size in self._contents(value, symbolic=False)]
 
+    def count(self, mask: Value) -> Dim:
+        """How many are true. Masks are data, so calls are never remembered by their contents."""
+        return self._contents(ops.sum(ops.cast(mask, INT64)), symbolic=True, on_host=False)[0]
+
     def is_switch(self, value: Value) -> bool:
         """Whether the value follows cheaply from sizes and small integer inputs, as `sr == 16000` does."""
         integers = all(x.dtype.kind in "biu" for x in _sources(value))
@@ -176,7 +180,7 @@ class Prober:
         from_loop = any(x not in self.parameters for x in _sources(value))
         return from_loop or any(varies(node.op) for node in reachable([value]))
 
-    def _contents(self, value: Value, symbolic: bool) -> list[Dim]:
+    def _contents(self, value: Value, symbolic: bool, on_host: bool = True) -> list[Dim]:
         count = specialise(value.size)
         require(count <= MAX_PROBED, f"{count} numbers are too many for a shape, a list of axes or a count")
         known = as_array(value) if count else np.zeros(0)
@@ -186,13 +190,13 @@ class Prober:
             require(known.dtype.kind in "biuO" or bool(np.isfinite(known).all()), f"{known} is no count")
             return [int(x) if isinstance(x, np.generic | bool) else x for x in known.flat]
         if value not in self.probed:
-            self.probed[value] = self._probe(value, symbolic)
+            self.probed[value] = self._probe(value, symbolic, on_host)
         return self.probed[value]
 
-    def _probe(self, value: Value, symbolic: bool) -> list[Dim]:
+    def _probe(self, value: Value, symbolic: bool, on_host: bool) -> list[Dim]:
         if not self.can_probe(value):
             raise VaryingError
-        small = _is_small(value)
+        small = on_host and _is_small(value)
         self.expect(0 if small else 1)
         reads = tuple(map(_name, _sources(value)))
         unhinted = [symbol for symbol in self.scope.symbols if symbol not in self.scope.hints]

@@ -20,6 +20,7 @@ from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.frontend.python.trace import checked_dtype, escaped
+from cellfuse.functions.tensors import is_recorded, readable, unseen
 
 _UNCHANGING = (type(None), bool, str, bytes, type, np.dtype, np.ufunc, enum.Enum, FunctionType, range)
 
@@ -45,8 +46,9 @@ def packed(arrays: Any) -> Any:
         return arrays
     first = arrays[0]
     library = np if type(first) is np.ndarray else sys.modules.get(type(first).__module__.partition(".")[0])
+    own_check = library is np or is_torch(first)  # PyTorch refuses mixed devices itself
     try:
-        if len({x.dtype for x in arrays}) > 1 or (library is not np and len(set(map(place_of, arrays))) > 1):
+        if len({x.dtype for x in arrays}) > 1 or (not own_check and len(set(map(place_of, arrays))) > 1):
             return arrays
         return Packed(library.concatenate(arrays), np.array([x.shape[0] for x in arrays], np.int64))  # type: ignore[union-attr]
     except (AttributeError, RuntimeError, ValueError):
@@ -148,6 +150,8 @@ class Arguments:
 
     def _tensor(self, tensor: Any) -> Hashable:
         torch = sys.modules["torch"]
+        if not self.tensors and is_recorded(torch):
+            raise unseen(self._name())
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
             raise InputError(
                 f"{self._name()} is a {tensor.layout} tensor on {tensor.device}. "
@@ -161,6 +165,10 @@ class Arguments:
         except TypeError:
             checked_dtype(tensor, self._name())
             raise
+        except RuntimeError as error:
+            if type(tensor) in (torch.Tensor, torch.nn.Parameter):
+                raise
+            raise unseen(self._name()) from error  # a stand-in with no storage
         return tensor.dtype, tensor.ndim, tensor.device, needs_gradient
 
     def _name(self) -> str:
@@ -184,12 +192,6 @@ class Arguments:
 
 def is_static(role: Any) -> bool:
     return role is Static or (type(role) is tuple and role[0] is Static)
-
-
-def readable(tensor: Any) -> Any:
-    """A tensor as compiled code takes it."""
-    tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-    return to_numpy(tensor) if tensor.is_cpu else tensor.detach().resolve_neg()
 
 
 def _is_hashable(value: Any) -> bool:

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellfuse.arrays import to_torch
 from cellfuse.errors import UnsupportedError
-from cellfuse.functions.arguments import Arguments, readable
+from cellfuse.functions.arguments import Arguments
+from cellfuse.functions.tensors import as_tensor, readable
 from cellfuse.functions.tracing import Backward
 
 RunBackward = Callable[[Sequence[Any]], list[Any]]
@@ -27,7 +27,7 @@ def joined(backward: Backward, run: RunBackward, arguments: Arguments, results: 
             return arguments.tensors[position]
         # Autograd notices a tensor that is changed before the backward pass, but not another array.
         array = arguments.arrays[position]
-        return to_torch(array.copy()) if type(array) is np.ndarray else torch.from_dlpack(array).clone()
+        return as_tensor(array.copy()) if type(array) is np.ndarray else as_tensor(array).clone()
 
     outputs = results[: backward.outputs]
     if backward.differentiable:
@@ -60,10 +60,9 @@ class _Compiled(torch.autograd.Function):
                 "Fix: take the first derivative with cellfuse.value_and_grad, whose results join autograd."
             )
         gradients = context.run([readable(x) for x in (*context.saved_tensors, *cotangents)])
-        tensors = [to_torch(x) if type(x) is np.ndarray else x for x in gradients]
         return None, *(
             x if x.device == device else x.to(device)
-            for x, device in zip(tensors, context.devices, strict=True)
+            for x, device in zip(map(as_tensor, gradients), context.devices, strict=True)
         )
 
 

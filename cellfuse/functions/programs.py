@@ -15,13 +15,13 @@ from typing import Any
 import numpy as np
 
 from cellfuse import runtime
-from cellfuse.arrays import to_torch
 from cellfuse.calling import MAX_PLANS, Caller, Plan
 from cellfuse.concurrency import Recent
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
 from cellfuse.functions.arguments import Arguments, Packed, packed
 from cellfuse.functions.readings import Reader
+from cellfuse.functions.tensors import as_tensor
 from cellfuse.functions.tracing import Arrangement, Invocation, Reading, Traced, parameter_names_of
 from cellfuse.ir.scope import Scope, specialise
 from cellfuse.ir.symbolic import Dim
@@ -61,7 +61,7 @@ class _Program(VariantTable):
         self._lengths: set[tuple[int, ...]] = set()
         self._backward_code = weakref.WeakKeyDictionary[Variant, Executable]()
         self._backward_calls = Recent[BoundCall](MAX_PLANS)
-        self.is_plain = not arguments.tensors and not self.on_gpu
+        self.is_plain = not arguments.needing_gradients and not self.on_gpu
         # Lengths are free from the start: they nearly always change.
         timed = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed)}
         for position, (name, array) in enumerate(pairs):
@@ -80,7 +80,7 @@ class _Program(VariantTable):
     def _import(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Any, run: Any) -> Traced:
         # Where Python goes through a list's steps, their batch sizes are fixed until that length comes again.
         exact = _list_lengths(values.arguments) not in self._lengths
-        symbols = list(scope.symbols)
+        symbols, values.run_probe = list(scope.symbols), run
         with suppress(Exception) if symbols else nullcontext():
             return values.trace(scope, shapes, exact)
         # The function may need real integers. If the fault is its own, it also reads better in numbers.
@@ -110,7 +110,7 @@ class _Program(VariantTable):
             results = plan.run(call)
         traced = traced_by(plan.variant)
         if arguments.tensors:
-            results = [to_torch(x) if type(x) is np.ndarray else x for x in results]
+            results = list(map(as_tensor, results))
         if traced.backward is not None:
             from cellfuse.functions.autograd import joined
 

@@ -55,7 +55,8 @@ class Reader:
             known = known or self._by_kinds.put(
                 kinds, _Known(state, Reading(object(), captures, is_guess=True))
             )
-            known.by_shapes.put(shapes, (reading, {n: arrays[n].tobytes() for n in decisive}))
+            if not traced.depends_on_data:
+                known.by_shapes.put(shapes, (reading, {n: arrays[n].tobytes() for n in decisive}))
         return reading
 
 

@@ -25,7 +25,6 @@ _LIBRARIES = (
     "scipy",
 )
 _PLAIN = (type(None), bool, int, float, str, bytes, range, slice, np.dtype, np.ufunc)
-_UNSPELT = ("__call__", "__getattr__", "__getitem__", "__iter__", "__next__")  # what syntax alone calls
 
 
 class _OpaqueError(Exception):
@@ -46,7 +45,7 @@ def is_small(arrays: Sequence[Any]) -> bool:
 
 class _Walk:
     def __init__(self) -> None:
-        self.attributes = dict.fromkeys(_UNSPELT)  # that some function mentions
+        self.attributes = dict[str, None]()  # that some function mentions
         self.classes: list[dict[str, Any]] = []  # the members that are not recorded yet
         self.bytes = 0
 
@@ -71,7 +70,13 @@ class _Walk:
         return record
 
     def _class_members(self) -> list[Any]:
-        return [x.pop(name) for x in self.classes for name in self.attributes if name in x]
+        """Syntax alone calls special methods, such as `__init__` and `__matmul__`."""
+        return [
+            members.pop(name)
+            for members in self.classes
+            for name, member in list(members.items())
+            if name in self.attributes or (name.startswith("__") and type(member) is FunctionType)
+        ]
 
     def _parts(self, item: Any) -> tuple[Any, list[Any]]:
         """What identifies the item, and what it holds."""

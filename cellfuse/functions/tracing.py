@@ -11,7 +11,7 @@ import numpy as np
 
 from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
-from cellfuse.frontend.probes import Imported, Prober
+from cellfuse.frontend.probes import Imported, Prober, RunGraph
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
 from cellfuse.frontend.python.steps import TracedSteps
@@ -19,12 +19,12 @@ from cellfuse.frontend.python.trace import StartAgain, Trace, captured_name, che
 from cellfuse.functions.arguments import Arguments, Packed, Static, is_static, unpacked
 from cellfuse.functions.snapshots import is_small
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value, is_float
+from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value
 from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope, VaryingError
 from cellfuse.ir.symbolic import Dim
-from cellfuse.ir.transforms.grad import vjp
+from cellfuse.ir.transforms.grad import influenced, vjp
 from cellfuse.signature import Call
 from cellfuse.variants import HostCopies
 
@@ -105,6 +105,7 @@ class Invocation(HostCopies):
         super().__init__(call)
         self.call, self.arguments, self.arrangement, self.reading = call, arguments, arrangement, reading
         self.identity = reading and reading.identity
+        self.run_probe: RunGraph | None = None  # on the call's target, once that is known
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:
@@ -136,8 +137,17 @@ class Invocation(HostCopies):
         remaining = iter(parameters.values())
         given, keywords = _stand_ins(arguments, remaining)
         seed = next(remaining) if arrangement.seeded else None
-        prober, prepared = Prober(scope, parameters, self, None), None if discovering else list(remaining)
-        state = Trace(prober, self.arrays, exact, arrangement.packed, seed, arrangement.rereading, prepared)
+        prober = Prober(scope, parameters, self, self.run_probe)
+        state = Trace(
+            prober,
+            self.arrays,
+            exact,
+            arrangement.packed,
+            seed,
+            arrangement.rereading,
+            prepared=None if discovering else list(remaining),
+            branches_on_data=arguments.any_object,
+        )
         with _as_input_errors(self.call.arrays), state.active():
             leaves, structure = trees.flatten(arguments.function(*given, **keywords))
             results = [value for leaf in leaves for value in _values(leaf)]
@@ -215,8 +225,8 @@ def _listed(arrays: Mapping[str, Any], most: int = 8) -> str:
 def _with_backward(graph: Graph, positions: Sequence[int]) -> tuple[Graph, Backward]:
     """The graph with further results: whatever the gradients need that no cotangent has a part in."""
     wrt = [graph.parameters[position] for position in positions]
-    varying = closure.dependents(wrt, graph.results)
-    chosen = [n for n, y in enumerate(graph.results) if is_float(y.dtype) and y.node in varying]
+    varying = influenced(graph.nodes, wrt)
+    chosen = [n for n, y in enumerate(graph.results) if y in varying]
     cotangents = [ops.parameter(graph.results[n].type) for n in chosen]
     needed, body = closure.closed_over(cotangents, vjp([graph.results[n] for n in chosen], cotangents, wrt))
     results = (*graph.results, *(x for x in needed if x not in graph.parameters))

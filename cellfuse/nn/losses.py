@@ -41,6 +41,7 @@ def _sigmoid_cross_entropy_with_logits(
     logit = widened(floats(x, "x"))
     y = _labels_like(label, logit, "x")
     kept = ops.not_equal(y, number(ignore_index, "ignore_index", y))
+    y = _without_classes(y, kept, "give labels from 0 to 1, or set ignore_index to that number")
     tail = ops.log1p(ops.exp(-ops.absolute(logit)))
     if pos_weight is None:
         loss = ops.maximum(logit, 0) - logit * y + tail
@@ -66,6 +67,12 @@ def _labels_like(label: Value, x: Value, name: str) -> Value:
     return ops.cast(label, x.dtype)
 
 
+def _without_classes(label: Value, kept: Value | bool, fix: str) -> Value:
+    """Fails the call at a label such as -1 or 2. A soft one may have been rounded to just outside 0..1."""
+    wrong = ops.sum(ops.cast(((label <= -1) | (label >= 2)) & kept, INT32))
+    return label + ops.cast(none_of(wrong, "values in label that lie outside 0..1", fix), label.dtype)
+
+
 def log_loss(p: Any, label: Any, epsilon: float = 1e-4) -> Any:
     """`-label * log(p + epsilon) - (1 - label) * log(1 - p + epsilon)` for each probability."""
     return _log_loss((epsilon,), p=p, label=label)
@@ -78,7 +85,7 @@ def _log_loss(settings: Settings, p: Value, label: Value) -> Value:
     yes, no = chance + epsilon, 1 - chance + epsilon
     outside = ops.sum(ops.cast((yes < 0) | (no < 0), INT32))
     zero = none_of(outside, "scores in p that lie outside 0..1", "give probabilities, not logits")
-    y = y + ops.cast(zero, y.dtype)
+    y = _without_classes(y, True, "give labels from 0 to 1") + ops.cast(zero, y.dtype)
     return ops.cast(-y * ops.log(yes) - (1 - y) * ops.log(no), p.dtype)
 
 

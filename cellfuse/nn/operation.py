@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.arrays import to_torch
 from cellfuse.calling import never
 from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
@@ -18,6 +19,7 @@ from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
 from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import MAX_PROGRAMS, Programs
+from cellfuse.functions.tensors import host_views
 from cellfuse.ir import ops
 from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
@@ -86,6 +88,8 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
             known = compiled.put(settings, _Compiled(Programs("auto", Options(), warns=False)))
         elif results := known.repeat(arrays):
             return results[0] if len(results) == 1 else tuple(results)
+        elif (views := host_views(arrays)) and (results := known.repeat(views)):
+            return to_torch(results[0]) if len(results) == 1 else tuple(map(to_torch, results))
         given = [_as_array(x, name, label) for label, x in arrays.items()]
         result = known.programs.call(inline, (Static(settings), *given), {})
         known.repeat = known.programs.repeat() or known.repeat

@@ -280,3 +280,68 @@ def test_neither_onnx_nor_torch_is_imported():
     script = "import sys, cellfuse as c; c.nn.cumsum([1]); assert not {'onnx', 'torch'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
     assert {"jit", "nn", "scan", "value_and_grad"} <= set(dir(cellfuse))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_mask_selects_by_each_calls_own_data(target):
+    step = jit(value_and_grad(lambda x: (x[x > 0] ** 2).sum()), target=target)
+    for x in (X, -X, abs(X), -abs(X), X):
+        value, gradient = step(x)
+        assert value == (x[x > 0] ** 2).sum()
+        assert_array_equal(gradient, 2 * np.maximum(x, 0))
+    assert step.compilations == 2  # for some, and for none
+
+
+def test_without_jit_python_may_branch_on_data():
+    up, down = X * 5, X * 7
+    step = value_and_grad(lambda x: (x * up).sum() if x.sum() > 0 else (x * x * down).sum())
+    for x in (X, -X, 2 * X, -2 * X):
+        assert_array_equal(step(x)[1], up if x.sum() > 0 else 2 * x * down)
+
+
+def test_python_may_branch_on_a_number_that_has_a_gradient():
+    step = jit(value_and_grad(lambda x: x * x if x > 0 else -x))
+    assert [step(3.0), step(-2.0)] == [(9, 6), (2, -1)]
+
+
+def test_what_special_methods_read_is_read_afresh():
+    factors = [2]
+
+    class Scale:
+        def __init__(self):
+            self.factor = factors[0]
+
+    step = value_and_grad(lambda x: x.sum() * Scale().factor)
+    for factors[0] in (2, 2, 3):
+        assert step(X)[1][0] == factors[0]
+
+
+ACROSS_ROWS = [
+    lambda h: h[::-1],
+    lambda h: np.roll(h, 1, 0),
+    lambda h: h.cumsum(0),
+    lambda h: np.pad(h, ((1, 0), (0, 0)))[:-1],
+    lambda h: h - h.mean(0),
+    lambda h: np.sort(h, 0),
+    lambda h: h.cumsum(1),
+]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("lengths", [[3, 1, 2], [2]])
+def test_a_ragged_cell_may_look_across_rows_and_hold_any_op(target, lengths):
+    xs, lengths = np.random.default_rng(0).standard_normal((3, len(lengths), 2)), np.array(lengths)
+
+    def ragged(mix, xs):
+        return scan(lambda h, x: (np.tanh(mix(h) + x), None), xs[0], xs, lengths=lengths)[0].sum()
+
+    def unrolled(mix, xs):
+        h = xs[0]
+        for time, x in enumerate(xs):
+            h = np.where(time < lengths[:, None], np.tanh(mix(h) + x), h)
+        return h.sum()
+
+    def each(loss):
+        return lambda xs: [value_and_grad(loss, 1)(mix, xs)[1] for mix in ACROSS_ROWS]
+
+    assert_allclose(jit(each(ragged), target=target)(xs), jit(each(unrolled), target="numpy")(xs), atol=1e-12)

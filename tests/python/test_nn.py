@@ -181,6 +181,9 @@ def test_the_accumulator_scores_its_window(slide_steps):
         (lambda: nn.log_loss(SOFT[:, :1], SOFT[:, 0]), r"label is \[6\], but p is \[6, 1\]"),
         (lambda: bce(CLASSES, CLASSES), "x must be a float"),
         (lambda: bce(X, SOFT, pos_weight=CLASSES), "pos_weight"),
+        (lambda: bce([0.5, 0.5, 0.5], [-1, 1, -100]), "in label that lie outside 0..1 is 1.*ignore_index"),
+        (lambda: jit(lambda x: value_and_grad(lambda x: bce(x, SOFT + 2).sum())(x)[1])(X), "in label"),
+        (lambda: nn.log_loss([0.5, 0.5], [2, -100]), "log_loss: .* in label that lie outside 0..1 is 2"),
         (lambda: nn.softmax_cross_entropy(X, CLASSES % 5 + 1), "softmax_cross_entropy: a label is 5"),
         (lambda: nn.nll_loss(X, CLASSES % 5 - 1), "nll_loss: a label is -1"),
         (lambda: nn.nll_loss(X, SOFT[:, 0]), "label must hold class numbers"),
@@ -219,3 +222,9 @@ def test_gradient_only_functions_change_nothing_going_forward():
     for function in (nn.stop_gradient, nn.flip_gradient, partial(nn.scale_gradient, scale=2)):
         assert function(X) is X
         assert function(tensor).data_ptr() == tensor.data_ptr()
+
+
+def test_the_mean_of_millions_of_equal_losses_is_exact():
+    means = jit(lambda x: (x.mean(), (x.reshape(-1, 5) * np.ones_like(x[:5]).cumsum()).mean() / 3))
+    for size in (10_000_005, 15, 131_075, 9_000_000):
+        assert_allclose(means(np.full(size, 0.1, np.float32)), 0.1, 2e-5)

@@ -142,3 +142,30 @@ def test_cupy_arrays_stay_on_the_gpu():
     results = trees.flatten(case(*trees.mapped(cupy.asarray, case.arguments)))[0]
     for ours, expected in zip(results, trees.flatten(case())[0], strict=True):
         np.testing.assert_allclose(ours.get(), expected, atol=1e-5)
+
+
+def test_repeated_calls_on_tensors_still_heed_each_tensor():
+    x = torch.arange(6.0)
+    for given in [x, x, x + 1, x.numpy(), x, x.repeat(2)[::2], x.bfloat16(), x.clone().requires_grad_(), x]:
+        result = nn.cumsum(given)
+        torch.testing.assert_close(result, given.cumsum(0))
+        assert getattr(result, "requires_grad", None) == getattr(given, "requires_grad", None)
+
+
+def test_what_has_no_gradient_keeps_no_graph():
+    assert not nn.auc(torch.tensor([0.2, 0.9], requires_grad=True), torch.tensor([0, 1])).requires_grad
+
+
+def _with_tangent(function, x):
+    with torch.autograd.forward_ad.dual_level():
+        return function(torch.autograd.forward_ad.make_dual(x, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("transform", [torch.jit.trace, lambda f, x: torch.vmap(f)(x), _with_tangent])
+def test_pytorch_never_takes_a_result_for_a_constant(transform):
+    x = torch.ones(2, 2)
+    for _ in range(3):
+        nn.tanh(x)
+    with pytest.raises(UnsupportedError, match="cannot see into"):
+        transform(nn.tanh, x)

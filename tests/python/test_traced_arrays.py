@@ -56,6 +56,7 @@ INDEXING = [
     "x[1:], x[:-1], x[::2], x[::-1], x[-2:], x[5:1:-2], x[-99:99], x[-99::-1], x[3:1], x[:, : x.shape[1] // 2], x[:-99:-1]",
     "x[k], x[:, k], x[k, k], x[k, :, k], x[0, :, k], x[:, k, 0], x[..., k[:, None], k], x[k[0]], x[[1, 0]], x[k, None, k]",
     "x[..., PLAIN > 0], x[:, :, [True, False, True]], x[[]], x[k[0], 1:, k[1]], x[np.arange(2), [1, 0]]",
+    "x[x > 0], x[x > 99], x[n[..., 0] > 0], x[:, n[0, :, 0] > 0, 1:], x[n > 0] * n[n > 0], x[n > 0].mean()",
     "np.take(x, k), x.take(k, 1), np.asarray(PLAIN, like=k)[k], np.take_along_axis(x, np.argsort(x), -1), np.take_along_axis(x, k[None, :, None], 1)",
 ]
 EXPRESSIONS = [*ARITHMETIC, *REDUCTIONS, *SHAPES, *INDEXING]
@@ -116,7 +117,8 @@ def _assigning(x, n, k):
         ("x + k", r"do not broadcast.* x float32\[4, 2, 3\]"),
         ("x[4]", "index 4 is outside an axis of 4"),
         ("x[k * 9]", "an index is"),
-        ("x[x > 0]", "np.where"),
+        (lambda x, n, k: cellfuse.scan(lambda c, row: (c, row[row > 0]), 0, x), "np.where"),
+        ("x[k > 0, k > 0]", "mask of"),
         ("x[0, 0, 0, 0]", "too many"),
         ("x[0.5]", "0.5 is no index"),
         ("x[PLAIN > 0]", "mask of"),

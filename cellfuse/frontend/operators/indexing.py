@@ -116,24 +116,32 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return ops.where(diagonal >= limit if upper else diagonal <= limit, x, 0)
 
 
-def _true_positions(mask: Value, prober: Prober) -> Value:
+def _true_count(mask: Value, prober: Prober) -> Dim:
+    return prober.dims(ops.sum(ops.cast(mask, INT64)))[0]
+
+
+def _true_positions(mask: Value, count: Dim) -> Value:
     """Of a vector. The others go to a spare slot past the end."""
     ones = ops.cast(mask, INT64)
-    (count,) = prober.dims(ops.sum(ones))
     slots = ops.where(mask, ops.cumulative("add", ones, 0, exclusive=True), count)
     # The clamp keeps the writes safe even if this target counts a borderline element differently.
     packed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
     return ops.slice_axis(packed, 0, 0, count)
 
 
-@lowering("NonZero", note="the result's size is computed from data")
-def non_zero(x: Value, *, prober: Prober) -> Value:
-    rest = _true_positions(ops.reshape(ops.cast(x, BOOL), [x.size]), prober)
-    rows = []
-    for size in reversed(x.shape or (1,)):
+def true_coordinates(mask: Value, count: Dim) -> list[Value]:
+    """For each axis, where the `count` true elements are."""
+    rest, rows = _true_positions(ops.reshape(mask, [mask.size]), count), []
+    for size in reversed(mask.shape or (1,)):
         rows.append(ops.elementwise("rem", rest, size))
         rest = rest / size
-    return ops.stack(rows[::-1])
+    return rows[::-1]
+
+
+@lowering("NonZero", note="the result's size is computed from data")
+def non_zero(x: Value, *, prober: Prober) -> Value:
+    mask = ops.cast(x, BOOL)
+    return ops.stack(true_coordinates(mask, _true_count(mask, prober)))
 
 
 @lowering("Compress", keeps_halves=True, note="the result's size is computed from data")
@@ -144,4 +152,4 @@ def compress(x: Value, condition: Value, *, axis: int | None = None, prober: Pro
     length = x.shape[ops.axis_index(axis, x.rank)]
     if not scope.at_least(length, condition.size, assume=True):
         condition = ops.slice_axis(condition, 0, 0, length)
-    return ops.gather(x, [_true_positions(condition, prober)], axis)
+    return ops.gather(x, [_true_positions(condition, _true_count(condition, prober))], axis)

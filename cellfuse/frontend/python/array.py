@@ -140,7 +140,12 @@ class TracedArray:
         return (self[position] for position in range(len(self)))
 
     def __bool__(self) -> bool:
-        return bool(current().prober.ints(ops.cast(_decidable(self, "a condition"), BOOL))[0])
+        trace = current()
+        if trace.branches_on_data and not self.weak and self.value.size == 1:
+            value = trace.actual(ops.cast(self.value, BOOL))
+            if trace.prober.can_probe(value):
+                return not scope.equal(trace.prober.count(value), 0)
+        return bool(trace.prober.ints(ops.cast(_decidable(self, "a condition"), BOOL))[0])
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.ndim:
@@ -226,11 +231,10 @@ def _no_contents(wanted: str) -> NoReturn:
 
 def _decidable(x: TracedArray, wanted: str) -> Value:
     """What follows from sizes and Python numbers can be taken from the call, and guarded."""
-    if not x.weak and not (
-        x.value.size == 1 and current().prober.is_switch(x.value) and _from_scalars(x.value)
-    ):
+    value = current().actual(x.value)
+    if not x.weak and not (value.size == 1 and current().prober.is_switch(value) and _from_scalars(value)):
         _no_contents(wanted)
-    return x.value
+    return value
 
 
 def _from_scalars(value: Value) -> bool:

@@ -18,6 +18,7 @@ from cellfuse.frontend.python.array import (
     value_of,
     widened,
 )
+from cellfuse.frontend.python.trace import current
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_sizes
 from cellfuse.ir.graph import BOOL, INT64, Value
@@ -51,10 +52,20 @@ def _is_plain(item: Any) -> bool:
     )
 
 
+def _true_coordinates(mask: Value) -> list[Value]:
+    trace = current()
+    if not trace.prober.can_probe(mask := trace.actual(mask)):
+        raise NeedsContentsError(
+            "a mask that changes with a scan's steps cannot select, for each step would have other sizes. "
+            "Fix: use np.where(mask, x, 0)."
+        )
+    return indexing.true_coordinates(mask, trace.prober.count(mask))
+
+
 def _items(index: Any, x: Value) -> list[Any]:
     """None, slices, integer values and one ellipsis. A mask becomes its positions."""
     items: list[Any] = []
-    masks = []
+    masks: list[tuple[int, tuple[Dim, ...]]] = []
     for item in index if isinstance(index, tuple) else [index]:
         if item is None or item is ... or isinstance(item, slice):
             items.append(item)
@@ -68,13 +79,13 @@ def _items(index: Any, x: Value) -> list[Any]:
                 is_array(item) or isinstance(item, TracedArray | int | list | tuple | range),
                 f"{item!r} is no index",
             )
-            items.append(value_of(item))
+            value = value_of(item)
+            if value.dtype == BOOL and value.rank:
+                masks.append((len(items), value.shape))
+                items += _true_coordinates(value)
+            else:
+                items.append(value)
     for value in (item for item in items if isinstance(item, Value)):
-        if value.dtype == BOOL:
-            raise NeedsContentsError(
-                "a traced mask cannot select, for the result's size would depend on data. "
-                "Fix: use np.where(mask, x, 0)."
-            )
         require(value.dtype.kind in "iu", f"an index must be an integer, not {value.dtype}")
     used = sum(item is not None and item is not ... for item in items)
     require(used <= x.rank and items.count(...) <= 1, f"{used} indices are too many for {x.type}")

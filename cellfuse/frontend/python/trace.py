@@ -13,7 +13,7 @@ import numpy as np
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.python.trees import Path
-from cellfuse.ir import ops
+from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import BFLOAT16, TensorType, Value
 from cellfuse.tensor_info import dtype_name, dtype_named
@@ -45,11 +45,16 @@ class Trace:
         seed: Value | None,
         rereading: bool,
         prepared: Sequence[Value] | None,
+        branches_on_data: bool,
     ) -> None:
+        self.branches_on_data = branches_on_data
         self.prober, self.exact, self.packed, self._seed = prober, exact, packed, seed
         self.captures: list[tuple[Any, Value]] | None = [] if rereading else None
         self._values, self._prepared, self._draws = values, prepared, 0
         self._known: dict[int, tuple[Any, Any, Value]] = {}
+        self.stand_ins: list[
+            dict[Value, Value]
+        ] = []  # for the arguments of each value_and_grad, outermost first
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -58,6 +63,13 @@ class Trace:
             yield
         finally:
             running.reset(token)
+
+    def actual(self, value: Value) -> Value:
+        """The same numbers from the call's own arrays, which the prober can compute."""
+        for meanings in reversed(self.stand_ins):
+            nodes = sorted(closure.dependents(list(meanings), [value]), key=lambda node: node.serial)
+            value = closure.rebuild(nodes, dict(meanings)).get(value, value)
+        return value
 
     def fresh_seed(self) -> Value:
         """An int64 that differs from call to call, and from one use in the function to the next."""

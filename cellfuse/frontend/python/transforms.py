@@ -11,6 +11,7 @@ from cellfuse.frontend.operators.shapes import checked_shape
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, to_size, traced, value_of
 from cellfuse.frontend.python.steps import TracedSteps
+from cellfuse.frontend.python.trace import current
 from cellfuse.frontend.python.ufuncs import promoted
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.graph import Value, is_float, reachable, watermark
@@ -157,7 +158,11 @@ def value_and_grad(
         names = [trees.spelt(f"argument {position}", path) for path in trees.paths(structure)]
         arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
     chosen = trees.mapped(lambda leaf: leaf, tuple(arguments[position] for position in argnums))
-    result = function(*arguments, **keywords)
+    current().stand_ins.append(actual)
+    try:
+        result = function(*arguments, **keywords)
+    finally:
+        current().stand_ins.pop()
     require(
         not has_aux or (isinstance(result, tuple | list) and len(result) == 2),
         "with has_aux, the function must return (loss, aux)",

@@ -8,10 +8,10 @@ import cellfuse.ir.passes  # noqa: F401 (before its modules, or threads that imp
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Value
 from cellfuse.ir.transforms.grad import control, moves, pointwise, products, scans  # noqa: F401 (fill RULES)
-from cellfuse.ir.transforms.grad.backward import RULES, gradients
+from cellfuse.ir.transforms.grad.backward import RULES, gradients, influenced
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
 
-__all__ = ["RULES", "grad", "vjp"]
+__all__ = ["RULES", "grad", "influenced", "vjp"]
 
 
 def vjp(outputs: Sequence[Value], cotangents: Sequence[Value], wrt: Sequence[Value]) -> list[Value]:
