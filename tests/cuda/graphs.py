@@ -70,9 +70,11 @@ def projection_lstm(x, h, c):
 
 
 def stacked_cells(x, lower, upper):
-    """Two layers in one body: the upper one sums products of two different lengths."""
+    """Two layers that feed each other, and so stay in one body. Each sums products of two lengths."""
     low, high = lower.shape[-1], upper.shape[-1]
-    lower = ops.tanh(x @ _weights(x.shape[-1], low) + lower @ _weights(low, low))
+    lower = ops.tanh(
+        x @ _weights(x.shape[-1], low) + lower @ _weights(low, low) + upper @ _weights(high, low)
+    )
     return lower, ops.tanh(lower @ _weights(low, high) + upper @ _weights(high, high))
 
 
