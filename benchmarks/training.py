@@ -150,7 +150,7 @@ LOSSES: dict[str, Callable[..., Any]] = {
     "sigmoid_cross_entropy_with_logits": partial(
         functional.binary_cross_entropy_with_logits, reduction="none"
     ),
-    "log_loss": partial(functional.binary_cross_entropy, reduction="none"),  # which has no epsilon to add
+    "log_loss": partial(functional.binary_cross_entropy, reduction="none"),
     "softmax_cross_entropy": functional.cross_entropy,
     "nll_loss": functional.nll_loss,
     "cumsum": lambda x: torch.cumsum(x, 0),
@@ -167,20 +167,13 @@ def loss(name: str, size: int, with_gradient: bool, place: Place) -> Pair:
         given.append(random.integers(0, 2, size).astype(np.float32))
     if name == "log_loss":
         given[0] = random.uniform(0.1, 0.9, size).astype(np.float32)
-    arrays, tensors, tolerance = (
-        place.arrays(given),
-        place.tensors(given),
-        1e-3 if name == "log_loss" else 1e-4,
-    )
+        ours = partial(ours, epsilon=0)  # PyTorch adds none
+    arrays, tensors = place.arrays(given), place.tensors(given)
     if not with_gradient:
-        return Pair(partial(place.direct(ours), *arrays), partial(peer, *tensors), tolerance=tolerance)
+        return Pair(partial(place.direct(ours), *arrays), partial(peer, *tensors))
     step = place.jit(cellfuse.value_and_grad(lambda *arguments: ours(*arguments).sum()))
     wrt = tensors[0].requires_grad_()
-    return Pair(
-        lambda: step(*arrays)[1],
-        lambda: torch.autograd.grad(peer(*tensors).sum(), wrt),
-        tolerance=10 * tolerance,
-    )
+    return Pair(lambda: step(*arrays)[1], lambda: torch.autograd.grad(peer(*tensors).sum(), wrt))
 
 
 def auc(curve: str, size: int, place: Place) -> Pair:
