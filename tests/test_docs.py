@@ -34,6 +34,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         language, code, line = block[1], textwrap.dedent(block[2]), text.count("\n", 0, block.start(2))
         assert language not in ("py", "python3", "bash", "shell", "console"), "only python and sh are run"
         if language == "python":
+            if "import torch" in code:
+                pytest.importorskip("torch")
             exec(compile("\n" * line + code, str(page), "exec"), names)
         elif language == "sh":
             done = subprocess.run(

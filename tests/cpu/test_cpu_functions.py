@@ -84,6 +84,7 @@ def sweep(low, high):
         ("expm1", np.expm1, -30, 88.7, math.inf, 3e-7),
         ("log", np.log, 0, 1e4, math.inf, 2e-7),
         ("log1p", np.log1p, -1, 1e4, math.inf, 3e-7),
+        ("atan", np.arctan, -100, 100, 2e-7, 2e-7),
         ("erf", np.vectorize(math.erf), -6, 6, 2e-7, 3e-7),
     ],
 )

@@ -1,4 +1,4 @@
-"""Vector exp, log, sigmoid, tanh and erf in float32. NaN goes through each of them.
+"""Vector exp, log, sigmoid, tanh, erf and atan in float32. NaN goes through each of them.
 
 The polynomials are minimax fits over the reduced ranges.
 """
@@ -37,6 +37,18 @@ _ERF_FAR = (
     0.0218053237,
     -0.00293960865,
     0.000185574143,
+)
+# (atan(x) / x - 1) / x^2 in x^2, for |x| <= 1
+_ATAN = (
+    -0.333332991,
+    0.199985483,
+    -0.142642417,
+    0.109521856,
+    -0.0840344982,
+    0.057957583,
+    -0.0311778335,
+    0.0109145982,
+    -0.00179361981,
 )
 
 
@@ -138,6 +150,16 @@ def erf(f: Function, x: Val) -> Val:
     return f.select(f.op("fcmp olt", size, 1), near, far)
 
 
+def atan(f: Function, x: Val) -> Val:
+    """Beyond 1 it is `pi / 2 - atan(1 / x)`."""
+    size = f.intrinsic("fabs", x)
+    is_far = f.op("fcmp ogt", size, 1)
+    r = f.select(is_far, f.op("fdiv", 1, size), size)
+    square = f.op("fmul", r, r)
+    near = fma(f, f.op("fmul", _horner(f, square, _ATAN), square), r, r)
+    return f.intrinsic("copysign", f.select(is_far, f.op("fsub", math.pi / 2, near), near), x)
+
+
 FLOAT32_FUNCTIONS: dict[str, Callable[[Function, Val], Val]] = {
-    function.__name__: function for function in (exp, expm1, sigmoid, tanh, log, log1p, erf)
+    function.__name__: function for function in (exp, expm1, sigmoid, tanh, log, log1p, erf, atan)
 }
