@@ -14,6 +14,7 @@ from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import Settings, floats, none_of, number, operation
 
 _FEW_CLASSES = 8  # below which code for many would leave its vectors nearly empty
+_ROUNDING = 0.01  # of a soft label: a little more than bfloat16's at 1
 
 
 def sigmoid_cross_entropy_with_logits(
@@ -69,7 +70,7 @@ def _labels_like(label: Value, x: Value, name: str) -> Value:
 
 def _without_classes(label: Value, kept: Value | bool, fix: str) -> Value:
     """Fails the call at a label such as -1 or 2. A soft one may have been rounded to just outside 0..1."""
-    wrong = ops.sum(ops.cast(((label <= -1) | (label >= 2)) & kept, INT32))
+    wrong = ops.sum(ops.cast(((label < -_ROUNDING) | (label > 1 + _ROUNDING)) & kept, INT32))
     return label + ops.cast(none_of(wrong, "values in label that lie outside 0..1", fix), label.dtype)
 
 

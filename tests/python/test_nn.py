@@ -185,6 +185,7 @@ def test_the_accumulator_scores_its_window(slide_steps):
         (lambda: jit(lambda x: value_and_grad(lambda x: bce(x, SOFT + 2).sum())(x)[1])(X), "in label"),
         (lambda: nn.log_loss([0.5, 0.5], [2, -100]), "log_loss: .* in label that lie outside 0..1 is 2"),
         (lambda: nn.softmax_cross_entropy(X, CLASSES % 5 + 1), "softmax_cross_entropy: a label is 5"),
+        (lambda: bce([0.5, 0.5, 0.5], [1.5, -0.5, 1.001]), "in label that lie outside 0..1 is 2"),
         (lambda: nn.nll_loss(X, CLASSES % 5 - 1), "nll_loss: a label is -1"),
         (lambda: nn.nll_loss(X, SOFT[:, 0]), "label must hold class numbers"),
         (lambda: nn.nll_loss(X, CLASSES[1:]), r"label is \[5\]"),
