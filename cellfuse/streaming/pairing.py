@@ -87,9 +87,16 @@ def _words(name: str) -> list[str]:
 
 
 def _stems(name: str) -> set[str]:
-    """Also without a mark for the time, as in `h0`, `hx`, `hn`, `h_t` or `stateN`."""
-    stem = "".join(_words(name))
-    return {stem, re.sub(r"(?<=.)[01ntxy]$", "", stem)}
+    """Also without the word "state", or a mark for the time, as in `h0`, `hx`, `hn`, `h_t` or `stateN`."""
+    words = _words(name)
+    stem = "".join([word for word in words if word not in ("state", "states")] or words)
+    whole = "".join(words)
+    return {
+        x
+        for text in (whole, stem)
+        if not text.isdigit()
+        for x in (text, re.sub(r"(?<=.)[01ntxy]$", "", text))
+    }
 
 
 _BY_NAME: list[Evidence] = [

@@ -24,6 +24,7 @@ def cell(inputs, outputs):
         ("h0 c0", "hn cn"),
         ("hx cx", "hy cy"),
         ("h c", "new_h new_c"),
+        ("state_h state_c", "out_h out_c"),
         ("stateH stateC", "nextStateH nextStateC"),
         ("in_state_0 in_state_1 in_state_10", "out_state_0 out_state_1 out_state_10"),
         ("past.0.key past.0.value past.1.key", "present.0.key present.0.value present.1.key"),
