@@ -6,31 +6,25 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
+from cellfuse.frontend.taps import graphs
+
 INTEGERS = [0, 1, 2, 3, 5, 64, 1000, -1, -2, -3, -9, 2**16, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 0.5, 1.0, -1.0, 3.0, 1e-40, 1e9, 3e38, -3e38, math.inf, -math.inf, math.nan]
 TEXTS = ["", "x", "a b", "../up", '"; */ #error\n', "%1 @run", "\x1b[2J\x00", "é\u202e", "{0}%s", "n" * 3000]
 WORDS = ["forward", "bidirectional", "Tanh", "Affine", "SAME_UPPER", "reflect", "none", "i,j->", "...a,a"]
 
 
-def _graphs(graph):
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == AttributeProto.GRAPH:
-                yield from _graphs(attribute.g)
-
-
 def _nodes(model):
-    return [node for graph in _graphs(model.graph) for node in graph.node]
+    return [node for graph in graphs(model.graph) for node in graph.node]
 
 
 def _tensors(model):
     inline = [x.t for node in _nodes(model) for x in node.attribute if x.type == AttributeProto.TENSOR]
-    return inline + [tensor for graph in _graphs(model.graph) for tensor in graph.initializer]
+    return inline + [tensor for graph in graphs(model.graph) for tensor in graph.initializer]
 
 
 def _declarations(model):
-    return [value for graph in _graphs(model.graph) for value in (*graph.input, *graph.output)]
+    return [value for graph in graphs(model.graph) for value in (*graph.input, *graph.output)]
 
 
 def _names(model):
@@ -138,7 +132,7 @@ def operator(model, rng):
 
 
 def structure(model, rng):
-    graph = rng.choice(list(_graphs(model.graph)))
+    graph = rng.choice(list(graphs(model.graph)))
     match rng.randrange(4):
         case 0:
             model.opset_import[0].version = rng.randrange(-1, 30)
