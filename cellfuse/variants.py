@@ -347,7 +347,7 @@ class Variants(VariantTable):
         self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Mapping[str, np.ndarray]
     ) -> Imported:
         """The pinned model at these shapes, to be looked at or transformed."""
-        return self.model.onnx.to_graph(scope, shapes, self.signature.constants, values)
+        return self._import(scope, shapes, values, None)
 
     def remembered(self, label: str, compute: Callable[[], Any]) -> Any:
         """A fact about the pinned model, in JSON's types, that a later process need not work out again."""
@@ -383,6 +383,10 @@ class Variants(VariantTable):
         return pattern
 
     def _import(
-        self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: HostCopies | None, run: Any
+        self,
+        scope: Scope,
+        shapes: Mapping[str, Sequence[Dim]],
+        values: Mapping[str, np.ndarray] | None,
+        run: Any,
     ) -> Imported:
         return self.model.onnx.to_graph(scope, shapes, self.signature.constants, values, run)

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller
 from cellfuse.errors import InputError
 from cellfuse.signature import Call
@@ -96,7 +95,7 @@ class Stacked:
         size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
         key = target, size.bit_length()
         if key not in self._costs:
-            arrays = {name: to_numpy(x) for name, x in item.arrays.items()}
+            arrays = dict(HostCopies(item))
             arrays |= {
                 name: np.broadcast_to(x, (SAMPLE, *x.shape))
                 for name, x in arrays.items()

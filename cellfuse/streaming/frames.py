@@ -12,6 +12,7 @@ from cellfuse.arrays import to_numpy
 from cellfuse.errors import InputError
 from cellfuse.signature import Call, Signature, describe
 from cellfuse.tensor_info import TensorInfo
+from cellfuse.variants import HostCopies
 
 
 class FrameSignature(Signature):
@@ -56,7 +57,7 @@ class Stack:
         """The first item, or zeros like one."""
         if self.count:
             return self.item(0)
-        arrays = {name: to_numpy(x) for name, x in self.call.arrays.items()}
+        arrays = dict(HostCopies(self.call))
         arrays |= {
             name: np.zeros(x.shape[1:], x.dtype) for name, x in arrays.items() if name not in self.shared
         }
@@ -93,7 +94,7 @@ class StackSignature(FrameSignature):
                 f"the model's shape, with an axis over {self.axis} in front. "
                 f"Fix: stack the {self.axis} on a new first axis, as np.stack does."
             )
-        return super().convert(stacked, value) if type(value) is np.ndarray or stacked.shape else value
+        return super().convert(stacked, value)
 
     def stack(self, frames: Any, count: int | None = None) -> Stack:
         """`count` is how many there must be."""

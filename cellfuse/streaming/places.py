@@ -12,12 +12,12 @@ import numpy as np
 
 from cellfuse.arrays import is_torch, to_numpy, to_torch
 from cellfuse.calling import place_of
+from cellfuse.codegen.cpu.machine import CACHE_LINE
 from cellfuse.runtime import capacity
 from cellfuse.signature import Call
 from cellfuse.tensor_info import dtype_name, dtype_named
 
 _HOST = np.zeros(0)
-_CACHE_LINE = 64
 _NOTHING = nullcontext()
 
 
@@ -56,8 +56,8 @@ class Place:
         shape, dtype = (*leading, *example.shape), dtype_of(example)
         if not self.is_host:
             return self.empty(shape, dtype)
-        memory = self.empty([math.prod(shape) * dtype.itemsize + _CACHE_LINE], np.dtype(np.uint8))
-        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % _CACHE_LINE)
+        memory = self.empty([math.prod(shape) * dtype.itemsize + CACHE_LINE], np.dtype(np.uint8))
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
     def _new(self, function: str, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         if not self.is_host:
@@ -128,13 +128,6 @@ def copy_of(array: Any) -> Any:
         return array.copy()
     with Place(array).entered():
         return array.clone() if is_torch(array) else array.copy()
-
-
-def with_state(frame: Call, state: dict[str, Any], order: Sequence[str]) -> Call:
-    """The whole call, with its arrays in the model's order."""
-    arrays = frame.arrays | state
-    arrays = {name: arrays[name] for name in order if name in arrays}
-    return Call(arrays, tuple(name for name, x in arrays.items() if type(x) is not np.ndarray), False)
 
 
 def packed(call: Call) -> dict[str, Any]:

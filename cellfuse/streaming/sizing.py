@@ -31,7 +31,8 @@ def fed_back(
     accepted, errors = variants.signature.accepted, []
     for shapes in _guesses(variants, frame, list(feeding)):
         zeros = {name: np.broadcast_to(np.zeros((), accepted[name].dtype), shapes[name]) for name in feeding}
-        feed = {name: (frame | zeros)[name] for name in accepted if name in frame or name in zeros}  # type: ignore[operator]
+        given = {**frame, **zeros}
+        feed = {name: given[name] for name in accepted if name in given}
         try:
             graph = graph_at(variants, feed)
         except InputError as error:

@@ -15,9 +15,9 @@ from cellfuse.ir.scope import estimate
 from cellfuse.signature import Call, Signature, unknown_name
 from cellfuse.streaming.forms import Pairs, Stacker, changed_shape, shown_results
 from cellfuse.streaming.frames import FrameSignature, Stack, StackSignature
-from cellfuse.streaming.places import Place, with_state
+from cellfuse.streaming.places import Place
 from cellfuse.streaming.sides import State
-from cellfuse.variants import Variants
+from cellfuse.variants import HostCopies, Variants
 
 if TYPE_CHECKING:
     from cellfuse.model import Model
@@ -38,7 +38,7 @@ def find_pairs(
         return pairs
     from cellfuse.streaming.sizing import graph_at
 
-    arrays = {name: to_numpy(x) for name, x in variants.signature.check(feed).arrays.items()}
+    arrays = HostCopies(variants.signature.check(feed))
     return _pairs_in(variants, graph_at(variants, arrays), list(arrays))
 
 
@@ -153,7 +153,7 @@ class Stateful:
                 from cellfuse.streaming.sizing import fed_back
 
                 everything = range(len(self.variants.model.outputs))
-                zeros, graph = fed_back(self.variants, _on_host(frame), dict.fromkeys(names, everything))
+                zeros, graph = fed_back(self.variants, HostCopies(frame), dict.fromkeys(names, everything))
                 return _pairs_in(self.variants, graph, list(zeros))
 
             pairs = self.variants.remembered(f"pairs {_shapes_of(frame)}", find)
@@ -174,7 +174,7 @@ class Stateful:
         def find() -> dict[str, Sequence[int]]:
             from cellfuse.streaming.sizing import fed_back
 
-            feed, _ = fed_back(self.variants, _on_host(frame), {x: [n] for x, n in self.state.items()})
+            feed, _ = fed_back(self.variants, HostCopies(frame), {x: [n] for x, n in self.state.items()})
             return {name: feed[name].shape for name in self.state}
 
         key = _shapes_of(frame)
@@ -208,7 +208,10 @@ class Stateful:
         )
 
     def call(self, frame: Call, state: State) -> Call:
-        return with_state(frame, state, list(self.signature.accepted))
+        """The whole call, with its arrays in the model's order."""
+        given = frame.arrays | state
+        arrays = {name: given[name] for name in self.signature.accepted if name in given}
+        return Call(arrays, tuple(name for name, x in arrays.items() if type(x) is not np.ndarray), False)
 
     def step(self, call: Call) -> tuple[list[Any], State]:
         """All results, and the next state among them."""
@@ -222,16 +225,10 @@ class Stateful:
         """For a stack of no items."""
         from cellfuse.streaming.sizing import graph_at
 
-        graph, place = (
-            graph_at(self.variants, _on_host(self.call(stack.example(), state))),
-            Place.of_results(stack.call),
-        )
+        graph = graph_at(self.variants, HostCopies(self.call(stack.example(), state)))
+        place = Place.of_results(stack.call)
         types = [graph.results[position].type for position in self.shown.values()]
         return [place.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]
-
-
-def _on_host(call: Call) -> dict[str, np.ndarray]:
-    return {name: to_numpy(x) for name, x in call.arrays.items()}
 
 
 def _shapes_of(frame: Call) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from cellfuse.arrays import to_numpy
 from cellfuse.concurrency import Recent
 from cellfuse.signature import Call
 from cellfuse.streaming.forms import Form, Pairs
@@ -42,7 +41,7 @@ class Stream:
     def state(self) -> State:
         """A copy in NumPy, by input name. Assign such a dict to restore it."""
         with self._lock:
-            return {name: to_numpy(x).copy() for name, x in self._current(None, HOST).items()}
+            return {name: x.copy() for name, x in self._current(None, HOST).items()}
 
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
