@@ -13,7 +13,7 @@ import typer
 from typer import Option
 
 from cellfuse.cli import flags, output
-from cellfuse.cli.tables import clipped, duration, node_list, table
+from cellfuse.cli.tables import duration, kernel_columns, table
 from cellfuse.errors import InputError
 
 if TYPE_CHECKING:
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 LISTED_KERNELS = 12
 MAX_STREAMS = 1 << 20
 PLOT_SUFFIXES = (".png", ".svg", ".pdf")
-_SCHEDULE_WIDTH = 44
 
 
 def bench_command(
@@ -144,10 +143,11 @@ def _lines(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow
             yield f"  cellfuse runs at {race.speedup:.2f}x the speed of onnxruntime, by p50"
     if kernels:
         ranked = sorted(kernels, key=lambda row: -(row.seconds or 0))
-        entries = [(x.seconds or 0, clipped(x.schedule, _SCHEDULE_WIDTH), node_list(x.nodes)) for x in ranked]
+        entries = [(x.seconds or 0, kernel_columns(x.schedule, x.nodes)) for x in ranked]
         listed, rest, total = entries[:LISTED_KERNELS], entries[LISTED_KERNELS:], sum(x[0] for x in entries)
-        listed += [(sum(x[0] for x in rest), f"{len(rest)} other kernels", "")] * bool(rest)
+        if rest:
+            listed.append((sum(x[0] for x in rest), [f"{len(rest)} other kernels", ""]))
         yield "\ntime per kernel, in one call"
         yield from table(
-            [[duration(t), f"{t / (total or 1):.0%}", *texts] for t, *texts in listed], right=(0, 1)
+            [[duration(t), f"{t / (total or 1):.0%}", *texts] for t, texts in listed], right=(0, 1)
         )

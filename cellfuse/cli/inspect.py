@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from cellfuse.cli import flags, output
-from cellfuse.cli.tables import clipped, node_list, table
+from cellfuse.cli.tables import kernel_columns, table
 from cellfuse.errors import InputError
 from cellfuse.memory_report import format_bytes
 
@@ -15,7 +15,6 @@ if TYPE_CHECKING:
     from cellfuse.inspecting.description import Cell, Description
 
 LISTED_KERNELS = 20
-_SCHEDULE_WIDTH = 44
 
 
 def inspect_command(
@@ -68,10 +67,9 @@ def _lines(found: "Description", memory: bool, every_kernel: bool) -> Iterator[s
             yield from (f"    schedule: {schedule}" for schedule in cell.schedules)
         yield f"kernels: {len(found.kernels)}"
         listed = found.kernels if every_kernel else found.kernels[:LISTED_KERNELS]
-        yield from table([[clipped(x.schedule, _SCHEDULE_WIDTH), node_list(x.nodes)] for x in listed])
-        yield from [f"  and {len(found.kernels) - len(listed)} more: pass --kernels"] * (
-            listed != found.kernels
-        )
+        yield from table([kernel_columns(x.schedule, x.nodes) for x in listed])
+        if unlisted := len(found.kernels) - len(listed):
+            yield f"  and {unlisted} more: pass --kernels"
         sizes = map(
             format_bytes, (found.memory.arena_bytes, found.memory.weight_bytes, found.memory.output_bytes)
         )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 MAX_NAMED_NODES = 2
 _NAME_WIDTH = 32
+_SCHEDULE_WIDTH = 44
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
@@ -20,6 +21,10 @@ def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]
 def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:.{0 if seconds * scale >= 100 else 1 if seconds * scale >= 10 else 2}f} {unit}"
+
+
+def kernel_columns(schedule: str, nodes: Sequence[str]) -> list[str]:
+    return [clipped(schedule, _SCHEDULE_WIDTH), node_list(nodes)]
 
 
 def node_list(nodes: Sequence[str]) -> str:
