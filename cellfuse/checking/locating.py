@@ -233,9 +233,10 @@ class Locator:
         row_axes = (
             [axis for axis in others if wrong.shape[axis] == rows] if rows else others[: wrong.ndim > 1]
         )
-        return int(index[row_axes[0]]) if row_axes else None, loops[
-            0
-        ] if loops else None if time_axis is None else time
+        found_row = int(index[row_axes[0]]) if row_axes else None
+        if loops:
+            return found_row, loops[0]
+        return found_row, None if time_axis is None else time
 
     def _batch_and_time(self) -> tuple[int | None, int | None]:
         """Their sizes, by which they are known in any tensor: from the axes' names, or from a cell."""

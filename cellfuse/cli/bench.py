@@ -75,9 +75,10 @@ def bench_command(
             raise error.with_fix("time cellfuse alone, with --against none") from None
         except MismatchError as error:
             message = f"{error}\nNothing was timed. To time cellfuse alone, pass --against none."
-            output.say_json({"ok": False, "exit_code": 1, "message": message}) if as_json else output.say(
-                message
-            )
+            if as_json:
+                output.say_json({"ok": False, "exit_code": 1, "message": message})
+            else:
+                output.say(message)
             raise typer.Exit(1) from None
         kernels = benchmark.kernels(seconds / 4)
         if as_json:

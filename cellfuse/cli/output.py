@@ -99,7 +99,10 @@ def write_files(files: Mapping[Path, bytes | Callable[[IO[bytes]], None]]) -> No
         for path, draft in drafts.items():
             with draft.open("wb") as file:
                 contents = files[path]
-                file.write(contents) if isinstance(contents, bytes) else contents(file)
+                if isinstance(contents, bytes):
+                    file.write(contents)
+                else:
+                    contents(file)
         for path, draft in drafts.items():
             draft.replace(path)
     except OSError as error:
