@@ -64,12 +64,11 @@ def bench_command(
         os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
         settings = Settings(seed=seed, atol=atol, rtol=rtol, state=flags.parse_state(state))
         opened = open_any(model, target, Options(threads), flags.parse_shapes(shape, dim))
-        threads = opened.threads  # a saved folder has its own
         if oracle:
-            oracle.threads = threads
+            oracle.threads = opened.threads  # a saved folder has its own
         given = flags.parse_inputs(opened.source, values, archive)
         try:
-            benchmark = Benchmark(opened, Options(threads), given, oracle, settings)
+            benchmark = Benchmark(opened, given, oracle, settings)
             races = [benchmark.calls(seconds), *([benchmark.streams(streams, seconds)] if streams else [])]
         except OracleError as error:
             raise error.with_fix("time cellfuse alone, with --against none") from None
@@ -111,7 +110,7 @@ def _record(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRo
     )
     return {
         "target": benchmark.target,
-        "threads": benchmark.options.threads,
+        "threads": benchmark.model.threads,
         "checked": benchmark.oracle is not None,
         "inputs": {name: output.array_record(array) for name, array in benchmark.guess.feed.items()},
         "notes": benchmark.guesser.remarks(benchmark.guess),
@@ -124,7 +123,7 @@ def _record(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRo
 def _lines(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow"]) -> Iterator[str]:
     from cellfuse.npz import describe_input
 
-    guess, threads = benchmark.guess, benchmark.options.threads
+    guess, threads = benchmark.guess, benchmark.model.threads
     verdict = (
         "outputs match onnxruntime's, which runs on the CPU" if benchmark.oracle else "outputs not checked"
     )

@@ -43,9 +43,7 @@ def inspect_command(
             raise InputError(f"the target {target!r} has no kernels to inspect. Fix: use 'cpu' or 'cuda'.")
         opened = open_any(model, "cpu", Options(threads), flags.parse_shapes(shape, dim))
         given = flags.parse_inputs(opened.source, values, archive)
-        found = describe(
-            opened, compiled_for, opened.threads, given, seed, ir, strict=ir or memory or kernels
-        )
+        found = describe(opened, compiled_for, given, seed, ir, strict=ir or memory or kernels)
         if as_json:
             output.say_json({"ok": True, "model": str(model), **asdict(found)})
         else:

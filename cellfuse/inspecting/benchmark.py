@@ -65,18 +65,14 @@ class Benchmark:
     """Without an `oracle`, cellfuse is timed alone and nothing is checked."""
 
     def __init__(
-        self,
-        opened: Model,
-        options: Options,
-        given: Mapping[str, Any],
-        oracle: Oracle | None,
-        settings: Settings,
+        self, opened: Model, given: Mapping[str, Any], oracle: Oracle | None, settings: Settings
     ) -> None:
         self.source, self.signature = opened.source.onnx, opened.signature
         self.target = "cpu" if opened.target == "auto" else opened.target
-        self.options, self.oracle, self.settings = options, oracle, settings
+        self.oracle, self.settings = oracle, settings
         self.guesser = Guesser(self.source, self.signature, given, settings.seed)
         guess = self.guesser.typical(self.guesser.first())
+        options = Options(opened.threads)
         start = time.perf_counter()  # a model of its own, since a saved folder has its code already
         self.model = Model(self.source, self.target, options, self.signature.shapes, self.signature.constants)
         self.model.run(None, guess.feed)
@@ -148,5 +144,5 @@ class Benchmark:
     def kernels(self, seconds: float) -> list[KernelRow]:
         if self.target == "numpy":
             return []
-        constants, threads = self.signature.constants, self.options.threads
+        constants, threads = self.signature.constants, self.model.threads
         return Compilation(self.source, self.guess.feed, constants, self.target, threads).timed(seconds)

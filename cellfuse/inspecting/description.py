@@ -55,13 +55,7 @@ class Description:
 
 
 def describe(
-    model: Model,
-    target: str,
-    threads: int | None,
-    given: Mapping[str, Any],
-    seed: int,
-    ir: bool,
-    strict: bool,
+    model: Model, target: str, given: Mapping[str, Any], seed: int, ir: bool, strict: bool
 ) -> Description:
     """With `strict`, inputs that cannot be guessed are an error rather than a note."""
     source, signature = model.source.onnx, model.signature
@@ -89,7 +83,7 @@ def describe(
     except InputError as error:
         found.notes.append(str(error))
     if feed is not None:
-        compiled = Compilation(source, feed, signature.constants, target, threads)
+        compiled = Compilation(source, feed, signature.constants, target, model.threads)
         found.shapes = {name: array.shape for name, array in feed.items()}
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
         if ir:
