@@ -13,7 +13,7 @@ import numpy as np
 
 from cellfuse.checking.branches import Coverage
 from cellfuse.checking.drawing import OTHER_SPANS, UNIFORM, describe_span
-from cellfuse.checking.guessing import Guess, Guesser, finite_share
+from cellfuse.checking.guessing import Guess, Guesser, finite_share, without_fix
 from cellfuse.checking.locating import Locator
 from cellfuse.checking.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
 from cellfuse.checking.oracle import Oracle
@@ -105,7 +105,7 @@ class Checker:
             except InputError as error:
                 if guess is first:
                     raise self.guesser.refusal(guess.layout, error) if guess.layout else error from None
-                self.notes.append(f"not compared with {label}: {str(error).partition(' Fix: ')[0]}")
+                self.notes.append(f"not compared with {label}: {without_fix(error)}")
             if (frames := len(self.calls) - count) > 0:
                 self.labels.append(label + f", {frames} frames with the state fed back" * (frames > 1))
             if self.calls[-1].difference:
@@ -154,7 +154,7 @@ class Checker:
         except InputError as error:
             if self.state is not None:
                 raise
-            cause = str(error).split(" Fix: ")[0]
+            cause = without_fix(error)
             note = f"no state was fed back: {cause} To feed it back, pass --state OUTPUT=INPUT for each pair"
             self.notes += [note] * (note not in self.notes)
             return {}

@@ -34,6 +34,10 @@ def finite_share(outputs: Mapping[str, np.ndarray]) -> float:
     return float(np.mean(shares)) if shares else 1
 
 
+def without_fix(error: InputError) -> str:
+    return str(error).partition(" Fix: ")[0]
+
+
 class Guesser:
     def __init__(self, model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> None:
         given = signature.without_pinned(given)
@@ -102,7 +106,7 @@ class Guesser:
             for x in self.missing.values()
             if not is_float(x.dtype) or (not flags and layout.is_valid)
         ]
-        cause = str(error).split(" Fix: ")[0]
+        cause = without_fix(error)
         advice = f"cannot guess inputs that the model takes: {cause} Fix: pass {' '.join(flags)}."
         return InputError(advice) if flags else error
 
