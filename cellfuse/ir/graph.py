@@ -173,3 +173,11 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         return reachable(self.results)
+
+
+def all_nodes(*graphs: Graph) -> Iterator[Node]:
+    """The nodes of the graphs, each followed by those of its bodies."""
+    for graph in graphs:
+        for node in graph.nodes:
+            yield node
+            yield from all_nodes(*node.op.bodies)

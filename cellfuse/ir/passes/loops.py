@@ -11,7 +11,7 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan
 from cellfuse.ir.folding import apply, as_array
-from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.graph import Graph, Node, Value, all_nodes
 from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, count_uses, replace_nodes, rule
 from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import nonnegative
@@ -104,7 +104,7 @@ class Loop:
 
 
 def _checks_data(graph: Graph) -> bool:
-    return any(isinstance(n.op, p.Bounded) or any(map(_checks_data, n.op.bodies)) for n in graph.nodes)
+    return any(isinstance(node.op, p.Bounded) for node in all_nodes(graph))
 
 
 @rule(Scan)

@@ -5,7 +5,7 @@ The items are a pool's streams, a batch's requests, or the steps of a loop that 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cellfuse.ir import closure, ops
@@ -13,7 +13,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import apply
-from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
+from cellfuse.ir.graph import Graph, Node, Op, Value, all_nodes, originating_from
 from cellfuse.ir.symbolic import Dim
 
 
@@ -48,15 +48,8 @@ def runs_at_once(node: Node, varying: Collection[Value]) -> bool:
             return node.inputs[1] not in varying
         case Cond() if node.inputs[0] in varying:
             # Both branches then run for every item, so neither may fail or never end.
-            return not any(isinstance(op, p.Bounded | While) for op in nested_ops(node.op))
+            return not any(isinstance(x.op, p.Bounded | While) for x in all_nodes(*node.op.bodies))
     return not isinstance(node.op, While | p.Parameter)
-
-
-def nested_ops(op: Op) -> Iterator[Op]:
-    for body in op.bodies:
-        for node in body.nodes:
-            yield node.op
-            yield from nested_ops(node.op)
 
 
 def _varying(nodes: Sequence[Node], sources: Collection[Value]) -> set[Value]:

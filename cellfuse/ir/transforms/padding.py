@@ -17,10 +17,9 @@ from cellfuse.ir.control import Scan, While
 from cellfuse.ir.counting import as_data
 from cellfuse.ir.folding import apply, mentions
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import INT64, Graph, Node, Shape, TensorType, Value, originating_from
+from cellfuse.ir.graph import INT64, Graph, Node, Shape, TensorType, Value, all_nodes, originating_from
 from cellfuse.ir.scope import Guard
 from cellfuse.ir.symbolic import Dim, Symbol, product
-from cellfuse.ir.transforms.batch import nested_ops
 
 
 class PaddingMattersError(Exception):
@@ -154,7 +153,7 @@ class _Padder:
 
     def scan(self, op: Scan, operands: list[Value]) -> Values:
         """A loop over time becomes a ragged one, of a single row."""
-        endless = any(isinstance(inner, While) for inner in nested_ops(op))  # on padding, it might be
+        endless = any(isinstance(x.op, While) for x in all_nodes(op.body))  # on padding, it might be
         if op.steps != self.time.expr or self.mentions(op.body) or endless:
             raise PaddingMattersError
         if op.ragged:
