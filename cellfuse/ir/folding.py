@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -185,7 +185,7 @@ def _fold_constants(result: Value) -> Value | None:
         return None
     if result.size > max([MAX_FOLDED_SIZE, *(array.size for array in arrays)]):
         return None
-    if _has_symbols(tuple(vars(op).values())):
+    if _has_symbols(op):
         return None
     if _is_slow(op, arrays, result.size):
         return None
@@ -209,21 +209,26 @@ def _at_most(value: Dim, limit: Dim) -> bool:
     return symbolic.nonnegative(limit - value)
 
 
-def _has_symbols(attribute: Any) -> bool:
-    if isinstance(attribute, Window):
-        attribute = (attribute.before, attribute.after)
-    return isinstance(attribute, Expr) or (isinstance(attribute, tuple) and any(map(_has_symbols, attribute)))
-
-
-def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
-    """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
+def _expressions(item: Any) -> Iterator[Expr]:
+    """The symbolic sizes in a graph, an op, a size or a tuple of those."""
     if isinstance(item, Graph):
         item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
     elif isinstance(item, Op | Window):
         item = tuple(vars(item).values())
-    if isinstance(item, tuple):
-        return any(mentions(part, symbol) for part in item)
-    return isinstance(item, Expr) and symbol in symbolic.leaves(item)
+    if isinstance(item, Expr):
+        yield item
+    elif isinstance(item, tuple):
+        for part in item:
+            yield from _expressions(part)
+
+
+def _has_symbols(item: Any) -> bool:
+    return next(_expressions(item), None) is not None
+
+
+def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
+    """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
+    return any(symbol in symbolic.leaves(size) for size in _expressions(item))
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
@@ -304,7 +309,7 @@ def _fold_sizes(result: Value) -> Value | None:
     functions = _SIZE_FUNCTIONS if result.dtype.kind == "f" else _INTEGER_SIZE_FUNCTIONS
     values: Any
     match op:
-        case View() | Concat() if not _has_symbols(tuple(vars(op).values())):
+        case View() | Concat() if not _has_symbols(op):
             values = op.evaluate(*operands)
         case Gather() if not any(_has_symbols(tuple(index.flat)) for index in operands[1:]):
             values = op.evaluate(operands[0], *(index.astype(INT64) for index in operands[1:]))
