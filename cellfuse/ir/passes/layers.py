@@ -22,11 +22,22 @@ MAX_PACKING_OPS = 200  # in one carry's layout
 _REARRANGING = p.Reshape | p.Transpose
 
 
-def _parts(packed: Value) -> list[Value]:
-    """The values that concats, reshapes and transposes put together, in order."""
-    if isinstance(packed.op, _REARRANGING | p.Concat):
-        return [part for operand in packed.inputs for part in _parts(operand)]
-    return [packed]
+def _parts(state: Value) -> list[Value]:
+    """The values that concats, reshapes and transposes put together, in order, or else the state alone.
+
+    A sliding window stays whole: its parts are old state that has only moved.
+    """
+    parts, pending = [], [state]
+    for _ in range(MAX_PACKING_OPS):
+        value = pending.pop()
+        if isinstance(value.op, _REARRANGING | p.Concat):
+            pending += reversed(value.inputs)
+        else:
+            parts.append(value)
+        if not pending:
+            is_packed = len(parts) > 1 and not any(isinstance(x.op, p.View | p.Parameter) for x in parts)
+            return parts if is_packed else [state]
+    return [state]
 
 
 def _unpack(packed: Value, like: Value) -> list[Value]:
@@ -55,25 +66,11 @@ def _pack(packed: Value, parts: list[Value]) -> Value:
     return parts.pop(0)
 
 
-def _is_packed(state: Value) -> bool:
-    """Not so a sliding window, whose parts are old state that has only moved."""
-    parts, pending = [], [state]
-    for _ in range(MAX_PACKING_OPS):
-        value = pending.pop()
-        if isinstance(value.op, _REARRANGING | p.Concat):
-            pending += value.inputs
-        else:
-            parts.append(value)
-        if not pending:
-            return len(parts) > 1 and not any(isinstance(part.op, p.View | p.Parameter) for part in parts)
-    return False
-
-
 @rule(Scan)
 def unpack_state(value: Value, uses: Uses) -> Replacement:
     """A carry that is joined from parts after every step becomes a carry for each. None is a join."""
     loop = Loop(value.node)
-    layouts = {old: new for old, new in loop.next.items() if _is_packed(new)}
+    layouts = {old: new for old, new in loop.next.items() if len(_parts(new)) > 1}
     if loop.op.ragged or not layouts:
         return None
 
@@ -88,7 +85,7 @@ def unpack_state(value: Value, uses: Uses) -> Replacement:
     def step(now: Values, at: Values) -> tuple[Values, Values]:
         given = dict(zip(loop.op.body.parameters, [*loop.consts.values(), *packed(now), *at], strict=True))
         images = closure.rebuild(loop.op.body.nodes, given)
-        parts = [x for old, new in loop.next.items() for x in (_parts(new) if old in layouts else [new])]
+        parts = [x for new in loop.next.values() for x in _parts(new)]
         return [images[x] for x in parts], [images[y] for y in loop.ys]
 
     initial, xs = unpacked(list(loop.carries.values())), list(loop.xs.values())
