@@ -74,12 +74,8 @@ class Kernel:
             groups.setdefault(fold.axes, []).append(fold)
         return groups
 
-    def accesses(self) -> list[tuple[Buffer, Dim]]:
-        """The buffer and offset of every load and store."""
-        return [(x.buffer, x.offset) for x in self.loads()] + [(x.buffer, x.offset) for x in self.stores]
-
-    def guarded_accesses(self) -> list[tuple[Buffer, Dim, Conditions]]:
-        """Those, each with the conditions under which it happens."""
+    def accesses(self) -> list[tuple[Buffer, Dim, Conditions]]:
+        """The buffer and offset of every load and store, and the conditions under which it happens."""
         loads = [(x.buffer, x.offset, x.mask) for x in self.loads()]
         return loads + [(x.buffer, x.offset, x.when) for x in self.stores]
 

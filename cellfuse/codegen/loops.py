@@ -20,7 +20,7 @@ def with_rows(loop: Loop, rows: Dim) -> Loop | None:
         if not isinstance(step, Kernel) or not step.axes or step.axes[0].extent != rows or step.serial:
             return None
         kernel = step.rewritten(Substitution({step.axes[0]: row.expr}), (row, *step.axes[1:]))
-        state = [access for access in kernel.guarded_accesses() if access[0] in loop.state]
+        state = [access for access in kernel.accesses() if access[0] in loop.state]
         return kernel if all(stays_in_share(*access, row) for access in state) else None
 
     kernels = [kernel for step in loop.setup + loop.body if (kernel := by_row(step))]

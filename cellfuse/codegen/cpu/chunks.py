@@ -40,7 +40,7 @@ class _Link:
             and not lookups([offset, *conditions])
             and not any(self.axis in leaves(condition) for condition in conditions)
             for kernel in self.kernels
-            for touched_buffer, offset, conditions in kernel.guarded_accesses()
+            for touched_buffer, offset, conditions in kernel.accesses()
             if touched_buffer is buffer
         )
 

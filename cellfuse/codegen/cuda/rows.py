@@ -57,7 +57,7 @@ def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | No
             moved = kernel.rewritten(Substitution({axis: row.expr}), axes)
             run = [*earlier, moved]
             reads, writes = touched(run)
-            accesses = [access for k in run for access in k.guarded_accesses()]
+            accesses = [access for k in run for access in k.accesses()]
             passed = [
                 (b, at, when) for b, at, when in accesses if b in writes and (b in reads or b.overwritten)
             ]
