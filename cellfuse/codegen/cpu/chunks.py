@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cpu.loops import PART, PARTS
+from cellfuse.codegen.cpu.loops import PART, PARTS, over_pieces
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
@@ -180,8 +180,7 @@ class Chunker:
 
     def _over(self, piece: Var, body: Sequence[Step], origins: tuple[str, ...]) -> Loop:
         self.pieces.append(piece)
-        time, remaining = Var("time", piece.extent), Var("remaining", piece.extent)
-        return Loop(piece, time, remaining, False, (), tuple(body), (), (), None, None, origins)
+        return over_pieces(piece, body, origins)
 
 
 def _links(kernel: Kernel) -> list[_Link]:

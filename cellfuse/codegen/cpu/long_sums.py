@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
+from cellfuse.codegen.cpu.loops import over_pieces
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import likely
-from cellfuse.codegen.kernels import Kernel, Loop, Step, Store
+from cellfuse.codegen.kernels import Kernel, Step, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load, Scalar, Substitution
 from cellfuse.ir.symbolic import Var, ceildiv, maximum, minimum, product, stride
 
@@ -39,9 +40,7 @@ def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
         total = scalars.apply("add", so_far, Fold("add", axes, change(fold.body)))
         stores += [Store(home.buffer, home.offset, total) for home in homes]
         sums[fold] = scalars.load(homes[0].buffer, homes[0].offset)
-    body = (Kernel(kernel.axes, tuple(stores), kernel.origins),)
-    time, remaining = Var("time", piece.extent), Var("remaining", piece.extent)
-    loop = Loop(piece, time, remaining, False, (), body, (), (), None, None, kernel.origins)
+    loop = over_pieces(piece, [Kernel(kernel.axes, tuple(stores), kernel.origins)], kernel.origins)
     return [loop] if is_bare else [loop, kernel.rewritten(Substitution({}, sums))]
 
 

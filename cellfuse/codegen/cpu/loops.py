@@ -13,6 +13,12 @@ from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, minimum
 
 
+def over_pieces(piece: Var, body: Sequence[Step], origins: tuple[str, ...]) -> Loop:
+    """A plain counted loop, with no state and no rows."""
+    time, remaining = Var("time", piece.extent), Var("remaining", piece.extent)
+    return Loop(piece, time, remaining, False, (), tuple(body), (), (), None, None, origins)
+
+
 def late_size(name: str, hint: int, limit: Dim) -> Symbol:
     """A size that the generated code works out for itself."""
     return Scope().symbol(name, hint, low=0, high=max(bounds(limit)[1], 1))
