@@ -16,7 +16,7 @@ from cellfuse.errors import InputError
 from cellfuse.inspecting.kernels import Compilation, KernelRow
 from cellfuse.inspecting.traps import find_traps
 from cellfuse.ir.control import Scan, While
-from cellfuse.ir.graph import Graph, Node
+from cellfuse.ir.graph import Graph, Node, all_nodes
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.memory_report import MemoryReport
@@ -102,11 +102,7 @@ def _traps(model: Model, guesser: Guesser) -> list[str]:
 
 
 def _loops(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        if isinstance(node.op, Scan | While):
-            yield node
-        for body in node.op.bodies:
-            yield from _loops(body)
+    return (node for node in all_nodes(graph) if isinstance(node.op, Scan | While))
 
 
 def _cells(compiled: Compilation) -> list[Cell]:

@@ -1,6 +1,6 @@
 """The `numpy` target: the interpreter, on the graph just as the frontend made it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.codegen.arena import Arena, Block
-from cellfuse.ir.graph import FLOAT64, Graph, Node, Value, is_float
+from cellfuse.ir.graph import FLOAT64, Graph, Value, all_nodes, is_float
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Const, Parameter, ScaleGradient, View
 from cellfuse.memory_report import MemoryReport
@@ -33,7 +33,7 @@ class ReferenceExecutable(Executable):
             return [into[n] if into and n in into else np.array(x, order="C") for n, x in enumerate(results)]
 
     def memory(self, sizes: Sizes) -> MemoryReport:
-        weights = {node.op for node in _all_nodes(self.graph) if isinstance(node.op, Const)}
+        weights = {node.op for node in all_nodes(self.graph) if isinstance(node.op, Const)}
         return self.arrays.report(sizes, self.arrays.most_live(sizes), sum(x.array.nbytes for x in weights))
 
     def _block(self, value: Value, time: int) -> Block:
@@ -57,10 +57,3 @@ class ReferenceExecutable(Executable):
             for owner in {owners.get(value, value) for value in used} & blocks.keys():
                 blocks[owner] = replace(blocks[owner], last=time)
         return [*blocks.values(), *inner]
-
-
-def _all_nodes(graph: Graph) -> Iterator[Node]:
-    for node in graph.nodes:
-        yield node
-        for body in node.op.bodies:
-            yield from _all_nodes(body)
