@@ -8,12 +8,13 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import cache, cached_property
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.errors import UnsupportedError
 from cellfuse.runtime import cache as disk
 from cellfuse.saving.manifest import digest

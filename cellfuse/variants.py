@@ -7,7 +7,6 @@ its guards hold. Variants are tried oldest first, so a shape keeps the one that 
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cellfuse.arrays import to_numpy
+from cellfuse.concurrency import fork_safe_lock
 from cellfuse.errors import InputError, InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, leaves, substitute, terms
@@ -172,7 +172,7 @@ class VariantTable:
         self._by_target: dict[str, tuple[Variant, ...]] = {}
         self._static: Translation | None = None
         self._stored: StoredCode | None = None
-        self._clock, self._lock = itertools.count(1), threading.Lock()
+        self._clock, self._lock = itertools.count(1), fork_safe_lock()
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         """An input's part of the pattern for a new variant."""

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.errors import CellfuseError, ModelError
 from cellfuse.ir.graph import ShapeError, TensorType, Value
 

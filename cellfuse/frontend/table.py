@@ -16,11 +16,11 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_origin
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.frontend.probes import Prober
 from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require

@@ -13,10 +13,11 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.concurrency import once
+from cellfuse.concurrency import hold_during_forks, once
 from cellfuse.runtime import cache as disk
 
 _library_numbers = itertools.count()
+hold_during_forks(llvm.ffi.lib._lock)
 
 
 @cache
