@@ -20,15 +20,48 @@ void cf_cluster_sync();
 unsigned long long cf_shuffle(unsigned long long bits, int lane);
 void cf_yield();     // lets others run while this thread spins
 void cf_progress();  // something happened that a spinning thread may be waiting for
+void cf_flush_denormals(bool on);
 }
 
 #ifndef CF_SCHEDULER
-#define CF_UNARY(name) extern "C" float name##f(float); extern "C" double name(double);
+// CuPy compiles with -ftz=true: float32 arithmetic and comparisons read and give denormals as zero, and moves
+// and float64 keep them. Kernels run with the CPU's flushing on. That covers both types, so the kernels'
+// `double` is this class, which turns it off for each operation.
+template <class F> CF_DEVICE auto cf_unflushed(F operation, volatile double a, volatile double b = 0) {
+  cf_flush_denormals(false);
+  const volatile auto result = operation(a, b);  // volatile, so that it stays between the two calls
+  cf_flush_denormals(true);
+  return result;
+}
+struct cf_double {
+  double value;
+  cf_double() = default;
+  template <class T> cf_double(T x) : value(x) {}
+  template <class T> explicit operator T() const { return (T)value; }
+  explicit operator bool() const { return cf_unflushed([](double x, double) { return x != 0; }, value); }
+  cf_double operator-() const { return -value; }
+};
+#define CF_OPERATOR(Result, op) CF_DEVICE Result operator op(cf_double a, cf_double b) { \
+  return cf_unflushed([](double x, double y) { return x op y; }, a.value, b.value); }
+CF_OPERATOR(cf_double, +) CF_OPERATOR(cf_double, -) CF_OPERATOR(cf_double, *) CF_OPERATOR(cf_double, /)
+CF_OPERATOR(bool, ==) CF_OPERATOR(bool, !=) CF_OPERATOR(bool, <) CF_OPERATOR(bool, <=) CF_OPERATOR(bool, >)
+CF_OPERATOR(bool, >=)
+
+// The C library looks at an argument's bits, so its arguments and results are flushed here.
+CF_DEVICE float cf_flushed(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? __builtin_copysignf(0, x) : x; }
+#define CF_UNARY(name) \
+  CF_DEVICE float name##f(float x) { return cf_flushed(__builtin_##name##f(cf_flushed(x))); } \
+  CF_DEVICE cf_double name(cf_double a) { \
+    return cf_unflushed([](double x, double) { return __builtin_##name(x); }, a.value); }
+#define CF_BINARY(name) \
+  CF_DEVICE float name##f(float x, float y) { \
+    return cf_flushed(__builtin_##name##f(cf_flushed(x), cf_flushed(y))); } \
+  CF_DEVICE cf_double name(cf_double a, cf_double b) { \
+    return cf_unflushed([](double x, double y) { return __builtin_##name(x, y); }, a.value, b.value); }
 CF_UNARY(sqrt) CF_UNARY(exp) CF_UNARY(expm1) CF_UNARY(log) CF_UNARY(log1p) CF_UNARY(tanh) CF_UNARY(erf)
 CF_UNARY(sin) CF_UNARY(cos) CF_UNARY(tan) CF_UNARY(asin) CF_UNARY(acos) CF_UNARY(atan) CF_UNARY(sinh)
 CF_UNARY(cosh) CF_UNARY(asinh) CF_UNARY(acosh) CF_UNARY(atanh) CF_UNARY(floor) CF_UNARY(ceil) CF_UNARY(rint)
-CF_UNARY(fabs)
-extern "C" { float powf(float, float), fmodf(float, float); double pow(double, double), fmod(double, double); }
+CF_UNARY(fabs) CF_BINARY(pow) CF_BINARY(fmod)
 
 template <class To, class From> CF_DEVICE To cf_bits(From from) {
   To to{};
@@ -40,7 +73,7 @@ CF_DEVICE float fmaf(float a, float b, float c) { return (double)a * b + c; }
 CF_DEVICE float __fdividef(float a, float b) { return a / b; }
 CF_DEVICE float __uint_as_float(unsigned bits) { return cf_bits<float>(bits); }
 CF_DEVICE unsigned __float_as_uint(float x) { return cf_bits<unsigned>(x); }
-CF_DEVICE double __longlong_as_double(unsigned long long bits) { return cf_bits<double>(bits); }
+CF_DEVICE cf_double __longlong_as_double(unsigned long long bits) { return cf_bits<double>(bits); }
 CF_DEVICE int min(int a, int b) { return a < b ? a : b; }
 CF_DEVICE int max(int a, int b) { return a > b ? a : b; }
 CF_DEVICE int atomicCAS(int* p, int expected, int x) { return __sync_val_compare_and_swap(p, expected, x); }
@@ -81,9 +114,11 @@ CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
   *(float*)cf_remote(p, rank) = x;
   cf_inbox_change(cf_remote(inbox, rank), -(int)sizeof x, 0);
 }
+#define double cf_double
 
 #else
 #undef _FORTIFY_SOURCE
+#include <fenv.h>
 #include <stdlib.h>
 #include <ucontext.h>
 #include <vector>
@@ -139,6 +174,9 @@ __attribute__((noipa)) void add_fiber() {
   if (!__builtin_setjmp(scheduler)) setcontext(&context);
 }
 bool run_resident() {
+  fenv_t callers;
+  fegetenv(&callers);
+  cf_flush_denormals(true);
   while (!ready.empty() && spins < 1000ull * running + 100000) {
     Fiber*& picked = ready[random_below(ready.size())];
     current = picked, picked = ready.back();
@@ -146,6 +184,7 @@ bool run_resident() {
     threadIdx = {current->thread, 0}, blockIdx = current->block->index;
     transfer(scheduler, current->resume);
   }
+  fesetenv(&callers);
   return running == 0;
 }
 }  // namespace
@@ -155,6 +194,15 @@ void* cf_remote(const void* local, int rank) { return (char*)blocks[rank].shared
 void cf_cluster_sync() { arrive(cluster_barrier, blocks.size() * block_threads); }
 void cf_yield() { ++spins, ready.push_back(current), park(); }
 void cf_progress() { spins = 0; }
+void cf_flush_denormals(bool on) {
+#ifdef __aarch64__
+  constexpr unsigned FLUSH_TO_ZERO = 1 << 24;
+  __builtin_aarch64_set_fpcr((__builtin_aarch64_get_fpcr() & ~FLUSH_TO_ZERO) | on * FLUSH_TO_ZERO);
+#else
+  constexpr unsigned FLUSH_TO_ZERO = 0x8040;  // of results, and of operands
+  __builtin_ia32_ldmxcsr((__builtin_ia32_stmxcsr() & ~FLUSH_TO_ZERO) | on * FLUSH_TO_ZERO);
+#endif
+}
 int __syncthreads_or(int predicate) {
   int* votes = current->block->votes;
   const unsigned turn = current->barriers++;
