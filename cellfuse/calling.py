@@ -12,7 +12,7 @@ from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes
 from cellfuse.signature import Call
-from cellfuse.variants import HostCopies, Variant, VariantTable
+from cellfuse.variants import HostCopies, Variant, VariantTable, are_short, fingerprint
 
 if TYPE_CHECKING:
     from cellfuse.memory_report import MemoryReport
@@ -58,7 +58,7 @@ class Caller:
             plan = Plan(*self.variants.select(call, values, target))
             if not plan.variant.depends_on_data:
                 self._plans.put(_key(call, values, self.variants.read_inputs), plan)
-        elif read.isdisjoint(call.on_gpu):  # a bound call compares values on the host
+        elif read.isdisjoint(call.on_gpu) and are_short(values, read):  # a bound call compares with a copy
             if plan.bound is None:
                 bound = plan.variant.executable.bind(_expected(plan, call, read), plan.sizes)
                 plan.bound = _from_same_places(bound, call, call.arrays, target)
@@ -69,10 +69,10 @@ class Caller:
         self, call: Call, state: Mapping[str, int], source: list[Any], destination: list[Any]
     ) -> BoundCall:
         """For calls like an earlier one. `state` has the result that follows each of the state's inputs."""
-        read = self.variants.read_inputs
-        if not read.isdisjoint([*call.on_gpu, *state]):
+        read, values = self.variants.read_inputs, HostCopies(call)
+        if not read.isdisjoint([*call.on_gpu, *state]) or not are_short(values, read):
             return never
-        if (plan := self._plans.get(_key(call, HostCopies(call), read))) is None:
+        if (plan := self._plans.get(_key(call, values, read))) is None:
             return never
         fed = {x.name: x for x in _expected(plan, call, read)}
         carried = Carried([fed.pop(name) for name in state], list(state.values()), source, destination)
@@ -106,7 +106,7 @@ def check_options(target: str, options: Options) -> None:
 def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
     """Calls with equal keys have the same variant and sizes."""
     return values.identity, *(
-        (name, array.shape, array.dtype, place_of(array), values[name].tobytes() if name in read else None)
+        (name, array.shape, array.dtype, place_of(array), fingerprint(values[name]) if name in read else None)
         for name, array in call.arrays.items()
     )
 

@@ -84,10 +84,14 @@ def _bytes_of(source: Any) -> bytes | None:
     """None where the frontend will have more to say, and for a pipe, which can be read only once."""
     if isinstance(source, bytes | bytearray | memoryview):
         return bytes(source)
-    with suppress(Exception):  # protobuf has its own errors for what is too large
-        if isinstance(source, str | os.PathLike):
+    if isinstance(source, str | os.PathLike):
+        with suppress(OSError, ValueError):
             return Path(source).read_bytes() if Path(source).is_file() else None
-        return source.SerializeToString() if type(source).__name__ == "ModelProto" else None
+    elif type(source).__name__ == "ModelProto":
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError, ValueError):  # protobuf's two ways to say that it is too large
+            return bytes(source.SerializeToString())
     return None
 
 

@@ -6,6 +6,7 @@ its guards hold. Variants are tried oldest first, so a shape keeps the one that 
 
 from __future__ import annotations
 
+import hashlib
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,6 +36,18 @@ if TYPE_CHECKING:
 
 MAX_VARIANTS = 16
 MAX_FACTS = 64  # that are saved with a model
+MAX_KEPT_BYTES = 4096  # of an input whose values are remembered from call to call
+
+
+def are_short(values: Mapping[str, np.ndarray], names: Iterable[str]) -> bool:
+    """Whether copies of these inputs, where the call has them, are small enough to keep."""
+    return all(values[name].nbytes <= MAX_KEPT_BYTES for name in names if name in values)
+
+
+def fingerprint(array: np.ndarray) -> bytes:
+    """A few bytes that differ between arrays of one shape and type whenever their elements do."""
+    data = array.tobytes()
+    return data if len(data) <= MAX_KEPT_BYTES else hashlib.sha256(data).digest()
 
 
 def forced_sizes(guards: Iterable[Guard], symbols: Collection[Atom]) -> dict[Atom, Dim]:
@@ -69,6 +82,8 @@ class Translation:
 
         imported, free = self.imported, self.symbols.values()
         if imported.depends_on_data or any(mentions(x.graph, size) for x in imported.probes for size in free):
+            return None
+        if not are_short(values, imported.read_inputs):
             return None
         return Conditions(
             self.pattern,

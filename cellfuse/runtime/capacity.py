@@ -6,6 +6,7 @@ is compared beforehand with what the machine, and the container, have free.
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import threading
@@ -22,16 +23,12 @@ from cellfuse.memory_report import MemoryReport, format_bytes
 LARGE = 32 << 20  # bytes, from which asking the system costs little beside touching them
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
-# By the controllers that /proc/self/cgroup names: the folder, the limit, the use, and what can be reclaimed.
-_CGROUP_FILES = {
-    "": ("", "memory.max", "memory.current", ("active_file", "inactive_file")),
-    "memory": (
-        "memory",
-        "memory.limit_in_bytes",
-        "memory.usage_in_bytes",
-        ("total_active_file", "total_inactive_file"),
-    ),
-}
+# For each version of cgroups: the files of the limit and of the use, and what can be reclaimed.
+_MEMORY_FILES = [
+    ("memory.max", "memory.current", ("active_file", "inactive_file")),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")),
+]
+_QUOTA_FILES = [("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us")]
 
 
 class OutOfMemoryError(BackendError):
@@ -124,19 +121,36 @@ def available_bytes() -> int:
     return max(min([free, *_room_in_cgroups()]), 0)
 
 
+def cores_in_quota() -> int:
+    """The whole cores that the tightest CPU quota on this process pays for, and at least one."""
+    cores = sys.maxsize
+    for folder, names in itertools.product(_cgroups("cpu"), _QUOTA_FILES):
+        with suppress(OSError, ValueError):  # hidden by the container, or no quota
+            quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
+            if quota > 0:
+                cores = min(cores, max(quota // period, 1))
+    return cores
+
+
 def _room_in_cgroups() -> Iterator[int]:
+    for folder, (limit, used, reclaimable) in itertools.product(_cgroups("memory"), _MEMORY_FILES):
+        with suppress(OSError, ValueError, KeyError):  # hidden by the container, or no limit
+            room = int((folder / limit).read_text()) - int((folder / used).read_text())
+            if room < sys.maxsize // 2:
+                yield room + sum(map(_numbers(folder / "memory.stat").__getitem__, reclaimable))
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """The folders of this process's group and of the groups around it, whose limits all apply."""
     with suppress(OSError):
         for line in (PROC / "self/cgroup").read_text().splitlines():
             _, controllers, path = line.split(":", 2)
-            if controllers not in _CGROUP_FILES:
+            if controllers and controller not in controllers.split(","):
                 continue
-            mount, limit, used, reclaimable = _CGROUP_FILES[controllers]
             own = Path(path.lstrip("/"))
-            for folder in (CGROUPS / mount / group for group in (own, *own.parents)):
-                with suppress(OSError, ValueError, KeyError):  # hidden by the container, or no limit
-                    room = int((folder / limit).read_text()) - int((folder / used).read_text())
-                    if room < sys.maxsize // 2:
-                        yield room + sum(map(_numbers(folder / "memory.stat").__getitem__, reclaimable))
+            # Version 2 names no controllers. Version 1 mounts them under their joint name or each one's.
+            for mount in {controllers, controllers and controller}:
+                yield from (CGROUPS / mount / group for group in (own, *own.parents))
 
 
 def _numbers(path: Path) -> dict[str, int]:

@@ -14,7 +14,7 @@ from cellfuse.errors import BackendError
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.options import Options
-from cellfuse.runtime.cpu import CpuExecutable
+from cellfuse.runtime.cpu import CpuExecutable, entry
 from cellfuse.runtime.executable import ExpectedInput
 from tests.cpu.native import check, compiled, normal, trace
 
@@ -72,6 +72,24 @@ def test_a_call_allocates_only_its_outputs_and_keeps_no_reference(bound):
     tracemalloc.stop()
     assert left < 1000 and peak < X.nbytes + 1000
     assert counts == (sys.getrefcount(X), sys.getrefcount(feed))
+
+
+@pytest.mark.parametrize("name", ["_TYPE", "_DATA", "_ND", "_DESCR", "_FLAGS", "_ARRAY_TYPE", "_KNOWN_ABI"])
+def test_another_layout_of_arrays_is_an_error(name, monkeypatch):
+    monkeypatch.setattr(entry, name, getattr(entry, name) - 1)
+    with pytest.raises(BackendError, match="lays out its objects"):
+        entry._definition.__wrapped__()
+
+
+def test_a_call_makes_an_arena_if_another_thread_takes_the_last_first():
+    class Contested(list):
+        def pop(self):
+            self.clear()
+            return super().pop()
+
+    executable = CpuExecutable(trace(centred, [X])[0], [], Options(threads=1))
+    executable.arenas.small = Contested()
+    np.testing.assert_array_equal(executable.run([X], {}), executable.run([X], {}))
 
 
 def test_strided_and_unaligned_arguments():

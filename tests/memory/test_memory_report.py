@@ -12,6 +12,8 @@ import pytest
 
 import cellfuse
 from cellfuse.runtime import capacity
+from cellfuse.runtime.cpu import arenas as cpu_arenas
+from cellfuse.runtime.cpu import threads
 from tests.cuda.graphs import normal
 from tests.support import TARGETS, assert_matches, make_model, node
 
@@ -145,11 +147,33 @@ def test_the_copy_of_a_broadcast_input_counts(system):
         model(x=np.broadcast_to(np.float32(1), 100 * MIB))
 
 
+def large_arenas(model):
+    return model._variants._by_target["cpu"][-1].executable.arenas.large
+
+
+def test_a_large_arena_is_kept_only_during_a_series_of_large_calls(monkeypatch):
+    model = cellfuse.compile(square(reduced=True), "cpu")
+    monkeypatch.setattr(cpu_arenas, "LINGERING", 60)
+    for size in (2, 3, 3000):
+        assert_works(model, size)
+    assert not large_arenas(model)
+    assert_works(model, 3000)
+    (arena,) = large_arenas(model)
+    for size in (3000, 5, 5, 3000):
+        assert_works(model, size)
+        assert [id(x) for x in large_arenas(model)] == [id(arena)]
+    monkeypatch.setattr(cpu_arenas, "LINGERING", 0.01)
+    assert_works(model, 3000)
+    model._variants._by_target["cpu"][-1].executable.arenas._expiry.join(60)
+    assert not large_arenas(model)
+
+
 def test_idle_arenas_are_given_up_before_a_call_is_refused(monkeypatch):
     idle, busy = (cellfuse.compile(square(reduced=True), "cpu") for _ in range(2))
-    assert_works(idle, 3000)
-    ((variant,),) = idle._variants._by_target.values()
-    arenas = variant.executable.arenas
+    monkeypatch.setattr(cpu_arenas, "LINGERING", 60)
+    for _ in range(2):
+        assert_works(idle, 3000)
+    arenas = large_arenas(idle)
     monkeypatch.setattr(capacity, "available_bytes", lambda: 60 * MIB - sum(map(len, arenas)))
     assert arenas
     assert_works(busy, 3000)
@@ -179,6 +203,25 @@ def test_a_container_s_limit_counts_and_its_file_cache_does_not(system, files):
     assert capacity.available_bytes() == 5000 * MIB
     system(5000 * MIB, files)
     assert capacity.available_bytes() == 300 * MIB
+
+
+@on_linux
+@pytest.mark.parametrize(
+    ("groups", "files", "cores"),
+    [
+        ("0::/", {}, 16),
+        ("0::/", {"cpu.max": "50000 100000"}, 1),
+        ("0::/pod/job", {"pod/job/cpu.max": "max 100000", "pod/cpu.max": "350000 100000"}, 3),
+        ("0::/pod/job", {"pod/job/cpu.max": "200000 100000", "cpu.max": "400000 100000"}, 2),
+        ("3:cpu,cpuacct:/hidden", {"cpu/cpu.cfs_quota_us": 40000, "cpu/cpu.cfs_period_us": 10000}, 4),
+        ("3:cpuacct,cpu:/", {"cpuacct,cpu/cpu.cfs_quota_us": 5, "cpuacct,cpu/cpu.cfs_period_us": 1}, 5),
+        ("3:cpu:/job", {"cpu/job/cpu.cfs_quota_us": -1, "cpu/job/cpu.cfs_period_us": 100000}, 16),
+    ],
+)
+def test_threads_stay_within_the_tightest_cpu_quota(system, monkeypatch, groups, files, cores):
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(16))
+    system(MIB, {"proc/self/cgroup": groups} | {f"cgroup/{name}": text for name, text in files.items()})
+    assert (threads.allowed(None), threads.allowed(8)) == (cores, 8)
 
 
 def test_calls_that_fit_only_alone_take_turns(system):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import array as packed
 import ctypes
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ import numpy as np
 from cellfuse.codegen.cpu import convention
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
 from cellfuse.concurrency import once
+from cellfuse.errors import BackendError
 from cellfuse.runtime.cpu import jit
 from cellfuse.runtime.executable import BoundCall, ExpectedInput
 
@@ -28,9 +30,10 @@ _RELEASES_GIL, _HEADER = range(10, 12)
 _NAME, _DTYPE, _RANK, _SHAPE, _SLOT, _CONTENTS, _CONTENT_BYTES, _RECORD = range(8)
 
 # NumPy's array object, in bytes after the header that all objects have, and its C functions.
-_DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (object.__basicsize__ + 8 * n for n in (0, 1, 2, 5, 6))
+_TYPE, _DATA, _ND, _DIMENSIONS, _DESCR, _FLAGS = (object.__basicsize__ + 8 * n for n in (-1, 0, 1, 2, 5, 6))
 _CONTIGUOUS_AND_ALIGNED = 0x101
-_ARRAY_TYPE, _NEW_FROM_DESCR, _EQUIVALENT_TYPES = 2, 94, 182
+_ABI_VERSION, _ARRAY_TYPE, _NEW_FROM_DESCR, _EQUIVALENT_TYPES = 0, 2, 94, 182
+_KNOWN_ABI = 2  # the top byte of that version, within which the functions keep their numbers
 _METH_O = 8
 
 NO_MEMORY = 0  # in place of the number of a failed check: an output could not be allocated
@@ -99,16 +102,44 @@ def _new_function() -> Callable[..., BoundCall]:
 @once
 def _definition() -> int:
     """The address of a PyMethodDef."""
+    if not _has_known_layouts():
+        raise BackendError(
+            f"Python {sys.version.split()[0]} with NumPy {np.__version__} lays out its objects in a way that "
+            "the CPU target does not know. Fix: use 64-bit CPython with NumPy 2, or target='numpy'."
+        )
     library = jit.load(jit.object_code(source(), jit.host(), effort=1), ["enter", "numpy"])
-    get_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    api = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
-    ctypes.c_void_p.from_address(library["numpy"]).value = get_pointer(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )(api, None)
+    ctypes.c_void_p.from_address(library["numpy"]).value = _numpy_api()
     name = ctypes.create_string_buffer(b"run")
     definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), library["enter"], _METH_O, 0)
     jit.keep_forever((library, name, definition))
     return ctypes.addressof(definition)
+
+
+def _numpy_api() -> int:
+    """The address of NumPy's table of C functions."""
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    capsule = np._core._multiarray_umath._ARRAY_API  # type: ignore[attr-defined]
+    return int(prototype(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, None))
+
+
+def _has_known_layouts() -> bool:
+    """Whether a sample's fields lie where the entry reads them. A pointer is followed only if the rest do."""
+
+    def word(address: int, kind: Any = ctypes.c_uint64) -> int:
+        return int(kind.from_address(address).value)
+
+    if sys.implementation.name != "cpython" or sys.maxsize < 2**62 or np.ndarray.__basicsize__ < _FLAGS + 4:
+        return False
+    sample, feed, api = np.zeros((3, 5), np.float32), dict[str, Any](), _numpy_api()
+    array = id(sample)
+    return (
+        ctypes.PYFUNCTYPE(ctypes.c_uint)(word(api + 8 * _ABI_VERSION))() >> 24 == _KNOWN_ABI
+        and word(id(feed) + _TYPE) == id(dict)
+        and word(array + _TYPE) == word(api + 8 * _ARRAY_TYPE) == id(np.ndarray)
+        and (word(array + _DATA), word(array + _DESCR)) == (sample.ctypes.data, id(sample.dtype))
+        and [word(array + field, ctypes.c_int) for field in (_ND, _FLAGS)] == [2, sample.flags.num]
+        and [word(word(array + _DIMENSIONS) + 8 * axis) for axis in (0, 1)] == [3, 5]
+    )
 
 
 def source() -> str:
@@ -167,15 +198,13 @@ class _Entry:
 
     def read_feed(self) -> None:
         f = self.f
-        self.expect(
-            f.op("icmp eq", self.field(self.feed, object.__basicsize__ - 8), Val("@PyDict_Type", "ptr"))
-        )
+        self.expect(f.op("icmp eq", self.field(self.feed, _TYPE), Val("@PyDict_Type", "ptr")))
         self.expect(f.op("icmp eq", f.call("PyDict_Size", "i64", self.feed), self.inputs))
         with f.loop(0, self.inputs) as each:
             record = self.record(each.index)
             array = f.call("PyDict_GetItem", "ptr", self.feed, f.word(record, _NAME, "ptr"))
             self.expect(f.op("icmp ne", array, NULL))
-            self.expect(f.op("icmp eq", self.field(array, object.__basicsize__ - 8), self.array_type))
+            self.expect(f.op("icmp eq", self.field(array, _TYPE), self.array_type))
             flags = f.op("and", self.field(array, _FLAGS, "i32"), _CONTIGUOUS_AND_ALIGNED)
             self.expect(f.op("icmp eq", flags, _CONTIGUOUS_AND_ALIGNED))
             dtypes = self.field(array, _DESCR), f.word(record, _DTYPE, "ptr")
@@ -220,10 +249,10 @@ class _Entry:
     def borrow_arena(self, results: Val) -> Val:
         """An idle one if it is large enough, or else a new one in its place."""
         f = self.f
-        idle = f.op("icmp ne", f.call("PyList_Size", "i64", self.object(_ARENAS)), 0)
-        with f.when(idle, [NULL]) as taking:
-            taking.values = [f.call("PyObject_CallNoArgs", "ptr", self.object(_TAKE))]
-        (arena,) = taking.values
+        # Testing the list first would let another thread empty it in between.
+        arena = f.call("PyObject_CallNoArgs", "ptr", self.object(_TAKE))
+        with f.when(f.op("icmp eq", arena, NULL)):
+            f.call("PyErr_Clear", "void")
         with f.when(f.op("icmp ne", arena, NULL), [constant(-1)]) as measuring:
             measuring.values = [f.word(self.field(arena, _DIMENSIONS), 0)]
         with f.when(

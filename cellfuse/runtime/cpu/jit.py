@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,10 @@ import llvmlite
 import llvmlite.binding as llvm
 
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.concurrency import hold_during_forks, once
+from cellfuse.concurrency import hold_during_forks
 from cellfuse.runtime import cache as disk
+
+_LIBRARIES_A_LINKER = 8
 
 _library_numbers = itertools.count()
 hold_during_forks(llvm.ffi.lib._lock)
@@ -69,8 +71,9 @@ def assembly(source: str, machine: Machine) -> str:
         return str(_target_machine(machine, 2).emit_assembly(module))
 
 
-@once
-def _linker() -> Any:
+@lru_cache(1)
+def _linker(generation: int) -> Any:
+    """A linker frees nothing until all its libraries have gone, so each serves only a few."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     return llvm.create_lljit_compiler(use_jit_link=True)
@@ -83,7 +86,8 @@ def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = 
         library.export_symbol(name)
     for name, address in (imports or {}).items():
         library.import_symbol(name, address)
-    return library.link(_linker(), f"cellfuse{next(_library_numbers)}")
+    number = next(_library_numbers)
+    return library.link(_linker(number // _LIBRARIES_A_LINKER), f"cellfuse{number}")
 
 
 def keep_forever(item: Any) -> None:

@@ -17,6 +17,7 @@ from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
+from cellfuse.runtime.cpu.arenas import IdleArenas
 from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Into, Sizes
 from cellfuse.tensor_info import dtype_named
 
@@ -63,12 +64,8 @@ class NativeExecutable(Executable):
         self.constants = pages.allocate(len(constants))[: len(constants)]
         self.constants[:] = np.frombuffer(constants, np.uint8)
         self.library = jit.load(code, ["run", *exports], threads.functions() if outline.is_threaded else None)
-        self.arenas: list[np.ndarray] = []
+        self.arenas = IdleArenas()
         self._settings = Recent[Setting](KEPT_SETTINGS)
-        capacity.register(self)
-
-    def release_idle_memory(self) -> None:
-        self.arenas.clear()
 
     def setting(self, sizes: Sizes) -> Setting:
         key = tuple([sizes[symbol] for symbol in self.outline.symbols])
@@ -102,7 +99,8 @@ class NativeExecutable(Executable):
             feed = {str(n): np.require(x, requirements=["C", "A"]) for n, x in enumerate(arrays)}
             expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
             held = {setting.inputs + position: array for position, array in (into or {}).items()}
-            results = self._bind(expected, setting, sizes, held)(feed)
+            with self.arenas.lending(setting.arena_bytes):
+                results = self._bind(expected, setting, sizes, held)(feed)
         assert results is not None
         for position, array in sorted((into or {}).items()):
             results.insert(position, array)
@@ -162,7 +160,7 @@ class NativeExecutable(Executable):
                 if position not in held
             ],
             arena_bytes=setting.arena_bytes,
-            arenas=self.arenas,
+            arenas=self.arenas.suiting(setting.arena_bytes),
             make_arena=make_arena,
             fail=fail,
             releases_gil=setting.releases_gil,

@@ -10,12 +10,12 @@ import ctypes
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager
 
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
 from cellfuse.codegen.cpu.convention import flushing_denormals
 from cellfuse.concurrency import once
+from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import jit
 
 MAX_THREADS = 64
@@ -37,9 +37,7 @@ def allowed(threads: int | None) -> int:
         return 1
     if threads is None:
         threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        with suppress(OSError, ValueError):  # no container, or one without a quota
-            quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-            threads = min(threads, max(quota // period, 1))
+        threads = min(threads, capacity.cores_in_quota())
     return min(threads, MAX_THREADS)
 
 
