@@ -37,7 +37,8 @@ def _erf(x: np.ndarray) -> Any:
 
 
 _UNARY_FLOAT = (
-    "sqrt exp expm1 log log1p tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh floor ceil"
+    "sqrt exp exp2 expm1 log log2 log10 log1p floor ceil "
+    "tanh sin cos tan asin acos atan sinh cosh asinh acosh atanh"
 )
 
 FUNCTIONS: dict[str, Function] = {

@@ -79,7 +79,8 @@ def test_every_primitive_has_a_gradient_or_a_stated_lack_of_one():
 
 @pytest.mark.parametrize("name", [*PARTIALS, "add", "sub", "neg"])
 def test_scalar_functions_to_second_order(name):
-    low = 1.1 if name == "acosh" else 0.1 if name in ("log", "sqrt", "pow", "div", "rem") else -0.9
+    of_positives = ("log", "log2", "log10", "sqrt", "pow", "div", "rem")
+    low = 1.1 if name == "acosh" else 0.1 if name in of_positives else -0.9
     arrays = list(np.random.default_rng(0).uniform(low, low + 1.8, (FUNCTIONS[name].arity, 9)))
 
     def function(*xs):

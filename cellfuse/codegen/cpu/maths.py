@@ -12,6 +12,7 @@ from cellfuse.codegen.cpu.builder import Function, Operand, Val
 
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
+_LOG10_2_HIGH = 0.301025390625  # likewise
 _ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to an integer, and leaves that biased in the lowest bits
 
 # (exp(r) - 1 - r) / r^2 for |r| <= ln(2) / 2
@@ -91,13 +92,23 @@ def _series(f: Function, r: Val, coefficients: Sequence[float], rate: float = 1)
     return fma(f, fma(f, upper, square, fma(f, r, c[1], c[0])), square, r)
 
 
-def exp(f: Function, x: Val) -> Val:
-    biased, r = _reduce(f, _clamp(f, x, -104, 89), 1, exact=True)
-    # 2^n is applied in halves, since 2^128 is no float32.
+def _scaled_up(f: Function, biased: Val, excess: Val) -> Val:
+    """`(1 + excess) * 2^n`, for an `n` from `_reduce`. It is applied in halves, since 2^128 is no float32."""
     n = f.op("sub", biased, 0x4B400000 - 127)
     half = f.op("lshr", n, 1)
     scale = _power_of_two(f, half)
-    return f.op("fmul", fma(f, _series(f, r, _EXP), scale, scale), _power_of_two(f, f.op("sub", n, half)))
+    return f.op("fmul", fma(f, excess, scale, scale), _power_of_two(f, f.op("sub", n, half)))
+
+
+def exp(f: Function, x: Val) -> Val:
+    biased, r = _reduce(f, _clamp(f, x, -104, 89), 1, exact=True)
+    return _scaled_up(f, biased, _series(f, r, _EXP))
+
+
+def exp2(f: Function, x: Val) -> Val:
+    """Exact at whole numbers."""
+    biased, r = _reduce(f, _clamp(f, x, -150, 129), _LN2, exact=False)
+    return _scaled_up(f, biased, _series(f, f.op("fmul", r, _LN2), _EXP))
 
 
 def expm1(f: Function, x: Val) -> Val:
@@ -122,7 +133,8 @@ def tanh(f: Function, x: Val) -> Val:
     return f.op("fdiv", t, f.op("fadd", t, 1))
 
 
-def log(f: Function, x: Val) -> Val:
+def _logarithm(f: Function, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
+    """`combine` takes the binary exponent of `x`, and the natural logarithm of its mantissa."""
     bits = f.convert("bitcast", x, "i32")
     exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa within sqrt(2) of 1
     mantissa = f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float")
@@ -130,10 +142,29 @@ def log(f: Function, x: Val) -> Val:
     s = f.op("fdiv", m, f.op("fadd", mantissa, 1))
     square = f.op("fmul", s, s)
     correction = f.op("fsub", f.op("fmul", _horner(f, square, _LOG), square), m)
-    result = fma(f, f.convert("sitofp", exponent, "float"), _LN2, fma(f, s, correction, m))
+    result = combine(f.convert("sitofp", exponent, "float"), fma(f, s, correction, m))
     result = f.select(f.op("fcmp oeq", x, math.inf), x, result)
     special = f.select(f.op("fcmp oeq", x, 0), *f.alike(-math.inf, math.nan, x)[:2])
     return f.select(f.op("fcmp ogt", x, 0), result, special)
+
+
+def log(f: Function, x: Val) -> Val:
+    return _logarithm(f, x, lambda n, rest: fma(f, n, _LN2, rest))
+
+
+def log2(f: Function, x: Val) -> Val:
+    """Exact at powers of two."""
+    return _logarithm(f, x, lambda n, rest: fma(f, rest, 1 / _LN2, n))
+
+
+def log10(f: Function, x: Val) -> Val:
+    """Exact at powers of ten, since the large term is added last and with no error of its own."""
+
+    def combine(n: Val, rest: Val) -> Val:
+        small = fma(f, rest, math.log10(math.e), f.op("fmul", n, math.log10(2) - _LOG10_2_HIGH))
+        return fma(f, n, _LOG10_2_HIGH, small)
+
+    return _logarithm(f, x, combine)
 
 
 def log1p(f: Function, x: Val) -> Val:
@@ -161,5 +192,6 @@ def atan(f: Function, x: Val) -> Val:
 
 
 FLOAT32_FUNCTIONS: dict[str, Callable[[Function, Val], Val]] = {
-    function.__name__: function for function in (exp, expm1, sigmoid, tanh, log, log1p, erf, atan)
+    function.__name__: function
+    for function in (exp, exp2, expm1, sigmoid, tanh, log, log2, log10, log1p, erf, atan)
 }

@@ -16,6 +16,12 @@ from cellfuse.ir.symbolic import Atom, Dim, Var, product
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint"}
+# In float64, so that a float32 result is exact at whole powers.
+_IN_DOUBLES = {
+    "exp2": "pow(2.0, (double){})",
+    "log2": "log((double){}) / 0.6931471805599453",
+    "log10": "log((double){}) / 2.302585092994046",
+}
 
 
 def format_literal(value: object, dtype: np.dtype) -> str:
@@ -43,6 +49,8 @@ def format_function(function: str, arguments: Sequence[str], dtype: np.dtype) ->
     if dtype.kind == "f":
         if function in _OPERATORS:
             return f" {_OPERATORS[function]} ".join(arguments)
+        if function in _IN_DOUBLES:
+            return _IN_DOUBLES[function].format(listed)
         if function in ("neg", "sigmoid"):
             return f"{'-' if function == 'neg' else 'cf_sigmoid'}({listed})"
         return f"{_LIBRARY_NAMES.get(function, function)}{'f' if dtype == FLOAT32 else ''}({listed})"

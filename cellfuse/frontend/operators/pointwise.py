@@ -81,10 +81,18 @@ def power(base: Value, exponent: Value) -> Value:
         return in_floats(lambda x: power(x, exponent), base)
     # Squaring is exact where a float64 is not. A negative power truncates to 0 unless the base is 1 or -1.
     result, square, bits = ops.scalar(1, base.dtype), base, ops.absolute(exponent)
-    for bit in range(min(6, 8 * exponent.dtype.itemsize - 1)):
-        result, square = ops.where(ops.equal(bits & (1 << bit), 0), result, result * square), square * square
-    vanishes = ((exponent < 0) & (ops.absolute(base) > 1)) | (ops.equal(base, 0) & ops.not_equal(exponent, 0))
-    return ops.where(vanishes, 0, result)
+    width = 8 * exponent.dtype.itemsize if known is None else abs(int(known)).bit_length()
+    for bit in range(width):
+        is_clear = ops.equal(ops.elementwise("shr", bits, bit) & 1, 0)
+        result, square = ops.where(is_clear, result, result * square), square * square
+    is_unit = ops.equal(ops.absolute(base), 1)
+    return ops.where((exponent < 0) & ~is_unit, 0, result)
+
+
+def falls_short(rest: Value, divisor: Value) -> Value:
+    """Where a truncating division that leaves `rest` gives one more than a flooring division does."""
+    known = as_scalar(divisor)
+    return (rest if known is not None and known > 0 else ops.where(divisor < 0, -rest, rest)) < 0
 
 
 @lowering("Mod")
@@ -92,11 +100,12 @@ def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
     rest = ops.elementwise("rem", a, b)
     if fmod or a.dtype.kind == "u":
         return rest
-    if a.dtype.kind == "f":
-        rest = ops.where(ops.equal(rest, 0), ops.where(b < 0, ops.scalar(-0.0, a.dtype), 0.0), rest)
-    if (known := as_scalar(b)) is not None and known > 0:
-        return ops.where(rest < 0, rest + b, rest)
-    return ops.where(ops.not_equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    result = ops.where(falls_short(rest, b), rest + b, rest)
+    if a.dtype.kind != "f":
+        return result
+    # A zero takes the divisor's sign, and keeps its gradient.
+    zero = ops.where(b < 0, ops.scalar(-0.0, a.dtype), 0.0) - (ops.stop_gradient(rest) - rest)
+    return ops.where(ops.equal(rest, 0), zero, result)
 
 
 @lowering("BitShift")

@@ -20,10 +20,11 @@ from cellfuse.frontend.python.array import (
     widened,
 )
 from cellfuse.frontend.python.builders import Builder, along, gives_values, of_values
-from cellfuse.frontend.python.ufuncs import promoted
+from cellfuse.frontend.python.ufuncs import promoted, refuse_keywords
 from cellfuse.ir import ops
 from cellfuse.ir.graph import BOOL, FLOAT64, INT64, Value, is_float
-from cellfuse.ir.primitives import require
+from cellfuse.ir.primitives import Ints, require
+from cellfuse.ir.symbolic import Dim, product
 
 # Reductions
 
@@ -36,32 +37,52 @@ def _averaged_in(x: Value, dtype: Any) -> np.dtype:
     return np.dtype(dtype) if dtype is not None else x.dtype if is_float(x.dtype) else FLOAT64
 
 
+def _reduced_axes(x: Value, axis: Any) -> Ints:
+    named = to_axes(axis)
+    axes = ops.axis_indices(named, x.rank)
+    require(named is None or len(named) == len(axes), f"the axes {axis} name one axis twice")
+    return axes
+
+
 def _accumulation(function: Builder, result: Callable[[Value, Any], np.dtype]) -> Builder:
     def reduction(
         x: Value, axis: Any = None, dtype: Any = None, *, keepdims: Any = False, **more: Any
     ) -> Value:
-        dtype = result(x, dtype)
-        return ops.cast(function(widened(ops.cast(x, dtype)), to_axes(axis), bool(keepdims), **more), dtype)
+        refuse_keywords(more.keys() - {"ddof"})
+        dtype, axes = result(x, dtype), _reduced_axes(x, axis)
+        return ops.cast(function(widened(ops.cast(x, dtype)), axes, bool(keepdims), **more), dtype)
 
     return reduction
 
 
-def _variance(x: Value, axes: list[int] | None, keepdims: bool, ddof: int = 0) -> Value:
+def _count(x: Value, axes: Ints) -> Dim:
+    return product(x.shape[axis] for axis in axes)
+
+
+def _mean(x: Value, axes: Ints, keepdims: bool) -> Value:
+    """NumPy sums in the type that it is asked for, even an integer one, and divides in floats."""
+    total = ops.sum(x, axes, keepdims)
+    return ops.cast(total, _averaged_in(x, None)) / _count(x, axes)
+
+
+def _variance(x: Value, axes: Ints, keepdims: bool, ddof: Any = 0) -> Value:
+    require(x.dtype.kind == "f", f"a variance is computed in floats, not in {x.dtype}")
     centred = x - ops.mean(x, axes, keepdims=True)
-    count = math.prod(x.shape[axis] for axis in ops.axis_indices(axes, x.rank))
-    return ops.sum(centred * centred, axes, keepdims) / (count - operator.index(ddof))
+    freedom = ops.maximum(ops.scalar(_count(x, axes), x.dtype) - value_of(ddof, x.dtype), 0)
+    return ops.sum(centred * centred, axes, keepdims) / freedom
 
 
 of_values("sum")(_accumulation(ops.sum, _summed_in))
 of_values("prod")(_accumulation(lambda *arguments: ops.reduce("mul", *arguments), _summed_in))
-of_values("mean")(_accumulation(ops.mean, _averaged_in))
+of_values("mean")(_accumulation(_mean, _averaged_in))
 of_values("var")(_accumulation(_variance, _averaged_in))
 of_values("std")(_accumulation(lambda *a, **k: ops.sqrt(_variance(*a, **k)), _averaged_in))
 
 
 def _extreme(function: str, dtype: np.dtype | None = None) -> Builder:
-    def reduction(x: Value, axis: Any = None, *, keepdims: Any = False) -> Value:
-        x, axes = x if dtype is None else ops.cast(x, dtype), ops.axis_indices(to_axes(axis), x.rank)
+    def reduction(x: Value, axis: Any = None, *, keepdims: Any = False, **more: Any) -> Value:
+        refuse_keywords(more)
+        x, axes = x if dtype is None else ops.cast(x, dtype), _reduced_axes(x, axis)
         require(dtype is not None or all(x.shape[a] != 0 for a in axes), f"{x.type} has no {function} there")
         return ops.cast(ops.reduce(function, widened(x), axes, bool(keepdims)), x.dtype)
 
@@ -122,7 +143,8 @@ def norm(x: TracedArray, ord: Any = None, axis: Any = None, keepdims: Any = Fals
     )
     x = x.astype(_averaged_in(x.value, None))
     if ord in (1, math.inf):
-        return (abs(x).sum if ord == 1 else abs(x).max)(axis, keepdims=keepdims)
+        is_sum = ord == 1 or 0 in x.value.shape  # the norm of nothing is 0
+        return (abs(x).sum if is_sum else abs(x).max)(axis, keepdims=keepdims)
     return np.sqrt((x * x).sum(axis, keepdims=keepdims))
 
 

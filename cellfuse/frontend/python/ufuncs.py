@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from cellfuse.errors import UnsupportedError
 from cellfuse.frontend.operators import pointwise
 from cellfuse.frontend.python.array import NUMPY, TracedArray, is_weak, traced, value_of, widened
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import BOOL, INT64, ShapeError, Value
+
+_UINT64 = np.dtype(np.uint64)
 
 
 def _primitive(function: str) -> Callable[..., Value]:
@@ -25,14 +28,31 @@ def _rounding(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
 
 
 def _floor_divide(a: Value, b: Value) -> Value:
-    quotient = (a - pointwise.modulo(a, b)) / b
-    return ops.stop_gradient(ops.elementwise("round", quotient)) if a.dtype.kind == "f" else quotient
+    if a.dtype.kind == "u":
+        return a / b
+    rest = ops.elementwise("rem", a, b)
+    if a.dtype.kind == "i":
+        return ops.where(pointwise.falls_short(rest, b), a / b - 1, a / b)
+    near = (a - rest) / b
+    near = ops.where(pointwise.falls_short(rest, b), near - 1, near)
+    whole = ops.where(near - ops.floor(near) > 0.5, ops.floor(near) + 1, ops.floor(near))
+    whole = ops.where(ops.equal(near, 0), a / b * 0, whole)  # for the sign
+    return ops.stop_gradient(ops.where(ops.equal(b, 0), a / b, whole))
 
 
 def _power(base: Value, exponent: Value) -> Value:
-    known = as_scalar(exponent) if base.dtype.kind == "f" and not exponent.rank else None
-    if known in (-2, -1, -0.5):
-        return 1 / (ops.sqrt(base) if known == -0.5 else pointwise.power(base, -exponent))
+    known = as_scalar(exponent)
+    if base.dtype.kind == "i" and (known is None or known < 0):
+        fix = "convert the base to a float, since NumPy has no negative powers of integers"
+        checked = ops.bounded(exponent, 0, np.iinfo(INT64).max, "an integer's exponent", fix)
+        exponent = ops.cast(checked, base.dtype)
+    if base.dtype.kind == "f" and not exponent.rank:
+        if known == 0.5:
+            return ops.sqrt(base)
+        if known == -0.5:
+            return 1 / ops.absolute(pointwise.power(base, -exponent))  # the root of -0.0 is -0.0
+        if known in (-2, -1):
+            return 1 / pointwise.power(base, -exponent)
     return pointwise.power(base, exponent)
 
 
@@ -45,7 +65,7 @@ def _logical(function: str) -> Callable[..., Value]:
     return lambda *operands: ops.elementwise(function, *(ops.cast(x, BOOL) for x in operands))
 
 
-_SAME_NAME = "add sqrt exp expm1 log log1p sin cos tan sinh cosh tanh"
+_SAME_NAME = "add sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
 _UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: _primitive(name) for name in _SAME_NAME.split()},
     **{f"arc{name}": _primitive(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -65,14 +85,11 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "sign": pointwise.sign,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "exp2": lambda x: ops.exp(x * math.log(2)),
-    "log2": lambda x: ops.log(x) / math.log(2),
-    "log10": lambda x: ops.log(x) / math.log(10),
     "logaddexp": _log_add_exp,
     "floor": _rounding(ops.floor),
     "ceil": _rounding(_primitive("ceil")),
     "rint": _primitive("round"),
-    "trunc": _rounding(lambda x: pointwise.sign(x) * ops.floor(ops.absolute(x))),
+    "trunc": _rounding(lambda x: ops.where(x < 0, ops.elementwise("ceil", x), ops.floor(x))),
     "maximum": ops.maximum,
     "minimum": ops.minimum,
     "equal": ops.equal,
@@ -90,6 +107,7 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "matmul": ops.matmul,
 }
 _TAKE_BOOLS = ("bitwise", "logical", "invert", "equal", "not_equal")
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
 def _operand(x: Any) -> Any:
@@ -110,7 +128,31 @@ def promoted(operands: Sequence[Any]) -> list[Value]:
     return [value_of(x, dtype) for x in operands]
 
 
-def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any) -> TracedArray:
+def refuse_keywords(keywords: Collection[str]) -> None:
+    if keywords:
+        raise UnsupportedError(
+            f"NumPy's {min(keywords)}= cannot be used with a traced array here. "
+            "Fix: leave it out; convert with astype, and choose elements with np.where."
+        )
+
+
+def _holding(number: Any) -> np.dtype:
+    """A type for a whole Python number."""
+    return _UINT64 if isinstance(number, int) and number > np.iinfo(INT64).max else INT64
+
+
+def _compare_integers(function: Callable[..., Value], a: Value, b: Value) -> Value:
+    """Compares integers of two types by value. No type holds both an int64 and a uint64."""
+    result = function(ops.cast(a, INT64), ops.cast(b, INT64))
+    for x, order in ((a, (1, 0)), (b, (0, 1))):
+        if x.dtype == _UINT64:
+            if_larger = function(*(ops.scalar(n, INT64) for n in order))
+            result = ops.where(x > np.iinfo(INT64).max, if_larger, result)
+    return result
+
+
+def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any, **keywords: Any) -> TracedArray:
+    refuse_keywords(keywords)
     operands = tuple(map(_operand, operands))
     examples = [example(x) for x in operands]
     alone = all(map(is_weak, operands))
@@ -121,14 +163,12 @@ def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any) -> T
         )
     except TypeError as error:
         raise ShapeError(f"np.{ufunc.__name__} does not take {[np.dtype(x).name for x in kinds]}") from error
-    if (
-        output == BOOL
-        and int in [type(x) for x in examples]
-        and inputs[0].kind in "iu"
-        and inputs[0].itemsize < 8
-    ):
-        inputs = [INT64] * len(inputs)  # a comparison may name a number that the type cannot hold
+    if output == BOOL and ufunc.__name__ in _COMPARISONS and inputs[0].kind in "iu":
+        # A comparison may name a number that the array's type cannot hold.
+        inputs = [_holding(x) if is_weak(x) else dtype for x, dtype in zip(operands, inputs, strict=True)]
     values = [widened(value_of(x, dtype)) for x, dtype in zip(operands, inputs, strict=True)]
+    if len({x.dtype for x in values}) > 1:
+        return TracedArray(_compare_integers(function, *values))
     if inputs[0] == BOOL and not ufunc.__name__.startswith(_TAKE_BOOLS):
         values = [ops.cast(value, INT64) for value in values]
     return TracedArray(ops.cast(function(*values), output))
