@@ -169,12 +169,12 @@ def relu(x: Value) -> Value:
 
 @lowering("LeakyRelu")
 def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
-    return ops.where(x < 0, x * alpha, x)
+    return ops.where(x <= 0, x * alpha, x)
 
 
 @lowering("PRelu", since=7)
 def parametric_relu(x: Value, slope: Value) -> Value:
-    return ops.where(x < 0, x * ops.broadcast(slope, x.shape), x)
+    return ops.where(x <= 0, x * ops.broadcast(slope, x.shape), x)
 
 
 @lowering("ThresholdedRelu")
@@ -184,7 +184,7 @@ def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
 
 @lowering("Elu")
 def elu(x: Value, *, alpha: float = 1.0) -> Value:
-    return ops.where(x < 0, alpha * ops.expm1(ops.minimum(x, 0)), x)
+    return ops.where(x <= 0, alpha * ops.expm1(x), x)
 
 
 @lowering("Selu")
@@ -196,7 +196,9 @@ def selu(
 
 @lowering("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return ops.clamp(alpha * x + beta, 0, 1)
+    """Not `clamp`, whose gradient at either limit is a half."""
+    y = relu(alpha * x + beta)
+    return ops.where(y >= 1, 1, y)
 
 
 @lowering("Softsign")

@@ -91,11 +91,14 @@ def compute_before_broadcast(value: Value, uses: Uses) -> Replacement:
 
 @rule(p.Elementwise)
 def select_as_maximum(value: Value, uses: Uses) -> Replacement:
-    """A ReLU is a select for its gradient's sake. Exact, but for the sign of a zero."""
+    """A ReLU or a hard sigmoid selects for its gradient's sake. Exact, but for the sign of a zero."""
     match value:
-        case Value(p.Elementwise("where"), [Value(p.Elementwise("le"), [x, limit]), floor, kept]):
-            if kept is x and as_scalar(limit) == as_scalar(floor) == 0:
-                return ops.maximum(x, 0)
+        case Value(p.Elementwise("where"), [Value(p.Elementwise("le"), [low, high]), limit, x]):
+            if (known := as_scalar(limit)) is not None and not np.isnan(known):
+                if low is x and as_scalar(high) == known:
+                    return ops.maximum(x, known)
+                if high is x and as_scalar(low) == known:
+                    return ops.minimum(x, known)
     return None
 
 

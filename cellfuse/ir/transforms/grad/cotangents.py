@@ -63,7 +63,13 @@ class Cotangent:
     @property
     def line_masks(self) -> tuple[Value, ...]:
         """Those that leave out whole lines, as padding does. Only they are of use beyond a product."""
-        return tuple(mask for mask in self.masks if mask.shape.count(1) > self.value.shape.count(1))
+        ones = self.value.shape.count(1)
+        return tuple(mask for mask in self.masks if mask.shape.count(1) > ones or mask.size == 1)
+
+    @property
+    def switches(self) -> tuple[Value, ...]:
+        """The masks that leave out everything or nothing, as a branch that is not taken does."""
+        return tuple(mask for mask in self.masks if mask.size == 1)
 
     def where(self, condition: Value) -> Cotangent:
         if isinstance(condition.op, p.Broadcast):

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
+from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import Value
 from cellfuse.ir.symbolic import product
 from cellfuse.ir.transforms.grad.backward import Contribution, operand_rule
@@ -16,8 +17,8 @@ from cellfuse.ir.transforms.grad.cotangents import Cotangent, constant_along, su
 Partial = Callable[..., Value]  # from the result's cotangent, the result and the operands
 
 
-def _share(g: Value, wins: Value, ties: Value) -> Value:
-    return ops.where(wins, g, ops.where(ties, g * 0.5, 0))
+def _halved_at_ties(g: Value, y: Value, a: Value, b: Value) -> Value:
+    return ops.where(ops.equal(a, b), g * 0.5, g)
 
 
 # For each function of floats, one entry an operand. None stands for a derivative of zero.
@@ -25,14 +26,8 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
     "mul": (lambda g, y, a, b: g * b, lambda g, y, a, b: g * a),
     "div": (lambda g, y, a, b: g / b, lambda g, y, a, b: -(g / b * y)),
     "rem": (lambda g, y, a, b: g, lambda g, y, a, b: g * ops.elementwise("round", (y - a) / b)),
-    "max": (
-        lambda g, y, a, b: _share(g, a > b, ops.equal(a, b)),
-        lambda g, y, a, b: _share(g, b > a, ops.equal(a, b)),
-    ),
-    "min": (
-        lambda g, y, a, b: _share(g, a < b, ops.equal(a, b)),
-        lambda g, y, a, b: _share(g, b < a, ops.equal(a, b)),
-    ),
+    "max": (_halved_at_ties, _halved_at_ties),
+    "min": (_halved_at_ties, _halved_at_ties),
     "pow": (
         lambda g, y, a, b: g * b * ops.elementwise("pow", a, ops.where(ops.equal(b, 0), 1, b - 1)),
         lambda g, y, a, b: g * y * ops.log(ops.where(ops.equal(a, 0), 1, a)),
@@ -77,7 +72,50 @@ def elementwise(y: Value, g: Cotangent, position: int) -> Contribution:
         case "where", _:
             return g.where(y.inputs[0] if position == 1 else _negated(y.inputs[0]))
     partial = PARTIALS[y.op.function][position]
-    return partial and g.scaled(lambda g: partial(g, y, *y.inputs))
+    if partial is None:
+        return None
+    g, x = g.scaled(lambda g: partial(g, y, *y.inputs)), y.inputs[position]
+    if y.op.function in ("max", "min"):
+        return g.where(ops.equal(x, y))
+    return g.where(ops.not_equal(x, 0)) if position == 0 and _is_norm(y) else g
+
+
+def _is_norm(y: Value) -> bool:
+    """Whether it is a root of a sum of powers. At 0 its gradient is then 0, and not infinity times 0."""
+    match y:
+        case Value(p.Elementwise("sqrt"), [x]):
+            return _is_sum_of_powers(x)
+        case Value(p.Elementwise("pow"), [x, exponent]) if 0 < (as_scalar(exponent) or 1) < 1:
+            return _is_sum_of_powers(x)
+    return False
+
+
+def _is_sum_of_powers(x: Value, depth: int = 12) -> bool:
+    """Whether it is 0 only where its own gradient is, as a variance is."""
+
+    def holds(operand: Value) -> bool:
+        return _is_sum_of_powers(operand, depth - 1)
+
+    match x if depth else None:
+        case Value(p.Elementwise("abs")):
+            return True
+        case Value(p.Elementwise("mul") | p.Dot(), [a, b]):
+            is_square = ops.behind_reshapes(a) is ops.behind_reshapes(b)
+            return is_square or all(_is_fixed(factor) or holds(factor) for factor in (a, b))
+        case Value(p.Elementwise("pow"), [_, exponent]):
+            return bool((as_scalar(exponent) or 0) > 1)
+        case Value(p.Elementwise("add") | p.Concat(), terms):
+            return all(map(holds, terms))
+        case Value(p.Elementwise("div") | p.Reduce("add") | p.ReduceWindow("add") | p.View() | p.Cast()):
+            return holds(x.inputs[0])
+    return False
+
+
+def _is_fixed(x: Value) -> bool:
+    """Whether it follows from constants and sizes alone, so far as a short look shows."""
+    if isinstance(x.op, p.View | p.Cast):
+        return _is_fixed(x.inputs[0])
+    return isinstance(x.op, p.Const | p.Sizes)
 
 
 def _negated(condition: Value) -> Value:

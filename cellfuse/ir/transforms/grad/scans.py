@@ -8,22 +8,25 @@ differentiated for all steps at once, which makes each weight gradient one produ
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
-from cellfuse.ir.graph import Graph, Node, TensorType, Value, reachable
+from cellfuse.ir.graph import BOOL, Graph, Node, TensorType, Value, reachable
 from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop, inline_single_step
 from cellfuse.ir.passes.rewriting import rewrite
 from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
 from cellfuse.ir.transforms.grad.backward import Contribution, gradients, influenced, node_rule, pull_back
-from cellfuse.ir.transforms.grad.control import dense_or_zeros
+from cellfuse.ir.transforms.grad.control import dense_or_zeros, presence, switched
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
+from cellfuse.ir.transforms.grad.unused import partly_unused
 
 _TRANSPARENT = (p.Broadcast, p.Reshape, p.Transpose, p.ScaleGradient)
 _CHEAP = {p.Elementwise(f) for f in ["add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "not", "where"]}
@@ -39,6 +42,9 @@ def scan(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> 
     if backward.op.ragged and not all(map(backward.keeps_rows_first, backward.sequential_nodes)):
         return _by_masking(node, gs, wanted)
     found = backward.cotangents()
+    if all(g.switches for g in gs if g):  # as when only a branch reads the results
+        flag = reduce(operator.or_, map(presence, filter(None, gs)))
+        found = {x: g and switched(ops.where(flag, g.dense, 0), flag) for x, g in found.items()}
     return [*map(found.get, backward.op.body.parameters), *[None] * backward.op.ragged]
 
 
@@ -143,7 +149,12 @@ class _Backward:
         """By the body's parameter."""
         loop, op, count = self.loop, self.op, len(self.carries)
         incoming = list(map(_parameter_like, self.results))
-        seeds = [(y, Cotangent(g)) for y, g in zip(self.results, incoming, strict=True)]
+        is_used = self._used_steps()
+        flags = {x: ops.parameter(TensorType(BOOL, steps.shape[1:])) for x, steps in is_used.items()}
+        masks = {g: (flags[x],) for x, g in zip(self.carries, incoming, strict=False) if x in flags}
+        seeds = [
+            (y, Cotangent(g, masks.get(g, ()), True)) for y, g in zip(self.results, incoming, strict=True)
+        ]
         found = pull_back(seeds, self.sequential_nodes, (self.active - self.parallel).union(self.direct))
         summed = [x for x in self.direct if x in found and x in self.invariant and not op.ragged]
         after = _Afterwards(self, found, summed)
@@ -157,13 +168,32 @@ class _Backward:
         sequences = stacks | {
             x: g.dense for x, (_, g) in zip(incoming[count:], self.y_cotangents, strict=True)
         }
+        sequences |= {flags[x]: steps for x, steps in is_used.items()}
         initial = [dense_or_zeros(self.final_cotangents.get(x), x) for x in (*self.carries, *summed)]
         state = dict(zip([*incoming[:count], *totals], initial, strict=True))
         finals, ys = loop.alike(loop.consts, state, sequences, [*following, *after.emitted], not op.reverse)
 
         residuals = batch_nodes(Loop.frontier(after.needed, stacks)[0], op.steps, loop.consts, stacks)
-        at_start = {x: Cotangent(g) for x, g in zip(self.carries, finals, strict=False)}
+        at_start = {
+            x: Cotangent(g) for x, g in zip(self.carries, finals, strict=False) if self._starts(x, found)
+        }
         return {**at_start, **after.cotangents(residuals, ys, finals[count:])}
+
+    def _starts(self, carry: Value, found: Mapping[Value, Cotangent]) -> bool:
+        """Whether its initial value gets a cotangent. A row without steps passes on the final one."""
+        return carry in found or (self.op.ragged and self.final_cotangents[carry] is not None)
+
+    def _used_steps(self) -> dict[Value, Value]:
+        """For each carry that some step makes in vain, a mask of the other steps."""
+        finals = [x for x in self.carries if self.final_cotangents[x]]
+        masks = {}
+        for x, usage in partly_unused(
+            self.loop, finals, [y for y, _ in self.y_cotangents], self.active
+        ).items():
+            time, length = self.clock(x.rank + 1)
+            later = length - 1 - time
+            masks[x] = usage.at(ops.broadcast(time, later.shape) if self.op.reverse else later)
+        return masks
 
     def _residuals(self, needed: Iterable[Value]) -> list[Value]:
         """The values to keep for every step. The others that are needed follow cheaply from them."""
