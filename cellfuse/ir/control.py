@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
-from cellfuse.ir.graph import BOOL, INT64, Graph, Op, TensorType, Value
+from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, TensorType, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.scope import same_shape
 from cellfuse.ir.symbolic import Dim
@@ -132,3 +132,39 @@ class While(Op):
 
     def with_bodies(self, bodies: Sequence[Graph]) -> Op:
         return replace(self, body=bodies[0])
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Values of one type that pass into a node's bodies, out of them, or round a loop."""
+
+    operand: int | None  # its position among the node's operands
+    result: int | None  # and among the results, of the node and of each body
+    senders: tuple[Value, ...]  # the operand, and the bodies' results
+    receivers: tuple[Value, ...]  # the bodies' parameters, and the node's result
+
+
+def crossings(node: Node) -> list[Crossing]:
+    """Every way in which a value crosses the boundary of the node's bodies."""
+    op, bodies = node.op, node.op.bodies
+    if not bodies:
+        return []
+    carries = op.carry_count if isinstance(op, Scan) else len(node.outputs) if isinstance(op, While) else 0
+    first_carry = op.const_count if isinstance(op, Scan | While) else 0
+    skipped = int(isinstance(op, Cond))  # its condition goes to no parameter
+
+    def crossing(parameter: int | None, result: int | None) -> Crossing:
+        senders, receivers = [], []
+        if parameter is not None:
+            senders.append(node.inputs[parameter + skipped])
+            receivers += [body.parameters[parameter] for body in bodies]
+        if result is not None:
+            senders += [body.results[result] for body in bodies]
+            receivers.append(node.outputs[result])
+        return Crossing(
+            None if parameter is None else parameter + skipped, result, (*senders,), (*receivers,)
+        )
+
+    carried = {first_carry + n: n for n in range(carries)}
+    entering = [crossing(n, carried.get(n)) for n in range(len(bodies[0].parameters))]
+    return entering + [crossing(None, n) for n in range(carries, len(node.outputs))]

@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value
+from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value, is_float
 from cellfuse.ir.primitives import (
     Bounded,
     Broadcast,
@@ -38,6 +39,7 @@ MAX_FOLDED_SIZE = 1 << 24  # elements in a folded constant that is larger than e
 MAX_FOLDED_TAPS = 1024  # in a window: NumPy takes them one by one
 MAX_FOLDED_PRODUCTS, MAX_FOLDED_INTEGER_PRODUCTS = 1 << 34, 1 << 22  # only floats have BLAS
 MAX_SIZES = 256  # elements in a tensor of symbolic sizes
+_MAX_GUARDED = 1 << 61  # so that a guard on a size can itself be computed in int64
 
 
 def const(array: Any, dtype: np.dtype | type | None = None) -> Value:
@@ -106,14 +108,46 @@ def as_sizes(value: Value) -> np.ndarray | None:
 
 def as_uniform_size(value: Value) -> Dim | None:
     """The one size that fills the whole tensor, or None."""
+    casts = set()
     while isinstance(value.op, View) or (isinstance(value.op, Cast) and _holds_sizes(value.dtype)):
+        casts |= {value.dtype, value.inputs[0].dtype} if isinstance(value.op, Cast) else set()
         (value,) = value.inputs
     known = as_sizes(value)
-    return known.flat[0] if known is not None and len(set(known.flat)) == 1 else None
+    if known is None or len(set(known.flat)) != 1:
+        return None
+    return known.flat[0] if all(_is_exact(known, dtype) for dtype in sorted(casts, key=str)) else None
 
 
 def _holds_sizes(dtype: np.dtype) -> bool:
     return dtype.itemsize >= 4
+
+
+def _is_exact(values: Any, dtype: np.dtype) -> bool:
+    """Whether the type holds these sizes, so that they neither wrap nor round. A yes may rest on a guard."""
+    if dtype == BOOL:
+        return True
+    if is_float(dtype):
+        high = 2 ** (ml_dtypes.finfo(dtype).nmant + 1)
+        low = -high
+    else:
+        low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(INT64).max)
+    return all(_lies_in(size, low, high) for size in np.asarray(values, object).flat)
+
+
+def _lies_in(size: Dim, low: int, high: int) -> bool:
+    least, most = symbolic.bounds(size)
+    counters = scope.counters(size)
+    if (low <= least and most <= high) or any(x.extent == symbolic.MAX_SIZE for x in counters):
+        return True  # such a counter only serves to find where a loop stops
+    low, high = max(low, -_MAX_GUARDED), min(high, _MAX_GUARDED)
+    if any(abs(factor) > _MAX_GUARDED for _, factor in symbolic.terms(size)):
+        return False
+    if not counters and not low <= scope.estimate(size) <= high:
+        return False  # arithmetic at run time is right for every size, and needs no guard
+    try:
+        return scope.at_least(size, low, assume=True) and scope.at_least(high, size, assume=True)
+    except scope.VaryingError:
+        return False
 
 
 def varies(op: Op) -> bool:
@@ -293,18 +327,26 @@ def _fold_quotient(result: Value) -> Value | None:
                 dividends is not None
                 and divisors is not None
                 and all(isinstance(x, int) and x for x in divisors.flat)
+                and _is_exact(dividends, a.dtype)
+                and _is_exact(quotients := np.frompyfunc(rounding, 2, 1)(dividends, divisors), result.dtype)
             ):
-                return sizes(np.frompyfunc(rounding, 2, 1)(dividends, divisors), result.dtype)
+                return sizes(quotients, result.dtype)
     return None
 
 
 def _fold_sizes(result: Value) -> Value | None:
-    """Shape arithmetic. A comparison that the ranges do not settle is taken from the call, and guarded."""
+    """Shape arithmetic. A comparison that the ranges do not settle is taken from the call, and guarded.
+
+    What would wrap or round in its type is left to run time, so that it does so in every variant.
+    """
     op = result.op
     if not _is_small(result) or isinstance(op, Iota):
         return None
     operands = [array for value in result.inputs if (array := as_sizes(value)) is not None]
     if len(operands) < len(result.inputs) or not any(_has_symbols(tuple(x.flat)) for x in operands):
+        return None
+    computes = isinstance(op, Cast | Elementwise | Reduce)
+    if computes and not all(map(_is_exact, operands, (x.dtype for x in result.inputs))):
         return None
     functions = _SIZE_FUNCTIONS if result.dtype.kind == "f" else _INTEGER_SIZE_FUNCTIONS
     values: Any
@@ -327,4 +369,6 @@ def _fold_sizes(result: Value) -> Value | None:
             values = operands[0]
         case _:
             return None
-    return sizes(values, result.dtype)
+    # `Sizes` rounds to a float as a cast does, so that needs no guard until something reads it.
+    must_fit = computes and not (isinstance(op, Cast) and is_float(result.dtype))
+    return sizes(values, result.dtype) if not must_fit or _is_exact(values, result.dtype) else None

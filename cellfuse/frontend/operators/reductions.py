@@ -6,12 +6,16 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from cellfuse.frontend.operators.pointwise import in_floats
 from cellfuse.frontend.operators.shapes import flatten
 from cellfuse.frontend.table import Flag, Int, Ints, Size, lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import FLOAT32, HALVES, Op, Value
-from cellfuse.ir.primitives import Broadcast, Cast, Elementwise, Reduce, Reshape, require
+from cellfuse.ir.folding import apply
+from cellfuse.ir.graph import FLOAT32, HALVES, INT64, Op, Value
+from cellfuse.ir.primitives import Broadcast, Cast, Elementwise, Gather, Reduce, Reshape, View, require
+from cellfuse.ir.symbolic import product
 
 Axes = Sequence[int]
 
@@ -21,9 +25,19 @@ def _peak(x: Value, axes: Axes) -> Value:
     return ops.stop_gradient(ops.max(x, axes, keepdims=True))
 
 
-def root_of_sum(root: Callable[[Value], Value], total: Value) -> Value:
-    """The gradient of a norm is taken as 0 at 0, where that of the root is infinite."""
-    return ops.where(ops.equal(total, 0), 0, root(total))
+def _mean(x: Value, axes: Axes) -> Value:
+    """Integers truncate, and their sum never overflows. The mean of nothing is 0, as in onnxruntime."""
+    if 0 in x.shape:
+        return ops.sum(x, axes)
+    if x.dtype.kind == "f":
+        return ops.mean(x, axes)
+    if x.dtype.itemsize < 8:
+        return ops.cast(ops.mean(ops.cast(x, INT64), axes), x.dtype)
+    count = product(x.shape[axis] for axis in axes)
+    rests = ops.sum(ops.elementwise("rem", x, count), axes)
+    whole, rest = ops.sum(x / count, axes) + rests / count, ops.elementwise("rem", rests, count)
+    # A fraction of the other sign takes it one nearer to zero.
+    return whole - ops.cast((whole > 0) & (rest < 0), x.dtype) + ops.cast((whole < 0) & (rest > 0), x.dtype)
 
 
 def _log_sum_exp(x: Value, axes: Axes) -> Value:
@@ -34,14 +48,12 @@ def _log_sum_exp(x: Value, axes: Axes) -> Value:
 
 _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "Sum": ops.sum,
-    "Mean": lambda x, axes: (ops.sum if 0 in x.shape else ops.mean)(
-        x, axes
-    ),  # of nothing: 0, as in onnxruntime
+    "Mean": _mean,
     "Max": ops.max,
     "Min": partial(ops.reduce, "min"),
     "Prod": partial(ops.reduce, "mul"),
     "L1": lambda x, axes: ops.sum(ops.absolute(x), axes),
-    "L2": lambda x, axes: in_floats(lambda x: root_of_sum(ops.sqrt, ops.sum(x * x, axes)), x),
+    "L2": lambda x, axes: in_floats(lambda x: ops.sqrt(ops.sum(x * x, axes)), x),
     "SumSquare": lambda x, axes: ops.sum(x * x, axes),
     "LogSum": lambda x, axes: in_floats(lambda x: ops.log(ops.sum(x, axes)), x),
     "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
@@ -125,8 +137,7 @@ def _behind(x: Value, *skipped: type[Op]) -> Value:
     return x
 
 
-@lowering("Log")
-def logarithm(x: Value) -> Value:
+def _log_of_sum(x: Value) -> Value:
     """A log-softmax that is spelt out in single operators is as accurate as LogSoftmax."""
     total = _behind(x, Reshape)
     if isinstance(total.op, Reduce) and total.op.function == "add":
@@ -136,6 +147,37 @@ def logarithm(x: Value) -> Value:
             if peak.op == Reduce("max", total.op.axes) and _behind(peak.inputs[0]) is scores:
                 return ops.reshape(_log_total(shifted, total.op.axes), x.shape)
     return ops.log(x)
+
+
+def _log_of_share(x: Value, depth: int = 8) -> Value | None:
+    """The logarithm of a softmax or a sigmoid, or of a selection from one, taken without the exponential."""
+    match (x := _behind(x)) if depth else None:
+        case Value(View() | Gather(), [whole, *indices]):
+            inner = _log_of_share(whole, depth - 1)
+            return inner and apply(x.op, [inner, *indices])[0]
+        case Value(Elementwise("sigmoid")):
+            return ops.log(x)
+        case Value(Elementwise("div"), [weights, totals]) if _behind(weights).op == Elementwise("exp"):
+            total = totals.inputs[0] if isinstance(totals.op, Broadcast) else totals
+            if isinstance(_behind(total, Reshape).op, Reduce):
+                return _behind(weights).inputs[0] - ops.broadcast(_log_of_sum(total), x.shape)
+    return None
+
+
+def log_of_denormals(x: Value) -> Value:
+    """The logarithm as IEEE arithmetic gives it, even where an exponential before it is flushed to zero."""
+    exact = x.inputs[0] if x.op == Elementwise("exp") else _log_of_share(x)
+    if exact is None:
+        return ops.elementwise("log", x)
+    limits = np.finfo(x.dtype)
+    is_denormal = (exact > math.log(limits.smallest_subnormal)) & (exact < math.log(2 * limits.tiny))
+    return ops.where(is_denormal, exact, ops.elementwise("log", x))
+
+
+@lowering("Log")
+def logarithm(x: Value) -> Value:
+    """Stays finite for a softmax or a sigmoid that underflows."""
+    return log_of_denormals(x) if x.op == Elementwise("exp") else _log_of_share(x) or _log_of_sum(x)
 
 
 def hardmax(x: Value, *, axis: int = -1) -> Value:

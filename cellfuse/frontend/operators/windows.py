@@ -10,7 +10,6 @@ from typing import Literal, TypeAlias
 from cellfuse import limits
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.frontend.operators.norms import per_channel
-from cellfuse.frontend.operators.reductions import root_of_sum
 from cellfuse.frontend.table import Flag, lowering
 from cellfuse.ir import ops, scope
 from cellfuse.ir.functions import identity
@@ -211,7 +210,7 @@ def _raised(x: Value, exponent: float) -> Value:
 def _root(total: Value, p: int) -> Value:
     if p < 1:
         raise ModelError(f"p is {p}, but must be positive")
-    return root_of_sum(lambda x: _raised(x, 1 / p), total)
+    return _raised(total, 1 / p)
 
 
 @lowering("LpPool", since=2)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.errors import UnsupportedError
-from cellfuse.frontend.operators import pointwise
+from cellfuse.frontend.operators import pointwise, reductions
 from cellfuse.frontend.python.array import NUMPY, TracedArray, is_weak, traced, value_of, widened
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_scalar
@@ -65,7 +65,7 @@ def _logical(function: str) -> Callable[..., Value]:
     return lambda *operands: ops.elementwise(function, *(ops.cast(x, BOOL) for x in operands))
 
 
-_SAME_NAME = "add sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh"
+_SAME_NAME = "add sqrt exp exp2 expm1 log2 log10 log1p sin cos tan sinh cosh tanh"
 _UFUNCS: dict[str, Callable[..., Value]] = {
     **{name: _primitive(name) for name in _SAME_NAME.split()},
     **{f"arc{name}": _primitive(f"a{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
@@ -85,6 +85,7 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "sign": pointwise.sign,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
+    "log": reductions.log_of_denormals,
     "logaddexp": _log_add_exp,
     "floor": _rounding(ops.floor),
     "ceil": _rounding(_primitive("ceil")),

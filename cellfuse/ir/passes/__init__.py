@@ -8,14 +8,40 @@ from pathlib import Path
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Value
-from cellfuse.ir.passes import arithmetic, hoisting, indexing, joins, layers, loops, products, views, weights
+from cellfuse.ir.passes import (
+    arithmetic,
+    denormals,
+    hoisting,
+    indexing,
+    joins,
+    layers,
+    loops,
+    products,
+    views,
+    weights,
+)
 from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
+from cellfuse.ir.passes.step_functions import feeding_steps
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.verify import Verifier
 
 simplify = rewrite(
     *views.RULES, *joins.RULES, *indexing.RULES, *arithmetic.RULES, *products.RULES, loops.last_step
 )
+
+
+def fold_into_weights(graph: Graph) -> Graph:
+    """The folding changes rounding, so it spares whatever feeds a step function."""
+    spared = feeding_steps(graph)
+
+    @rule(*weights.fold_into_weights.op_types)
+    def fold_unless_spared(value: Value, uses: Uses) -> Replacement:
+        return None if value in spared else weights.fold_into_weights.function(value, uses)
+
+    return everywhere(rewrite(fold_unless_spared), graph)
+
+
+_ENTER_BODIES_THEMSELVES = (fold_into_weights, denormals.widen_denormals)
 
 PASSES: list[tuple[str, Pass]] = [
     ("merge-twins", loops.merge_twins),
@@ -33,13 +59,15 @@ PASSES: list[tuple[str, Pass]] = [
     # After hoisting, so that the steps of a short loop share one input product.
     ("unroll", rewrite(loops.unroll)),
     ("simplify", simplify),
-    ("fold-into-weights", rewrite(weights.fold_into_weights)),
+    ("fold-into-weights", fold_into_weights),
     # After the folding, which needs a convolution's own result.
     ("split-phases", rewrite(products.split_phases)),
     ("split-joined-products", rewrite(products.split_joined_products)),
     ("merge-gate-products", products.merge_gate_products),
     ("merge-step-products", products.merge_step_products),
     ("prune", loops.prune),
+    # Late, because folding may yet make a denormal constant.
+    ("widen-denormals", denormals.widen_denormals),
     ("simplify", simplify),
 ]
 
@@ -53,7 +81,7 @@ def optimise(graph: Graph, dump: Path | None = None) -> Graph:
         (dump / "00-import.ir").write_text(format_graph(graph), encoding="utf-8")
     for number, (name, transform) in enumerate(PASSES, 1):
         before, start = graph, time.perf_counter()
-        graph = everywhere(transform, graph)
+        graph = transform(graph) if transform in _ENTER_BODIES_THEMSELVES else everywhere(transform, graph)
         milliseconds = (time.perf_counter() - start) * 1000
         if graph is not before:
             verifier.check(graph, f"pass {number} ({name})", like=before)

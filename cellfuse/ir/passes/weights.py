@@ -39,8 +39,13 @@ def _along(numbers: np.ndarray, axis: int | None, rank: int) -> np.ndarray:
     return numbers.reshape([-1 if a == axis else 1 for a in range(rank)])
 
 
+def _has_lost_weights(old: np.ndarray, scaled: np.ndarray) -> bool:
+    normal = np.finfo(old.dtype).smallest_normal
+    return bool(np.any((np.abs(scaled) < normal) & (scaled != 0) & (np.abs(old) >= normal)))
+
+
 def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> Value | None:
-    """With scaled weights, unless one would overflow, or underflow to a 0 that Inf may meet."""
+    """With scaled weights, unless one would overflow, or become a denormal, which is flushed."""
     if np.all(scale == 1):
         return product
     weights, op = product.inputs[1], product.op
@@ -57,7 +62,7 @@ def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> 
     old = weights.op.array
     exact = old * _along(scale, weight_axis, old.ndim)
     new = exact.astype(old.dtype)
-    if not np.isfinite(new).all() or np.count_nonzero(new) < np.count_nonzero(exact):
+    if not np.isfinite(new).all() or _has_lost_weights(old, exact):
         return None
     return apply(op, [product.inputs[0], const(new)])[0]
 
