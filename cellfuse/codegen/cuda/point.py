@@ -50,7 +50,7 @@ def format_function(function: str, arguments: Sequence[str], dtype: np.dtype) ->
         if function in _OPERATORS:
             return f" {_OPERATORS[function]} ".join(arguments)
         if function in _IN_DOUBLES:
-            return _IN_DOUBLES[function].format(listed)
+            return f"({c_type(dtype)})({_IN_DOUBLES[function].format(listed)})"
         if function in ("neg", "sigmoid"):
             return f"{'-' if function == 'neg' else 'cf_sigmoid'}({listed})"
         return f"{_LIBRARY_NAMES.get(function, function)}{'f' if dtype == FLOAT32 else ''}({listed})"
