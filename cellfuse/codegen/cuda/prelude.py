@@ -104,7 +104,7 @@ CF_DEVICE void cf_inbox_expect(long long* inbox, int bytes) {
 }
 CF_DEVICE void cf_inbox_wait(long long* inbox, int parity) {
   asm volatile("{\n.reg .pred done;\nagain:\n"
-               "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
+               "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [%0], %1;\n@!done bra again;\n}"
                ::"r"(cf_local(inbox)), "r"(parity) : "memory");
 }
 CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
