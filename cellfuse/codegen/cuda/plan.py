@@ -33,7 +33,7 @@ Enclosing = tuple[HostLoop, ...]
 
 class Plan:
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], limits: Limits) -> None:
-        self.limits = limits
+        self.limits = limits  # read only when a loop's candidates are listed: the rest suits any GPU
         self.program = lower(graph, symbols, Policy(stands_alone=library.is_large_product))
         steps = spread(self.program.steps)
         grouped = cache(group)

@@ -18,7 +18,7 @@ from cellfuse.codegen.kernels import Kernel, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Conditions, Lookup, Substitution
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product
 
-MAX_KERNELS = 24  # each may want some shared memory for its partial results
+MAX_KERNELS = 24
 SMALL_WORK = 8192  # points times fold length that one block gets through in about the time of a launch
 ROW_WORK = 1 << 16
 SMALL_THREADS = 512
@@ -108,5 +108,6 @@ def row_kernel(function: Function, run: RowRun) -> Launch:
         own = replace(kernel, axes=tuple(axis for axis in kernel.axes if axis is not row))
         points = block_rows * likely(product(axis.extent for axis in own.axes))
         sharing = choose_sharing(own, points, threads, threads)
+        function.shared_bytes = 0  # a sweep is done with its shared memory at its last barrier
         sweep(Point(function), own, threads, sharing, leading=[local], enter=enter)
     return function.finish(ceildiv(rows, block_rows), threads)

@@ -29,6 +29,9 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Symbol, ceildiv
 
 ALIGNMENT = 256
 ERROR_BYTES = 16
+PORTABLE_SHARED_BYTES = 48 << 10  # what every GPU gives a block
+MAX_PARAMETER_BYTES = 32764  # of one kernel
+ENTRY_POINTERS = 256  # that one launch of the entry kernel writes to the table
 POINTER = np.dtype(np.uintp)
 NO_CAP = symbolic.MAX_SIZE
 CAP = Scope().symbol("cap")  # a limit on a loop's steps, lowered only while schedules are being tried
@@ -64,14 +67,29 @@ class Addresses:
     def __init__(self, program: Program, constants: Sequence[Buffer], arena: Mapping[Buffer, Dim]) -> None:
         self.symbols = {symbol: f"n{n}" for n, symbol in enumerate(program.symbols)}
         self.table = {buffer: n for n, buffer in enumerate(program.inputs + program.outputs)}
-        self.header_bytes = aligned(ERROR_BYTES + POINTER.itemsize * len(self.table))
+        self.entry_pointers = min(max(len(self.table), 1), ENTRY_POINTERS)
+        slots = ceildiv(len(self.table), self.entry_pointers) * self.entry_pointers
+        self.header_bytes = aligned(ERROR_BYTES + POINTER.itemsize * slots)
         self.arena = {buffer: self.header_bytes + offset for buffer, offset in arena.items()}
         self.constants: dict[Buffer, Dim] = {}
         self.constant_bytes: Dim = 0
         for buffer in constants:
             self.constants[buffer] = self.constant_bytes
             self.constant_bytes += aligned(buffer.size * buffer.dtype.itemsize)
-        self.entry = np.dtype([("arena", POINTER), ("table", POINTER, (max(len(self.table), 1),))])
+        self.entry = np.dtype(
+            [("arena", POINTER), ("slots", POINTER), ("table", POINTER, (self.entry_pointers,))]
+        )
+
+    def entries(self, arena: int, pointers: list[int]) -> list[np.ndarray]:
+        """The arguments of the launches that write these pointers to the table. Most programs need one."""
+        count, slots = self.entry_pointers, arena + ERROR_BYTES
+        if len(pointers) == count:
+            return [np.array([(arena, slots, pointers)], self.entry)]
+        padded = pointers + [0] * count
+        return [
+            np.array([(arena, slots + POINTER.itemsize * first, padded[first : first + count])], self.entry)
+            for first in range(0, max(len(pointers), 1), count)
+        ]
 
 
 class Module:
@@ -111,13 +129,12 @@ class Module:
 
     def add_entry(self) -> Launch:
         """The kernel that starts a call: it fills the table and clears the error words."""
-        table = f"((char**)(entry.arena + {ERROR_BYTES}))"
         self.functions.append(
             f"""{_struct("Entry", self.addresses.entry)}
 extern "C" __global__ void enter(const Entry entry) {{
   *(long long*)entry.arena = 0;
   #pragma unroll
-  for (int i = 0; i < {len(self.addresses.table)}; ++i) {table}[i] = entry.table[i];
+  for (int i = 0; i < {self.addresses.entry_pointers}; ++i) ((char**)entry.slots)[i] = entry.table[i];
 }}"""
         )
         self.launches.append(Launch(self, "enter", 1, 1))
@@ -162,7 +179,8 @@ class Function:
         self.lines: list[str] = []
         self.depth = 1
         self.numbers = itertools.count()
-        self.shared_bytes = 0
+        self.shared_bytes = 0  # where the next array starts. Lower it to reuse what no thread needs any more
+        self.most_shared_bytes = 0
         for host_loop in loops:
             self._enter(host_loop)
 
@@ -218,6 +236,7 @@ class Function:
         name = self.fresh(stem)
         self.declarations.append(f"{kind}* const {name} = ({kind}*)(cf_shared() + {self.shared_bytes});")
         self.shared_bytes += -(-size_bytes // 16) * 16
+        self.most_shared_bytes = max(self.most_shared_bytes, self.shared_bytes)
         return name
 
     def pointer(self, buffer: Buffer) -> str:
@@ -245,7 +264,7 @@ class Function:
             self.name,
             blocks,
             threads,
-            self.shared_bytes,
+            self.most_shared_bytes,
             offsets=tuple(self.offsets),
             origins=tuple(self.origins),
             **how,

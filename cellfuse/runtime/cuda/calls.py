@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -17,6 +17,7 @@ from cellfuse.codegen.cuda.source import Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.concurrency import Recent
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
+from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import Device, Launcher, StridedMatrix
 
 KEPT_SHAPES = 32  # with their graphs, for each stream
@@ -43,8 +44,15 @@ class Region:
         self.device, self.memory, self.address, self.size = device, None, 0, 0
 
     def resize(self, size: int) -> None:
+        """Grows by at least a quarter if there is room, since freeing the old memory waits for the device."""
+        ample = max(size, self.size * 5 // 4)
         self.memory, self.address, self.size = None, 0, 0  # first, so that both need not fit at once
-        (self.memory, self.address), self.size = self.device.allocate(size), size
+        try:
+            (self.memory, self.address), self.size = self.device.allocate(ample), ample
+        except OutOfMemoryError:
+            if ample == size:
+                raise
+            self.resize(size)
 
 
 @dataclass
@@ -56,6 +64,9 @@ class Workspace:
     constants: int
     arena: Region
     scratch: Region
+    staging: Region  # for inputs and outputs that are on the host
+    queue: Any = None  # the stream, kept so that CUDA gives its handle to no other
+    last_call: Any = None  # a mark of its end, if one was made
     table: list[int] | None = None  # the inputs' and outputs' addresses, as the arena's table holds them
     calls: Recent[Call] = field(default_factory=lambda: Recent(KEPT_SHAPES))
     retired: list[Any] = field(default_factory=list)  # scratch that the graphs of the call under way may use
@@ -126,15 +137,18 @@ class Call:
             self._perform(work())
             self.replays[key] = None
             return
-        replay = self.replays[key] = self.replays[key] or self._record(list(work()))
-        for part in replay:
+        for part in self.replays[key] or self._record(key, list(work())):
             part()
 
-    def _record(self, work: Sequence[Work]) -> list[Callable[[], None]]:
+    def _record(self, key: Hashable, work: Sequence[Work]) -> list[Callable[[], None]]:
+        """The work as graphs. If a recording breaks, this call goes without, and the next tries again."""
         parts: list[Any] = []
         for are_launches, run in itertools.groupby(work, key=lambda item: isinstance(item, tuple)):
             items = list(run)
             parts += [self.device.capture(partial(self._perform, items))] if are_launches else items
+        if None in parts:
+            return [partial(self._perform, work)]
+        self.replays[key] = parts
         return parts
 
     def _launch(self, launch: Launch, tick: int) -> None:
@@ -150,10 +164,12 @@ class Call:
         if (scratch_bytes := self.number(module.region_bytes["scratch"])) > self.workspace.scratch.size:
             self.workspace.grow(self.workspace.scratch, scratch_bytes)
         if module.on_load and loaded.packed is None:
-            loaded.packed = self.device.allocate(self.number(module.region_bytes["packed"]), any_stream=True)
+            packed = self.device.allocate(self.number(module.region_bytes["packed"]))
+            self.loaded[module] = replace(loaded, packed=packed)
             for launch in module.on_load:
                 self._launch(launch, 0)
             self.device.finish()  # other streams will read it
+            loaded.packed = packed  # last, so that a call that is interrupted leaves no half of it
         yield from self._work(loaded.actions if actions is None else actions)
 
     def _work(self, actions: Sequence[Action]) -> Iterator[Work]:

@@ -34,8 +34,19 @@ class Transfer(Protocol):
     """One call's arrays. While it is entered, their device and stream are the current ones."""
 
     device: Device
-    stream: Hashable
+    stream: Hashable  # equal for the calls that the device runs in order
+    queue: Any  # that stream itself
     addresses: list[int]  # on the device: the inputs, then the outputs
+    staged_bytes: int  # the device memory that host arrays pass through. If any, `stage` sets the addresses
+
+    def stage(self, address: int) -> None:
+        """Copies the inputs to the device memory that starts there."""
+
+    def mark(self) -> Any:
+        """Marks the end of the work that is queued so far."""
+
+    def wait_until(self, mark: Any) -> None:
+        """Makes this call's work wait for a mark on another stream."""
 
     def results(self) -> list[Any]:
         """The outputs, as the caller's kind of array. Only host arrays are waited for."""
@@ -43,8 +54,11 @@ class Transfer(Protocol):
 
 class Device(Protocol):
     name: str
-    limits: Limits
     tunes: bool  # whether its times mean anything
+
+    @property
+    def limits(self) -> Limits:
+        """Asking may create a context on the GPU, so only a call that runs there does."""
 
     def accepts(self, array: Any) -> bool: ...
 
@@ -52,11 +66,11 @@ class Device(Protocol):
         self, inputs: Sequence[Any], outputs: Sequence[OutputType]
     ) -> AbstractContextManager[Transfer]: ...
 
-    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
-        """So many bytes, as their owner and their address. They are for the current stream, or for any."""
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """So many bytes, as their owner and their address. Dropping the owner waits for all streams."""
 
     def upload(self, data: np.ndarray) -> tuple[Any, int]:
-        """Allocates for any stream, and has these bytes there when it returns."""
+        """Allocates, and has these bytes there when it returns."""
 
     def read(self, address: int, size: int) -> bytes:
         """Waits for the current stream."""
@@ -67,8 +81,11 @@ class Device(Protocol):
     def load(self, module: Module) -> dict[Launch, Launcher]:
         """Compiles the module. May be called from any thread. Raises `UnfitError`."""
 
-    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        """Records the launches with their arguments, without running them, to be replayed as one."""
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None] | None:
+        """Records the launches with their arguments, without running them, to be replayed as one.
+
+        Gives None if the recording broke, as it does when another thread waits for the whole device.
+        """
 
     def gemm(
         self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
@@ -82,7 +99,7 @@ class Device(Protocol):
 
 
 def open_device(target: str) -> Device:
-    """Raises `BackendError` if the target cannot run here."""
+    """The emulator, or the current GPU. Creates no context. Raises `BackendError` if it cannot run here."""
     if target == "cuda-emulated":
         from cellfuse.runtime.cuda.emulator import emulator
 

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.codegen.cuda.actions import H100, Launch
-from cellfuse.codegen.cuda.source import ALIGNMENT, Module
-from cellfuse.concurrency import once
+from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Module
+from cellfuse.concurrency import hold_during_forks, once
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.capacity import room_for
 from cellfuse.runtime.cuda.device import Device, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
@@ -56,6 +56,7 @@ def _build(source: str, flags: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.C
 
 class _HostTransfer:
     stream: Hashable = 0
+    queue, staged_bytes = None, 0
 
     def __init__(self, device: Emulator, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> None:
         self.device: Device = device
@@ -69,8 +70,21 @@ class _HostTransfer:
         ]
         self.addresses = [array.ctypes.data for array in self.inputs + self.outputs]
 
+    def stage(self, address: int) -> None:
+        """Kernels read the arrays where they are."""
+
+    def mark(self) -> Any:
+        return True
+
+    def wait_until(self, mark: Any) -> None:
+        """Work is done as soon as it is queued."""
+
     def results(self) -> list[Any]:
         return [x if x is given else x.copy() for x, given in zip(self.outputs, self.given, strict=True)]
+
+
+class _Recording(threading.local):
+    launches: list[Callable[[], None]] | None = None
 
 
 class Emulator:
@@ -88,21 +102,22 @@ class Emulator:
         self._scheduler = _build("", "-O2 -DCF_SCHEDULER", ctypes.RTLD_GLOBAL).cf_launch
         self._scheduler.argtypes = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 5 + [ctypes.c_ulonglong]
         self._scheduler.restype = ctypes.c_bool
-        self._lock = threading.Lock()
-        self._recording: list[Callable[[], None]] | None = None
+        self._lock = threading.Lock()  # there is one scheduler
+        hold_during_forks(self._lock)
+        self._recording = _Recording()
 
     def accepts(self, array: Any) -> bool:
         return type(array) is np.ndarray
 
     @contextmanager
     def transfer(self, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> Iterator[Transfer]:
-        # There is one scheduler. Each input may be copied, and each output is.
+        # Each input may be copied, and each output is.
         fresh = [x for x in outputs if type(x) is tuple]
         copies = sum(x.nbytes for x in inputs) + 2 * sum(math.prod(x) * t.itemsize for x, t in fresh)
-        with self._lock, room_for(copies):
+        with room_for(copies):
             yield _HostTransfer(self, inputs, outputs)
 
-    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
+    def allocate(self, size: int) -> tuple[Any, int]:
         with room_for(size):
             memory = np.full((size + ALIGNMENT) // 4 + 1, POISON).view(np.uint8)
         skipped = -memory.ctypes.data % ALIGNMENT
@@ -123,31 +138,45 @@ class Emulator:
         for launch in module.launches:
             if launch.shared_bytes > self.limits.shared_bytes or launch.threads > 1024:
                 raise UnfitError(f"{launch.name} needs more than the device has")
-        entries = [
-            f'extern "C" void run_{x.name}(const void* p) {{ cf_call({x.name}, p); }}'
-            for x in module.launches
-        ]
-        library = _build("\n".join([module.text(), *entries]), _KERNEL_FLAGS)
-        return {x: partial(self._launch, x, getattr(library, f"run_{x.name}")) for x in module.launches}
+        if max(module.frame.itemsize, module.addresses.entry.itemsize) > MAX_PARAMETER_BYTES:
+            raise UnfitError("a kernel's argument is too large")
+        entries = self.compile(module.text(), [launch.name for launch in module.launches])
+        return {launch: partial(self._launch, launch, entries[launch.name]) for launch in module.launches}
+
+    def compile(self, source: str, names: Sequence[str]) -> dict[str, Any]:
+        """The entry point of each named kernel, for `run`."""
+        entries = [f'extern "C" void run_{name}(const void* p) {{ cf_call({name}, p); }}' for name in names]
+        library = _build("\n".join([source, *entries]), _KERNEL_FLAGS)
+        return {name: getattr(library, f"run_{name}") for name in names}
+
+    def run(self, name: str, entry: Any, argument: np.ndarray, shape: Sequence[int]) -> None:
+        """Runs one grid. `shape` is its blocks, lanes, threads, shared bytes, and blocks resident at once."""
+        with self._lock:
+            self.seed += 1
+            finished = self._scheduler(entry, argument.ctypes.data, *shape, self.seed)
+        if not finished:
+            raise InternalError(f"{name} deadlocked: some thread waits for one that never comes")
 
     def _launch(self, launch: Launch, entry: Any, blocks: int, argument: np.ndarray) -> None:
-        if self._recording is not None:
-            self._recording.append(partial(self._launch, launch, entry, blocks, argument.copy()))
+        if (recorded := self._recording.launches) is not None:
+            recorded.append(partial(self._launch, launch, entry, blocks, argument.copy()))
             return
         together = blocks * launch.lanes if launch.cooperative else launch.cluster
         if blocks % launch.cluster or (launch.cooperative and together > self.limits.multiprocessors):
             raise InternalError(f"{launch.name} cannot be launched with {blocks} blocks")
-        self.seed += 1
-        shape = (blocks, launch.lanes, launch.threads, launch.shared_bytes, together)
-        if not self._scheduler(entry, argument.ctypes.data, *shape, self.seed):
-            raise InternalError(f"{launch.name} deadlocked: some thread waits for one that never comes")
+        self.run(
+            launch.name,
+            entry,
+            argument,
+            (blocks, launch.lanes, launch.threads, launch.shared_bytes, together),
+        )
 
     def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        recorded = self._recording = []
+        recorded = self._recording.launches = []
         try:
             launches()
         finally:
-            self._recording = None
+            self._recording.launches = None
 
         def replay() -> None:
             for launch in recorded:
@@ -158,7 +187,7 @@ class Emulator:
     def gemm(
         self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
     ) -> None:
-        assert self._recording is None, "CuPy cannot capture cuBLAS"
+        assert self._recording.launches is None, "CuPy cannot capture cuBLAS"
         left, right, result = (
             np.lib.stride_tricks.as_strided(
                 np.ctypeslib.as_array((ctypes.c_float * 1).from_address(x.address)),

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import struct
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from cellfuse.codegen.cuda.actions import H100
+from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import Plan, choices
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
-from cellfuse.concurrency import Recent
+from cellfuse.concurrency import Recent, fork_safe_lock
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate
@@ -59,23 +58,43 @@ class _Resident:
             assert buffer.data is not None and isinstance(offset, int)
             block[offset : offset + buffer.data.nbytes] = buffer.data.view(np.uint8)
         self.constants, self.constants_address = device.upload(block)
-        self.workspaces = Recent[Workspace](KEPT_STREAMS)
+        self.workspaces: dict[Hashable, Workspace] = {}
+        self.is_crowded = False  # more streams have come than are kept, so each call marks its end
+
+    def _workspace_for(self, transfer: Transfer) -> Workspace:
+        """For a stream that has none. Past the limit it takes over the oldest, graphs and all, if it can.
+
+        Freeing one would wait for the device, and its own stream may have been destroyed since.
+        """
+        workspace = None
+        if len(self.workspaces) >= KEPT_STREAMS:
+            workspace, self.is_crowded = self.workspaces.pop(next(iter(self.workspaces))), True
+        if workspace and workspace.last_call is not None:
+            transfer.wait_until(workspace.last_call)
+        else:
+            regions = (Region(self.device), Region(self.device), Region(self.device))
+            workspace = Workspace(self.device, self.plan, self.constants_address, *regions)
+        workspace.queue, self.workspaces[transfer.stream] = transfer.queue, workspace
+        return workspace
 
     def run(self, transfer: Transfer, sizes: Sizes, key: tuple[int, ...], perform: Perform) -> list[Any]:
         device, plan = self.device, self.plan
-        workspace = self.workspaces.get(transfer.stream)
-        if workspace is None:
-            workspace = Workspace(device, plan, self.constants_address, Region(device), Region(device))
-            self.workspaces.put(transfer.stream, workspace)
+        workspace = self.workspaces.get(transfer.stream) or self._workspace_for(transfer)
+        workspace.last_call = None
         call = workspace.calls.get(key)
         if call is None:
             call = Call(workspace, {**sizes, CAP: NO_CAP}, self.tuner.choose)
             workspace.calls.put(key, call)
         if call.arena_bytes > workspace.arena.size:
             workspace.grow(workspace.arena, call.arena_bytes)
+        if transfer.staged_bytes:
+            if transfer.staged_bytes > workspace.staging.size:
+                workspace.staging.resize(transfer.staged_bytes)
+            transfer.stage(workspace.staging.address)
         if workspace.table != transfer.addresses:
-            entry = np.array([(workspace.arena.address, transfer.addresses or [0])], plan.addresses.entry)
-            self.loaded.launchers[plan.entry](1, entry)
+            workspace.table = None
+            for entry in plan.addresses.entries(workspace.arena.address, transfer.addresses):
+                self.loaded.launchers[plan.entry](1, entry)
             workspace.table = transfer.addresses
         try:
             perform(call, self.loaded)
@@ -83,6 +102,8 @@ class _Resident:
                 error_words = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
                 if error_words[0]:
                     raise failed_check(plan.program, error_words, sizes)
+            if self.is_crowded:
+                workspace.last_call = transfer.mark()
             return transfer.results()
         except BaseException:
             workspace.table = None  # so that the next call clears the error words
@@ -94,10 +115,10 @@ class _Resident:
 class CudaExecutable(Executable):
     def __init__(self, graph: Graph, symbols: Sequence[Symbol], device: Device) -> None:
         self.graph, self.symbols, self.device = graph, tuple(symbols), device
-        self.plan = Plan(graph, symbols, device.limits)
+        self.plan = Plan(graph, symbols, H100)  # until a call shows which device it is for
         self.residents: dict[Device, _Resident] = {}
         self.output_types = Recent[list[OutputType]](KEPT_SHAPES)
-        self.lock = threading.Lock()  # held while a call's work is queued; the stream orders the rest
+        self.lock = fork_safe_lock()  # held while a call's work is queued; the stream orders the rest
 
     def accepts(self, array: Any) -> bool:
         return self.device.accepts(array)
@@ -135,13 +156,13 @@ class CudaExecutable(Executable):
             with self.device.transfer(arguments, outputs) as transfer:
                 device = transfer.device
                 if device not in self.residents:
-                    plan = (
-                        self.plan
-                        if device.limits == self.plan.limits
-                        else Plan(self.graph, self.symbols, device.limits)
-                    )
-                    self.residents[device] = _Resident(plan, device)
+                    self.residents[device] = _Resident(self._plan_for(device.limits), device)
                 return self.residents[device].run(transfer, sizes, key, perform)
+
+    def _plan_for(self, limits: Limits) -> Plan:
+        if not self.residents:
+            self.plan.limits = limits
+        return self.plan if limits == self.plan.limits else Plan(self.graph, self.symbols, limits)
 
     def _outputs(self, sizes: Sizes) -> list[OutputType]:
         program = self.plan.program

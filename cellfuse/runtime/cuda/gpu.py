@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -13,14 +14,16 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
-from cellfuse.concurrency import once
+from cellfuse.concurrency import cached_property, once
 from cellfuse.errors import BackendError
+from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 
 try:
     import cupy
     from cuda.bindings import driver
 
+    from cellfuse.runtime.cuda.current import CUDA_ERRORS, Owned, on_gpu
     from cellfuse.runtime.cuda.transfers import transfer_for
 except ImportError as error:
     raise BackendError(
@@ -78,17 +81,20 @@ class Gpu:
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
-        properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
-        self.name = properties["name"].decode()
-        shared_bytes, clusters = properties["sharedMemPerBlockOptin"], []
-        if properties["major"] >= 9:
-            with cupy.cuda.Device(ordinal):
+        self.properties = cupy.cuda.runtime.getDeviceProperties(ordinal)
+        self.name = self.properties["name"].decode()
+
+    @cached_property
+    def limits(self) -> Limits:
+        shared_bytes, clusters = self.properties["sharedMemPerBlockOptin"], []
+        if self.properties["major"] >= 9:
+            with on_gpu(self.ordinal):
                 probe = cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")
                 _allow(probe, shared_bytes, max(CLUSTER_SIZES))
                 clusters = [
                     (size, _resident_clusters(probe, size, 32, shared_bytes)) for size in CLUSTER_SIZES
                 ]
-        self.limits = Limits(properties["multiProcessorCount"], shared_bytes, tuple(clusters))
+        return Limits(self.properties["multiProcessorCount"], shared_bytes, tuple(clusters))
 
     def accepts(self, array: Any) -> bool:
         return hasattr(array, "__dlpack__")
@@ -98,13 +104,20 @@ class Gpu:
     ) -> AbstractContextManager[Transfer]:
         return transfer_for(inputs, outputs, gpu)
 
-    def allocate(self, size: int, any_stream: bool = False) -> tuple[Any, int]:
-        # The pool hands freed memory straight back to its stream. Freeing outside it waits for all streams.
-        memory = cupy.cuda.Memory(size) if any_stream else cupy.cuda.alloc(size)
-        return memory, memory.ptr
+    def allocate(self, size: int) -> tuple[Any, int]:
+        """From the driver. CuPy's pool would keep each outgrown block, and for one stream only."""
+        pool = cupy.get_default_memory_pool()
+        if 0 < (limit := pool.get_limit()) < pool.used_bytes() + size:
+            raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes under CuPy's limit of {limit:,}")
+        if (memory := _try_allocating(size)) is None:
+            gc.collect()
+            pool.free_all_blocks()
+            if (memory := _try_allocating(size)) is None:
+                raise OutOfMemoryError(f"the GPU has no room for {size:,} more bytes")
+        return Owned(self.ordinal, memory), memory.ptr
 
     def upload(self, data: np.ndarray) -> tuple[Any, int]:
-        memory, address = self.allocate(data.size, any_stream=True)
+        memory, address = self.allocate(data.size)
         runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
         runtime.memcpyAsync(address, data.ctypes.data, data.size, runtime.memcpyHostToDevice, stream.ptr)
         stream.synchronize()
@@ -120,7 +133,7 @@ class Gpu:
     @contextmanager
     def _kernels(self, module: Module) -> Iterator[dict[Launch, Any]]:
         """CuPy keeps what it has compiled, in memory and on disk."""
-        with cupy.cuda.Device(self.ordinal):
+        with on_gpu(self.ordinal):
             cupy.cuda.runtime.free(0)  # gives a new thread the context that the driver's calls need
             compiled = cupy.RawModule(code=module.text())
             yield {launch: compiled.get_function(launch.name) for launch in module.launches}
@@ -145,23 +158,35 @@ class Gpu:
             raise UnfitError(f"{launch.name} cannot be resident")
         return partial(_launch, function, launch)
 
-    def capture(self, launches: Callable[[], None]) -> Callable[[], None]:
-        with cupy.cuda.Stream(non_blocking=True) as stream:
+    def capture(self, launches: Callable[[], None]) -> Callable[[], None] | None:
+        previous = cupy.cuda.get_current_stream()
+        stream = cupy.cuda.Stream(non_blocking=True).use()  # `with` would not go back to `previous`
+        try:
             stream.begin_capture()
             try:
                 launches()
             finally:
-                graph = stream.end_capture()
-        return graph.launch
+                graph = Owned(self.ordinal, stream.end_capture())
+        except CUDA_ERRORS:  # a fault of the launches themselves shows again when they are run
+            return None
+        finally:
+            previous.use()
+        return lambda: graph.resource.launch()
 
     def gemm(
         self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
     ) -> None:
         """cuBLAS is column-major, so it is asked for the transpose: right' @ left'."""
+        if not batch * rows * columns:
+            return
         cublas = cupy.cuda.cublas
         left, right, result = matrices
         flags = [cublas.CUBLAS_OP_N if x.column_stride == 1 else cublas.CUBLAS_OP_T for x in (right, left)]
-        a, b, c = ((x.address, x.row_stride * x.column_stride, x.batch_stride) for x in (right, left, result))
+        a, b, c = (
+            _operand(right, inner, columns),
+            _operand(left, rows, inner),
+            _operand(result, rows, columns),
+        )
         handle = cupy.cuda.device.get_cublas_handle()
         one, zero = _ONE.ctypes.data, _ZERO.ctypes.data
         if batch == 1:
@@ -179,6 +204,25 @@ class Gpu:
         end.record()
         end.synchronize()
         return float(cupy.cuda.get_elapsed_time(start, end)) / 1000
+
+
+def _try_allocating(size: int) -> Any:
+    try:
+        return cupy.cuda.Memory(size)
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        if error.status != cupy.cuda.runtime.errorMemoryAllocation:
+            raise
+    return None
+
+
+def _operand(matrix: StridedMatrix, rows: int, columns: int) -> tuple[int, int, int]:
+    """A matrix's address, leading dimension and batch stride, as cuBLAS takes them.
+
+    The stride of an axis of size 1 or 0 may be anything, but cuBLAS checks it all the same.
+    """
+    by_rows = matrix.column_stride == 1
+    leading = max(matrix.row_stride, columns, 1) if by_rows else max(matrix.column_stride, rows, 1)
+    return matrix.address, leading, matrix.batch_stride
 
 
 def _launch(function: Any, launch: Launch, blocks: int, argument: np.ndarray) -> None:

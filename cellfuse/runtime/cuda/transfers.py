@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import math
 import sys
-import threading
-from collections.abc import Callable, Hashable, Sequence
-from functools import cache, lru_cache
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import cupy
@@ -16,6 +15,7 @@ from cupy.cuda import runtime
 from cellfuse.codegen.cuda.source import ALIGNMENT
 from cellfuse.errors import BackendError, InputError
 from cellfuse.runtime.capacity import OutOfMemoryError
+from cellfuse.runtime.cuda.current import Owned, enter_gpu, identity_of, leave_gpu, torch_stream, wait_for
 from cellfuse.runtime.cuda.device import Device, OutputType
 
 
@@ -24,30 +24,18 @@ def transfer_for(
 ) -> _Transfer:
     """The first array that is on a GPU decides the device, the stream and the kind of the results."""
     resident = next((array for array in inputs if not isinstance(array, np.ndarray)), None)
-    torch = sys.modules.get("torch")
     if resident is None:
         return _NumpyTransfer(gpu, runtime.getDevice(), None, inputs, outputs)
-    if torch and isinstance(resident, torch.Tensor):
+    if _is_tensor(resident):
         ordinal = resident.get_device()
-        # What PyTorch's own compiler calls; `torch.cuda.current_stream` takes microseconds.
-        stream = _borrowed_stream(ordinal, torch._C._cuda_getCurrentRawStream(ordinal))
-        return _TorchTransfer(gpu, ordinal, stream, inputs, outputs)
+        return _TorchTransfer(gpu, ordinal, torch_stream(ordinal), inputs, outputs)
     ordinal = resident.device.id if isinstance(resident, cupy.ndarray) else resident.__dlpack_device__()[1]
     return _CupyTransfer(gpu, ordinal, None, inputs, outputs)
 
 
-class _StreamHandle:
-    def __init__(self, pointer: int) -> None:
-        self.pointer = pointer
-
-    def __cuda_stream__(self) -> tuple[int, int]:
-        return 0, self.pointer
-
-
-@lru_cache(256)
-def _borrowed_stream(ordinal: int, pointer: int) -> Any:
-    with cupy.cuda.Device(ordinal):
-        return cupy.cuda.Stream.from_external(_StreamHandle(pointer)) if pointer else cupy.cuda.Stream.null
+def _is_tensor(array: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(array, torch.Tensor)
 
 
 def _pinned(size: int) -> tuple[np.ndarray, int]:
@@ -56,6 +44,8 @@ def _pinned(size: int) -> tuple[np.ndarray, int]:
 
 
 class _Transfer:
+    staged_bytes = 0
+
     def __init__(
         self,
         gpu: Callable[[int], Device],
@@ -65,29 +55,33 @@ class _Transfer:
         outputs: Sequence[OutputType],
     ) -> None:
         self.device, self.ordinal, self.given, self.output_types = gpu(ordinal), ordinal, inputs, outputs
-        self.queue = stream or cupy.cuda.get_current_stream(ordinal)
-        per_thread = self.queue.ptr == runtime.streamPerThread
-        self.stream: Hashable = (self.queue.ptr, threading.get_ident() if per_thread else 0)
+        self.cupy_queue = cupy.cuda.get_current_stream(ordinal)
+        self.queue = self.cupy_queue if stream is None or stream.ptr == self.cupy_queue.ptr else stream
+        self.stream = identity_of(self.queue)
+        self.lender: Any = None  # the current stream of the other library, if some input is its own
         self.addresses: list[int] = []
         self.inputs: list[Any] = []  # kept alive until the work is queued
         self.outputs: list[Any] = []
 
     def __enter__(self) -> _Transfer:
-        self.previous_ordinal = runtime.getDevice()
-        if self.previous_ordinal != self.ordinal:
-            runtime.setDevice(self.ordinal)
-        self.queue.__enter__()
+        self.previous_gpu = enter_gpu(self.ordinal)
         try:
-            self.prepare()
+            self.prepare()  # first, since DLPack waits for the stream that is current in the lending library
+            if self.queue is not self.cupy_queue:
+                self.queue.use()  # the end of a `with` would undo the caller's own `use()`
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        self.queue.__exit__(None, None, None)
-        if self.previous_ordinal != self.ordinal:
-            runtime.setDevice(self.previous_ordinal)
+        try:
+            if self.queue is not self.cupy_queue:
+                self.cupy_queue.use()
+            if self.lender is not None and self.lender.ptr != self.queue.ptr:
+                wait_for(self.queue, self.lender)  # before it writes to that input, or reuses its memory
+        finally:
+            leave_gpu(self.previous_gpu)
         if error is None or isinstance(error, BackendError):
             return
         if kind.__name__ == "OutOfMemoryError" or "cudaErrorMemoryAllocation" in str(error):
@@ -99,6 +93,15 @@ class _Transfer:
 
     def prepare(self) -> None:
         raise NotImplementedError
+
+    def stage(self, address: int) -> None:
+        raise NotImplementedError
+
+    def mark(self) -> Any:
+        return Owned(self.ordinal, self.queue.record(cupy.cuda.Event(disable_timing=True)))
+
+    def wait_until(self, mark: Any) -> None:
+        self.queue.wait_event(mark.resource)
 
     def _on_this_gpu(self, ordinal: int) -> None:
         if ordinal != self.ordinal:
@@ -114,6 +117,8 @@ class _CupyTransfer(_Transfer):
     def prepare(self) -> None:
         for array in self.given:
             if not isinstance(array, cupy.ndarray):
+                if _is_tensor(array):
+                    self.lender = torch_stream(self.ordinal)
                 array = cupy.asarray(array) if isinstance(array, np.ndarray) else cupy.from_dlpack(array)
             self._on_this_gpu(array.device.id)
             usable = array.flags.c_contiguous and array.data.ptr % array.itemsize == 0
@@ -136,7 +141,7 @@ class _TorchTransfer(_Transfer):
             if isinstance(array, np.ndarray):
                 array = torch.tensor(array.copy(), device=self.ordinal)
             elif not isinstance(array, torch.Tensor):
-                array = torch.from_dlpack(array)
+                array, self.lender = torch.from_dlpack(array), self.cupy_queue
             self._on_this_gpu(array.get_device())
             self.inputs.append(array.contiguous())
         self.outputs = [
@@ -154,18 +159,20 @@ class _NumpyTransfer(_Transfer):
         starts = [0]
         for shape, dtype in types:
             starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
-        self.split, self.size = starts[len(self.given)], starts[-1]
+        self.starts, self.split, self.size = starts[:-1], starts[len(self.given)], starts[-1]
+        self.staged_bytes = max(self.size, ALIGNMENT)
         staging, self.host = _pinned(self.size)
-        memory, self.base = self.device.allocate(self.size)
         views = [
             np.ndarray(shape, dtype, staging, start)
             for (shape, dtype), start in zip(types, starts, strict=False)
         ]
         for view, array in zip(views, self.given, strict=False):
             view[...] = array
-        runtime.memcpyAsync(self.base, self.host, self.split, runtime.memcpyHostToDevice, self.queue.ptr)
-        self.inputs, self.outputs = [staging, memory], views[len(self.given) :]
-        self.addresses = [self.base + start for start in starts[:-1]]
+        self.inputs, self.outputs = [staging], views[len(self.given) :]
+
+    def stage(self, address: int) -> None:
+        runtime.memcpyAsync(address, self.host, self.split, runtime.memcpyHostToDevice, self.queue.ptr)
+        self.base, self.addresses = address, [address + start for start in self.starts]
 
     def results(self) -> list[Any]:
         down = (self.host + self.split, self.base + self.split, self.size - self.split)

@@ -29,13 +29,11 @@ def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[
         module, g.kind, enclosing, [origin for fit in fits for origin in fit.cell.loop.origins]
     )
     module.reuse_scratch()
-    lanes, most_shared = [], 0
+    lanes = []
     for number, fit in enumerate(fits):
         function.shared_bytes = 0
         with function.block(f"if (blockIdx.y == {number})" if len(fits) > 1 else ""):
             lanes.append(_Lane(function, fit))
-        most_shared = max(most_shared, function.shared_bytes)
-    function.shared_bytes = most_shared
     teams = minimum(ceildiv(loop.rows, g.tile_rows * g.tiles), fits[0].resident_teams)
     cluster = g.blocks if g.kind == "cluster" else 1
     launch = function.finish(
