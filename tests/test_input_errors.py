@@ -94,19 +94,6 @@ def test_bad_output_names(names, message):
         cellfuse.compile(TAGGER, target="numpy").run(names, GOOD)
 
 
-class OnGpu:
-    """What `compile` looks at in a CuPy array."""
-
-    def __init__(self, array, gpu=0):
-        self.shape, self.dtype, self.ndim, self.gpu = array.shape, array.dtype, array.ndim, gpu
-
-    def __dlpack_device__(self):
-        return 2, self.gpu
-
-    def __dlpack__(self):
-        raise AssertionError("the data is not to be touched")
-
-
 @pytest.mark.parametrize(
     ("target", "places", "message"),
     [
@@ -115,7 +102,10 @@ class OnGpu:
         ("cpu", {"tokens": 0, "labels": 0}, "'tokens' is on a GPU, but the model was compiled for 'cpu'"),
     ],
 )
-def test_arrays_in_the_wrong_place(target, places, message):
-    feed = GOOD | {name: OnGpu(GOOD[name], gpu) for name, gpu in places.items()}
+def test_arrays_in_the_wrong_place(target, places, message, stand_in):
+    feed = dict(GOOD)
+    for name, gpu in places.items():
+        with stand_in.cuda.Device(gpu):
+            feed[name] = stand_in.asarray(GOOD[name])
     with pytest.raises(cellfuse.InputError, match=message):
         cellfuse.compile(TAGGER, target=target)(feed)

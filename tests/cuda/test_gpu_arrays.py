@@ -9,7 +9,6 @@ import pytest
 
 import cellfuse
 from cellfuse.runtime.cuda import open_device
-from tests.cuda.graphs import CUDA_TARGETS
 from tests.support import single_node_model
 from tests.support.cells import cell_case
 
@@ -19,7 +18,8 @@ def case():
     return cell_case("GRU", hidden=40, steps=9, lengths=True, direction="bidirectional")
 
 
-@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"])
+@pytest.mark.usefixtures("cupy")
 def test_a_repeated_call_is_one_graph(target, case, monkeypatch):
     device, replays = open_device(target), []
     capture = device.capture
@@ -59,10 +59,7 @@ def test_a_dropped_model_frees_its_device_memory_at_once(case, monkeypatch):
         gc.enable()
 
 
-@pytest.mark.gpu
-def test_cupy_arrays_come_back_as_cupy_arrays(case):
-    import cupy
-
+def test_cupy_arrays_come_back_as_cupy_arrays(case, cupy):
     model = cellfuse.compile(case.model)
     feed = {name: cupy.asarray(array) for name, array in case.feed.items()}
     strided = feed | {"X": cupy.asfortranarray(feed["X"]), "sequence_lens": case.feed["sequence_lens"]}
@@ -72,10 +69,7 @@ def test_cupy_arrays_come_back_as_cupy_arrays(case):
         case.check({name: array.get() for name, array in result.items()})
 
 
-@pytest.mark.gpu
-def test_a_bad_length_on_the_gpu_is_an_input_error(case):
-    import cupy
-
+def test_a_bad_length_on_the_gpu_is_an_input_error(case, cupy):
     model = cellfuse.compile(case.model)
     feed = {name: cupy.asarray(array) for name, array in case.feed.items()}
     for _ in range(3):
@@ -87,6 +81,8 @@ def test_a_bad_length_on_the_gpu_is_an_input_error(case):
 @pytest.mark.gpu
 def test_torch_tensors_follow_the_callers_stream_without_waiting_for_it():
     torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("this PyTorch has no GPU")
     case = cell_case("LSTM", hidden=40, inputs=700, steps=100, batch=8, optional=("B",))
     model, x = cellfuse.compile(case.model), torch.tensor(case.feed["X"], device="cuda")
     torch.cuda.synchronize()
@@ -100,10 +96,7 @@ def test_torch_tensors_follow_the_callers_stream_without_waiting_for_it():
             case.check({name: tensor.cpu().numpy() for name, tensor in result.items()})
 
 
-@pytest.mark.gpu
-def test_threads_with_streams_of_their_own(case):
-    import cupy
-
+def test_threads_with_streams_of_their_own(case, cupy):
     model = cellfuse.compile(case.model)
 
     def work(seed):
@@ -118,17 +111,15 @@ def test_threads_with_streams_of_their_own(case):
                 other.check(result)
 
 
-@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize("target", ["cuda-emulated", "cuda"])
+@pytest.mark.usefixtures("cupy")
 def test_a_tensor_past_the_limit_is_refused(target):
     feed = {"a": np.ones((46_300, 1), np.float32), "b": np.ones((1, 46_300), np.float32)}
     with pytest.raises(cellfuse.CellfuseError, match="2,143,690,000 elements"):
         cellfuse.compile(single_node_model("Add", feed), target=target)(feed)
 
 
-@pytest.mark.gpu
-def test_running_out_of_memory_is_a_backend_error(case):
-    import cupy
-
+def test_running_out_of_memory_is_a_backend_error(case, cupy):
     model, pool, large = (
         cellfuse.compile(case.model, target="cuda"),
         cupy.get_default_memory_pool(),

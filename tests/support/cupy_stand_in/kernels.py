@@ -1,0 +1,134 @@
+"""CuPy's raw kernels, which the emulator runs, and cuBLAS, which NumPy does. Both check their arguments."""
+
+import ctypes
+import re
+from functools import cache, partial
+from weakref import WeakValueDictionary
+
+import numpy as np
+from cuda.bindings.driver import CUfunction_attribute, CUresult
+
+from cellfuse.runtime.cuda.emulator import emulator
+from tests.support.cupy_stand_in.machine import CARDS, CUDADriverError, machine
+from tests.support.cupy_stand_in.streams import get_current_stream
+
+DEFAULT_SHARED_BYTES, PARAMETER_BYTES, PORTABLE_CLUSTER = 48 << 10, 32764, 8
+CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
+
+_functions = WeakValueDictionary()  # by handle
+
+
+@cache
+def _compiled(code):
+    """Each kernel's entry point and cluster size, by name."""
+    found = re.findall(
+        r"__global__ void (?:__launch_bounds__\S+ (?:\d\) )?)?(?:__cluster_dims__.(\d+), 1, 1. )?(\w+)\(",
+        code,
+    )
+    entries = emulator().compile(code, [name for _, name in found if f"{name}()" not in code])
+    return {name: (entries.get(name), int(cluster or 1)) for cluster, name in found}
+
+
+class Function:
+    def __init__(self, code, name):
+        self.name, (self.entry, self.cluster) = name, _compiled(code)[name]
+        self.gpu, self.ptr = machine.ensure_context(), id(self)
+        self.limits = CARDS[self.gpu].limits
+        self.shared_bytes, self.largest_cluster = DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER
+        _functions[self.ptr] = self
+        assert self.cluster == 1 or self.limits.clusters, "this GPU has no clusters"
+
+    def __call__(self, grid, block, arguments, shared_mem=0, enable_cooperative_groups=False):
+        """Takes its argument by value, at once. A size of 0 counts as 1."""
+        (argument,), (threads,), (blocks, lanes) = arguments, block, (max(size, 1) for size in grid)
+        if machine.before_launch:
+            machine.before_launch()
+        together = blocks * lanes if enable_cooperative_groups else self.cluster
+        if (
+            machine.current_gpu() != self.gpu
+            or (argument.size != 1 or argument.nbytes > PARAMETER_BYTES)
+            or (threads > 1024 or shared_mem > self.shared_bytes)
+            or (blocks % self.cluster or self.cluster > self.largest_cluster)
+            or together > self.limits.multiprocessors
+        ):
+            raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
+        machine.counts["launch"] += 1
+        shape = blocks, lanes, threads, shared_mem, together
+        machine.submit(
+            get_current_stream().ptr, partial(emulator().run, self.name, self.entry, argument.copy(), shape)
+        )
+
+
+class RawKernel:
+    local_size_bytes = 0
+
+    def __init__(self, code, name):
+        self.kernel = Function(code, name)
+
+    def _allow_shared(self, size):
+        if size > self.kernel.limits.shared_bytes:
+            raise CUDADriverError("CUDA_ERROR_INVALID_VALUE")
+        self.kernel.shared_bytes = size
+
+    max_dynamic_shared_size_bytes = property(None, _allow_shared)
+
+
+class RawModule:
+    def __init__(self, code):
+        self.get_function = partial(RawKernel, code)
+
+
+def funcSetAttribute(handle, attribute, value):
+    assert attribute == int(CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED)
+    _functions[handle].largest_cluster = 16 if value else PORTABLE_CLUSTER
+
+
+def occupancyMaxActiveBlocksPerMultiprocessor(handle, threads, shared_bytes):
+    return int(threads <= 1024 and shared_bytes <= _functions[handle].shared_bytes)
+
+
+def cuOccupancyMaxActiveClusters(handle, config):
+    """A call of the driver, which needs a context but makes none."""
+    function, size = _functions[int(handle)], config.attrs[0].value.clusterDim.x
+    if machine.thread.contexts[-1] != function.gpu or size > function.largest_cluster:
+        return CUresult.CUDA_ERROR_INVALID_VALUE, None
+    return CUresult.CUDA_SUCCESS, next(count for most, count in function.limits.clusters if most >= size)
+
+
+class CUBLASError(RuntimeError):
+    __module__ = "cupy_backends.cuda.libs.cublas"
+
+
+def _floats(address, shape=(), strides=()):
+    first = np.ctypeslib.as_array((ctypes.c_float * 1).from_address(address))
+    return np.lib.stride_tricks.as_strided(first, shape, [4 * stride for stride in strides])
+
+
+def sgemmStridedBatched(
+    handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, beta, c, ldc, stride_c, batch
+):
+    """Matrices are column-major, and a leading dimension is at least 1 and at least the stored rows."""
+    if machine.queue(get_current_stream().ptr).captured is not None:
+        raise NotImplementedError("CuPy does not call cuBLAS during a capture")
+    operands = [
+        (a, lda, stride_a, transa, m, k),
+        (b, ldb, stride_b, transb, k, n),
+        (c, ldc, stride_c, 0, m, n),
+    ]
+    if handle != machine.current_gpu() + 1 or min(m, n, k, batch) < 0:
+        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
+    if any(
+        leading < max(columns if flipped else rows, 1) for _, leading, _, flipped, rows, columns in operands
+    ):
+        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
+    assert (_floats(alpha), _floats(beta)) == (1, 0)
+    left, right, result = (
+        _floats(address, (batch, rows, columns), (stride, leading, 1) if flipped else (stride, 1, leading))
+        for address, leading, stride, flipped, rows, columns in operands
+    )
+    machine.counts["gemm"] += 1
+    machine.submit(get_current_stream().ptr, lambda: np.copyto(result, left @ right))
+
+
+def sgemm(handle, transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+    sgemmStridedBatched(handle, transa, transb, m, n, k, alpha, a, lda, 0, b, ldb, 0, beta, c, ldc, 0, 1)
