@@ -6,6 +6,7 @@ from pathlib import Path
 
 import onnx
 
+import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
 from cellfuse.frontend.table import TABLE
 
 PAGE = Path(__file__).with_name("operators.md")
@@ -57,7 +58,7 @@ DFT and STFT compute in float64. Integers wrap, in arithmetic on sizes too, and 
 ReduceMean of integers truncates, and never overflows.
 
 Compiled code flushes float32 denormals to zero, but not a constant that keeps a value from zero, as in `Log(x + 1e-38)`.
-That value and the pointwise nodes that read it are computed in float64. A float64 denormal in that role is an `UnsupportedError`.
+That value and the nodes that read it are computed in float64. A float64 denormal in that role is an `UnsupportedError`.
 
 A constant scale or shift after a product is folded into its weights, which changes the last bit. That is never done
 before a step function: rounding, a cast to an integer, a comparison, Mod, Sign, ArgMax, TopK or quantisation.
@@ -90,6 +91,7 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 | A log-probability or loss near 0 | rounds to 0 | keeps its relative accuracy |
 | `Log` of `Sigmoid` or of `1 - Sigmoid`, as PyTorch exports BCEWithLogitsLoss | infinite for large logits | finite, as in PyTorch |
 | `Log` of `Softmax` | infinite for logits more than 104 apart | finite, as LogSoftmax is |
+| An integer ReduceSum or ReduceProd that its type cannot hold | gives the largest value | wraps, as NumPy does |
 | A chain of float16 nodes | may skip the rounding between them | rounds after each node |
 | A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |
 
