@@ -43,13 +43,17 @@ def run(nodes, x, target, **constants):
         ("Softmax x -> p; Transpose p -> q; Log q -> y", [[-90, 0], [0, -200]]),
         ("Softmax x -> p; Gather p first -> q; Log q -> y", [-90, 0]),
         ("Sigmoid x -> p; Gather p both -> q; Log q -> y", [[-np.log(2), -200], [-90, -np.log(2)]]),
+        ("Softmax x -> p; Cast p -> q; Log q -> y", [[-90, 0], [0, -200]]),
+        ("Sub x hundred -> s; Abs s -> a; Neg a -> n; Exp n -> e; ReduceLogSum e -> y", [[np.log(2) - 100]]),
         ("Exp x -> p; Log p -> y", [[-90, 0], [0, -np.inf]]),
         ("Exp x -> e; ReduceSum e last -> s; Div e s -> p; Log p -> y", [[-90, 0], [0, -200]]),
     ],
 )
 def test_a_logarithm_undoes_an_exponential_that_underflows(text, expected, target):
     constants = {"first": np.int64(0), "both": np.int64([1, 0]), "last": np.int64([-1])}
-    y = run(chain(text), F32([[-90, 0], [0, -200]]), target, **constants)
+    y = run(
+        chain(text, Cast_to=code(float)), F32([[-90, 0], [0, -200]]), target, hundred=F32(100), **constants
+    )
     np.testing.assert_allclose(y, expected, 1e-6, 1e-30)
 
 
@@ -73,6 +77,8 @@ GUARDED = [
     "Mul x x -> s; ReduceMean s -> m; Add m c -> g; Sqrt g -> r; Div x r -> y",
     "Add x c -> g; ReduceMean g -> m; Log m -> y",
     "Add x c -> g; Transpose g -> t; Concat t t -> j; Log j -> y",
+    "Add x c -> g; MatMul g scale -> m; Log m -> y",
+    "Add x c -> g; CumSum g axis -> m; Log m -> y",
     "Less x c -> y",
     "GreaterOrEqual x c -> y",
     "Add x c -> g; Sign g -> y",
@@ -80,7 +86,7 @@ GUARDED = [
     "Add x each -> g; Log g -> y",
     "Add x root -> r; Mul r r -> g; Log g -> y",
     "Add x normal -> r; Mul r half -> g; Log g -> y",
-    "Mul x huge -> h; Mul h c -> y",
+    "Mul x huge -> h; Add h huge -> k; Mul k c -> y",
     "Add x c -> g; Mul g ten -> t; Floor t -> y",
     "LayerNormalization x scale -> y",
     "Add x c -> g; Scan g -> y",
@@ -98,11 +104,13 @@ def test_a_tiny_constant_is_never_flushed(target):
     for n, text in enumerate(GUARDED):
         for each in chain(text, **attributes):
             for names in (each.input, each.output):
-                names[:] = [name if name in ("x", *constants) else f"{name}{n}" for name in names]
+                names[:] = [name if name in ("x", "axis", *constants) else f"{name}{n}" for name in names]
             nodes.append(each)
     x = F32([[0, 0], [0, 0.7], [3, 1e-30]])
     outputs = [f"y{n}" for n in range(len(GUARDED))]
-    model = make_model(nodes, {"x": x}, outputs, {name: F32(c) for name, c in constants.items()})
+    model = make_model(
+        nodes, {"x": x}, outputs, {name: F32(c) for name, c in constants.items()} | {"axis": np.int64(1)}
+    )
     actual, expected = (cellfuse.compile(model, each).run(None, {"x": x}) for each in (target, "numpy"))
     assert expected[0][0, 0] == pytest.approx(-87.498, abs=1e-3)
     for text, ours, theirs in zip(GUARDED, actual, expected, strict=True):

@@ -369,3 +369,23 @@ def test_a_sliding_window_stays_one_carry():
 
     graph = optimised(lambda x, state: closure.scan(step, [state], [x])[1], noise(5, 1, 2), noise(4, 2))
     assert only_scan(graph).carry_count == 1
+
+
+def test_a_kink_is_no_step_function_so_the_scale_before_it_is_folded():
+    def leaky(x):
+        y = x @ weights(4, 6) / 41
+        return ops.where(y <= 0, y * 0.1, y)
+
+    assert "div" not in census(optimised(leaky, noise(3, 4)))
+    assert "div" in census(optimised(lambda x: ops.floor(leaky(x)), noise(3, 4)))
+
+
+def test_a_denormal_among_weights_widens_no_product():
+    window = const(np.float32([1e-40, 0.5, 1, 0.5]))
+    bias = const(np.float32([1e-40, -1, 1, 2, 3, 4]))
+    graph = optimised(lambda x: ops.log(ops.absolute((x * window) @ weights(4, 6) + bias)), noise(3, 4))
+    assert [
+        node.op
+        for node in graph.nodes
+        if node.outputs[0].dtype == FLOAT64 and not isinstance(node.op, p.View | p.Const | p.Cast)
+    ] == [p.Elementwise("mul")]

@@ -55,7 +55,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "L1": lambda x, axes: ops.sum(ops.absolute(x), axes),
     "L2": lambda x, axes: in_floats(lambda x: ops.sqrt(ops.sum(x * x, axes)), x),
     "SumSquare": lambda x, axes: ops.sum(x * x, axes),
-    "LogSum": lambda x, axes: in_floats(lambda x: ops.log(ops.sum(x, axes)), x),
+    "LogSum": lambda x, axes: in_floats(lambda x: _log_of_sum(ops.sum(x, axes)), x),
     "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
 }
 
@@ -146,13 +146,15 @@ def _log_of_sum(x: Value) -> Value:
             scores, peak = _behind(shifted.inputs[0]), _behind(shifted.inputs[1], Reshape, Broadcast)
             if peak.op == Reduce("max", total.op.axes) and _behind(peak.inputs[0]) is scores:
                 return ops.reshape(_log_total(shifted, total.op.axes), x.shape)
+        elif terms.op == Elementwise("exp"):  # with no shift at all, every term may underflow
+            return ops.reshape(_log_sum_exp(terms.inputs[0], total.op.axes), x.shape)
     return ops.log(x)
 
 
 def _log_of_share(x: Value, depth: int = 8) -> Value | None:
     """The logarithm of a softmax or a sigmoid, or of a selection from one, taken without the exponential."""
     match (x := _behind(x)) if depth else None:
-        case Value(View() | Gather(), [whole, *indices]):
+        case Value(View() | Gather() | Cast(), [whole, *indices]) if whole.dtype.kind == "f":
             inner = _log_of_share(whole, depth - 1)
             return inner and apply(x.op, [inner, *indices])[0]
         case Value(Elementwise("sigmoid")):

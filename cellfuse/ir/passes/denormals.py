@@ -61,21 +61,25 @@ def _floor_of(value: Value, floors: Floors) -> float | None:
     known = [floors[x] for x in value.inputs if x in floors]
     if not known:
         return None
+    # A tiny factor alone keeps nothing from zero.
+    has_data = any(x in floors and _number(x) is None for x in value.inputs)
     match value:
-        case Value(
-            p.Elementwise("add" | "max" | "min" | "where") | p.Reduce("add" | "max" | "min") | p.Cast()
-        ):
-            return min(known, key=abs)
         case Value(p.Elementwise("sub"), [a, b]):
             return floors[a] if a in floors else -floors[b]
         case Value(p.Elementwise("neg" | "abs" as function)):
             return -known[0] if function == "neg" else abs(known[0])
-        case Value(p.Elementwise("mul"), factors):
+        case Value(p.Elementwise("mul"), factors) if has_data:
             return math.prod(floors.get(x) or _number(x) or 1 for x in factors)
-        case Value(p.Elementwise("div"), [a, b]) if b not in floors:
+        case Value(p.Elementwise("div"), [a, b]) if has_data and b not in floors:
             # A count that is not known yet may well make a denormal of it.
             return floors[a] / (_number(b) or 2)
-    return min(known, key=abs) if isinstance(value.op, _MOVES) else None
+        case Value(p.Dot() | p.Conv()) if has_data:
+            return math.prod(floors[x] for x in value.inputs if x in floors and _number(x) is None)
+        case Value(
+            p.Elementwise(function) | p.Reduce(function) | p.ReduceWindow(function) | p.Cumulative(function)
+        ):
+            return min(known, key=abs) if function in ("add", "max", "min", "where") else None
+    return min(known, key=abs) if isinstance(value.op, (*_MOVES, p.Cast)) else None
 
 
 def _floors(nodes: list[Node]) -> Floors:
