@@ -1,4 +1,7 @@
-"""Runs a chain of steps piece by piece, so that what passes between them stays in cache at any length."""
+"""Runs a chain of steps piece by piece, so that what passes between them stays in cache at any length.
+
+A symbolic axis counts as long, whatever the call at hand shows, so that memory does not depend on that call.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,8 @@ from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, minimum, substitute, terms, total
+from cellfuse.ir.symbolic import Dim, Var, bounds, ceildiv, leaves, minimum, substitute, terms, total
 
-_LONG = 10_000  # what a symbolic axis may well reach
 _SMALL = 4 << 10  # bytes of results, too few to start a chain
 _LONGEST_CHAIN = 32  # finding one takes time that grows with the square of its length
 _WHOLE_TILES = 24  # rows that the usual tiles divide
@@ -66,7 +68,9 @@ class Chunker:
         self.machine, self.threads = machine, threads
         self.uses = {step: touched([step]) for step in steps}
         self.chains: set[Loop] = set()  # the loops over pieces that threads may share
+        self.enough = max(16, 4 * threads)  # units for the threads to share
         self.pieces: list[Var] = []
+        self.rings: set[Buffer] = set()  # each is written anew for every piece
 
     def before_loops(self, steps: Sequence[Step]) -> list[Step]:
         """A hoisted product is made some steps at a time."""
@@ -89,7 +93,8 @@ class Chunker:
             written = _bytes(store.buffer for store in pending[0].stores)
             chain = [] if isinstance(written, int) and written < _SMALL else _started(pending[0])
             for kernel in pending[1:_LONGEST_CHAIN] if chain else ():
-                link = next((x for x in _links(kernel) if self._joins(chain, x)), None)
+                links = (x for x in _links(kernel) if self._joins(chain, x))
+                link = next((x for x in links if isinstance(_unit_bytes([*chain, x]), int)), None)
                 # The weights must stay in cache from piece to piece.
                 if link is None or _constant_bytes([*chain, link]) > self.machine.l2_bytes // 3:
                     break
@@ -107,7 +112,7 @@ class Chunker:
     def _joins(self, chain: Sequence[_Link], new: _Link) -> bool:
         passed, longer = self._passed(chain, [new.step]), [*chain, new]
         units = _units(longer)
-        enough = likely(units) >= max(16, 4 * self.threads)
+        enough = not isinstance(units, int) or units >= self.enough
         return bool(passed) and enough and all(x.is_aligned(buffer) for x in longer for buffer in passed)
 
     def _private(self, chain: Sequence[_Link]) -> list[Buffer]:
@@ -122,19 +127,25 @@ class Chunker:
         ]
 
     def _rings(self, chain: Sequence[_Link], units: Dim, size: Dim, copies: int) -> Rings:
+        size = minimum(size, units)
         shares = {buffer: buffer.size // units * size for buffer in self._private(chain)}
         part = PART.expr if copies > 1 else 0
-        return {b: (replace(b, size=share * copies), part * share) for b, share in shares.items()}
+        rings = {b: (replace(b, size=share * copies), part * share) for b, share in shares.items()}
+        self.rings.update(ring for ring, _ in rings.values())
+        return rings
 
     def _cut_loop(self, producer: _Link, link: _Link) -> Loop | None:
         loop, units = link.step, link.axis.extent
         assert isinstance(loop, Loop)
         step_bytes = _bytes(self._private([producer, link])) // units
         piece_bytes = self.machine.l2_bytes  # enough to make up for fetching both sets of weights anew
-        if _units([producer, link]) != units or likely(step_bytes) * _at_most(units) < 4 * piece_bytes:
+        if _units([producer, link]) != units or bounds(step_bytes * units)[1] < 4 * piece_bytes:
             return None
         size = (piece_bytes // 12 // (step_bytes + 1) + 1) * 12  # even, so that carries end where they began
-        piece = Var("piece", ceildiv(units, size))
+        extent = ceildiv(units, size)
+        piece = next(
+            (x for x in self.pieces if x.extent == extent), Var("piece", extent)
+        )  # see `interleaved`
         done, count = piece.expr * size, minimum(size, units - piece.expr * size)
         start = units - done - count if loop.reverse else done
         step, time, remaining = (Var(x.name, count) for x in (loop.step, loop.time, loop.remaining))
@@ -151,10 +162,9 @@ class Chunker:
         return replace(outer, setup=loop.setup, state=loop.state)
 
     def _cut_kernels(self, chain: Sequence[_Link]) -> Loop | None:
-        units, (reads, writes) = _units(chain), touched(link.step for link in chain)
-        unit_bytes = _bytes(reads.keys() & writes.keys()) // units
+        units, unit_bytes = _units(chain), _unit_bytes(chain)
         piece_bytes = self.machine.l2_bytes // 3
-        if not isinstance(unit_bytes, int) or unit_bytes * _at_most(units) < 8 * piece_bytes:
+        if not isinstance(unit_bytes, int) or unit_bytes * bounds(units)[1] < 8 * piece_bytes:
             return None
         size = max(piece_bytes // unit_bytes, 1)
         even = [
@@ -165,17 +175,21 @@ class Chunker:
         ):  # all pieces are alike, and sizes stay fixed
             units, size = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - size))), 1
         size -= size % _WHOLE_TILES if size > _WHOLE_TILES else 0
-        part, parts = (PART.expr, PARTS.expr) if self.threads > 1 else (0, 1)
+        threads = self.threads
+        if not isinstance(units, int) and likely(units) < self.enough:
+            threads, size = 1, max(size, self.enough)  # too few to deal out, so each kernel is shared instead
+        part, parts = (PART.expr, PARTS.expr) if threads > 1 else (0, 1)
         first, stop = units * part // parts, units * (part + 1) // parts
         piece = Var("piece", ceildiv(stop - first, size))
         start = first + piece.expr * size
         count, rings = (
             1 if size == 1 else minimum(size, stop - start),
-            self._rings(chain, units, size, self.threads),
+            self._rings(chain, units, size, threads),
         )
         origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
         loop = self._over(piece, [_restricted(x, units, start, count, rings) for x in chain], tuple(origins))
-        self.chains.add(loop)
+        if threads == self.threads:
+            self.chains.add(loop)
         return loop
 
     def _over(self, piece: Var, body: Sequence[Step], origins: tuple[str, ...]) -> Loop:
@@ -207,8 +221,10 @@ def _units(chain: Sequence[_Link]) -> Dim:
     return math.gcd(*numbers) * next(shared, 1)
 
 
-def _at_most(units: Dim) -> int:
-    return units if isinstance(units, int) else max(likely(units), _LONG)
+def _unit_bytes(chain: Sequence[_Link]) -> Dim:
+    """What passes between the steps for one unit of the axis."""
+    reads, writes = touched(link.step for link in chain)
+    return _bytes(reads.keys() & writes.keys()) // _units(chain)
 
 
 def _constant_bytes(chain: Sequence[_Link]) -> int:

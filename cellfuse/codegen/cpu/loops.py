@@ -105,11 +105,14 @@ def gathered(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -
 
 
 def interleaved(loops: Sequence[Loop]) -> Loop:
-    """Dense loops of one length as one loop, whose chains of dependent instructions then overlap."""
+    """Dense loops of one length as one loop, whose chains of dependent instructions then overlap.
+
+    Loops over the same pieces share their `step`, and the loops inside them end up side by side.
+    """
     first, body = loops[0], []
     for loop in loops:
         change = Substitution(loop.clock(loop.steps, first.step.expr) | {loop.step: first.step.expr})
-        body += [step.rewritten(change) for step in loop.body if isinstance(step, Kernel)]
+        body += [step.rewritten(change) if isinstance(step, Kernel) else step for step in loop.body]
     return replace(
         first,
         setup=tuple(step for loop in loops for step in loop.setup),

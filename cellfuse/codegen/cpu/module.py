@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,7 +16,7 @@ from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.plan import THREADED_CALL, Plan
 from cellfuse.codegen.cpu.steps import POOL, THREADS, TICKS, Emitter
 from cellfuse.codegen.kernels import Program, Step, touched
-from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
+from cellfuse.codegen.memory import MemoryPlan, plan_memory
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Atom, Dim, bounds
 
@@ -44,7 +43,7 @@ def generate(
         return generate(program, machine, 1, profile)  # fixed sizes make better tiles than shares do
     is_threaded = bool(plan.parts)
     emitter = Emitter(plan, profile)
-    top = _Top(program, steps, machine, emitter.declarations)
+    top = _Top(program, plan_memory(list(plan.uses(steps)), CACHE_LINE), machine, emitter.declarations)
     with flushing_denormals(top.f, machine):
         if is_threaded:
             top.pointers[POOL] = top.f.call("cellfuse_open", "ptr", top.argument(THREAD_COUNT, "i64"))
@@ -70,10 +69,10 @@ class _Top(Frame):
     """The frame of `run`, which knows where everything is."""
 
     def __init__(
-        self, program: Program, steps: Sequence[Step], machine: Machine, declarations: dict[str, str]
+        self, program: Program, memory_plan: MemoryPlan, machine: Machine, declarations: dict[str, str]
     ) -> None:
         super().__init__(machine, declarations)
-        self.memory_plan = plan_memory([buffers_of(step) for step in in_turn(steps, list)], CACHE_LINE)
+        self.memory_plan = memory_plan
         self.tables: dict[bytes, int] = {}
         self.constant_bytes = 0
         arrays = (THREADS, ERRORS, *program.inputs, *program.outputs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen.cpu import loops
@@ -28,6 +28,7 @@ from cellfuse.codegen.kernels import (
     nested,
     touched,
 )
+from cellfuse.codegen.memory import buffers_of, in_turn
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
 from cellfuse.ir.symbolic import Atom, Dim, Var, maximum, minimum, product, substitute, total
@@ -53,6 +54,7 @@ class Plan:
     split: dict[Kernel, Var] = field(default_factory=dict)
     sorted_places: dict[Sort, Dim] = field(default_factory=dict)  # where only the first are read
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
+    rings: set[Buffer] = field(default_factory=set)  # see `Chunker`
 
     def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
         """Threads take part only if `shared`."""
@@ -61,9 +63,8 @@ class Plan:
         self.sorted_places |= {sort: places_read(sort, steps) for sort in sorts}
         steps = without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
-        steps = _interleaved(steps)
         chunker = Chunker(steps if is_top else (), self.machine, self.threads)
-        steps = chunker.before_loops(steps) if is_top else steps
+        steps = _interleaved(chunker.before_loops(steps) if is_top else steps)
         groups = loops.gathered(steps, lambda group, new: shared and self._can_pair([*group, new]))
         planned: list[Step] = []
         for are_kernels, run in itertools.groupby(
@@ -81,7 +82,18 @@ class Plan:
                     self._share(planned[-1], self.work(planned[-1:]) // _PART if shared else 1)
                 else:
                     planned += self._step(group[0], shared)
+        self.rings |= chunker.rings
         return tuple(planned)
+
+    def uses(self, steps: Sequence[Step]) -> Iterator[dict[Buffer, str]]:
+        """The buffers that must exist at each moment. Rings take turns, unless threads share the pieces."""
+        for step in in_turn(steps, list):
+            buffers = buffers_of(step)
+            if isinstance(step, Loop) and step not in self.parts and not self.rings.isdisjoint(buffers):
+                lasting = {buffer: node for buffer, node in buffers.items() if buffer not in self.rings}
+                yield from (buffers_of(inner) | lasting for inner in step.body)
+            else:
+                yield buffers
 
     def _step(self, step: Step, shared: bool) -> list[Step]:
         match step:
@@ -249,6 +261,9 @@ def _interleaved(steps: Sequence[Step]) -> list[Step]:
 
 def _can_interleave(group: Sequence[Loop], new: Loop) -> bool:
     every = [*group, new]
+    if all(loop.step is new.step for loop in every):  # over the same pieces
+        inner = [step for loop in every for step in loop.body if isinstance(step, Loop)]
+        return _can_interleave(inner[:-1], inner[-1])
     return sum(_weight_bytes(loop) * likely(loop.rows) for loop in every) <= 2 * _LATENCY_BOUND and all(
         loop.steps == new.steps and not loop.lengths and all(isinstance(step, Kernel) for step in loop.body)
         for loop in every

@@ -1,6 +1,7 @@
 """DFT and STFT, as products with roots of unity. Long transforms are split by Cooley and Tukey's method.
 
-They are computed in float64: a plain sum loses more to cancellation than the FFT that users compare with.
+A long one that cannot be split, because its length is prime or may vary, is a convolution (Bluestein).
+All are computed in float64: a plain sum loses more to cancellation than the FFT that users compare with.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim, minimum
 
 _LONGEST_DIRECT = 128  # past this, a length with a divisor is split
+_LONGEST_DIRECT_PRIME = 512  # the table of roots grows with the square of the length
 
 
 class _Complex(NamedTuple):
@@ -44,11 +46,13 @@ def _roots(rows: Dim, columns: Dim, length: Dim, sign: int) -> tuple[Value, Valu
 def _transform(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
     """The first `bins` outputs, along the last axis, which zeros extend to `length`."""
     *batch, given = x.real.shape
-    inner = 1
+    inner, longest = 1, _LONGEST_DIRECT_PRIME if isinstance(length, int) else _LONGEST_DIRECT
     if isinstance(length, int) and length > _LONGEST_DIRECT:
         inner = max(factor for factor in range(1, math.isqrt(length) + 1) if length % factor == 0)
-    if inner == 1:
+    if inner == 1 and scope.at_least(longest, length, assume=True):
         return x.times(*_roots(given, bins, length, sign), ops.matmul)
+    if inner == 1:
+        return _by_convolution(x, length, bins, sign)
     outer = length // inner
 
     def swap(part: Value) -> Value:
@@ -60,6 +64,32 @@ def _transform(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
     kept = minimum(inner, (bins + outer - 1) // outer)
     x = _transform(x.map(swap), inner, kept, sign)
     return x.map(lambda part: ops.slice_axis(ops.reshape(swap(part), (*batch, kept * outer)), -1, 0, bins))
+
+
+def _by_convolution(x: _Complex, length: Dim, bins: Dim, sign: int) -> _Complex:
+    """As `_transform`, for any length: 2jk is j**2 + k**2 - (k - j)**2.
+
+    The convolution has a power of two as its size. Code for a varying length serves those that need the same.
+    """
+    size = 1
+    while not scope.at_least(size, length + bins - 1):
+        size *= 2
+
+    def chirp(at: Value, sign: int) -> tuple[Value, Value]:
+        angles = ops.cast(ops.elementwise("rem", at * at, 2 * length), FLOAT64) / length * (sign * math.pi)
+        return ops.elementwise("cos", angles), ops.elementwise("sin", angles)
+
+    at = ops.iota(size)
+    kernel = _transform(_Complex(*chirp(ops.where(at < bins, at, size - at), -sign)), size, size, -1)
+    spectrum = _transform(x.times(*chirp(ops.iota(x.real.shape[-1]), sign), Value.__mul__), size, size, -1)
+    assert kernel.imaginary
+    product = spectrum.times(kernel.real / size, kernel.imaginary / size, Value.__mul__)
+    convolved = _transform(product, size, size, 1).map(lambda part: ops.slice_axis(part, -1, 0, bins))
+    real, imaginary = convolved.times(*chirp(ops.iota(bins), sign), Value.__mul__)
+    if imaginary and not x.imaginary:
+        # These bins of a real signal are real. Rounding must not choose the sign of their phase.
+        imaginary = ops.where(ops.equal(ops.elementwise("rem", ops.iota(bins) * 2, length), 0), 0, imaginary)
+    return _Complex(real, imaginary)
 
 
 def _parts(x: Value) -> _Complex:
@@ -81,6 +111,8 @@ def dft(x: Value, length: Int | None = None, axis: Int = -2, *, inverse: int = 0
     given, to_real = x.shape[axis], bool(inverse and onesided)
     size: Dim = length if length is not None else 2 * (given - 1) if to_real else given
     require(scope.at_least(size, 1, assume=True), f"cannot transform {size} samples")
+    if not scope.at_least(_LONGEST_DIRECT, size, assume=True) and scope.estimate(size).bit_count() == 1:
+        size = scope.specialise(size)  # such lengths are few, and need no convolution
     half = size // 2 + 1
     used = minimum(given, half if to_real else size)
     signal = signal.map(lambda part: ops.slice_axis(part, -1, 0, used))
