@@ -24,7 +24,7 @@ from cellfuse.frontend import OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
-from cellfuse.streaming import find_pairs
+from cellfuse.streaming.finding import find_pairs, find_state
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3
@@ -149,18 +149,16 @@ class Checker:
     def _pairs(self, guess: Guess) -> dict[str, str]:
         if guess.layout is None:
             return {}
-        try:
-            pairs = find_pairs(self.model, self.state, guess.feed)
-        except InputError as error:
-            if self.state is not None:
-                raise
-            cause = without_fix(error)
+        found = find_state(self.model, self.state, guess.feed)
+        inputs, given = self.model.signature.accepted, self.guesser.given
+        # Lengths that go in and come out are alike in type too.
+        pairs = {y: x for y, x in found.pairs.items() if self.state or is_float(inputs[x].dtype)}
+        if found.doubt and pairs:
+            cause = without_fix(InputError(found.doubt))
             note = f"no state was fed back: {cause} To feed it back, pass --state OUTPUT=INPUT for each pair"
             self.notes += [note] * (note not in self.notes)
             return {}
-        # Lengths that go in and come out are alike in type too.
-        pairs = {y: x for y, x in pairs.items() if self.state or is_float(guess.feed[x].dtype)}
-        return {y: x for y, x in pairs.items() if x in guess.reasons and y in self.other.outputs}
+        return {y: x for y, x in pairs.items() if x not in given and y in self.other.outputs}
 
     def _run_frames(self, guess: Guess) -> None:
         """Both sides start each frame from one state, so that one call's inputs reproduce a difference."""

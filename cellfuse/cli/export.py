@@ -50,7 +50,7 @@ def export_command(
         compiled = Model(
             source, "cpu", Options(1), shapes, constants | flags.parse_inputs(source.onnx, values)
         )
-        exported = exporting.export(compiled._variants, name, triple, isa)
+        exported, warnings = exporting.export(compiled._variants, name, triple, isa)
         files = {folder / file: contents for file, contents in exported.items()}
         for path in filter(os.path.lexists, files):
             if not exporting.is_replaceable(path):
@@ -61,6 +61,8 @@ def export_command(
         folder.mkdir(parents=True, exist_ok=True)
         output.write_files(files)
         if as_json:
-            output.say_json({"ok": True, "files": list(map(str, files))})
+            output.say_json({"ok": True, "files": list(map(str, files)), "warnings": warnings})
         else:
             output.say("\n".join(f"wrote {path}" for path in files))
+            for warning in warnings:
+                output.say(f"warning: {warning}", error=True)

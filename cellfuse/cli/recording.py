@@ -12,6 +12,7 @@ from cellfuse.errors import InputError, as_flag
 from cellfuse.model import Model
 from cellfuse.npz import read_array
 from cellfuse.runtime.capacity import room_for
+from cellfuse.streaming import Stream
 
 PIECE_FRAMES, PIECE_BYTES = 2048, 8 << 20
 
@@ -21,9 +22,10 @@ def run_recording(
 ) -> dict[str, np.ndarray]:
     """Inputs that are state give its start. The others hold frames, or are scalars."""
     stream = model.stream(pairs)
-    state = {name: feed[name] for name in stream.pairs.values() if name in feed}
+    possible = stream._stateful.possible_state
+    state = {name: feed[name] for name in possible if name in feed and _is_start(stream, name, feed[name])}
     frames = {name: x for name, x in feed.items() if name not in state}
-    missing = [name for name in model.signature.inputs if name not in {*feed, *stream.pairs.values()}]
+    missing = [name for name in model.signature.inputs if name not in {*feed, *possible}]
     if missing and feed.keys() <= model.signature.accepted.keys():
         wanted = (
             as_flag("-i", x, "VALUE" if model.signature.inputs[x].shape == () else "FRAMES.npy")
@@ -58,6 +60,12 @@ def run_recording(
                 )
             outputs[name][start : start + size] = piece
     return outputs
+
+
+def _is_start(stream: Stream, name: str, value: Any) -> bool:
+    """Before a first frame has settled the pairs, state shows by its lack of an axis over frames."""
+    declared = stream._stateful.signature.accepted[name].shape
+    return name in stream.pairs.values() or 0 < len(declared or ()) == np.ndim(value)
 
 
 def _piece(frames: np.ndarray, start: int, size: int) -> np.ndarray:

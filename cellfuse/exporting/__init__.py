@@ -12,8 +12,11 @@ from cellfuse.errors import InputError, as_flag, compiling
 from cellfuse.exporting.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
 from cellfuse.exporting.platforms import instruction_set
 from cellfuse.ir.passes import optimise
+from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
 from cellfuse.runtime.cpu import jit
+from cellfuse.streaming.finding import declared_finding, default_of, repeated, requiring
+from cellfuse.streaming.structure import forgetful_cells
 from cellfuse.variants import Variants
 
 __all__ = ["default_name", "export", "is_replaceable"]
@@ -40,20 +43,29 @@ def _check_name(name: str) -> None:
 
 
 @compiling()
-def export(model: Variants, name: str, triple: str | None = None, isa: str | None = None) -> dict[str, bytes]:
-    """NAME.o and NAME.h, for the pinned shapes. `triple` is this machine's by default."""
+def export(
+    model: Variants, name: str, triple: str | None = None, isa: str | None = None
+) -> tuple[dict[str, bytes], list[str]]:
+    """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default."""
     _check_name(name)
     platform = instruction_set(jit.host().triple if triple is None else triple, isa)
-    graph = model.declared().graph
+    # State with a default is a parameter too, or it would restart in every call.
+    state = [x for x in declared_finding(model).pairs.values() if x in model.signature.optional]
+    model = requiring(model, state)
+    imported = model.declared()
+    graph, warnings = imported.graph, forgetful_cells(imported)
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
     outputs = [(info.name, x.type) for info, x in zip(model.model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
     program = lower(optimise(graph, model.options.dump), [], Policy(channels_last=True))
     source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
-    return {
-        f"{name}.o": jit.object_code(source, platform.machine),
-        f"{name}.h": header(name, platform, workspace_bytes, inputs, outputs, program.checks).encode(),
+    defaults = {
+        x: repeated(x, default_of(model, x), [estimate(n) for n in type_.shape])
+        for x, type_ in inputs
+        if x in state
     }
+    text = header(name, platform, workspace_bytes, inputs, outputs, program.checks, defaults, warnings)
+    return {f"{name}.o": jit.object_code(source, platform.machine), f"{name}.h": text.encode()}, warnings
 
 
 def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -39,6 +40,18 @@ def _c_type(dtype: np.dtype) -> str:
     return {"float32": "float", "float64": "double", "bool": "bool"}.get(dtype.name, f"{dtype.name}_t")
 
 
+def _initial(name: str, array: np.ndarray) -> str:
+    """As bytes, which spell every type and value exactly. All the platforms are little-endian."""
+    data = array.tobytes()
+    lines = textwrap.fill(
+        ", ".join(map(str, data or b"\0")), 110, initial_indent="    ", subsequent_indent="    "
+    )
+    return (
+        "/* This input is state. Copy these bytes into it, with memcpy, before a stream's first call. */\n"
+        f"static const unsigned char {name}[] = {{\n{lines}}};"
+    )
+
+
 def _parameter_names(prefix: str, tensors: Tensors) -> Iterator[str]:
     taken: set[str] = set()
     for position, (text, _) in enumerate(tensors):
@@ -56,17 +69,23 @@ def header(
     inputs: Tensors,
     outputs: Tensors,
     checks: Sequence[Bounded],
+    defaults: Mapping[str, np.ndarray],
+    warnings: Sequence[str],
 ) -> str:
+    """`defaults` has the first value of each state input for which the model gives one."""
     sizes, parameters = [], ["void *workspace"]
     for prefix, qualifier, tensors in (("in", "const ", inputs), ("out", "", outputs)):
         for parameter, (text, type_) in zip(_parameter_names(prefix, tensors), tensors, strict=True):
             elements = math.prod(evaluate(size, {}) for size in type_.shape)
             sizes.append(f'#define {name}_{parameter}_ELEMENTS {elements} /* "{_comment(text)}": {type_} */')
+            if prefix == "in" and text in defaults:
+                sizes.append(_initial(f"{name}_{parameter}_INITIAL", defaults[text]))
             parameters.append(f"{qualifier}{_c_type(type_.dtype)} *{parameter}")
     failures = "".join(
         f"\n *   {number}: {_comment(check.subject)} is outside {check.low}..{check.high}."
         for number, check in enumerate(checks, 1)
     )
+    warned = "".join(f"\n *\n * Warning: {_comment(warning)}" for warning in warnings)
     capitals = f"\n#define {name.upper()}_WORKSPACE_BYTES {name}_WORKSPACE_BYTES" * (name != name.upper())
     size_lines, parameter_lines = "\n".join(sizes), ",\n    ".join(parameters)
     text = f"""\
@@ -95,7 +114,7 @@ extern "C" {{
  * Arrays are row-major. An output may overlap inputs, so one buffer can hold a state's old and new value.
  * It must not overlap another output or the workspace.
  *
- * Returns 0 on success. After any other result the outputs mean nothing.{failures} */
+ * Returns 0 on success. After any other result the outputs mean nothing.{failures}{warned} */
 int {name}_run(
     {parameter_lines});
 

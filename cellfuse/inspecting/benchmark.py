@@ -19,7 +19,9 @@ from cellfuse.inspecting.kernels import Compilation, KernelRow
 from cellfuse.model import Model
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import room_for
-from cellfuse.streaming.stateful import find_pairs
+from cellfuse.streaming import find_pairs
+from cellfuse.streaming.places import HOST
+from cellfuse.streaming.stateful import Stateful
 
 OURS, THEIRS = "cellfuse", "onnxruntime"
 ROUNDS = 8  # the engines take turns, so that a busy moment of the machine falls on both
@@ -95,7 +97,9 @@ class Benchmark:
             self.guesser.draw(layout, self.guess.span).feed if layout else feed
             for _ in range(_DISTINCT_FRAMES)
         ]
-        state = {name: np.zeros_like(feed[name]) for name in pairs.values()}
+        stateful = Stateful.of(self.model, pairs)
+        frame = {name: x for name, x in feed.items() if name not in stateful.state}
+        state = stateful.initial(stateful.frame.check(frame), HOST)
         shared = {name: x for name, x in feed.items() if x.ndim == 0 and name not in state}
         feeds = [each | state | shared for each in feeds]
         stacked = [name for name in feed if name not in state | shared]

@@ -22,7 +22,10 @@ from cellfuse.ir.symbolic import evaluate
 from cellfuse.memory_report import MemoryReport
 from cellfuse.model import Model, NodeArg
 from cellfuse.signature import Signature
-from cellfuse.streaming.stateful import find_pairs
+from cellfuse.streaming import find_pairs
+from cellfuse.streaming.finding import declared_finding, default_of, finding_at
+from cellfuse.streaming.sizing import import_at
+from cellfuse.streaming.structure import forgetful_cells
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,8 @@ def describe(
     except InputError as error:
         found.notes.append(str(error))
     if feed is not None:
+        found.traps += _forgetful_cells(model, feed)
+        found.notes += _whole_sequence_cells(model, found)
         compiled = Compilation(source, feed, signature.constants, target, model.threads)
         found.shapes = {name: array.shape for name, array in feed.items()}
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
@@ -99,6 +104,24 @@ def _traps(model: Model, guesser: Guesser) -> list[str]:
         if layout := unpinned.first().layout:
             return find_traps(unpinned.layouts, layout)
     return []
+
+
+def _forgetful_cells(model: Model, feed: Mapping[str, np.ndarray]) -> list[str]:
+    """At this feed's shapes, since it is often a pinned length that leaves a cell one step."""
+    variants = model._variants
+    state = finding_at(variants, feed).pairs.values()
+    defaults = {name: default_of(variants, name) for name in state if name not in feed}
+    return forgetful_cells(import_at(variants, {**feed, **defaults}))
+
+
+def _whole_sequence_cells(model: Model, found: Description) -> list[str]:
+    restarting = declared_finding(model._variants).over_time
+    return [
+        f"{origin} starts from a constant state in every call, so it needs whole sequences. "
+        "Given one step at a time, it forgets every earlier call"
+        for origin in restarting
+        if not any(trap.startswith(origin) for trap in found.traps)
+    ]
 
 
 def _loops(graph: Graph) -> Iterator[Node]:

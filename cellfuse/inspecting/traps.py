@@ -6,9 +6,6 @@ from collections.abc import Iterator
 
 from cellfuse.checking.layouts import Layout, Layouts
 from cellfuse.frontend import Imported
-from cellfuse.ir.control import Scan
-from cellfuse.ir.graph import reachable
-from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.symbolic import leaves
 
 
@@ -19,7 +16,6 @@ def find_traps(layouts: Layouts, layout: Layout) -> list[str]:
         *_fixed_axes(layouts, layout),
         *_wrong_outputs(layouts, layout, imported),
         *_unused_inputs(layouts),
-        *dict.fromkeys(_hidden_state(imported)),
     ]
 
 
@@ -58,15 +54,3 @@ def _unused_inputs(layouts: Layouts) -> Iterator[str]:
     for info in layouts.model.inputs:
         if info.name not in used:
             yield f"input {info.name!r} reaches no output. Fix: if it should, it was traced as a constant."
-
-
-def _hidden_state(imported: Imported) -> Iterator[str]:
-    for node in imported.graph.nodes:
-        carries = (
-            node.op.roles(node.inputs).carries if isinstance(node.op, Scan) and node.op.steps == 1 else ()
-        )
-        if carries and not any(isinstance(x.op, Parameter) for x in reachable(carries)):
-            yield (
-                f"{node.origin} takes one step from a constant state, so it forgets every earlier call. "
-                "Fix: export its state as an input and an output."
-            )

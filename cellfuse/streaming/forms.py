@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cellfuse.calling import Caller
+from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.signature import Call
 from cellfuse.streaming.places import packed
@@ -21,6 +22,7 @@ Pairs = dict[str, str]  # output to input
 # What one call may take beside its weights. More gains nothing on a CPU, where it leaves the last cache.
 HOST_BYTES, GPU_BYTES = 16 << 20, 512 << 20
 SAMPLE = 64  # items in the call whose memory is taken as typical
+MAX_REFUSALS = 256
 
 LENGTHS = ""  # the input that padding adds. No input of a model has an empty name
 
@@ -40,11 +42,11 @@ class Form:
 
 
 class UnstackableError(Exception):
-    """The items cannot share a call. If `reads` is given, those that agree in these inputs can."""
+    """The items cannot share a call. Unless `is_final`, those that agree in the inputs `reads` may."""
 
-    def __init__(self, reads: frozenset[str] | None) -> None:
+    def __init__(self, reads: frozenset[str], is_final: bool = True) -> None:
         super().__init__(reads)
-        self.reads = reads
+        self.reads, self.is_final = reads, is_final
 
 
 def changed_shape(name: str, shape: Sequence[int]) -> InputError:
@@ -116,18 +118,29 @@ class Stacker:
     def __init__(self, model: Variants, target: str) -> None:
         self.model, self.target = model, target
         self.reads: frozenset[str] = frozenset()  # the items of a call must agree in these inputs
-        self.is_possible = True
+        self._refused, self._has_refused = Recent[bool](MAX_REFUSALS), False
         self._forms: dict[Form, Stacked] = {}
 
     def __getitem__(self, form: Form) -> Stacked:
         return self._forms.get(form) or self._forms.setdefault(form, Stacked(self.model, self.target, form))
 
-    def attempt(self, stacked: Callable[[], T], otherwise: Callable[[], T], state: Iterable[str] = ()) -> T:
-        """`stacked` starts again whenever `reads` grows, so it must change nothing that lasts."""
-        while self.is_possible and self.reads.isdisjoint(state):
+    def attempt(
+        self,
+        stacked: Callable[[], T],
+        otherwise: Callable[[], T],
+        kind: Callable[[frozenset[str]], Hashable],
+        state: Iterable[str] = (),
+    ) -> T:
+        """`stacked` starts again whenever `reads` grows, so it must change nothing that lasts.
+
+        A refusal holds only for items of the same `kind(reads)`, since others may take other branches.
+        """
+        while not (self._has_refused and self._refused.get(kind(self.reads))):
             try:
                 return stacked()
             except UnstackableError as refusal:
-                self.reads |= refusal.reads or frozenset()
-                self.is_possible &= refusal.reads is not None
+                self.reads |= refusal.reads.difference(state)
+                if refusal.is_final or not refusal.reads.isdisjoint(state):
+                    self._has_refused = self._refused.put(kind(self.reads), True)
+                    break
         return otherwise()

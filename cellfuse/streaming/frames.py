@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -69,6 +69,20 @@ class Stack:
         if all((column == column[:1]).all() for column in columns):
             return None
         return [tuple(column[n, ...].tobytes() for column in columns) for n in range(self.count)]
+
+    def kind(self, reads: Collection[str]) -> Hashable:
+        """What decides whether these items can share a call, as `Stacker.attempt` takes it."""
+        item = self.example()
+        values = self.values_of(item.arrays.keys() & reads)
+        return kind_of(item, reads), frozenset(values or ())
+
+
+def kind_of(item: Call, reads: Collection[str]) -> Hashable:
+    """Tells items apart by the values that decide their code, and by which axes are empty, 1 or longer."""
+    return tuple(
+        (name, *(min(size, 2) for size in x.shape), name in reads and to_numpy(x).tobytes())
+        for name, x in item.arrays.items()
+    )
 
 
 class StackSignature(FrameSignature):

@@ -1,142 +1,167 @@
-"""Which outputs feed which inputs: by type, then by the loop that carries them, then by name."""
+"""Which outputs feed which inputs. A pair needs evidence from the graph's structure or from the names."""
 
 from __future__ import annotations
 
-import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
-from cellfuse.errors import InputError, as_flag
-from cellfuse.ir import ops
-from cellfuse.ir import primitives as p
-from cellfuse.ir.control import Scan
-from cellfuse.ir.graph import Graph, Node, Value, reachable
+import numpy as np
+
+from cellfuse.errors import as_flag
+from cellfuse.frontend import Imported
+from cellfuse.ir.graph import reachable
+from cellfuse.streaming.cells import Cell
+from cellfuse.streaming.finding import Finding, declared, may_feed
 from cellfuse.streaming.forms import Pairs
-from cellfuse.tensor_info import TensorInfo
-
-Evidence = Callable[[str, str], bool]  # that an output feeds an input
-
-_ROLES = {"in", "input", "inputs", "init", "initial", "prev", "previous", "past", "old"}
-_ROLES |= {"out", "output", "outputs", "final", "next", "new", "present", "updated"}
+from cellfuse.streaming.names import Pair, named_pairs, sounds_like_state
+from cellfuse.streaming.structure import Structure
 
 
-def inferred_pairs(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> Pairs:
-    """`inputs` and `outputs` name the graph's parameters and results. The first input is never state."""
-    parameters = dict(zip(inputs[1:], graph.parameters[1:], strict=True))
-    results = dict(zip(outputs, graph.results, strict=True))
-    starts: dict[Value, set[Hashable]] = defaultdict(set)
-    for node in graph.nodes:
-        if isinstance(node.op, Scan):
-            for slot, carry in enumerate(node.op.roles(node.inputs).carries):
-                for source in _behind_views(carry):
-                    starts[source].add((node, slot))
+class Pairing:
+    """Weighs the evidence in one import of a model.
 
-    def carried(through_ys: bool) -> Evidence:
-        ends = {name: {_slot(x, through_ys) for x in _behind_views(y)} for name, y in results.items()}
-        return lambda output, name: not ends[output].isdisjoint(starts[parameters[name]])
+    `inputs` and `outputs` name its parameters and results. `defaults` has the file's values for those
+    inputs that need not be fed. Unless `is_whole`, other calls may take branches that this import lacks.
+    """
 
-    # What only a scalar depends on is the target of a loss, however like the prediction it is.
-    wide = {x for node in reachable(y for y in graph.results if y.rank) for x in node.outputs}
-    usable = {name: x for name, x in parameters.items() if x in wide or not x.rank}
-    possible = [(y, x) for y in results for x in usable if results[y].type == usable[x].type]
-    values = {name: ops.behind_reshapes(value) for name, value in results.items()}
-    return _settled(possible, [carried(False), carried(True), *_BY_NAME], values)
+    def __init__(
+        self,
+        imported: Imported,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        defaults: Mapping[str, np.ndarray],
+        is_whole: bool,
+    ) -> None:
+        self.structure, self.defaults = Structure(imported), defaults
+        self.inputs = dict(zip(inputs, imported.graph.parameters, strict=True))
+        self.outputs = dict(zip(outputs, imported.graph.results, strict=True))
+        self.first = next((name for name in inputs if name not in defaults), None)
+        self.possible = [
+            (y, x)
+            for y, result in self.outputs.items()
+            for x, parameter in self.inputs.items()
+            # An input with a default would restart unnoticed, so it also counts if its sizes only may agree.
+            if result.type == parameter.type
+            or (x in defaults and may_feed(declared(result), declared(parameter)))
+            if not (is_whole and self.structure.are_same(result, parameter))
+        ]
 
+    def finding(self) -> Finding:
+        named = named_pairs(self.possible)
+        built = self._built(named)
+        named = [(y, x) for y, x in named if x != self.first]
+        outputs, inputs = {y for y, _ in built}, {x for _, x in built}
+        # Names that are merely swapped among the ends of cells do not outweigh them.
+        pairs = built + [(y, x) for y, x in named if y not in outputs or x not in inputs]
+        pairs = self._without_twins(pairs, named)
+        if doubtful := self._doubtful(pairs, built, named):
+            ys, xs = (", ".join(map(repr, dict.fromkeys(side))) for side in zip(*doubtful, strict=True))
+            guess = self._one_to_one([*pairs, *doubtful], named)
+            example = {y: x for y, x in guess.items() if x in {name for _, name in pairs}} or guess
+            rest = {y: x for y, x in guess.items() if y not in example}
+            return Finding(
+                guess,
+                f"cannot tell which of the outputs {ys} feed the inputs {xs}: they are alike in shape, and "
+                "the model's structure and names do not settle it. Fix: map the outputs that are state, "
+                f"and only those, to their inputs, as in {_spelt(example)}."
+                + f" Add {rest} only if that is state too."
+                * bool(rest),
+            )
+        found = self._one_to_one(pairs, named)
+        if found and (cell := self._forgetful(found)):
+            return Finding(
+                found,
+                f"only a part of the model's state comes back as outputs, so {cell.origin} would restart at "
+                "each frame. Fix: export all of its state as inputs and outputs. "
+                f"If it is meant to restart, pass {_spelt(found)}.",
+            )
+        return self._sure(found)
 
-def declared_pairs(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> Pairs:
-    """A guess from the file's declarations, for a model whose shapes are known only in a call."""
-    possible = [(y.name, x.name) for y in outputs for x in inputs[1:] if may_feed(y, x)]
-    return _settled(possible, _BY_NAME, {y.name: y.name for y in outputs})
+    def _built(self, named: Sequence[Pair]) -> list[Pair]:
+        """The pairs that the structure supports. Where it supports rivals, names choose among them."""
+        built = [(y, x) for y, x in self.possible if self.structure.succeeds(self.outputs[y], self.inputs[x])]
+        # An LSTM of plain nodes treats its input and its h alike, and a model's data comes first.
+        built = [x for x in built if x[1] != self.first or x in named or not _rivals(x, built)]
+        both = [x for x in built if x in named]
+        return [x for x in built if x in both or not _rivals(x, both)]
 
+    def _are_twins(self, a: str, b: str) -> bool:
+        return self.structure.are_same(self.outputs[a], self.outputs[b])
 
-def may_feed(y: TensorInfo, x: TensorInfo) -> bool:
-    if y.shape is None or x.shape is None:
-        return y.dtype == x.dtype
-    sizes = [pair for pair in zip(y.shape, x.shape, strict=False) if all(type(n) is int for n in pair)]
-    return (y.dtype, len(y.shape)) == (x.dtype, len(x.shape)) and all(a == b for a, b in sizes)
+    def _likeliest_first(self, pairs: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
+        """Names come first, then a loop's last state before its record. Exporters list the state last."""
+        places = {name: (self.structure.is_record(y), -n) for n, (name, y) in enumerate(self.outputs.items())}
+        later = {name: -n for n, name in enumerate(self.inputs)}
+        return sorted(pairs, key=lambda pair: (pair not in named, places[pair[0]], later[pair[1]]))
 
+    def _one_to_one(self, pairs: Sequence[Pair], named: Sequence[Pair]) -> Pairs:
+        chosen: Pairs = {}
+        for y, x in self._likeliest_first(pairs, named):
+            if y not in chosen and x not in chosen.values():
+                chosen[y] = x
+        return {y: chosen[y] for y in self.outputs if y in chosen}
 
-def _behind_views(value: Value) -> set[Value]:
-    """The values that this one only rearranges, joins or chooses between."""
-    seen, pending = {value}, [value]
-    while pending:
-        value = pending.pop()
-        if isinstance(value.op, p.View | p.Concat | p.Cast | p.ScaleGradient | p.Gather):
-            sources = value.inputs[:1] if isinstance(value.op, p.Gather) else value.inputs
-        else:
-            sources = value.inputs[1:] if value.op == p.Elementwise("where") else ()
-        pending += set(sources) - seen
-        seen.update(sources)
-    return seen
+    def _without_twins(self, pairs: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
+        """Of two outputs with one value, either will do."""
+        kept: list[Pair] = []
+        for y, x in self._likeliest_first(pairs, named):
+            if not any(x == name and self._are_twins(y, output) for output, name in kept):
+                kept.append((y, x))
+        return kept
 
+    def _doubtful(self, pairs: Sequence[Pair], built: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
+        """The pairs that the evidence neither establishes nor rules out."""
+        structure, paired = self.structure, {x for _, x in pairs}
+        spare = {y for y, _ in self.possible if not any(self._are_twins(y, output) for output, _ in pairs)}
+        doubtful = []
+        for y, x in self.possible:
+            parameter = self.inputs[x]
+            follows = parameter in structure.inputs_behind(self.outputs[y])
+            if (y, x) in pairs:
+                is_denied = (y, x) not in built and not follows and structure.starts_a_cell(parameter)
+                is_doubtful = x == self.first or is_denied or bool(_rivals((y, x), pairs))
+            elif x in paired:  # a cell's state may be changed again on its way out
+                is_doubtful = y in spare and follows and not any(x == p[1] and p in named for p in pairs)
+            else:
+                is_doubtful = y in spare and self._may_be_state(x)
+            doubtful += [(y, x)] * is_doubtful
+        return doubtful
 
-def _slot(value: Value, through_ys: bool) -> tuple[Node, int] | None:
-    """The carry that a scan's result is the end of. With `through_ys`, a record of its steps counts too."""
-    if not isinstance(value.op, Scan):
+    def _may_be_state(self, name: str) -> bool:
+        """Whether an input without a pair is not plainly data, a weight or the target of a loss."""
+        parameter = self.inputs[name]
+        if name in self.defaults:
+            is_cell = self.structure.starts_a_cell(parameter)
+            return is_cell or sounds_like_state(name) or not self.defaults[name].any()
+        wide = reachable(y for y in self.outputs.values() if y.rank)
+        return name != self.first and (parameter.node in wide or not parameter.rank)
+
+    def _unfed(self, pairs: Pairs) -> list[Cell]:
+        """The cells with memory that starts from neither the state nor the frame's first input."""
+        kept = {self.inputs[name] for name in (*pairs.values(), self.first) if name is not None}
+        return self.structure.restarting(set(self.inputs.values()) - kept)
+
+    def _sure(self, pairs: Pairs) -> Finding:
+        cells = {cell.origin: cell for cell in self._unfed(pairs)}
+        constant = {cell.origin: cell for cell in self.structure.restarting()}
+        return Finding(pairs, None, list(cells), [x for x in constant if self._is_over_time(constant[x])])
+
+    def _is_over_time(self, cell: Cell) -> bool:
+        is_two_way = any(x.is_reversed and x.origin == cell.origin for x in self.structure.cells)
+        return not is_two_way and not isinstance(cell.steps, int | None)
+
+    def _forgetful(self, pairs: Pairs) -> Cell | None:
+        """A cell whose memory is evidently meant to last from frame to frame, but has no pair."""
+        state = {self.inputs[name] for name in pairs.values()}
+        for cell in self._unfed(pairs):
+            is_partly_fed = any(state & self.structure.inputs_behind(x) for x in cell.memory)
+            if cell.steps == 1 or self._is_over_time(cell) or is_partly_fed:
+                return cell
         return None
-    results = [ops.behind_reshapes(x) for x in value.op.body.results]
-    is_record = through_ys and value.index >= value.op.carry_count
-    return value.node, results.index(results[value.index]) if is_record else value.index
 
 
-def _words(name: str) -> list[str]:
-    """What is left of a name without the words for its direction: `h_out` and `hIn` give `h`."""
-    words = re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+|[^\W\d_]+", name)
-    kept = [word.lower() for word in words if word.lower() not in _ROLES]
-    return [] if "".join(kept).isdigit() else kept  # exporters count inputs and outputs apart
+def _rivals(pair: Pair, among: Sequence[Pair]) -> list[Pair]:
+    return [other for other in among if other != pair and (other[0] == pair[0] or other[1] == pair[1])]
 
 
-def _stems(name: str) -> set[str]:
-    """Also without the word "state", or a mark for the time, as in `h0`, `hx`, `hn`, `h_t` or `stateN`."""
-    words = _words(name)
-    stem = "".join([word for word in words if word not in ("state", "states")] or words)
-    whole = "".join(words)
-    return {
-        x
-        for text in (whole, stem)
-        if not text.isdigit()
-        for x in (text, re.sub(r"(?<=.)[01ntxy]$", "", text))
-    }
-
-
-_BY_NAME: list[Evidence] = [
-    lambda output, name: _words(output) == _words(name) != [],
-    lambda output, name: bool(_stems(output) & _stems(name) - {""}),
-]
-
-
-def _settled(
-    possible: Sequence[tuple[str, str]], evidence: Sequence[Evidence], values: Mapping[str, Hashable]
-) -> Pairs:
-    """Each kind of evidence removes the rivals of what it supports. A tie must not survive by default."""
-
-    def rivals(pair: tuple[str, str], among: Sequence[tuple[str, str]]) -> list[tuple[str, str]]:
-        return [other for other in among if other != pair and (other[0] == pair[0] or other[1] == pair[1])]
-
-    named = [pair for pair in possible if any(supports(*pair) for supports in _BY_NAME)]
-    sure = {pair for pair in possible if not rivals(pair, possible)}
-    for supports in evidence:
-        supported = [pair for pair in possible if supports(*pair)]
-        possible = [pair for pair in possible if pair in supported or not rivals(pair, supported)]
-        sure.update(supported)
-    # Of two names for one value, either will do. Exporters list the state last.
-    last = {(values[output], name): output for output, name in possible}
-    possible = [(output, name) for output, name in possible if last[values[output], name] == output]
-    # A loop's state may be changed again on its way out. Then its name points to an output that is left over.
-    paired = {values[output] for output, _ in possible}
-    unnamed = {name for output, name in possible if (output, name) not in named}
-    possible += [(output, name) for output, name in named if values[output] not in paired and name in unnamed]
-    if tied := [pair for pair in possible if pair not in sure or rivals(pair, possible)]:
-        guess: Pairs = {}
-        for output, name in reversed(possible):
-            if output not in guess and name not in guess.values():
-                guess[output] = name
-        guess = dict(reversed(guess.items()))
-        flags = " ".join(as_flag("--state", *pair) for pair in guess.items())
-        outputs, names = (", ".join(map(repr, dict.fromkeys(side))) for side in zip(*tied, strict=True))
-        raise InputError(
-            f"cannot tell which of the outputs {outputs} feed the inputs {names}: they are alike in shape. "
-            f"Fix: map the outputs that are state, and only those, to their inputs, as in "
-            f"state={guess} ({flags})."
-        )
-    return dict(possible)
+def _spelt(pairs: Pairs) -> str:
+    return f"state={pairs} ({' '.join(as_flag('--state', *pair) for pair in pairs.items())})"

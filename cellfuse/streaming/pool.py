@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cellfuse.concurrency import fork_safe_lock
 from cellfuse.errors import InputError
 from cellfuse.streaming.forms import Form, Pairs, grouped
 from cellfuse.streaming.frames import Stack
@@ -25,7 +25,8 @@ class Pool:
     """Streams of one model. Those left out of a step keep their state, as all do if the step raises."""
 
     def __init__(self, model: Model, state: Mapping[str, str] | None = None) -> None:
-        self._stateful, self._roster, self._lock = Stateful.of(model, state), Roster(), threading.Lock()
+        self._stateful, self._lock = Stateful.of(model, state), fork_safe_lock()
+        self._roster = Roster(self._stateful.defaults_like)
 
     @property
     def pairs(self) -> Pairs:
@@ -36,7 +37,7 @@ class Pool:
         return len(self._roster.rows)
 
     def open(self, state: Mapping[str, Any] | None = None) -> int:
-        """A new stream, at zeros or at a `state` read from another. No number is given out twice."""
+        """A new stream, at the start or at a `state` read from another. No number is given out twice."""
         with self._lock:
             return self._roster.open(None if state is None else self._stateful.checked(state))
 
@@ -54,7 +55,7 @@ class Pool:
         """A copy in NumPy, by input name."""
         with self._lock:
             state = self._roster.read(self._roster.checked_one(stream))
-            return self._stateful.zeros(None, HOST) if state is None else state
+            return self._stateful.initial(None, HOST) if state is None else state
 
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
         """One frame for each of `streams`. Frames and outputs are stacked on a new first axis."""
@@ -78,18 +79,25 @@ class Pool:
 
     def _step(self, listed: Streams, frames: Any) -> list[Any]:
         """Any step that is not just like an earlier one. Leaves the next state on the following side."""
-        stateful = self._stateful = self._stateful.settled(frames, "streams", len(listed))
-        stack, roster = stateful.streams.stack(frames, len(listed)), self._roster
+        stateful, roster = self._stateful.settled(frames, "streams", len(listed)), self._roster
+        roster.require_names(stateful.state)
+        self._stateful, roster.defaults_like = stateful, stateful.defaults_like
+        stack = stateful.streams.stack(frames, len(listed))
         place = Place.of_state(stack.call, stateful.caller.target)
         if not listed:
-            return for_caller(stateful.no_results(stack, stateful.zeros(stack.example(), place)), stack.call)
+            return for_caller(
+                stateful.no_results(stack, stateful.initial(stack.example(), place)), stack.call
+            )
         bound = roster.bound.get(len(listed))
         if bound and (results := bound[roster.stage(listed).side](packed(stack.call))) is not None:
             return for_caller(results, stack.call)
-        is_new = roster.prepare(place, lambda: stateful.zeros(stack.item(0), HOST))
+        is_new = roster.prepare(place, lambda: stateful.initial(stack.item(0), HOST))
         try:
             return stateful.stacker.attempt(
-                lambda: self._together(listed, stack), lambda: self._singly(listed, stack), stateful.state
+                lambda: self._together(listed, stack),
+                lambda: self._singly(listed, stack),
+                stack.kind,
+                stateful.state,
             )
         except BaseException:
             if is_new:  # a frame that was refused does not decide the state's shape

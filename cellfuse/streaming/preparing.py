@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from cellfuse.errors import InputError, UnsupportedError
+from cellfuse.streaming.places import HOST
 from cellfuse.streaming.stateful import Stateful
 
 if TYPE_CHECKING:
@@ -15,13 +16,13 @@ if TYPE_CHECKING:
 
 
 def prepare(model: Model) -> None:
-    """Finds the pairs, and the state's shapes for each frame that has code of its own."""
+    """Finds the pairs, and the first state for each frame that has code of its own."""
     with suppress(InputError, UnsupportedError):  # the model has no state, or needs `state=`
         stateful, inputs = Stateful.of(model, None), model.signature.inputs
         for stored in model._variants.storable():
             shapes = {name: [n for n in axes if isinstance(n, int)] for name, axes in stored.pattern.items()}
             if not stored.symbols:
-                names = [name for name in inputs if name not in stateful.state]
+                names = [name for name in inputs if name not in (stateful.state or stateful.possible_state)]
                 feed = {x: stored.values.get(x, np.zeros(shapes[x], inputs[x].dtype)) for x in names}
                 settled = stateful.settled(feed)
-                settled.shapes(settled.frame.check(feed))
+                settled.initial(settled.frame.check(feed), HOST)

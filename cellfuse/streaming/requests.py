@@ -15,6 +15,7 @@ from cellfuse.calling import Caller, place_of
 from cellfuse.errors import InputError
 from cellfuse.signature import Call, Signature
 from cellfuse.streaming.forms import LENGTHS, Form, Stacker, grouped
+from cellfuse.streaming.frames import kind_of
 from cellfuse.streaming.places import Place, copy_of, dtype_of, for_caller
 from cellfuse.variants import Variants
 
@@ -48,7 +49,7 @@ class Batcher:
                 f"run_batch got a {type(feeds).__name__}. Fix: give a list of feeds, one a request."
             )
         requests = [_Request(n, _naming(n, self.signature.check, feed)) for n, feed in enumerate(feeds)]
-        for alike in grouped(requests, _kind):
+        for alike in grouped(requests, _types):
             self._pack(alike)
         return [for_caller(x.results or [], x.call) for x in requests]
 
@@ -60,14 +61,20 @@ class Batcher:
         empty = [x for x in requests if not x.size(axis)]
         by_length = sorted((x for x in requests if x.size(axis)), key=lambda x: -x.size(axis))
         self._stack(empty)
-        packer.attempt(lambda: self._in_groups(packer, by_length, time), lambda: self._stack(by_length))
+        packer.attempt(
+            lambda: self._in_groups(packer, by_length, time),
+            lambda: self._stack(by_length),
+            partial(_kinds, by_length),
+        )
 
     def _stack(self, requests: list[_Request]) -> None:
         def singly() -> None:
             for request in requests:
                 self._alone(request)
 
-        self.stacker.attempt(lambda: self._in_groups(self.stacker, requests, frozenset()), singly)
+        self.stacker.attempt(
+            lambda: self._in_groups(self.stacker, requests, frozenset()), singly, partial(_kinds, requests)
+        )
 
     def _alone(self, request: _Request) -> None:
         request.results = request.results or _naming(request.number, self.caller.dispatch, request.call)
@@ -124,11 +131,15 @@ def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
         raise InputError(f"request {number}: {error}") from None
 
 
-def _kind(request: _Request) -> Hashable:
+def _types(request: _Request) -> Hashable:
     """The dtypes differ only on the target that also takes float64."""
     call = request.call
     places = tuple(place_of(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
     return *call.arrays, *map(len, request.shapes), *map(_DTYPE, call.arrays.values()), call.on_gpu, places
+
+
+def _kinds(requests: Sequence[_Request], reads: Collection[str]) -> Hashable:
+    return frozenset(kind_of(request.call, reads) for request in requests)
 
 
 def _sizes_and_values(request: _Request, time: Collection[Axis], reads: Collection[str]) -> Hashable:

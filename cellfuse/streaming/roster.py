@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,7 @@ from cellfuse.streaming.sides import BoundPair, Sides, State
 Streams = tuple[int, ...]
 
 MAX_BOUND_COUNTS = 512
+MIN_SHRUNK_ROWS = 64  # a smaller table is not worth making again
 
 # For all pools, so that one refuses the streams of another.
 _numbers = itertools.count(1)
@@ -34,7 +35,8 @@ class Roster:
     _room: int  # the rows of each side
     bound: Recent[BoundPair]  # steps on the sides, by their count of streams
 
-    def __init__(self) -> None:
+    def __init__(self, defaults_like: Callable[[State], State] = lambda like: {}) -> None:
+        self.defaults_like = defaults_like  # gives the parts of a new stream's state that are not zeros
         self.rows: dict[int, int] = {}  # by stream
         self._free: list[int] = []
         self._table: State | None = None  # from when the shapes are known
@@ -72,6 +74,7 @@ class Roster:
     def open(self, state: State | None) -> int:
         if state is not None:
             self.prepare(self._place, lambda: state)
+            self.require_names(state)
             for name, example in self.example().items():
                 if tuple(example.shape) != state[name].shape:
                     raise InputError(
@@ -79,16 +82,26 @@ class Roster:
                         f"streams have {list(example.shape)}. Fix: open it in another pool."
                     )
         if not self._free:
-            self._grow()
+            self._resize(max(2 * self._capacity, 1))
         self._write(self._free[-1], state)
         stream = next(_numbers)
         self.rows[stream] = self._free.pop()
         return stream
 
+    def require_names(self, names: Collection[str]) -> None:
+        """Until a first frame has settled the pairs, streams may have been opened with other state."""
+        if self._table is not None and self._table.keys() != set(names):
+            raise InputError(
+                f"this pool's streams were opened with the state {list(self._table)}, not {list(names)}. "
+                "Fix: open each with the whole state, as pool.state or stream.state gives it."
+            )
+
     def close(self, stream: int) -> None:
         self._flush()
         self._free.append(self.rows.pop(stream))
         self._last = self._staged = ()
+        if self._capacity > max(4 * len(self.rows), MIN_SHRUNK_ROWS):
+            self._resize(self._capacity // 2)
 
     def reset(self, stream: int) -> None:
         self._flush()
@@ -106,8 +119,12 @@ class Roster:
         is_new = self._table is None
         if self._table is None:
             if not self._capacity:
-                self._grow()
-            self._table = _zeros(place, self._capacity, example())
+                self._resize(1)
+            like = example()
+            table = _zeros(place, self._capacity, like)
+            for name, default in self.defaults_like(like).items() if self.rows else ():
+                place.put(table[name], ..., default)
+            self._table = table
         elif place.key != self._place.key:
             self._flush()
             self._table = {name: place.take(x) for name, x in self._table.items()}
@@ -158,18 +175,23 @@ class Roster:
             self._table_is_behind = False
 
     def _write(self, row: int, state: State | None) -> None:
-        for name, x in (self._table or {}).items():
-            self._place.put(x, (row, ...), 0 if state is None else state[name])
-
-    def _grow(self) -> None:
-        old, capacity = self._capacity, max(2 * self._capacity, 1)
-        if self._table is not None:
-            larger = _zeros(self._place, capacity, self.example())
+        if self._table:
+            state = self.defaults_like(self.example()) if state is None else state
             for name, x in self._table.items():
-                self._place.put(larger[name], slice(old), x)
-            self._table = larger
-        self._capacity = capacity
-        self._free += reversed(range(old, capacity))
+                self._place.put(x, (row, ...), state.get(name, 0))
+
+    def _resize(self, capacity: int) -> None:
+        """The open streams get the first rows of a new table."""
+        self._flush()
+        if capacity < self._room:
+            self._unstage()
+        count, table, self._staged = len(self.rows), None, ()
+        if self._table is not None:
+            table = _zeros(self._place, capacity, self.example())
+            for name, x in self._table.items() if count else ():
+                self._place.gather(x, np.fromiter(self.rows.values(), np.intp), table[name][:count])
+        rows, free = dict(zip(self.rows, range(count), strict=True)), list(reversed(range(count, capacity)))
+        self._table, self.rows, self._free, self._capacity = table, rows, free, capacity
 
 
 def _zeros(place: Place, count: int, like: State) -> State:

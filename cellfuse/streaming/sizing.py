@@ -8,40 +8,56 @@ from contextlib import suppress
 import numpy as np
 
 from cellfuse.errors import InputError
+from cellfuse.frontend import Imported
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, evaluate
+from cellfuse.streaming.finding import WHOLE_SEQUENCES, default_of, repeated
+from cellfuse.streaming.structure import one_step_cells
 from cellfuse.variants import Variants, forced_sizes
 
 Shapes = dict[str, tuple[int, ...]]
 
 
-def graph_at(variants: Variants, feed: Mapping[str, np.ndarray]) -> Graph:
+def import_at(variants: Variants, feed: Mapping[str, np.ndarray]) -> Imported:
     """The model for exactly this feed, with parameters in its order."""
-    return variants.imported(Scope(), {name: array.shape for name, array in feed.items()}, feed).graph
+    return variants.imported(Scope(), {name: array.shape for name, array in feed.items()}, feed)
+
+
+def require_memory(imported: Imported) -> None:
+    """Refuses to stream, without state, a model whose cell would never see more than one step."""
+    if cells := one_step_cells(imported):
+        raise InputError(
+            f"{cells[0]} takes one step from a constant state, so it would forget every earlier frame. "
+            f"{WHOLE_SEQUENCES} If the frames have nothing to do with each other, use run_batch."
+        )
 
 
 def fed_back(
     variants: Variants, frame: Mapping[str, np.ndarray], feeding: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, np.ndarray], Graph]:
-    """The frame with zeros for its state, at the least sizes that come out as they went in, and its graph.
+) -> tuple[dict[str, np.ndarray], Imported]:
+    """The frame with a first state, at the least sizes that come out as they went in, and its import.
 
     `feeding` has each state input, with the positions of the outputs that might feed it.
     """
     accepted, errors = variants.signature.accepted, []
-    for shapes in _guesses(variants, frame, list(feeding)):
-        zeros = {name: np.broadcast_to(np.zeros((), accepted[name].dtype), shapes[name]) for name in feeding}
-        given = {**frame, **zeros}
-        feed = {name: given[name] for name in accepted if name in given}
+    starts = {
+        x: default_of(variants, x) if x in variants.signature.optional else np.zeros((), accepted[x].dtype)
+        for x in feeding
+    }
+    for shapes in _guesses(variants, frame, starts):
         try:
-            graph = graph_at(variants, feed)
+            given = {**frame, **{name: repeated(name, x, shapes[name]) for name, x in starts.items()}}
+            feed = {name: given[name] for name in accepted if name in given}
+            imported = import_at(variants, feed)
         except InputError as error:
             errors.append(error)
             continue
+        graph = imported.graph
         types = {name: x.type for name, x in zip(feed, graph.parameters, strict=True)}
         unfed = [x for x in feeding if all(graph.results[n].type != types[x] for n in feeding[x])]
         if not unfed:
-            return feed, graph
+            return feed, imported
         errors.append(_not_fed_back(variants, unfed[0], feeding[unfed[0]], graph, feed))
     raise errors[0]
 
@@ -59,8 +75,10 @@ def _not_fed_back(
     )
 
 
-def _guesses(variants: Variants, frame: Mapping[str, np.ndarray], names: Sequence[str]) -> Iterator[Shapes]:
-    """Axes take the frame's size of their name, or what the graph forces, or else each size in the frame."""
+def _guesses(
+    variants: Variants, frame: Mapping[str, np.ndarray], starts: Mapping[str, np.ndarray]
+) -> Iterator[Shapes]:
+    """Axes take the frame's size of their name, the default's, what the graph forces, or any in the frame."""
     accepted, scope = variants.signature.accepted, Scope()
     axes: dict[str, Dim] = {
         label: size
@@ -69,10 +87,14 @@ def _guesses(variants: Variants, frame: Mapping[str, np.ndarray], names: Sequenc
         if isinstance(label, str)
     }
     shapes: dict[str, list[Dim]] = {}
-    for name in names:
-        if (declared := accepted[name].shape) is None:
+    for name, start in starts.items():
+        if (declared := accepted[name].shape) is None and name in variants.signature.optional:
+            declared = (None,) * start.ndim
+        if declared is None:
             raise InputError(f"the file gives no rank for the state {name!r}. Fix: pin it with shapes=.")
         labels = [f"{name}[{axis}]" if label is None else label for axis, label in enumerate(declared)]
+        own = zip(reversed(labels), reversed(start.shape), strict=False)
+        axes = {x: size for x, size in own if isinstance(x, str) and size != 1} | axes
         axes |= {x: scope.symbol(x).expr for x in labels if isinstance(x, str) and x not in axes}
         shapes[name] = [axes[x] if isinstance(x, str) else x for x in labels]
     symbols = list(scope.symbols)

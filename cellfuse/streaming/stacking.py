@@ -52,7 +52,7 @@ class StackedVariants(VariantTable):
         first = {name: values[name][0, ...] if name in stacked else values[name] for name in own}
         imported = self.model.imported(scope, own, first)
         if imported.depends_on_data or not imported.read_inputs <= self.form.shared:
-            raise UnstackableError(None if imported.depends_on_data else imported.read_inputs)
+            raise UnstackableError(imported.read_inputs, is_final=imported.depends_on_data)
         graph, count = imported.graph, shapes[stacked[0]][0]
         types = dict(zip(own, (x.type for x in graph.parameters), strict=True)) | {
             LENGTHS: TensorType(INT64, ())
@@ -76,11 +76,11 @@ class StackedVariants(VariantTable):
         name, axis = min(self.form.padded)
         time = min(leaves(shapes[name][axis]), default=None)
         if not isinstance(time, Symbol) or any(mentions(probe.graph, time) for probe in imported.probes):
-            raise UnstackableError(None)
+            raise UnstackableError(imported.read_inputs)
         try:
             graph = with_padding(imported.graph, time)
         except PaddingMattersError:
-            raise UnstackableError(None) from None
+            raise UnstackableError(imported.read_inputs) from None
         *results, length = graph.results
         sizes = [
             length if size == time.expr else ops.scalar(size, INT64) for x in results for size in x.shape

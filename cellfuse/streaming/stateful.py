@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cellfuse.arrays import to_numpy
 from cellfuse.calling import Caller
-from cellfuse.concurrency import Recent
+from cellfuse.concurrency import Recent, cached_property
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
+from cellfuse.runtime.cache import key_of
 from cellfuse.signature import Call, Signature, unknown_name
+from cellfuse.streaming import finding
 from cellfuse.streaming.forms import Pairs, Stacker, changed_shape, shown_results
 from cellfuse.streaming.frames import FrameSignature, Stack, StackSignature
-from cellfuse.streaming.places import Place
+from cellfuse.streaming.places import HOST, Place
 from cellfuse.streaming.sides import State
 from cellfuse.variants import HostCopies, Variants
 
@@ -26,80 +29,8 @@ if TYPE_CHECKING:
 MAX_REMEMBERED_FRAMES = 64
 
 
-def find_pairs(
-    model: Model, state: Mapping[str, str] | None = None, feed: Mapping[str, Any] | None = None
-) -> Pairs:
-    """Each state output, with the input that it feeds. A whole `feed` settles what the file leaves open."""
-    variants = model._variants
-    if state is not None:
-        return _given_pairs(variants, state)
-    pairs, is_final = _found_pairs(variants)
-    if is_final or feed is None:
-        return pairs
-    from cellfuse.streaming.sizing import graph_at
-
-    arrays = HostCopies(variants.signature.check(feed))
-    return _pairs_in(variants, graph_at(variants, arrays), list(arrays))
-
-
-def _given_pairs(variants: Variants, state: Any) -> Pairs:
-    if not isinstance(state, Mapping):
-        raise InputError(
-            f"state= is a {type(state).__name__}. Fix: give a dict from output name to input name."
-        )
-    inputs, outputs = variants.signature.accepted, {info.name: info for info in variants.model.outputs}
-    for output, name in state.items():
-        if output not in outputs:
-            raise unknown_name(output, outputs, "output", "state= maps outputs to inputs, and ")
-        if not isinstance(name, str) or name not in inputs:
-            raise unknown_name(name, inputs, "input", "state= maps outputs to inputs, and ")
-        if list(state.values()).count(name) > 1:
-            raise InputError(f"state= has two outputs for the input {name!r}. Fix: keep one.")
-        if outputs[output].dtype != inputs[name].dtype:
-            raise InputError(
-                f"output {output!r} is {outputs[output].dtype}, so it cannot feed input {name!r}, which is "
-                f"{inputs[name].dtype}. Fix: pair each state input with the output of its type."
-            )
-    return dict(state)
-
-
-def _found_pairs(variants: Variants) -> tuple[Pairs, bool]:
-    """And whether they are final. If shapes take a call to infer, they are a guess from the declarations."""
-
-    def find() -> tuple[Pairs, bool]:
-        from cellfuse.frontend import NeedsCallError
-        from cellfuse.streaming.pairing import declared_pairs
-
-        inputs = variants.signature.inputs
-        try:
-            graph = variants.declared().graph
-        except NeedsCallError:
-            return declared_pairs(list(inputs.values()), variants.model.outputs), False
-        return _pairs_in(variants, graph, list(inputs)), True
-
-    pairs, is_final = variants.remembered("pairs", find)
-    return pairs, is_final
-
-
-def _pairs_in(variants: Variants, graph: Any, inputs: Sequence[str]) -> Pairs:
-    from cellfuse.streaming.pairing import inferred_pairs
-
-    pairs = inferred_pairs(graph, inputs, [info.name for info in variants.model.outputs])
-    return {output: name for output, name in pairs.items() if name in variants.signature.inputs}
-
-
-def _require_state(pairs: Pairs) -> None:
-    if not pairs:
-        raise InputError(
-            "the model has no state to feed back: no output is like an input other than the first. "
-            "Fix: export it with its state as inputs and outputs, "
-            "or pass state={'output': 'input'} (--state OUTPUT=INPUT), "
-            "or state={} (--state none) if it has none."
-        )
-
-
 class Stateful:
-    """A model with its pairs. While they are only a guess, `settled` gives the one with the real pairs."""
+    """A model with its pairs. Where they need a call, `settled` gives the one for a stream's first frame."""
 
     def __init__(self, variants: Variants, caller: Caller, pairs: Pairs, is_final: bool = True) -> None:
         self.variants, self.caller, self.pairs, self.is_final = variants, caller, pairs, is_final
@@ -117,95 +48,148 @@ class Stateful:
         declared = [self.signature.accepted[name].shape for name in self.state]
         self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
         self.stacker = Stacker(variants, caller.target)
-        self._settled: Stateful | None = self if is_final else None
-        self._shapes: Recent[dict[str, Sequence[int]]] = Recent(MAX_REMEMBERED_FRAMES)
+        self._settled: dict[tuple[tuple[str, str], ...], Stateful] = {}
+        self._facts: Recent[Any] = Recent(MAX_REMEMBERED_FRAMES)
 
     @classmethod
     def of(cls, model: Model, state: Mapping[str, str] | None) -> Stateful:
         """One for each `state`, so that a model's streams share their code."""
         variants = model._variants
-        key = None if state is None else tuple(_given_pairs(variants, state).items())
+        key = None if state is None else frozenset(finding.given_pairs(variants, state).items())
         if key not in model._stateful:
-            pairs, is_final = _found_pairs(variants) if key is None else (dict(key), True)
-            if key is None and is_final:
-                _require_state(pairs)
-            model._stateful.setdefault(key, cls(variants, model._caller, pairs, is_final))
-        known: Stateful = model._stateful[key]
-        return known._settled or known
+            found = finding.find_state(model, state, None)
+            pairs = found.stream_pairs() if state is None else found.pairs
+            model._stateful.setdefault(key, cls(variants, model._caller, pairs, found.is_final))
+        return model._stateful[key]
+
+    @cached_property
+    def possible_state(self) -> list[str]:
+        """The inputs that are state, or that a first frame may yet show to be."""
+        if self.is_final:
+            return list(self.state)
+        outputs, first = self.variants.model.outputs, next(iter(self.signature.inputs), None)
+        inputs = [x for x in self.signature.accepted.values() if x.name != first]
+        return [x.name for x in inputs if any(finding.may_feed(y, x) for y in outputs)]
 
     def settled(self, feed: Any, axis: str | None = None, count: int | None = None) -> Stateful:
         """`feed` is a frame, or frames stacked over `axis`. What it lacks should be the state."""
-        if self._settled is None:
-            from cellfuse.streaming.pairing import may_feed
+        if self.is_final:
+            return self
+        whole, given = self.signature, feed if isinstance(feed, Mapping) else self.possible_state
+        names = [x for x in self.possible_state if x not in given and (x in whole.inputs or x in self.state)]
+        frame = (
+            StackSignature(whole, names, axis).stack(feed, count).example()
+            if axis
+            else FrameSignature(whole, names).check(feed)
+        )
 
-            whole, outputs = self.signature, self.variants.model.outputs
-            lacking = [
-                x for x in list(whole.inputs.values())[1:] if isinstance(feed, Mapping) and x.name not in feed
-            ]
-            names = [x.name for x in lacking if any(may_feed(y, x) for y in outputs)]
-            frame = (
-                StackSignature(whole, names, axis).stack(feed, count).example()
-                if axis
-                else FrameSignature(whole, names).check(feed)
-            )
+        def find() -> tuple[Any, Collection[str]]:
+            from cellfuse.streaming.sizing import fed_back
 
-            def find() -> Pairs:
-                from cellfuse.streaming.sizing import fed_back
+            everything = range(len(self.variants.model.outputs))
+            fed, imported = fed_back(self.variants, HostCopies(frame), dict.fromkeys(names, everything))
+            return astuple(finding.finding_at(self.variants, fed)), imported.read_inputs
 
-                everything = range(len(self.variants.model.outputs))
-                zeros, graph = fed_back(self.variants, HostCopies(frame), dict.fromkeys(names, everything))
-                return _pairs_in(self.variants, graph, list(zeros))
+        pairs = finding.Finding(*self._remembered("pairs", frame, find)).stream_pairs()
+        if (key := tuple(pairs.items())) not in self._settled:
+            self._settled.setdefault(key, Stateful(self.variants, self.caller, pairs))
+        return self._settled[key]
 
-            pairs = self.variants.remembered(f"pairs {_shapes_of(frame)}", find)
-            _require_state(pairs)
-            self._settled = Stateful(self.variants, self.caller, pairs)
-        return self._settled
+    def _remembered(self, label: str, frame: Call, find: Callable[[], tuple[Any, Collection[str]]]) -> Any:
+        """A fact for frames of these shapes. `find` gives it, with the inputs whose values it depends on."""
+
+        def digests(names: Collection[str]) -> dict[str, str]:
+            return {x: key_of(to_numpy(array).tobytes()) for x, array in frame.arrays.items() if x in names}
+
+        def with_digests() -> tuple[Any, dict[str, str]]:
+            fact, read = find()
+            return fact, digests(read)
+
+        label += repr([(name, tuple(x.shape)) for name, x in frame.arrays.items()])
+        while True:
+            known = self._facts.get(label)
+            fact, read = known or self._facts.put(label, self.variants.remembered(label, with_digests))
+            if (own := digests(read)) == read:
+                return fact
+            label += repr(own)
 
     def dtype(self, name: str) -> np.dtype:
         dtype = self.signature.accepted[name].dtype
         return np.dtype(float) if self.signature.float64 and dtype.kind not in "biu" else dtype
 
+    @cached_property
+    def _defaults(self) -> dict[str, np.ndarray]:
+        """The file's values for the state inputs that have one. A saved model has them without onnx."""
+
+        def default(name: str) -> np.ndarray:
+            def find() -> tuple[Sequence[int], str]:
+                array = finding.default_of(self.variants, name)
+                return array.shape, array.tobytes().hex()
+
+            shape, digits = self.variants.remembered(f"default {name}", find)
+            return np.frombuffer(bytes.fromhex(digits), self.signature.optional[name].dtype).reshape(shape)
+
+        return {name: default(name) for name in self.state if name in self.signature.optional}
+
     def shapes(self, frame: Call | None) -> dict[str, Sequence[int]]:
-        """Of the state that goes with a frame. Without one, dynamic axes are 1."""
+        """Of the state that goes with a frame. Without one, dynamic axes are 1, or as in the default."""
         if frame is None:
-            declared = {name: self.signature.accepted[name].shape or () for name in self.state}
-            return {name: [n if isinstance(n, int) else 1 for n in shape] for name, shape in declared.items()}
+            return {name: self._least_shape(name) for name in self.state}
 
-        def find() -> dict[str, Sequence[int]]:
-            from cellfuse.streaming.sizing import fed_back
+        def find() -> tuple[dict[str, Sequence[int]], Collection[str]]:
+            from cellfuse.streaming.sizing import fed_back, require_memory
 
-            feed, _ = fed_back(self.variants, HostCopies(frame), {x: [n] for x, n in self.state.items()})
-            return {name: feed[name].shape for name in self.state}
+            feeding = {name: [position] for name, position in self.state.items()}
+            feed, imported = fed_back(self.variants, HostCopies(frame), feeding)
+            if not self.state:
+                require_memory(imported)
+            return {name: feed[name].shape for name in self.state}, imported.read_inputs
 
-        key = _shapes_of(frame)
-        if (shapes := self._shapes.get(key)) is None:
-            shapes = self._shapes.put(key, self.variants.remembered(f"state {self.state} {key}", find))
-        return shapes
+        return dict(self._remembered(f"state {self.state}", frame, find))
 
-    def zeros(self, frame: Call | None, place: Place) -> State:
-        return {name: place.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
+    def _least_shape(self, name: str) -> list[int]:
+        declared = self.signature.accepted[name].shape
+        own = self._defaults[name].shape if name in self._defaults else ()
+        declared = own if declared is None else declared
+        own = own if len(own) == len(declared) else (1,) * len(declared)
+        return [n if isinstance(n, int) else size for n, size in zip(declared, own, strict=True)]
+
+    def initial(self, frame: Call | None, place: Place) -> State:
+        """The state before the first frame: the file's default where it has one, and otherwise zeros."""
+        state = {name: place.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
+        for name, default in self.defaults_like(state).items():
+            place.put(state[name], ..., default)
+        return state
+
+    def defaults_like(self, state: State) -> State:
+        """The defaults, on the host, at the shapes of this state."""
+        return {
+            name: np.array(finding.repeated(name, x, state[name].shape), self.dtype(name), order="C")
+            for name, x in self._defaults.items()
+        }
 
     def checked(self, state: Any) -> State | None:
         """A copy on the host of state that the user gives. None for that of a stream yet to start."""
         if not isinstance(state, Mapping):
             raise InputError(f"the state is a {type(state).__name__}. Fix: give a dict, by input name.")
         for name in state:
-            if name not in self.state:
-                raise unknown_name(name, self.state, "state input")
-        if missing := [name for name in self.state if name not in state]:
+            if name not in self.possible_state:
+                raise unknown_name(name, self.possible_state, "state input")
+        if missing := [name for name in self.state if name not in state and name not in self._defaults]:
             raise InputError(
                 f"the state lacks {missing[0]!r}. Fix: give all of {', '.join(map(repr, self.state))}."
             )
-        arrays = {
-            name: self.signature.convert(self.signature.accepted[name], state[name]) for name in self.state
+        initial = self.initial(None, HOST)
+        given = initial | {
+            name: self.signature.convert(self.signature.accepted[name], state[name]) for name in state
         }
-        copies = {name: np.array(to_numpy(x), self.dtype(name), order="C") for name, x in arrays.items()}
-        least = self.shapes(None)
-        return (
-            None
-            if all(list(x.shape) == least[name] and not x.any() for name, x in copies.items())
-            else copies
-        )
+        copies = {
+            x: np.array(to_numpy(given[x]), self.dtype(x), order="C")
+            for x in self.possible_state
+            if x in given
+        }
+        is_initial = all(name in initial and np.array_equal(x, initial[name]) for name, x in copies.items())
+        return None if is_initial else copies
 
     def call(self, frame: Call, state: State) -> Call:
         """The whole call, with its arrays in the model's order."""
@@ -223,13 +207,9 @@ class Stateful:
 
     def no_results(self, stack: Stack, state: State) -> list[Any]:
         """For a stack of no items."""
-        from cellfuse.streaming.sizing import graph_at
+        from cellfuse.streaming.sizing import import_at
 
-        graph = graph_at(self.variants, HostCopies(self.call(stack.example(), state)))
+        graph = import_at(self.variants, HostCopies(self.call(stack.example(), state))).graph
         place = Place.of_results(stack.call)
         types = [graph.results[position].type for position in self.shown.values()]
         return [place.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]
-
-
-def _shapes_of(frame: Call) -> str:
-    return repr([(name, tuple(x.shape)) for name, x in frame.arrays.items()])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from cellfuse.concurrency import Recent
+from cellfuse.concurrency import Recent, fork_safe_lock
 from cellfuse.signature import Call
 from cellfuse.streaming.forms import Form, Pairs
 from cellfuse.streaming.frames import Stack
@@ -29,7 +28,7 @@ class Stream:
 
     def __init__(self, model: Model, state: Mapping[str, str] | None = None) -> None:
         self._model, self._stateful = model, Stateful.of(model, state)
-        self._lock = threading.Lock()
+        self._lock = fork_safe_lock()
         self._forget()
 
     @property
@@ -52,7 +51,7 @@ class Stream:
                 self._keep(checked, HOST if self._sides is None else self._sides.place)
 
     def reset(self) -> None:
-        """Back to zeros, whose dynamic axes follow the next frame."""
+        """Back to the first state, whose dynamic axes follow the next frame."""
         with self._lock:
             self._forget()
 
@@ -102,7 +101,7 @@ class Stream:
 
     def _current(self, frame: Call | None, place: Place) -> State:
         if self._sides is None:
-            return self._stateful.zeros(frame, place)
+            return self._stateful.initial(frame, place)
         return {name: place.take(x) for name, x in self._sides.current().items()}
 
     def _settle(self, feed: Any, axis: str | None = None) -> Stateful:
@@ -149,7 +148,10 @@ class Stream:
         if not stack.count:
             return for_caller(stateful.no_results(stack, state), stack.call)
         return stateful.stacker.attempt(
-            lambda: self._scanned(stack, state, place), lambda: self._stepped(stack, state, place), state
+            lambda: self._scanned(stack, state, place),
+            lambda: self._stepped(stack, state, place),
+            stack.kind,
+            state,
         )
 
     def _scanned(self, stack: Stack, state: State, place: Place) -> list[Any]:

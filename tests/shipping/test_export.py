@@ -10,6 +10,7 @@ import pytest
 
 from cellfuse.runtime.cpu import jit
 from tests.shipping.c_programs import Calls, build, run_calls, tools_for
+from tests.streaming.test_first_state import product
 from tests.support import assert_matches, make_model, model_case, node, run_onnxruntime, single_node_model
 from tests.support.commands import cellfuse
 from tests.support.examples import TAGGER, tagger_feed
@@ -157,3 +158,20 @@ def test_only_files_that_export_wrote_are_replaced(tmp_path):
     (tmp_path / "m.h").write_bytes(edited)
     assert "edited" in export(tmp_path, model, "m", code=2).stderr
     assert (tmp_path / "m.h").read_bytes() == edited
+
+
+def test_state_with_a_default_is_a_parameter_and_the_header_has_its_first_value(tmp_path):
+    export(tmp_path, product([2], [1, 3]), "m")
+    source = """
+#include <string.h>
+#include "m.h"
+int main(void) {
+    static char workspace[m_WORKSPACE_BYTES + 1];
+    float x[] = {2, 2}, h[m_in_h_ELEMENTS];
+    memcpy(h, m_in_h_INITIAL, sizeof h);
+    m_run(workspace, x, h, h);
+    m_run(workspace, x, h, h);
+    return h[0] + h[1];
+}
+"""
+    assert subprocess.run(build(tmp_path, source, HERE)).returncode == 4 + 12

@@ -1,0 +1,176 @@
+"""What is known of a model's state, and how that is found once and remembered."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from copy import copy
+from dataclasses import astuple, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from cellfuse.errors import InputError
+from cellfuse.signature import unknown_name
+from cellfuse.streaming.forms import Pairs
+from cellfuse.streaming.names import named_pairs
+from cellfuse.tensor_info import TensorInfo
+from cellfuse.variants import HostCopies, Variants
+
+if TYPE_CHECKING:
+    from cellfuse.frontend import Imported
+    from cellfuse.ir.graph import Value
+    from cellfuse.model import Model
+
+WHOLE_SEQUENCES = (
+    "Fix: give the whole sequence to one call of model.run (cellfuse run without --stream), "
+    "or export the model with its state as inputs and outputs."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    pairs: Pairs
+    doubt: str | None = None  # why the pairs are only an example, as the text of an error
+    restarting: list[str] = field(default_factory=list)  # the cells that start afresh in every call
+    over_time: list[str] = field(default_factory=list)  # those of them that go forward along a dynamic axis
+    is_final: bool = True  # if not, the graph needs a call, and only the names have been compared
+
+    def sure_pairs(self) -> Pairs:
+        if self.doubt:
+            raise InputError(self.doubt)
+        return dict(self.pairs)
+
+    def stream_pairs(self) -> Pairs:
+        """As `sure_pairs`, but a model without any is refused too."""
+        if (pairs := self.sure_pairs()) or not self.is_final:
+            return pairs
+        if self.restarting:
+            raise InputError(
+                f"the model has no state to feed back: no output continues {self.restarting[0]}, "
+                f"so a stream would restart it at each frame. {WHOLE_SEQUENCES}"
+            )
+        raise InputError(
+            "the model has no state to feed back: no output continues an input other than the first. "
+            "Fix: export it with its state as inputs and outputs, or pass state={'output': 'input'} "
+            "(--state OUTPUT=INPUT), or state={} (--state none) to compute each frame alone."
+        )
+
+
+def find_pairs(
+    model: Model, state: Mapping[str, str] | None = None, feed: Mapping[str, Any] | None = None
+) -> Pairs:
+    """Each state output, with the input that it feeds. A whole `feed` settles what the file leaves open."""
+    return find_state(model, state, feed).sure_pairs()
+
+
+def find_state(model: Model, state: Mapping[str, str] | None, feed: Mapping[str, Any] | None) -> Finding:
+    """As `find_pairs`, but a doubt is returned rather than raised."""
+    variants = model._variants
+    if state is not None:
+        return Finding(given_pairs(variants, state))
+    found = declared_finding(variants)
+    if found.is_final or feed is None:
+        return found
+    return finding_at(variants, HostCopies(variants.signature.check(feed)))
+
+
+def given_pairs(variants: Variants, state: Any) -> Pairs:
+    if not isinstance(state, Mapping):
+        raise InputError(
+            f"state= is a {type(state).__name__}. Fix: give a dict from output name to input name."
+        )
+    inputs, outputs = variants.signature.accepted, {info.name: info for info in variants.model.outputs}
+    for output, name in state.items():
+        if output not in outputs:
+            raise unknown_name(output, outputs, "output", "state= maps outputs to inputs, and ")
+        if not isinstance(name, str) or name not in inputs:
+            raise unknown_name(name, inputs, "input", "state= maps outputs to inputs, and ")
+        if list(state.values()).count(name) > 1:
+            raise InputError(f"state= has two outputs for the input {name!r}. Fix: keep one.")
+        if outputs[output].dtype != inputs[name].dtype:
+            raise InputError(
+                f"output {output!r} is {outputs[output].dtype}, so it cannot feed input {name!r}, which is "
+                f"{inputs[name].dtype}. Fix: pair each state input with the output of its type."
+            )
+    return dict(state)
+
+
+def declared_finding(variants: Variants) -> Finding:
+    """From the model at its declared and pinned shapes."""
+
+    def find() -> Finding:
+        from cellfuse.frontend import NeedsCallError
+
+        with suppress(NeedsCallError):
+            imported = variants.declared()
+            if optional := _optional_like_results(variants, imported):
+                imported = requiring(variants, optional).declared()
+            return _weighed(variants, imported, is_whole=True)
+        inputs, first = variants.signature.accepted.values(), next(iter(variants.signature.inputs), None)
+        possible = [(y.name, x.name) for y in variants.model.outputs for x in inputs if may_feed(y, x)]
+        named = {x: y for y, x in named_pairs(possible) if x != first}
+        return Finding({y: x for x, y in named.items()}, is_final=False)
+
+    return Finding(*variants.remembered("state", lambda: astuple(find())))
+
+
+def finding_at(variants: Variants, feed: Mapping[str, np.ndarray]) -> Finding:
+    """From the model as one call takes it."""
+    from cellfuse.streaming.sizing import import_at
+
+    imported = import_at(variants, feed)
+    defaults = {
+        x: default_of(variants, x) for x in _optional_like_results(variants, imported) if x not in feed
+    }
+    return _weighed(variants, import_at(variants, {**feed, **defaults}) if defaults else imported, False)
+
+
+def _weighed(variants: Variants, imported: Imported, is_whole: bool) -> Finding:
+    from cellfuse.ir.primitives import Parameter
+    from cellfuse.streaming.pairing import Pairing
+
+    inputs = [x.op.name for x in imported.graph.parameters if isinstance(x.op, Parameter)]
+    defaults = {name: default_of(variants, name) for name in inputs if name in variants.signature.optional}
+    return Pairing(imported, inputs, [x.name for x in variants.model.outputs], defaults, is_whole).finding()
+
+
+def _optional_like_results(variants: Variants, imported: Imported) -> list[str]:
+    """The inputs with a default that an output could feed. All others stay constants."""
+    results = list(map(declared, imported.graph.results))
+    return [name for name, x in variants.signature.optional.items() if any(may_feed(y, x) for y in results)]
+
+
+def requiring(variants: Variants, optional: Collection[str]) -> Variants:
+    """The same model, in which those of these inputs that have a default must be fed, after the others."""
+    signature = copy(variants.signature)
+    signature.inputs = signature.inputs | {n: x for n, x in signature.optional.items() if n in optional}
+    return Variants(variants.model, signature, variants.options)
+
+
+def default_of(variants: Variants, name: str) -> np.ndarray:
+    """The file's value for an input that need not be fed."""
+    return variants.model.onnx.body.initializers[name]
+
+
+def declared(value: Value) -> TensorInfo:
+    """A value's type as a file would declare it."""
+    return TensorInfo("", value.dtype, tuple(n if isinstance(n, int) else None for n in value.shape))
+
+
+def may_feed(y: TensorInfo, x: TensorInfo) -> bool:
+    if y.shape is None or x.shape is None:
+        return y.dtype == x.dtype
+    sizes = [pair for pair in zip(y.shape, x.shape, strict=False) if all(type(n) is int for n in pair)]
+    return (y.dtype, len(y.shape)) == (x.dtype, len(x.shape)) and all(a == b for a, b in sizes)
+
+
+def repeated(name: str, default: np.ndarray, shape: Sequence[int]) -> np.ndarray:
+    """A default at the state's shape. One that was made for a batch of 1 serves every row."""
+    try:
+        return np.broadcast_to(default, tuple(shape))
+    except ValueError:
+        raise InputError(
+            f"the file starts the state {name!r} from a default of the shape {list(default.shape)}, but this "
+            f"frame needs {list(shape)}. Fix: assign a state of that shape first, or give frames that fit."
+        ) from None
