@@ -190,3 +190,41 @@ def test_inputs_on_two_gpus_are_refused(stand_in):
     with pytest.raises(cellfuse.InputError, match="on GPUs 1 and 0"):
         adder().run([x, stand_in.asarray(normal(3, 4))], {})
     assert stand_in.cuda.runtime.getDevice() == 0
+
+
+@pytest.mark.parametrize("is_torch", [False, True])
+def test_long_lived_arrays_follow_the_current_stream_until_they_are_freed(stand_in, torch, is_torch):
+    from cellfuse.runtime.cuda.current import StreamOrder
+
+    first, second = (stand_in.cuda.Stream(non_blocking=True) for _ in range(2))
+
+    def switch(stream):
+        torch.stream = stream.use()
+
+    switch(first)
+    state = stand_in.full(4, 7.0)
+    order, address = StreamOrder(0, state, is_torch), state.data.ptr
+    order.follow()
+    assert not stand_in.machine.counts["event"]
+    switch(second)
+    order.follow()
+    copy = state.copy()
+    del state, order
+    switch(first)
+    assert (reused := stand_in.zeros(4)).data.ptr == address and not reused.get().any()
+    switch(second)
+    assert copy.get().tolist() == [7] * 4
+
+
+def test_long_lived_arrays_follow_the_default_streams_of_two_threads(stand_in):
+    from cellfuse.runtime.cuda.current import StreamOrder
+
+    def read():
+        with stand_in.cuda.Stream.ptds:
+            order.follow()
+            return state.get()
+
+    with stand_in.cuda.Stream.ptds:
+        state = stand_in.full(4, 7.0)
+        order = StreamOrder(0, state, is_torch=False)
+    assert in_a_new_thread(read).tolist() == [7] * 4

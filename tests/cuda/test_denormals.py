@@ -30,11 +30,12 @@ def test_float32_is_flushed_unless_it_is_only_moved(target):
 
 
 def test_float64_keeps_its_denormals_beside_float32(target):
-    def uses(x, y):
-        return x + x, ops.sum(x, 0), ops.log(x), x > 0, ops.cast(x, BOOL), y + y, ops.cast(x + 1e-40, FLOAT32)
+    def uses(x, y, small):
+        return x + x, ops.sum(x, 0), ops.log(x), x > 0, ops.cast(x, BOOL), y + y, ops.cast(small, FLOAT32)
 
     x = np.array([1e-310, 5e-324])
-    doubled, total, logarithm, positive, true, *narrow = run(target, uses, x, np.float32([1e-39, 1e-45]))
+    y, small = np.float32([1e-39, 1e-45]), np.array([1e-40, 1e-44])
+    doubled, total, logarithm, positive, true, *narrow = run(target, uses, x, y, small)
     assert doubled.tolist() == (x + x).tolist() and total == x.sum()
     np.testing.assert_allclose(logarithm, np.log(x), rtol=1e-14)
     assert positive.all() and true.all()
