@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -94,6 +94,14 @@ class Place:
             with self.entered():
                 destination[...] = table[rows]
 
+    def keeping_order(self, arrays: Any) -> Callable[[], None]:
+        """For new arrays that outlive a call: what to call before each use, so that it waits for the last."""
+        if self.is_host or (gpu := getattr(self.device, "index" if self.is_torch else "id", None)) is None:
+            return lambda: None
+        from cellfuse.runtime.cuda.current import StreamOrder
+
+        return StreamOrder(gpu, arrays, self.is_torch).follow
+
     def entered(self) -> AbstractContextManager[Any]:
         """Around work on arrays that are here."""
         return _NOTHING if self.is_host else self._on_gpu()
@@ -102,7 +110,7 @@ class Place:
     def _on_gpu(self) -> Iterator[None]:
         """CuPy works on the current GPU. What PyTorch makes in inference mode is read-only outside it."""
         try:
-            with sys.modules["torch"].inference_mode(False) if self.is_torch else self.device:
+            with sys.modules["torch"].inference_mode(False) if self.is_torch else _current(self.device.id):
                 yield
         except Exception as error:
             if type(error).__name__ != "OutOfMemoryError":
@@ -117,6 +125,12 @@ def _to_cupy(array: Any) -> Any:
     from cellfuse.runtime.cuda.gpu import to_cupy
 
     return to_cupy(array)
+
+
+def _current(gpu: int) -> AbstractContextManager[None]:
+    from cellfuse.runtime.cuda.current import on_gpu
+
+    return on_gpu(gpu)
 
 
 def dtype_of(array: Any) -> np.dtype:

@@ -40,7 +40,7 @@ class Roster:
         self.rows: dict[int, int] = {}  # by stream
         self._free: list[int] = []
         self._table: State | None = None  # from when the shapes are known
-        self._capacity, self._place = 0, HOST
+        self._capacity, self._place, self._follow = 0, HOST, HOST.keeping_order(None)
         self._last: Streams = ()  # known to be open and distinct
         self._unstage()
 
@@ -124,16 +124,17 @@ class Roster:
             table = _zeros(place, self._capacity, like)
             for name, default in self.defaults_like(like).items() if self.rows else ():
                 place.put(table[name], ..., default)
-            self._table = table
+            self._table, self._follow = table, place.keeping_order(table)
         elif place.key != self._place.key:
             self._flush()
             self._table = {name: place.take(x) for name, x in self._table.items()}
+            self._follow = place.keeping_order(self._table)
             self._unstage()
         self._place = place
         return is_new
 
     def forget_shapes(self) -> None:
-        self._table = None
+        self._table, self._follow = None, HOST.keeping_order(None)
         self._unstage()
 
     def example(self) -> State:
@@ -168,6 +169,8 @@ class Roster:
         self.bound = Recent(MAX_BOUND_COUNTS)
 
     def _flush(self) -> None:
+        """Brings the table up to date, for work on the current CUDA stream."""
+        self._follow()
         if self._table_is_behind:
             assert self._sides and self._table is not None
             for name, staged in self._sides.current(slice(len(self._staged))).items():
@@ -176,6 +179,7 @@ class Roster:
 
     def _write(self, row: int, state: State | None) -> None:
         if self._table:
+            self._follow()
             state = self.defaults_like(self.example()) if state is None else state
             for name, x in self._table.items():
                 self._place.put(x, (row, ...), state.get(name, 0))
@@ -192,6 +196,7 @@ class Roster:
                 self._place.gather(x, np.fromiter(self.rows.values(), np.intp), table[name][:count])
         rows, free = dict(zip(self.rows, range(count), strict=True)), list(reversed(range(count, capacity)))
         self._table, self.rows, self._free, self._capacity = table, rows, free, capacity
+        self._follow = self._place.keeping_order(table)
 
 
 def _zeros(place: Place, count: int, like: State) -> State:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from cellfuse.calling import Caller, never
@@ -22,15 +23,19 @@ class Sides:
     def __init__(self, place: Place, like: Mapping[str, Any], leading: Sequence[int] = ()) -> None:
         self.place, self.side = place, 0
         self._sides = [{name: place.aligned_like(x, leading) for name, x in like.items()} for _ in range(2)]
+        self._follow = place.keeping_order(self._sides)
 
     def current(self, rows: Any = ...) -> State:
+        self._follow()
         return {name: x[rows] for name, x in self._sides[self.side].items()}
 
     def following(self, rows: Any = ...) -> State:
+        self._follow()
         return {name: x[rows] for name, x in self._sides[1 - self.side].items()}
 
     def write(self, state: State, rows: Any = ...) -> None:
         """To the following side."""
+        self._follow()
         for name, x in self._sides[1 - self.side].items():
             self.place.put(x, rows, state[name])
 
@@ -50,8 +55,15 @@ class Sides:
         def bound(source: State, destination: State) -> BoundCall:
             ends = ([side[name][rows] for name in results] for side in (source, destination))
             step, copied = caller.bind_carrying(call, results, *ends), [destination[x][rows] for x in shown]
+            if not self.place.is_host:
+                step = partial(_in_order, self._follow, step)
             return (
                 (lambda feed: None if step(feed) is None else list(map(copy_of, copied))) if shown else step
             )
 
         return bound(*self._sides), bound(*reversed(self._sides))
+
+
+def _in_order(follow: Callable[[], None], step: BoundCall, feed: Any) -> list[Any] | None:
+    follow()
+    return step(feed)

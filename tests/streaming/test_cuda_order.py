@@ -1,0 +1,39 @@
+"""A stream's or a pool's calls stay in order when the caller changes the CUDA stream."""
+
+import itertools
+
+import numpy as np
+
+import cellfuse
+from tests.check.networks import F32
+from tests.streaming.test_first_state import product
+
+
+def changing_queues(cupy):
+    return itertools.cycle([cupy.cuda.Stream(non_blocking=True) for _ in range(3)])
+
+
+def test_a_stream_follows_the_current_cuda_stream(cupy):
+    stream, queues = cellfuse.compile(product()).stream(), changing_queues(cupy)
+    for number in range(12):
+        with next(queues):
+            if number < 6:
+                stream.step({"x": cupy.asarray(np.full(1, 2, F32))})
+            else:
+                stream.run({"x": cupy.asarray(np.full((2, 1), 2, F32))})
+    with next(queues):
+        assert stream.state["h"] == 2**18
+
+
+def test_a_pool_follows_the_current_cuda_stream(cupy):
+    pool, queues = cellfuse.compile(product()).pool(), changing_queues(cupy)
+    a, b = pool.open(), pool.open()
+    for listed in [(a, b)] * 4 + [(b,), (a,), (b,)]:
+        with next(queues):
+            pool.step(listed, {"x": cupy.asarray(np.full((len(listed), 1), 2, F32))})
+    with next(queues):
+        c = pool.open()
+    with next(queues):
+        pool.step([c, a], {"x": cupy.asarray(np.full((2, 1), 2, F32))})
+    with next(queues):
+        assert [pool.state(x)["h"].item() for x in (a, b, c)] == [64, 64, 2]
