@@ -10,6 +10,7 @@ Pair = tuple[str, str]  # an output and an input
 _BEFORE = {"in", "input", "inputs", "init", "initial", "prev", "previous", "past", "old", "orig"}
 _AFTER = {"out", "output", "outputs", "final", "next", "new", "present", "updated"}
 _STATE = {"state", "states"}
+_HINTS = _STATE | {"cache", "carry", "hidden", "memory", "prev", "previous", "past", "next", "new", "updated"}
 
 
 def named_pairs(possible: Sequence[Pair]) -> list[Pair]:
@@ -24,7 +25,7 @@ def named_pairs(possible: Sequence[Pair]) -> list[Pair]:
 
 
 def sounds_like_state(name: str) -> bool:
-    return not {*_STATE, "cache", "hidden", "memory", "prev", "previous", "past"}.isdisjoint(_words(name))
+    return not _HINTS.isdisjoint(_words(name))
 
 
 def _words(name: str) -> list[str]:

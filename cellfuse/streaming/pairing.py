@@ -120,7 +120,9 @@ class Pairing:
                 is_denied = (y, x) not in built and not follows and structure.starts_a_cell(parameter)
                 is_doubtful = x == self.first or is_denied or bool(_rivals((y, x), pairs))
             elif x in paired:  # a cell's state may be changed again on its way out
-                is_doubtful = y in spare and follows and not any(x == p[1] and p in named for p in pairs)
+                is_named = any(pair in named for pair in pairs if pair[1] == x)
+                has_a_claim = not is_named or sounds_like_state(y) or bool(named_pairs([(y, x)]))
+                is_doubtful = y in spare and follows and has_a_claim
             else:
                 is_doubtful = y in spare and self._may_be_state(x)
             doubtful += [(y, x)] * is_doubtful

@@ -72,6 +72,13 @@ def test_a_cell_and_names_together_outweigh_a_head_of_the_same_shape():
     assert pairs_of(nodes, steps("x h0"), "hn y") == {"hn": "h0"}
 
 
+@pytest.mark.parametrize("changed", ["carry", "next_state", "hn", "new_h"])
+def test_a_cell_and_names_do_not_decide_beside_an_output_that_is_named_like_state(changed):
+    nodes = [gru("x", "h", "all h_out"), node("Mul", "h_out half", changed)]
+    with pytest.raises(cellfuse.InputError, match=f"cannot tell .*'{changed}'"):
+        pairs_of(nodes, steps("x h"), f"h_out {changed}")
+
+
 @pytest.mark.parametrize("outputs", ["clean h_out", "clean"])
 def test_an_equal_shape_is_no_evidence(outputs):
     nodes = [node("Sub", "mic far", "clean"), node("Neg", "h", "h_out")]
