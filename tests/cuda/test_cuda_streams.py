@@ -1,5 +1,6 @@
 """A call leaves the current GPU and CUDA stream as they were, and its work is in order with the caller's."""
 
+import importlib
 import operator
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -182,6 +183,15 @@ def test_one_model_serves_gpus_of_two_kinds(stand_in, case):
             x = stand_in.asarray(case.feed["X"])
             case.check(model(case.feed))
         check(case, model(X=x))
+
+
+@pytest.mark.parametrize("name", ["cellfuse.runtime.cuda.current", "cellfuse.runtime.cuda.gpu"])
+def test_either_way_into_the_runtime_says_that_cupy_is_missing(stand_in, name, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "cupy", None)
+        patch.delitem(sys.modules, name)
+        with pytest.raises(cellfuse.BackendError, match=r"needs CuPy.*pip install"):
+            importlib.import_module(name)
 
 
 def test_inputs_on_two_gpus_are_refused(stand_in):

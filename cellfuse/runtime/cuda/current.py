@@ -10,12 +10,16 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
-import cupy
-from cuda.bindings import driver
-from cupy.cuda import runtime
-
 from cellfuse.concurrency import once
 from cellfuse.errors import BackendError
+from cellfuse.runtime.cuda.device import missing_cupy
+
+try:
+    import cupy
+    from cuda.bindings import driver
+    from cupy.cuda import runtime
+except ImportError as error:
+    raise missing_cupy(error) from error
 
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
+from cellfuse.errors import BackendError
 
 OutputType: TypeAlias = Any  # a tuple of the shape and dtype to allocate, or an array on the device to fill
 Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of blocks, and the packed argument
@@ -96,6 +97,13 @@ class Device(Protocol):
         """Waits for the current stream."""
 
     def seconds(self, work: Callable[[], None]) -> float: ...
+
+
+def missing_cupy(error: ImportError) -> BackendError:
+    return BackendError(
+        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
+        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
+    )
 
 
 def open_device(target: str) -> Device:

@@ -17,7 +17,14 @@ from cellfuse.codegen.cuda.source import Module
 from cellfuse.concurrency import cached_property, once
 from cellfuse.errors import BackendError
 from cellfuse.runtime.capacity import OutOfMemoryError
-from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+from cellfuse.runtime.cuda.device import (
+    Launcher,
+    OutputType,
+    StridedMatrix,
+    Transfer,
+    UnfitError,
+    missing_cupy,
+)
 
 try:
     import cupy
@@ -26,10 +33,7 @@ try:
     from cellfuse.runtime.cuda.current import CUDA_ERRORS, Owned, on_gpu
     from cellfuse.runtime.cuda.transfers import transfer_for
 except ImportError as error:
-    raise BackendError(
-        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
-        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
-    ) from error
+    raise missing_cupy(error) from error
 
 TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
 CLUSTER_SIZES = (2, 4, 8, 16)
