@@ -95,12 +95,20 @@ class Fusion:
         self.channel_axis: dict[Value, int] = {}
         self.users: Counter[Value] = Counter()
         self.stand_ins: dict[Value, Buffer] = {}
+        self.pinned: dict[Value, Place] = {}  # made by editing the version that is in that place already
+        self.punctual: set[Value] = set()  # stored in their turn, since what they read is then overwritten
         self.tangles = Tangles()
         self.step_count = 0
 
-    def fill(self, block: Block, results: Sequence[tuple[Value, Sequence[Place]]], after: int = -1) -> None:
+    def fill(
+        self,
+        block: Block,
+        results: Sequence[tuple[Value, Sequence[Place]]],
+        after: int = -1,
+        order: Sequence[Node] | None = None,
+    ) -> None:
         """Plans the steps that put the results in their places. Nodes up to `after` lie outside."""
-        nodes = reachable([value for value, _ in results], after)
+        nodes = order or reachable([value for value, _ in results], after)
         block.nodes.update(nodes)
         self.tangles.add(nodes)
         self.users.update(x for node in nodes for x in set(node.inputs))
@@ -109,7 +117,7 @@ class Fusion:
         for value, places in results:
             self.store(value, places, block)
         for node in reversed(nodes):
-            if not any(self.reads[value] or self.wanted_in[value] for value in node.outputs):
+            if not any(self.reads[x] or self.wanted_in[x] or x in self.pinned for x in node.outputs):
                 continue
             if isinstance(node.op, p.Concat):
                 self._concat(node.op, node.outputs[0], block)
@@ -195,7 +203,7 @@ class Fusion:
 
     def _compute(self, value: Value, block: Block) -> None:
         reads = list(self.reads[value].values())
-        alone = not block.in_loop and self.policy.stands_alone(value)
+        alone = value in self.punctual or (not block.in_loop and self.policy.stands_alone(value))
         if alone or self.wanted_in[value] or not self._can_inline(value, reads, block):
             host = None if alone else self._host(value, reads, block)
             if host is None:
@@ -229,7 +237,7 @@ class Fusion:
             isinstance(x.op, p.Broadcast) or self.users[x] > 1 for x in value.inputs
         )
         repeats = 2 if cheap and len(copies) > 1 else 1
-        return sum(_amount(read.count) for read in reads) <= repeats * _amount(value.size)
+        return sum(amount(read.count) for read in reads) <= repeats * amount(value.size)
 
     def _host(self, value: Value, reads: Sequence[Read], block: Block) -> Read | None:
         """A point in an existing kernel at which the value can be computed and stored as well."""
@@ -279,7 +287,8 @@ def _is_far(place: Place, shape: Shape) -> bool:
     return place.moves > MAX_MOVES or (place.moves > 4 and is_tangled([place.offset(any_position(shape))]))
 
 
-def _amount(count: Dim) -> int:
+def amount(count: Dim) -> int:
+    """A count of elements as a number, to compare with others."""
     return int(evaluate(count, dict.fromkeys(leaves(count), LARGE_SIZE)))
 
 

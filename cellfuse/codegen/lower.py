@@ -6,13 +6,14 @@ sums and sorts. Each is planned in the fusion's backward walk, and built once ev
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from cellfuse.codegen import axes, elements, layout, loops, scalars
 from cellfuse.codegen.assembly import Assembler, Tables
 from cellfuse.codegen.elements import Position
 from cellfuse.codegen.fusion import Block, Fusion, Group, Policy, Read, Recorder
+from cellfuse.codegen.in_place import Updates, edited_operand, plan_updates
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step
 from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer
@@ -88,9 +89,40 @@ class _Lowering:
         """Stores `value` for the step just added, which may overwrite it."""
         self.fusion.store(value, [replace(place, readable=False, needed_by=self.fusion.step_count)], block)
 
+    def fill_initial(self, result: Value, initial: Value, place: Place, block: Block) -> None:
+        """Stores what the step just added turns into `result`, unless that is in its place already."""
+        place.buffer.overwritten = True
+        if result not in self.fusion.pinned:
+            self.fill_private(initial, place, block)
+
+    def fill_body(
+        self,
+        body: Block,
+        updates: Updates,
+        wanted: Mapping[int, Sequence[Place]],
+        replaced: Mapping[int, Place],
+        start: int,
+    ) -> None:
+        """Plans a body. Each result goes where it is `wanted`, or in the place of a `replaced` version."""
+        fusion, places = self.fusion, dict(wanted)
+        copied = {n: updates.results[n] for n in replaced if n not in updates.links}
+        following = {n: fusion.temporary(value, body) for n, value in copied.items()}
+        for n, value in copied.items():
+            fusion.store(fusion.view_of(following[n], value), [replaced[n]], body)
+        places |= {n: [replace(place, needed_by=fusion.step_count)] for n, place in following.items()}
+        for n, links in updates.links.items():
+            fusion.pinned |= {x: _reshaped(replaced[n], updates.results[n], x) for x in links}
+        fusion.punctual |= updates.readers
+        fusion.tangles.copied.update(x for x in updates.readers if isinstance(x.op, p.View))
+        fusion.fill(
+            body, [(x, places.get(n, [])) for n, x in enumerate(updates.results)], start, updates.order
+        )
+
     def sole_place(self, value: Value, block: Block, whole: bool = False) -> Place:
         """One readable place for a step to write. Copies serve whatever else wants the value."""
-        if whole:
+        if value in self.fusion.pinned:
+            places, place = self.fusion.wanted_in[value], self.fusion.pinned[value]
+        elif whole:
             places, place = self.fusion.wanted_in[value], self.fusion.temporary(value, block)
         else:
             places, place = self.fusion.places_of(value, block, readable=True), self.fusion.source[value]
@@ -101,7 +133,6 @@ class _Lowering:
     def scatter(self, op: p.Scatter, value: Value, block: Block) -> None:
         x, updates, *indices = value.inputs
         place = self.sole_place(value, block)
-        place.buffer.overwritten = True
         group = self.fusion.new_group(updates.shape, block, listed=False)
         at = group.position
 
@@ -121,7 +152,7 @@ class _Lowering:
             recorder = Recorder(self.fusion, Read(group, at, updates.size, in_fold=True), value)
             elements.indexed_position(x, op.axis, indices, at, recorder)
             recorder.read(updates, at)
-        self.fill_private(x, place, block)
+        self.fill_initial(value, x, place, block)
 
     def prefix(self, op: p.Cumulative, value: Value, block: Block) -> None:
         place = self.sole_place(value, block)
@@ -145,66 +176,82 @@ class _Lowering:
         self.add_step(block, lambda: step)
         self.fill_private(value.inputs[0], keys, block)
 
-    def result_places(self, node: Node, block: Block) -> list[list[Place]]:
+    def result_places(self, values: Mapping[int, Value], block: Block) -> dict[int, list[Place]]:
         """Where a nested block must write each result. Its own kernels read none of them."""
-        return [[replace(x, readable=False) for x in self.fusion.places_of(v, block)] for v in node.outputs]
+        places = {n: self.fusion.places_of(value, block) for n, value in values.items()}
+        return {n: [replace(x, readable=False) for x in each] for n, each in places.items()}
 
     def branch(self, op: Cond, node: Node, block: Block) -> None:
-        places, flag = self.result_places(node, block), self.fusion.temporary(node.inputs[0], block)
+        fusion, outputs, operands = self.fusion, dict(enumerate(node.outputs)), list(node.inputs)
+        replaced = {n: self.sole_place(x, block) for n, x in outputs.items() if x in fusion.pinned}
+        places = self.result_places({n: x for n, x in outputs.items() if n not in replaced}, block)
+        flag, olds = fusion.temporary(node.inputs[0], block), {}
+        for n, place in replaced.items():
+            position = edited_operand(outputs[n])
+            assert position
+            old = operands[position]
+            olds[n] = operands[position] = fusion.view_of(_reshaped(place, outputs[n], old), old)
         sides = Block(in_loop=block.in_loop), Block(in_loop=block.in_loop)
         for side, body in zip(sides, op.bodies, strict=True):
             start = watermark()
-            self.fusion.fill(side, list(zip(closure.call(body, node.inputs[1:]), places, strict=True)), start)
+            self.fill_body(
+                side, plan_updates(closure.call(body, operands[1:]), olds, start), places, replaced, start
+            )
         self.add_step(block, lambda: Branch(flag.buffer, self.steps(sides[0]), self.steps(sides[1])))
         self.fill_private(node.inputs[0], flag, block)
 
     def repeat(self, op: While, node: Node, block: Block) -> None:
         consts, initial = node.inputs[: op.const_count], node.inputs[op.const_count :]
         current = [self.sole_place(value, block, whole=True) for value in node.outputs]
+        olds = list(map(self.fusion.view_of, current, initial))
         body, start = Block(in_loop=True), watermark()
-        following = [self.fusion.temporary(value, body) for value in initial]
-        for value, old, new in zip(initial, current, following, strict=True):
-            old.buffer.overwritten = True
-            self.fusion.store(self.fusion.view_of(new, value), [old], body)
-        following = [replace(place, needed_by=self.fusion.step_count) for place in following]
-        results = closure.call(op.body, [*consts, *map(self.fusion.view_of, current, initial)])
-        self.fusion.fill(body, [(x, [place]) for x, place in zip(results, following, strict=True)], start)
+        updates = plan_updates(closure.call(op.body, [*consts, *olds]), dict(enumerate(olds)), start)
+        self.fill_body(body, updates, {}, dict(enumerate(current)), start)
         self.add_step(block, lambda: Repeat(current[0].buffer, self.steps(body)))
-        for value, place in zip(initial, current, strict=True):
-            self.fill_private(value, place, block)
+        for result, value, place in zip(node.outputs, initial, current, strict=True):
+            self.fill_initial(result, value, place, block)
 
     def scan(self, op: Scan, node: Node, block: Block) -> None:
-        given, places = op.roles(node.inputs), self.result_places(node, block)
-        finals, stacked = places[: op.carry_count], places[op.carry_count :]
+        fusion, given, outputs = self.fusion, op.roles(node.inputs), dict(enumerate(node.outputs))
         step, time, remaining = (Var(name, op.steps) for name in ("step", "time", "remaining"))
         by_masking = op.body in self.masked
-        lengths = None if given.lengths is None or by_masking else self.fusion.temporary(given.lengths, block)
+        carries = [ops.parameter(value.type) for value in given.carries]
+        setup, body, start = Block(), Block(in_loop=True), watermark()
+        results = closure.call(
+            op.body, [*given.consts, *carries, *(ops.index_axis(x, 0, time.expr) for x in given.xs)]
+        )
+        if by_masking and given.lengths is not None:
+            results = closure.masked_step(results, carries, given.lengths > time.expr)
+        updates = plan_updates(results, dict(enumerate(carries)), start)
+        if updates.links and given.lengths is not None and not by_masking:
+            raise _RowsMeetError(op.body)
+        # A carry that is edited lies outside the loop's own state, in the place of its final value.
+        kept = [n for n in range(op.carry_count) if n in updates.links or outputs[n] in fusion.pinned]
+        replaced = {n: self.sole_place(outputs[n], block) for n in kept}
+        places = self.result_places({n: x for n, x in outputs.items() if n not in replaced}, block)
+        stacked = {n: ys for n, ys in places.items() if n >= op.carry_count}
+        lengths = None if given.lengths is None or by_masking else fusion.temporary(given.lengths, block)
 
         def length_at(row: Position) -> Dim:
             if lengths is None:
                 return op.steps
             return scalars.as_index(scalars.load(lengths.buffer, row[0]), op.steps + 1)
 
-        setup, body, start = Block(), Block(in_loop=True), watermark()
-        current = [self.fusion.temporary(value, body) for value in given.carries]
-        following = [self.fusion.temporary(value, body) for value in given.carries]
-        carries = list(map(self.fusion.view_of, current, given.carries))
-        results = closure.call(
-            op.body, [*given.consts, *carries, *(ops.index_axis(x, 0, time.expr) for x in given.xs)]
-        )
-        if by_masking and given.lengths is not None:
-            results = closure.masked_step(results, carries, given.lengths > time.expr)
-        wanted = [
-            [place, *(replace(x, when=lambda at: (-remaining.expr,)) for x in final)]
-            for place, final in zip(following, finals, strict=True)
-        ] + [[place.through(lambda at: (time.expr, *at)) for place in ys] for ys in stacked]
-        self.fusion.fill(body, list(zip(results, wanted, strict=True)), start)
-        for value, place, final in zip(given.carries, current, finals, strict=True):
-            unmoved = [replace(x, when=lambda at: (-length_at(at),)) for x in final]
-            self.fusion.store(value, [place, *unmoved], setup)
+        swapped = {n: value for n, value in enumerate(given.carries) if n not in replaced}
+        current = {n: fusion.temporary(value, body) for n, value in swapped.items()}
+        following = {n: fusion.temporary(value, body) for n, value in swapped.items()}
+        fusion.source |= {carries[n]: place for n, place in (current | replaced).items()}
+        wanted = {
+            n: [place, *(replace(x, when=lambda at: (-remaining.expr,)) for x in places[n])]
+            for n, place in following.items()
+        } | {n: [place.through(lambda at: (time.expr, *at)) for place in ys] for n, ys in stacked.items()}
+        self.fill_body(body, updates, wanted, replaced, start)
+        for n, value in swapped.items():
+            unmoved = [replace(x, when=lambda at: (-length_at(at),)) for x in places[n]]
+            fusion.store(value, [current[n], *unmoved], setup)
 
         def build() -> Step:
-            swaps = tuple((old.buffer, new.buffer) for old, new in zip(current, following, strict=True))
+            swaps = tuple((current[n].buffer, following[n].buffer) for n in swapped)
             loop = Loop(
                 step,
                 time,
@@ -219,18 +266,25 @@ class _Lowering:
                 origins=(node.origin,),
             )
             rows = _row_count(given.carries) if lengths is None else lengths.buffer.size
-            by_row = loop if rows == 1 else loops.with_rows(loop, rows)
+            by_row = None if replaced else loop if rows == 1 else loops.with_rows(loop, rows)
             only_kernels = all(isinstance(x, Kernel) for x in loop.body)  # only they can sit a step out
             if lengths is not None and (by_row is None or not only_kernels):
                 raise _RowsMeetError(op.body)
             return loops.update_in_place(by_row or loop)
 
         self.add_step(block, build)
+        for n, place in replaced.items():
+            self.fill_initial(outputs[n], given.carries[n], place, block)
         if lengths is not None and given.lengths is not None:
-            for value, ys in zip(node.outputs[op.carry_count :], stacked, strict=True):
+            for n, ys in stacked.items():
                 past_the_end = [replace(x, when=lambda at: (at[0] - length_at(at[1:]),)) for x in ys]
-                self.fusion.store(ops.full(value.shape, 0, value.dtype), past_the_end, block)
+                fusion.store(ops.full(outputs[n].shape, 0, outputs[n].dtype), past_the_end, block)
             self.fill_private(given.lengths, lengths, block)
+
+
+def _reshaped(place: Place, old: Value, new: Value) -> Place:
+    """The place of `old`, for a value with as many elements."""
+    return place.through(lambda at: elements.reshaped(at, new.shape, old.shape))
 
 
 def _row_count(carries: Sequence[Value]) -> Dim:

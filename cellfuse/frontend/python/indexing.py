@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.errors import InputError
 from cellfuse.frontend.operators import indexing, slicing
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import (
@@ -19,6 +20,7 @@ from cellfuse.frontend.python.array import (
     widened,
 )
 from cellfuse.frontend.python.trace import current
+from cellfuse.frontend.python.ufuncs import promoted
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_sizes
 from cellfuse.ir.graph import BOOL, INT64, Value
@@ -97,8 +99,7 @@ def _items(index: Any, x: Value) -> list[Any]:
     return items
 
 
-def _selected(x: Value, index: Any) -> Value:
-    items = _items(index, x)
+def _selected(x: Value, items: list[Any]) -> Value:
     places = [n for n, item in enumerate(items) if isinstance(item, Value)]
     has_arrays = any(items[n].rank for n in places)
     skipped = x.rank - sum(item is not None and item is not ... for item in items)
@@ -113,6 +114,7 @@ def _selected(x: Value, index: Any) -> Value:
         elif isinstance(item, slice):
             x = _sliced(x, axis, item)
         elif has_arrays:
+            _position(item, x.shape[axis])  # which checks an integer even if nothing is selected
             picks[axis] = item
         else:
             position = _position(item, x.shape[axis])
@@ -130,7 +132,7 @@ def _selected(x: Value, index: Any) -> Value:
 
 @implements("getitem")
 def getitem(x: TracedArray, index: Any) -> TracedArray:
-    return TracedArray(_selected(x.value, index))
+    return TracedArray(_selected(x.value, _items(index, x.value)))
 
 
 @implements("at")
@@ -143,15 +145,35 @@ class Updater:
         return Updater(self.array, index)
 
     def set(self, values: Any) -> TracedArray:
-        return self._scattered(values, None)
+        """As `x[index] = values` does to a copy. Where an index is repeated, the last value counts."""
+        x = self.array.value
+        if isinstance(values, list | tuple) and _is_plain(values):
+            values = np.array(values, x.dtype)  # which refuses a number that does not fit
+        return TracedArray(_scattered(x, _items(self.index, x), value_of(values, x.dtype), None))
 
     def add(self, values: Any) -> TracedArray:
-        """An index that is repeated adds each time."""
-        return self._scattered(values, "add")
+        """As `x[index] += values` does to a copy, except that an index that is repeated adds each time."""
+        x, terms = self.array.value, promoted([self.array, values])[1]
+        if not np.can_cast(widened(terms).dtype, widened(x).dtype, "same_kind"):
+            raise InputError(
+                f"{terms.dtype} cannot be added into an array of {x.dtype}. Fix: convert one with astype."
+            )
+        items, wide = _items(self.index, x), INT64 if x.dtype == BOOL else widened(x).dtype
+        terms = ops.cast(terms, wide)
+        if wide != x.dtype and _picks_each_once(items):  # only the selection need be widened
+            old = ops.cast(_selected(x, items), wide)
+            sums = old + ops.broadcast(terms, old.shape)
+            return TracedArray(_scattered(x, items, ops.cast(sums, x.dtype), None))
+        return TracedArray(ops.cast(_scattered(ops.cast(x, wide), items, terms, "add"), x.dtype))
 
-    def _scattered(self, values: Any, function: str | None) -> TracedArray:
-        x = widened(self.array.value)
-        positions = _selected(ops.reshape(ops.iota(x.size), x.shape), self.index)
-        updates = ops.broadcast(value_of(values, x.dtype), positions.shape)
-        flat = ops.scatter(ops.reshape(x, [x.size]), [positions], updates, 0, function)
-        return TracedArray(ops.cast(ops.reshape(flat, x.shape), self.array.dtype))
+
+def _picks_each_once(items: list[Any]) -> bool:
+    return all(item.size == 1 for item in items if isinstance(item, Value))
+
+
+def _scattered(x: Value, items: list[Any], updates: Value, function: str | None) -> Value:
+    positions = _selected(ops.reshape(ops.iota(x.size), x.shape), items)
+    if function is None:  # NumPy drops leading axes of size 1 from what it assigns
+        updates = ops.squeeze(updates, range(updates.rank - positions.rank))
+    updates, flat = ops.broadcast(updates, positions.shape), ops.reshape(x, [x.size])
+    return ops.reshape(ops.scatter(flat, [positions], updates, 0, function, _picks_each_once(items)), x.shape)

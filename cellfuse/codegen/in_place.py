@@ -1,0 +1,147 @@
+"""Finds the values that a body only edits, so that each step need not copy them.
+
+Such a value goes from its old version to its new one by links: scatters, and inner loops or branches that
+edit it in turn. All versions then share one place, so whatever reads a version must run before the next link.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+
+from cellfuse.codegen.edits import find_patch, is_few
+from cellfuse.ir import closure, ops
+from cellfuse.ir import primitives as p
+from cellfuse.ir.control import Cond, crossings
+from cellfuse.ir.graph import Node, Value, originating_from, reachable
+
+
+@dataclass
+class Updates:
+    """A body's results, and how to compute some of them in place."""
+
+    results: list[Value]
+    links: dict[int, list[Value]] = field(default_factory=dict)  # for each such result, every later version
+    readers: set[Value] = field(default_factory=set)  # to be stored in their turn, before a link
+    order: list[Node] | None = None  # of the body's nodes, where their own will not do
+
+
+def plan_updates(results: Sequence[Value], olds: Mapping[int, Value], start: int) -> Updates:
+    """`olds` has the old version of some results, by position. Nodes up to `start` lie outside the body."""
+    edited = [n for n, old in olds.items() if _history(results[n], start)[-1] is old]
+    updates = Updates(_with_scatters(results, [results[n] for n in edited], start))
+    if not edited:
+        return updates
+    nodes = reachable(updates.results, start)
+    needs = {node: {x.node for x in node.inputs if x.node.serial > start} for node in nodes}
+    users = defaultdict(list)
+    for node in nodes:
+        for x in node.inputs:
+            users[x].append(node)
+    for n in edited:
+        *newer, oldest = _history(updates.results[n], start)
+        links = [x for x in newer if not isinstance(x.op, p.Reshape)]
+        if oldest is not olds[n] or any(map(_is_dense, links)):
+            continue
+        readers = [_readers(link, users, updates.results) for link in links]
+        if None in readers:
+            continue
+        stricter = dict(needs)
+        for link, values in zip(links, readers, strict=True):
+            stricter[link.node] = stricter[link.node] | {x.node for x in values or ()}
+        try:
+            updates.order, needs = list(_in_order(stricter)), stricter
+        except CycleError:  # something needs an old version together with a newer one
+            continue
+        updates.links[n] = links
+        updates.readers.update(x for values in readers for x in values or ())
+    return updates
+
+
+def edited_operand(value: Value) -> int | None:
+    """The position of the operand of which a scatter, loop or branch gives an edited version as `value`."""
+    node = value.node
+    if isinstance(node.op, p.Scatter):
+        return 0 if is_few(node.inputs[1].size, value.size) else None
+    histories = [_history(body.results[value.index]) for body in node.op.bodies]
+    if all(isinstance(x.op, p.Reshape) for history in histories for x in history[:-1]):
+        return None
+    for crossing in crossings(node):
+        leads_there = all(history[-1] in crossing.receivers for history in histories)
+        if leads_there and (isinstance(node.op, Cond) or crossing.result == value.index):
+            return crossing.operand
+    return None
+
+
+def _is_dense(value: Value) -> bool:
+    """Whether the value's op touches every element, though it may change few."""
+    return isinstance(value.op, p.Concat | p.Cast) or value.op in (
+        p.Elementwise("where"),
+        p.Elementwise("add"),
+    )
+
+
+def _history(value: Value, start: int = -1) -> list[Value]:
+    """The value, and the ever older versions of it."""
+    history = [value]
+    while value.node.serial > start:
+        if _is_dense(value) and (patch := find_patch(value)):
+            value = patch.base
+        elif (position := 0 if isinstance(value.op, p.Reshape) else edited_operand(value)) is not None:
+            value = value.inputs[position]
+        else:
+            break
+        history.append(value)
+    return history
+
+
+def _with_scatters(results: Sequence[Value], edited: Sequence[Value], start: int) -> list[Value]:
+    """The results, with scatters for the dense ops in the histories of those that are `edited`."""
+    dense = {x.node for value in edited for x in _history(value, start) if _is_dense(x)}
+    images: dict[Value, Value] = {}
+    for node in reachable(results, start) if dense else ():
+        closure.rebuild([node], images)
+        with originating_from(node.origin):
+            if node in dense and (patch := find_patch(images[node.outputs[0]])):
+                images[node.outputs[0]] = patch.as_scatters()
+    return [images.get(x, x) for x in results]
+
+
+def _readers(link: Value, users: Mapping[Value, list[Node]], results: Sequence[Value]) -> set[Value] | None:
+    """The values to store before a link, so that nothing reads the version before it any later.
+
+    Large views and pointwise results are passed over, for what reads them may need few of their elements.
+    Returns None if the version itself is needed later.
+    """
+    operands = list(link.inputs)
+    version = ops.behind_reshapes(operands.pop(edited_operand(link) or 0))
+    exposed = {*results, *operands}
+    if version in exposed:
+        return None
+    readers, seen, pending = set[Value](), set[Node](), [version]
+    while pending:
+        for node in users[pending.pop()]:
+            if node is not link.node and node not in seen:
+                seen.add(node)
+                fuses = (
+                    isinstance(node.op, p.View | p.Cast | p.Elementwise) and node.outputs[0] not in exposed
+                )
+                if fuses and not is_few(node.outputs[0].size, version.size):
+                    pending += node.outputs
+                else:
+                    readers.update(node.outputs)
+    return readers
+
+
+def _in_order(needs: Mapping[Node, set[Node]]) -> Iterator[Node]:
+    """Each node after those that it needs, and otherwise oldest first."""
+    sorter, ready = TopologicalSorter(needs), list[tuple[int, Node]]()
+    sorter.prepare()
+    while sorter.is_active():
+        for node in sorter.get_ready():
+            heapq.heappush(ready, (node.serial, node))
+        yield (node := heapq.heappop(ready)[1])
+        sorter.done(node)
