@@ -145,6 +145,19 @@ def test_so_does_the_gradient(shape, programs):
     assert_steps_are_small(programs)
 
 
+def test_so_does_the_gradient_through_repeated_indices(programs):
+    def loss(x):
+        def step(c, t):
+            return c.at[np.stack([t, t // 2])].set(np.stack([x[t], 2 * x[t]]) + c[t]), None
+
+        return cellfuse.scan(step, np.zeros_like(x), np.arange(STEPS))[0].sum()
+
+    times = np.arange(STEPS)
+    expected = (times >= STEPS // 2) + 2 * (times % 2)
+    assert_matches(cellfuse.value_and_grad(loss)(normal(STEPS))[1], expected.astype(np.float32))
+    assert_steps_are_small(programs)
+
+
 def subgraph(nodes, inputs, outputs):
     return make_model(nodes, inputs, outputs).graph
 

@@ -97,6 +97,7 @@ class Fusion:
         self.stand_ins: dict[Value, Buffer] = {}
         self.pinned: dict[Value, Place] = {}  # made by editing the version that is in that place already
         self.punctual: set[Value] = set()  # stored in their turn, since what they read is then overwritten
+        self.read_back: set[Value] = set()  # scatters that a gather reads just where they wrote
         self.tangles = Tangles()
         self.step_count = 0
 
@@ -112,6 +113,7 @@ class Fusion:
         block.nodes.update(nodes)
         self.tangles.add(nodes)
         self.users.update(x for node in nodes for x in set(node.inputs))
+        self.read_back.update(node.inputs[0] for node in nodes if _reads_back(node))
         if self.policy.channels_last:
             self.channel_axis |= layout.channel_axes(nodes)
         for value, places in results:
@@ -281,6 +283,13 @@ class Recorder:
 
     def check_number(self, check: p.Bounded) -> int:
         return 0
+
+
+def _reads_back(node: Node) -> bool:
+    match node.op, node.inputs:
+        case p.Gather(axis), [Value(p.Scatter(written_axis, None), [_, _, *written]), *picked]:
+            return (axis, picked) == (written_axis, written)
+    return False
 
 
 def _is_far(place: Place, shape: Shape) -> bool:

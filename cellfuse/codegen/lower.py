@@ -89,10 +89,10 @@ class _Lowering:
         """Stores `value` for the step just added, which may overwrite it."""
         self.fusion.store(value, [replace(place, readable=False, needed_by=self.fusion.step_count)], block)
 
-    def fill_initial(self, result: Value, initial: Value, place: Place, block: Block) -> None:
+    def fill_initial(self, result: Value, initial: Value | None, place: Place, block: Block) -> None:
         """Stores what the step just added turns into `result`, unless that is in its place already."""
         place.buffer.overwritten = True
-        if result not in self.fusion.pinned:
+        if initial and result not in self.fusion.pinned:
             self.fill_private(initial, place, block)
 
     def fill_body(
@@ -131,7 +131,7 @@ class _Lowering:
         return place
 
     def scatter(self, op: p.Scatter, value: Value, block: Block) -> None:
-        x, updates, *indices = value.inputs
+        (x, updates, *indices), is_wanted = value.inputs, bool(self.fusion.wanted_in[value])
         place = self.sole_place(value, block)
         group = self.fusion.new_group(updates.shape, block, listed=False)
         at = group.position
@@ -152,7 +152,10 @@ class _Lowering:
             recorder = Recorder(self.fusion, Read(group, at, updates.size, in_fold=True), value)
             elements.indexed_position(x, op.axis, indices, at, recorder)
             recorder.read(updates, at)
-        self.fill_initial(value, x, place, block)
+        fusion = self.fusion
+        # A gradient finds the last writer of each index in such a table, whose other elements nothing reads.
+        is_sparse = value in fusion.read_back and fusion.users[value] == 1 and not is_wanted
+        self.fill_initial(value, None if is_sparse else x, place, block)
 
     def prefix(self, op: p.Cumulative, value: Value, block: Block) -> None:
         place = self.sole_place(value, block)
