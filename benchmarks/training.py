@@ -79,13 +79,14 @@ def n_step(
     lengths = [steps, *sorted(np.random.default_rng(0).integers(1, steps + 1, batch - 1), reverse=True)]
     case = stack(cell, lengths, hidden=hidden, inputs=hidden, layers=layers, bidirectional=layers > 1)
     module, states, packed = case.peer(device=place.device)
+    layer = case.layer
 
     def peer() -> Any:
         ys = module(packed, states if cell == "lstm" else states[0])[0].data
         return torch.autograd.grad((ys * ys).sum(), [*states, *module.parameters(), packed.data])
 
     def loss(*arguments: Any) -> Any:
-        ys = np.concatenate(case(*arguments)[-1])
+        ys = np.concatenate(layer(*arguments)[-1])
         return (ys * ys).sum()
 
     def as_peers(gradients: Any) -> Any:
@@ -97,7 +98,7 @@ def n_step(
             place.arrays(case.arguments),
         )
         return Pair(lambda: step(*arguments)[1], peer, as_peers)
-    layer, tensors = place.direct(case), place.tensors(case.arguments, requires_grad=True)
+    layer, tensors = place.direct(layer), place.tensors(case.arguments, requires_grad=True)
     leaves, structure = trees.flatten(tensors)
 
     def through_autograd() -> Any:

@@ -7,17 +7,43 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.errors import InputError
-from cellfuse.tensor_info import dtype_named
+from cellfuse.errors import InputError, UnsupportedError
+from cellfuse.tensor_info import dtype_named, is_torch
 
 # DLPack's device types.
 _HOST_DEVICES = (1, 3)  # plain and pinned memory
 _CUDA_DEVICES = (2, 13)  # plain and managed memory
 
 
-def is_torch(array: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+def is_recorded(torch: Any) -> bool:
+    """Whether PyTorch follows every operation. It would take a compiled call's results for constants."""
+    native = torch._C
+    return (
+        native._is_tracing()
+        or native._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+        or native._get_dispatch_mode(native._TorchDispatchModeKey.PROXY) is not None
+        or native._dispatch_tls_is_dispatch_key_included(native.DispatchKey.PreDispatch)
+    )
+
+
+def unseen(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} comes from PyTorch's tracing, export, forward-mode autograd or torch.func, which cannot see "
+        "into compiled code. Fix: call it eagerly and use backward(), or give those a PyTorch version."
+    )
+
+
+def check_detached(name: str, tensor: Any) -> None:
+    """Refuses a tensor from which PyTorch expects to follow a model's results, since they do not join it."""
+    torch = sys.modules["torch"]
+    if is_recorded(torch):
+        raise unseen(f"input {name!r}")
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise UnsupportedError(
+            f"input {name!r} requires a gradient, but a model's results do not join PyTorch's autograd. "
+            "Fix: give tensor.detach() or call under torch.no_grad(); model.grad computes gradients."
+        )
 
 
 def gpu_of(name: str, array: Any) -> int | None:
@@ -40,9 +66,14 @@ def to_numpy(array: Any) -> np.ndarray:
         if array.dtype is torch.bfloat16:
             return to_numpy(array.detach().view(torch.int16)).view(dtype_named("bfloat16"))
         return array.numpy(force=True)
-    if gpu_of("", array) is None:
+    if (gpu := gpu_of("", array)) is None:
         return np.asarray(array)
-    return np.asarray(array.get()) if hasattr(array, "get") else np.from_dlpack(array, device="cpu")
+    if not hasattr(array, "get"):
+        return np.from_dlpack(array, device="cpu")
+    from cellfuse.runtime.cuda.current import on_gpu
+
+    with on_gpu(gpu):  # or CuPy, on its way back, makes a context on the thread's default GPU
+        return np.asarray(array.get())
 
 
 def to_torch(array: np.ndarray) -> Any:

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from cellfuse import runtime
+from cellfuse.arrays import check_detached
 from cellfuse.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes
 from cellfuse.signature import Call
+from cellfuse.tensor_info import is_torch
 from cellfuse.variants import HostCopies, Variant, VariantTable, are_short, fingerprint
 
 if TYPE_CHECKING:
@@ -105,7 +107,7 @@ def check_options(target: str, options: Options) -> None:
 
 def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
     """Calls with equal keys have the same variant and sizes."""
-    return values.identity, *(
+    return tuple(
         (name, array.shape, array.dtype, place_of(array), fingerprint(values[name]) if name in read else None)
         for name, array in call.arrays.items()
     )
@@ -130,6 +132,7 @@ def _from_same_places(bound: BoundCall, call: Call, names: Collection[str], targ
     if target != "cuda":
         return bound
     places = [(name, place_of(call.arrays[name])) for name in names]
+    tensors = [name for name in names if is_torch(call.arrays[name])]
 
     def checked(feed: Any) -> list[Any] | None:
         if type(feed) is not dict:
@@ -137,6 +140,8 @@ def _from_same_places(bound: BoundCall, call: Call, names: Collection[str], targ
         for name, place in places:
             if place_of(feed.get(name)) != place:
                 return None
+        for name in tensors:
+            check_detached(name, feed[name])
         return bound(feed)
 
     return checked

@@ -6,12 +6,14 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from sys import modules
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from cellfuse import packing, runtime
 from cellfuse.arrays import to_torch
 from cellfuse.calling import Caller, check_options
 from cellfuse.concurrency import cached_property
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import InputError
 from cellfuse.options import Options
 from cellfuse.runtime.capacity import explained
@@ -149,6 +151,8 @@ class Model:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
     ) -> list[Any]:
         """onnxruntime's call: the named outputs, or all of them for None, as a list."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.run, output_names, input_feed)
         try:
             results = self._caller.repeat(input_feed) or self._run(input_feed)
         except MemoryError as error:
@@ -166,6 +170,8 @@ class Model:
 
     def run_batch(self, feeds: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
         """`run(None, feed)` of each request, whatever their sizes. They share calls where they can."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.run_batch, feeds)
         return self._batcher.run(feeds)
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.arrays import gpu_of, is_torch, to_numpy
+from cellfuse.arrays import check_detached, gpu_of, to_numpy
 from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import MAX_SIZE
-from cellfuse.tensor_info import TensorInfo, dtype_name
+from cellfuse.tensor_info import TensorInfo, dtype_name, is_torch
 
 if TYPE_CHECKING:
     from cellfuse.frontend import OnnxModel
@@ -59,6 +59,7 @@ class Signature:
         for name, value in _by_name(constants or {}, "constants").items():
             if name not in declared:
                 raise unknown_name(name, declared, "input", "cannot pin a constant: ")
+            value = value.detach() if is_torch(value) else value
             self.constants[name] = np.array(
                 to_numpy(self.convert(declared[name], value)), declared[name].dtype
             )
@@ -132,6 +133,8 @@ class Signature:
             )
         if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
             raise InputError(f"input {info.name!r} has masked elements. Fix: fill them, with .filled(0).")
+        if is_torch(value):
+            check_detached(info.name, value)
         on_host = gpu_of(info.name, value) is None
         array = to_numpy(value) if on_host else value
         actual = dtype_name(array)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -107,8 +107,6 @@ class Translation:
 
 class HostCopies(Mapping[str, np.ndarray]):
     """A call's arrays in NumPy. Those on a GPU are fetched only if they are read, and then once."""
-
-    identity: Hashable = None  # of what is computed, where that may change from call to call
 
     def __init__(self, call: Call) -> None:
         self.arrays = dict(call.arrays)

@@ -24,7 +24,7 @@ from cellfuse.frontend import OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.options import Options
-from cellfuse.streaming.finding import find_pairs, find_state
+from cellfuse.streaming import find_pairs, find_state
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3

@@ -10,12 +10,15 @@ from types import MethodType
 from typing import Any
 
 from cellfuse.calling import check_options
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import InputError, UnsupportedError
-from cellfuse.frontend.python import transforms
+from cellfuse.frontend.python import calls, transforms
 from cellfuse.frontend.python.array import NeedsContentsError
+from cellfuse.frontend.python.repeating import changing_steps
 from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
+from cellfuse.functions.surroundings import Surroundings
 from cellfuse.options import Options
 
 Function = Callable[..., Any]
@@ -33,7 +36,7 @@ def jit(
 ) -> Any:
     """Compiles a function of arrays, or of nested lists, tuples and dicts of them. Also a decorator.
 
-    The function is traced at its first call. The NumPy arrays that it closes over are read then.
+    The function is traced at its first call, and again whenever anything that it reads may have changed.
 
     Args:
         static_argnums, static_argnames: arguments that stay Python values. Each value gets its own code.
@@ -57,11 +60,13 @@ class CompiledFunction:
         for position, name in enumerate(parameter_names(function)):
             static |= {position, name} if static & {position, name} else set()
         self._function, self._static, self._options = function, static, (target, threads)
-        self._programs = Programs(target, Options(threads))
+        self._programs = Programs(target, Options(threads), "jit")
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
+        if DYNAMO in sys.modules and is_watched():
+            return unwatched(self, *arguments, **keywords)
         if running.get() is not None:
-            return self._function(*arguments, **keywords)
+            return calls.call_on_copies(self._function, arguments, keywords)
         if static := self._static:
             ends = enumerate(arguments, -len(arguments))
             arguments = tuple(
@@ -69,6 +74,11 @@ class CompiledFunction:
             )
             keywords = {name: Static(x) if name in static else x for name, x in keywords.items()}
         return self._programs.call(self._function, arguments, keywords)
+
+    @property
+    def traced_because(self) -> str | None:
+        """What the last call could reach whose changes cannot be seen, so that every call is traced."""
+        return self._programs.opaque
 
     @property
     def compilations(self) -> int:
@@ -101,6 +111,8 @@ def value_and_grad(function: Function, argnums: int | Sequence[int] = 0, has_aux
 def _value_and_grad(
     function: Function, argnums: Any, has_aux: bool, /, *arguments: Any, **keywords: Any
 ) -> Any:
+    if DYNAMO in sys.modules and is_watched():
+        return unwatched(_value_and_grad, function, argnums, has_aux, *arguments, **keywords)
     count = len(arguments)
     if not all(-count <= number < count for number in _several(argnums)):
         raise InputError(
@@ -133,17 +145,41 @@ def scan(
             A row that has ended keeps its carry and gives zeros. In reverse, it starts at its own end.
     """
     _check_callable(f, "scan")
+    if DYNAMO in sys.modules and is_watched():
+        return unwatched(scan, f, init, xs, length, reverse, lengths=lengths)
     if running.get() is None:
         return _unjitted(_family(f)).call(
             scan, (Static(f), init, xs, length, bool(reverse)), {"lengths": lengths}
         )
-    return transforms.scan(f, init, xs, length, reverse, lengths)
+    return transforms.scan(f, init, xs, length, reverse, lengths, _watch(f))
+
+
+def _watch(step: Function) -> Callable[[], bool]:
+    """Gives a check for after each run of a scan's function: whether another run might do something else.
+
+    A first run may fill a cache. A function that keeps changing what it can reach is refused.
+    """
+    surroundings, has_changed = Surroundings([step]), False
+    states = surroundings.random_states()
+
+    def may_change() -> bool:
+        nonlocal surroundings, has_changed
+        if surroundings.random_states() != states:
+            raise changing_steps("draws from a generator of random numbers")
+        if surroundings.are_unchanged([step]):
+            return surroundings.opaque is not None
+        if has_changed:
+            raise changing_steps("changes a variable or an object outside it")
+        surroundings, has_changed = Surroundings([step]), True
+        return True
+
+    return may_change
 
 
 @lru_cache(MAX_UNJITTED)
 def _unjitted(*key: Hashable) -> Programs:
     """Without `jit`, a function is often made anew for each call, around other arrays."""
-    return Programs("auto", Options(), rereading=True)
+    return Programs("auto", Options(), "unjitted")
 
 
 def _family(function: Any) -> Any:

@@ -5,23 +5,32 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
+import random
 import sys
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, is_dataclass
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import gpu_of, is_torch, to_numpy
+from cellfuse.arrays import gpu_of, is_recorded, to_numpy, unseen
 from cellfuse.calling import place_of
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
-from cellfuse.frontend.python.trace import checked_dtype, escaped
-from cellfuse.functions.tensors import is_recorded, readable, unseen
+from cellfuse.frontend.python.trace import SMALLEST_NORMAL, checked_dtype, escaped
+from cellfuse.functions.tensors import readable
+from cellfuse.signature import Call, check_devices
+from cellfuse.tensor_info import is_torch
 
+SEED = "the random seed"  # the name of its parameter
+DENORMAL = "denormal"  # the role of a Python float that float32 data would flush to zero
+
+_SEED_BITS = 62
+_seeds = random.SystemRandom()  # which a fork does not repeat
+_EXACT = {type(None), bool, int, str, bytes}  # whose equal values are alike in every way
 _UNCHANGING = (type(None), bool, str, bytes, type, np.dtype, np.ufunc, enum.Enum, FunctionType, range)
 
 
@@ -84,10 +93,17 @@ class Arguments:
     """`arrays` are NumPy's on the host and the caller's own on a GPU. `roles` says what each leaf is.
 
     With `any_object`, as without `jit`, a leaf that is no array is passed on, whatever it is.
+    With `plain_numbers`, so is a Python number.
     """
 
-    def __init__(self, function: Callable[..., Any], tree: Any, any_object: bool) -> None:
-        self.function, self.any_object = function, any_object
+    has_numbers = False  # that are traced
+
+    def __init__(
+        self, function: Callable[..., Any], tree: Any, any_object: bool, plain_numbers: bool = False
+    ) -> None:
+        self.function, self.any_object, self._keeps_numbers = function, any_object, plain_numbers
+        self.plain_numbers: tuple[str, ...] = ()
+        self.roots: list[Any] = [function]  # the objects through which the function may reach more
         self.leaves, self.structure = trees.flatten(tree)
         self.arrays: list[Any] = []
         self.tensors: dict[int, Any] = {}  # PyTorch's, by position in `arrays`
@@ -113,10 +129,14 @@ class Arguments:
             self.arrays.append(leaf.counts)
             return Packed, rows
         if kind is int or kind is float:
+            if self._keeps_numbers:
+                self.plain_numbers += (repr(leaf),)
+                return Static
             if kind is int and not -(2**63) <= leaf < 2**63:
-                raise InputError(f"{self._name()} is {leaf}, which is no int64. Fix: make it smaller.")
+                return Static, leaf
             self.arrays.append(np.array(leaf))
-            return kind
+            self.has_numbers = True
+            return DENORMAL if 0 < abs(leaf) < SMALLEST_NORMAL else kind
         if isinstance(leaf, TracedArray | TracedSteps):
             raise escaped()
         if (
@@ -125,28 +145,54 @@ class Arguments:
             and (hasattr(leaf, "__array__") or hasattr(leaf, "__dlpack__"))
         ):
             return self._array(leaf)
-        if self.any_object:
-            return Static
         value = leaf.value if kind is Static else leaf
+        if self.any_object:
+            self.roots.append(value)
+            return Static
         if (kind is not Static and not isinstance(leaf, _UNCHANGING)) or not _is_hashable(value):
             raise InputError(
                 f"{self._name()} is a {type(value).__name__}. Fix: give arrays and numbers in lists, tuples "
                 "and dicts; anything else must be hashable, and listed in static_argnums."
             )
-        return Static, type(value), value
+        return Static, self._key(value)
+
+    def _key(self, value: Any) -> Any:
+        """Equal only for values that act alike, as 1 and 1.0 do not. Other objects become roots."""
+        kind = type(value)
+        if kind in _EXACT:
+            return kind, value
+        if kind in (float, complex, range) or isinstance(value, np.generic):
+            return kind, repr(value)
+        if kind is tuple:
+            return kind, *map(self._key, value)
+        if isinstance(value, tuple) and not hasattr(value, "__dict__"):
+            self.roots.append(kind)
+            return kind, *map(self._key, value)
+        if (
+            is_dataclass(value)
+            and kind is not type
+            and kind.__dataclass_params__.frozen
+            and hasattr(value, "__dict__")
+            and _is_hashable(tuple(vars(value).values()))
+        ):
+            self.roots.append(kind)
+            return kind, self._key(tuple(vars(value).items()))
+        self.roots.append(value)
+        return kind, value
 
     def _array(self, array: Any) -> Hashable:
-        if gpu_of("", array) is None:
-            if np.ma.isMaskedArray(array) and np.ma.is_masked(array):
+        is_scalar = isinstance(array, np.generic)
+        if not is_scalar and gpu_of("", array) is None:
+            if np.ma.isMaskedArray(array) or isinstance(array, np.matrix):
                 checked_dtype(array, self._name())
             array = np.asarray(array)
             array = array.astype(array.dtype.newbyteorder("="), copy=False)
+        elif is_scalar:
+            array = np.asarray(array)
         self.arrays.append(array)
-        return (
-            (array.dtype, array.ndim)
-            if type(array) is np.ndarray
-            else (array.dtype, array.ndim, place_of(array))
-        )
+        if type(array) is not np.ndarray:
+            return array.dtype, array.ndim, place_of(array)
+        return (array.dtype, 0, np.generic) if is_scalar else (array.dtype, array.ndim)
 
     def _tensor(self, tensor: Any) -> Hashable:
         torch = sys.modules["torch"]
@@ -176,8 +222,22 @@ class Arguments:
         names = leaf_names(self.function, self.structure)
         return names[len(self.roles)] if len(self.roles) < len(names) else "an array in the function"
 
-    def array_names(self) -> list[str]:
-        """Of those that come from the leaves."""
+    def new_seed(self, others: Iterable[Any]) -> np.ndarray:
+        """With tensors, here or among `others`, it follows PyTorch's generator, as a checkpoint needs."""
+        if self.tensors or any(map(is_torch, others)):
+            return np.array(int(sys.modules["torch"].randint(1 << _SEED_BITS, (), device="cpu")))
+        return np.array(_seeds.getrandbits(_SEED_BITS))
+
+    def as_call(self, names: Sequence[str]) -> Call:
+        arrays = dict(zip(names, self.arrays, strict=True))
+        on_gpu = tuple(name for name, array in arrays.items() if type(array) is not np.ndarray)
+        if on_gpu:
+            # What a function makes with NumPy is a constant to its author, and goes wherever it is needed.
+            check_devices({name: arrays[name] for name in (*self.names(), *on_gpu)})
+        return Call(arrays, on_gpu, bool(self.tensors))
+
+    def names(self) -> list[str]:
+        """The names of the arrays that come from the leaves."""
         names: list[str] = []
         for name, leaf, role in zip(
             leaf_names(self.function, self.structure), self.leaves, self.roles, strict=False

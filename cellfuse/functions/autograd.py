@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments
+from cellfuse.functions.backward import Backward
 from cellfuse.functions.tensors import as_tensor, readable
-from cellfuse.functions.tracing import Backward
 
-RunBackward = Callable[[Sequence[Any]], list[Any]]
+RunBackward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
 def joined(backward: Backward, run: RunBackward, arguments: Arguments, results: list[Any]) -> list[Any]:
@@ -48,6 +50,7 @@ class _Compiled(torch.autograd.Function):
         context: Any, work: tuple[RunBackward, list[Any], list[Any]], *inputs: Any
     ) -> tuple[Any, ...]:
         context.run, saved, outputs = work
+        context.set_materialize_grads(False)
         context.save_for_backward(*saved)
         context.devices = [x.device for x in inputs]
         return tuple(outputs)
@@ -59,10 +62,14 @@ class _Compiled(torch.autograd.Function):
                 "autograd cannot use create_graph=True through a compiled function. "
                 "Fix: take the first derivative with cellfuse.value_and_grad, whose results join autograd."
             )
-        gradients = context.run([readable(x) for x in (*context.saved_tensors, *cotangents)])
+        if DYNAMO in sys.modules and is_watched():
+            return unwatched(_Compiled.backward, context, *cotangents)
+        saved = [readable(x) for x in context.saved_tensors]
+        gradients = context.run(saved, [g if g is None else readable(g) for g in cotangents])
+        tensors = (g if g is None else as_tensor(g) for g in gradients)
         return None, *(
-            x if x.device == device else x.to(device)
-            for x, device in zip(map(as_tensor, gradients), context.devices, strict=True)
+            x if x is None or x.device == device else x.to(device)
+            for x, device in zip(tensors, context.devices, strict=True)
         )
 
 
@@ -72,8 +79,9 @@ class ScaledGradient(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Any, scale: float) -> Any:
         context.scale = scale
+        context.set_materialize_grads(False)
         return x.view_as(x)
 
     @staticmethod
     def backward(context: Any, cotangent: Any) -> tuple[Any, None]:
-        return cotangent * context.scale, None
+        return None if cotangent is None else cotangent * context.scale, None

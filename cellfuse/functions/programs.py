@@ -2,34 +2,29 @@
 
 from __future__ import annotations
 
-import random
-import threading
 import warnings
 import weakref
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
-from cellfuse import runtime
-from cellfuse.calling import MAX_PLANS, Caller, Plan
-from cellfuse.concurrency import Recent
+from cellfuse.calling import Caller
+from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
-from cellfuse.functions.arguments import Arguments, Packed, packed
-from cellfuse.functions.readings import Reader
-from cellfuse.functions.tensors import as_tensor
-from cellfuse.functions.tracing import Arrangement, Invocation, Reading, Traced, parameter_names_of
+from cellfuse.functions.arguments import SEED, Arguments, packed
+from cellfuse.functions.axes import Axes
+from cellfuse.functions.results import returned, with_backward
+from cellfuse.functions.retracing import Retracer
+from cellfuse.functions.surroundings import Surroundings
+from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
 from cellfuse.ir.scope import Scope, specialise
 from cellfuse.ir.symbolic import Dim
 from cellfuse.options import Options
 from cellfuse.patterns import Free
 from cellfuse.runtime.capacity import explained
-from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
-from cellfuse.signature import Call, check_devices
+from cellfuse.runtime.executable import BoundCall
+from cellfuse.signature import Call
 from cellfuse.variants import MAX_VARIANTS, Variant, VariantTable
 
 MAX_PROGRAMS = 64  # for one function
@@ -39,182 +34,162 @@ _RECOMPILING = (
     "cellfuse.scan, and write x.shape[0] for len(x) and np.zeros(shape, like=x) for np.zeros(shape)."
 )
 
-_seeds = random.SystemRandom()  # which a fork does not repeat
 
+class _Variants(VariantTable):
+    """The code of a function of its arguments alone. Guards choose among its variants, with no trace."""
 
-class _Program(VariantTable):
-    """An axis is a number until a call shows it with another size. Weights thus stay fixed.
-
-    Code that is made for a size of 1 would be slow for others, so it serves no other.
-    """
-
-    def __init__(self, owner: Programs, names: Sequence[str], arguments: Arguments) -> None:
+    def __init__(self, owner: Programs, axes: Axes, arguments: Arguments, seeded: bool) -> None:
         super().__init__(owner.options)
-        self.owner, self.names, self.caller = weakref.proxy(owner), names, Caller(self, owner.target)
-        pairs = list(zip(names, arguments.arrays, strict=True))
-        self.on_gpu = tuple(name for name, array in pairs if type(array) is not np.ndarray)
-        if self.on_gpu:
-            # What a function makes with NumPy is a constant to its author, and goes wherever it is needed.
-            given = len(arguments.array_names())
-            check_devices({name: x for n, (name, x) in enumerate(pairs) if n < given or name in self.on_gpu})
-        self._fixed: dict[str, list[int | None]] = {name: list(array.shape) for name, array in pairs}
-        self._lengths: set[tuple[int, ...]] = set()
-        self._backward_code = weakref.WeakKeyDictionary[Variant, Executable]()
-        self._backward_calls = Recent[BoundCall](MAX_PLANS)
-        self.is_plain = not arguments.needing_gradients and not self.on_gpu
-        # Lengths are free from the start: they nearly always change.
-        timed = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed)}
-        for position, (name, array) in enumerate(pairs):
-            if id(array) in timed:
-                self._fixed[name][0] = self._fixed[names[position - 1]][0] = None
+        self.owner, self.axes, self.seeded = weakref.proxy(owner), axes, seeded
+        self.names, self.caller = arguments.names() + [SEED] * seeded, Caller(self, owner.target)
+        call = arguments.as_call(arguments.names())
+        self.on_gpu, self.target = call.on_gpu, self.caller.target_for(call)
+        self.is_plain = not (arguments.needing_gradients or self.on_gpu or seeded)
 
     def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
-        fixed = self._fixed[name] = [
-            a if a == b else None for a, b in zip(self._fixed[name], shape, strict=True)
-        ]
-        return tuple(
-            size if size in (0, 1, known) else Free(f"{name}.shape[{axis}]", size)
-            for axis, (size, known) in enumerate(zip(shape, fixed, strict=True))
-        )
+        return self.axes.pattern(name, shape)
 
     def _import(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Any, run: Any) -> Traced:
-        # Where Python goes through a list's steps, their batch sizes are fixed until that length comes again.
-        exact = _list_lengths(values.arguments) not in self._lengths
-        symbols, values.run_probe = list(scope.symbols), run
-        with suppress(Exception) if symbols else nullcontext():
-            return values.trace(scope, shapes, exact)
-        # The function may need real integers. If the fault is its own, it also reads better in numbers.
-        scope.symbols[:], scope.guards[:] = symbols, []
-        for symbol in symbols:
-            specialise(symbol.expr)
-        return values.trace(scope, values.shapes, True)
+        symbols, exact = list(scope.symbols), self.axes.has_fixed_batches(values.arguments)
+        try:
+            traced = values.trace(scope, lambda name, _: shapes[name], exact, run)
+        except (InputError, UnsupportedError, TypeError) as error:
+            if not symbols or not may_need_real_numbers(error):
+                raise
+            traced = None
+        if traced is None:  # If the fault is the function's own, it also reads better in numbers.
+            scope.symbols[:], scope.guards[:] = symbols, []
+            for symbol in symbols:
+                specialise(symbol.expr)
+            traced = values.trace(scope, lambda _, array: array.shape, True, run)
+        return with_backward(traced, values.arguments)
 
     def _compile(self, call: Call, values: Any, target: str, exact: bool) -> Variant:
         variant = super()._compile(call, values, target, exact)
-        self.owner.compilations += 1
-        self._lengths.add(_list_lengths(values.arguments))
-        if self.compilations == MAX_VARIANTS + 1 and self.owner.warns:
-            warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
-        if values.identity is not None:
-            variant.sizes = _while_unchanged(variant, values.identity)
+        self.owner.note_compilation(self.compilations)
         return variant
 
-    def run(self, arguments: Arguments, arrangement: Arrangement, reading: Reading | None) -> Any:
+    def run(self, arguments: Arguments) -> Any:
+        if self.seeded:
+            arguments.extend([arguments.new_seed(())])
         feed = dict(zip(self.names, arguments.arrays, strict=True))
         plan, results = self.caller.repeated, None
-        if plan is not None and plan.bound is not None and reading is None:
+        if plan is not None and plan.bound is not None:
             results = plan.bound(feed)
         if plan is None or results is None:
             call = Call(feed, self.on_gpu, bool(arguments.tensors))
-            plan = self.caller.plan(call, Invocation(call, arguments, arrangement, reading))
+            plan = self.caller.plan(call, Invocation(call, arguments, self.owner.packed))
             results = plan.run(call)
-        traced = traced_by(plan.variant)
-        if arguments.tensors:
-            results = list(map(as_tensor, results))
-        if traced.backward is not None:
-            from cellfuse.functions.autograd import joined
-
-            results = joined(traced.backward, partial(self._run_backward, plan), arguments, results)
-        return traced.nested(results)
-
-    def _run_backward(self, plan: Plan, arrays: Sequence[Any]) -> list[Any]:
-        traced, feed = traced_by(plan.variant), {str(n): array for n, array in enumerate(arrays)}
-        assert traced.backward is not None
-        with self._lock:
-            if (code := self._backward_code.get(plan.variant)) is None:
-                target = self.caller.target_for(Call(feed, self.on_gpu, True))
-                code = runtime.build(traced.backward.graph, traced.scope.symbols, target, self.options)
-                self._backward_code[plan.variant] = code
-        if (bound := self._backward_calls.get(plan)) is None:
-            expected = [
-                ExpectedInput(name, x.dtype, tuple(x.shape), int(name), None) for name, x in feed.items()
-            ]
-            bound = self._backward_calls.put(plan, code.bind(expected, plan.sizes))
-        return bound(feed) or code.run(arrays, plan.sizes)
+        traced: Any = plan.variant.translation.imported  # type: ignore[union-attr]
+        if not arguments.tensors:
+            return traced.nested(results)
+        return returned(traced, results, arguments, plan.sizes, self.target, self.options)
 
 
-def _list_lengths(arguments: Arguments) -> tuple[int, ...]:
-    return tuple(len(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed))
+class _Program:
+    """Serves one nest and type of arguments: from `variants` while the function depends on nothing else."""
 
+    def __init__(self, owner: Programs, arguments: Arguments) -> None:
+        self.axes = Axes(arguments.names(), arguments)
+        self.variants: _Variants | None = _Variants(owner, self.axes, arguments, seeded=False)
+        compiled = weakref.WeakMethod(owner.note_compilation)
+        self.retracer = Retracer(
+            self.axes,
+            owner.options,
+            self.variants.caller.target_for,
+            lambda count: compiled()(count),  # type: ignore[misc]
+        )
+        self.has_plain_numbers = False
+        self.surroundings: Surroundings | None = None
+        if owner.kind != "library":
+            self.look(arguments)
+        if owner.kind == "unjitted":
+            self.surroundings = self.variants = None
 
-def _while_unchanged(variant: Variant, identity: Hashable) -> Callable[[Call, Any], Sizes | None]:
-    """A further guard, for a function that is read afresh: that it still gives the variant's graph."""
-    fitted, translation, known = variant.sizes, variant.translation, traced_by(variant)
-    assert translation is not None
-    accepted = deque([identity], MAX_PLANS)
-
-    def sizes(call: Call, values: Invocation) -> Sizes | None:
-        if (found := fitted(call, values)) is None or values.identity in tuple(accepted):
-            return found
-        scope = Scope()
-        axes: dict[Any, Dim] = {
-            x: scope.symbol(x.name, found[old]).expr for x, old in translation.symbols.items()
-        }
-        shapes = {name: [axes.get(x, x) for x in shape] for name, shape in translation.pattern.items()}
-        if values.trace(scope, shapes, known.exact).identity != known.identity:  # type: ignore[arg-type]
-            return None
-        accepted.append(values.identity)
-        return found
-
-    return sizes
-
-
-def traced_by(variant: Any) -> Traced:
-    return variant.translation.imported
+    def look(self, arguments: Arguments) -> None:
+        found = Surroundings(arguments.roots)
+        if found.compares_array_types:
+            raise InputError(
+                "the function compares type(x) with an array class, but a traced array is only a stand-in. "
+                "Fix: write isinstance(x, np.ndarray)."
+            )
+        if found.asks_types:  # which no stand-in can answer as a number does
+            self.retracer.has_real_sizes = self.has_plain_numbers = True
+        if found.opaque or found.asks_types or self.surroundings:
+            self.variants = None
+        self.surroundings = found
 
 
 class Programs:
-    """With `rereading`, what the function closes over is looked at in every call."""
+    """The programs of one function.
 
-    def __init__(
-        self,
-        target: str,
-        options: Options,
-        rereading: bool = False,
-        packed: Sequence[trees.Path] = (),
-        warns: bool = True,
-    ) -> None:
-        self.target, self.options, self._any_object = target, options, rereading
-        self.warns = warns  # about endless compiling, which only the function's author can mend
-        self._arrangement = Arrangement(frozenset(packed), rereading=rereading)
+    Under `jit`, each call first looks whether the function's surroundings have changed. An "unjitted"
+    function is traced in every call, and one of the "library" depends on its arguments alone.
+    """
+
+    def __init__(self, target: str, options: Options, kind: str, packed: Sequence[trees.Path] = ()) -> None:
+        self.target, self.options, self.kind, self.packed = target, options, kind, frozenset(packed)
         self._programs = Recent[_Program](MAX_PROGRAMS)
-        self._reader = Reader()
-        self.compilations, self._lock = 0, threading.Lock()
+        self.compilations, self._lock = 0, fork_safe_lock()
         self._last: _Program | None = None
+
+    def note_compilation(self, count: int) -> None:
+        """`count` is that of the program that has compiled."""
+        self.compilations += 1
+        if count == MAX_VARIANTS + 1 and self.kind != "library":  # only a function's author can mend it
+            warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
 
     def repeat(self) -> BoundCall | None:
         """For a feed of NumPy arrays, by name, that is just like a recent call's. Gives the flat results."""
-        program = self._last
-        return program.caller.repeat if program and program.is_plain else None
+        variants = self._last and self._last.variants
+        return variants.caller.repeat if variants and variants.is_plain else None
+
+    @property
+    def opaque(self) -> str | None:
+        """What made the last call need a trace, although nothing was seen to change."""
+        return self._last and self._last.surroundings and self._last.surroundings.opaque  # type: ignore[return-value]
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        plain_numbers = False
         while True:
+            tree = arguments, keywords
+            for path in self.packed:
+                tree = trees.replaced(tree, path, packed)
+            given = Arguments(function, tree, self.kind == "unjitted")
+            key = given.structure, *given.roles
+            program = self._last = self._programs.get(key) or self._new_program(key, given)
             try:
-                return self._call(function, (arguments, keywords), self._arrangement)
+                surroundings = program.surroundings
+                if surroundings and not surroundings.are_unchanged(given.roots):
+                    program.look(given)
+                if (variants := program.variants) and not plain_numbers:
+                    return variants.run(given)
+                if plain_numbers or program.has_plain_numbers:
+                    given = Arguments(function, tree, given.any_object, plain_numbers=True)
+                result = program.retracer.call(given, self.packed, program.surroundings)
             except StartAgain as wish:
-                known = self._arrangement
-                self._arrangement = Arrangement(
-                    known.packed | {wish.packed} if wish.packed else known.packed,
-                    known.seeded or wish.seeded,
-                    known.rereading or wish.rereading,
-                )
+                plain_numbers |= wish.plain_numbers
+                self._rearrange(program, Arguments(function, tree, given.any_object), wish)
+            except (UnsupportedError, TypeError) as error:
+                if not given.has_numbers or self.kind == "library" or not may_need_real_numbers(error):
+                    raise
+                plain_numbers = True
             except MemoryError as error:
                 raise explained(error, None) from None
+            else:
+                if plain_numbers:
+                    program.has_plain_numbers, program.variants = True, None
+                return result
 
-    def _call(self, function: Callable[..., Any], tree: Any, arrangement: Arrangement) -> Any:
-        for path in arrangement.packed:
-            tree = trees.replaced(tree, path, packed)
-        arguments = Arguments(function, tree, self._any_object)
-        if arrangement.seeded:
-            arguments.extend([_seeds.getrandbits(62)])
-        reading = self._reader.read(arguments, arrangement) if arrangement.rereading else None
-        if reading:
-            arguments.extend(reading.captures)
-        key = arguments.structure, arrangement.seeded, arrangement.rereading, *arguments.roles
-        if (program := self._programs.get(key)) is None:
-            with self._lock:
-                program = self._programs.get(key) or self._programs.put(
-                    key, _Program(self, parameter_names_of(arguments, arrangement), arguments)
-                )
-        self._last = program
-        return program.run(arguments, arrangement, reading)
+    def _new_program(self, key: Any, arguments: Arguments) -> _Program:
+        with self._lock:
+            return self._programs.get(key) or self._programs.put(key, _Program(self, arguments))
+
+    def _rearrange(self, program: _Program, arguments: Arguments, wish: StartAgain) -> None:
+        with self._lock:
+            if wish.packed:
+                self.packed |= {wish.packed}
+            if wish.retraced:
+                program.variants = None
+            if wish.seeded and program.variants and not program.variants.seeded:
+                program.variants = _Variants(self, program.axes, arguments, seeded=True)

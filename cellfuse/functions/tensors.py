@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import to_numpy, to_torch
-from cellfuse.errors import UnsupportedError
+from cellfuse.arrays import is_recorded, to_numpy, to_torch
 
 
 def readable(tensor: Any) -> Any:
@@ -22,22 +21,6 @@ def as_tensor(array: Any) -> Any:
     if type(array) is np.ndarray:
         return to_torch(array)
     return array if isinstance(array, torch.Tensor) else torch.from_dlpack(array)
-
-
-def is_recorded(torch: Any) -> bool:
-    """Whether PyTorch follows every operation. It would take a compiled call's results for constants."""
-    return (
-        torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def unseen(name: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{name} comes from PyTorch's tracing, export, forward-mode autograd or torch.func, which cannot see "
-        "into a compiled function. Fix: call it eagerly and use backward(), or give those a PyTorch version."
-    )
 
 
 def host_views(tensors: dict[str, Any]) -> dict[str, np.ndarray] | None:

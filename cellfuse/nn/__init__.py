@@ -22,6 +22,7 @@ from cellfuse.nn.cells import (
     n_step_lstm,
     n_step_rnn,
 )
+from cellfuse.nn.dropping import dropout
 from cellfuse.nn.gradients import flip_gradient, scale_gradient, stop_gradient
 from cellfuse.nn.losses import (
     cumsum,
@@ -36,6 +37,7 @@ __all__ = [
     "Auc",
     "auc",
     "cumsum",
+    "dropout",
     "elu",
     "flip_gradient",
     "gelu",

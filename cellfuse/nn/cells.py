@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
+from sys import modules
 from typing import Any
 
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.frontend.operators import pointwise, recurrent
 from cellfuse.frontend.operators.recurrent import Weights
-from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of, widened
+from cellfuse.frontend.python.array import TracedArray, value_of, widened
 from cellfuse.frontend.python.steps import TracedSteps, as_steps
-from cellfuse.frontend.python.trace import current, running
+from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static
 from cellfuse.functions.programs import Programs
 from cellfuse.ir import ops, scope
-from cellfuse.ir.graph import FLOAT64, INT64, Value
+from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
-from cellfuse.nn.dropout import dropout
+from cellfuse.nn.dropping import as_argument, dropping
 from cellfuse.nn.operation import floats, named, operation
 from cellfuse.nn.ragged import Ragged
 from cellfuse.options import Options
@@ -153,17 +155,18 @@ def n_step_birnn(
     )
 
 
-_programs = Programs("auto", Options(), packed=[(0, 6)], warns=False)  # the position of xs
+_programs = Programs("auto", Options(), "library", packed=[(0, 6)])  # the position of xs
 
 
 def _call(
     kind: _Kind, n_layers: Any, hx: Any, cx: Any, ws: Any, bs: Any, xs: Any, ratio: Any, seed: Any
 ) -> Any:
+    if DYNAMO in modules and is_watched():
+        return unwatched(_call, kind, n_layers, hx, cx, ws, bs, xs, ratio, seed)
     if running.get() is not None:
         return _n_step(kind, n_layers, hx, cx, ws, bs, xs, ratio, seed)
-    seed = seed % 2**63 if type(seed) is int else seed if is_numeric(seed) else Static(seed)
     return _programs.call(
-        _n_step, (Static(kind), Static(n_layers), hx, cx, ws, bs, xs, Static(ratio), seed), {}
+        _n_step, (Static(kind), Static(n_layers), hx, cx, ws, bs, xs, Static(ratio), as_argument(seed)), {}
     )
 
 
@@ -188,7 +191,7 @@ def _n_step(
                 _length(nest) == count,
                 f"{name} must be a list of {count} lists, one for each layer and direction",
             )
-        drop = _dropout(dropout_ratio, seed, count > kind.directions)
+        drop = dropping(dropout_ratio, "dropout_ratio", seed, count > kind.directions)
         layout = Ragged(steps.counts, steps.rows.shape[0], rows)
         x, finals = layout.padded(widened(steps.rows)), []
         for first in range(0, count, kind.directions):
@@ -248,19 +251,6 @@ def _weights(kind: _Kind, ws: Any, bs: Any, index: int, features: int, hidden: i
         side("bs", bs[index], 0, (hidden,), "[units of hx]"),
         side("bs", bs[index], gates, (hidden,), "[units of hx]"),
     )
-
-
-def _dropout(ratio: Any, seed: Any, is_stacked: bool) -> Callable[[Value, int], Value]:
-    fits = is_numeric(ratio) and ratio >= 0 and ratio < 1
-    require(bool(fits), f"dropout_ratio is {ratio!r}, but must be from 0 up to, and not including, 1")
-    require(
-        seed is None or (is_numeric(seed) and value_of(seed).dtype.kind in "iu" and not value_of(seed).rank),
-        f"seed is {seed!r}, not a whole number",
-    )
-    if not is_stacked or ratio == 0:
-        return lambda x, stream: x
-    number = current().fresh_seed() if seed is None else value_of(seed, INT64)
-    return lambda x, stream: dropout(x, value_of(ratio, FLOAT64), number, stream)
 
 
 def lstm(c_prev: Any, x: Any) -> tuple[Any, Any]:

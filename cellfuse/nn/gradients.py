@@ -5,13 +5,13 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
-from cellfuse.arrays import is_torch
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, value_of, widened
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Value, is_float
+from cellfuse.tensor_info import is_torch
 
 
 def stop_gradient(x: Any) -> Any:
@@ -33,7 +33,7 @@ def scale_gradient(x: Any, scale: Any) -> Any:
         if isinstance(leaf, TracedSteps):
             return TracedSteps(_scaled(leaf.rows, scale), leaf.counts)
         if isinstance(leaf, TracedArray):
-            return TracedArray(_scaled(leaf.value, scale), leaf.weak)
+            return leaf.holding(_scaled(leaf.value, scale))
         if not is_torch(leaf) or not leaf.requires_grad:
             return leaf
         from cellfuse.functions.autograd import ScaledGradient

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import update_wrapper
+from sys import modules
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ import numpy as np
 from cellfuse.arrays import to_torch
 from cellfuse.calling import never
 from cellfuse.concurrency import Recent
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
@@ -76,6 +78,8 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
     update_wrapper(inline, build)
 
     def call(settings: Settings, /, **arrays: Any) -> Any:
+        if DYNAMO in modules and is_watched():
+            return unwatched(call, settings, **arrays)
         if running.get() is not None:
             return inline(settings, *arrays.values())
         try:
@@ -85,7 +89,7 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
                 f"{name}: its options are {settings}. Fix: give plain numbers and strings."
             ) from None
         if known is None:
-            known = compiled.put(settings, _Compiled(Programs("auto", Options(), warns=False)))
+            known = compiled.put(settings, _Compiled(Programs("auto", Options(), "library")))
         elif results := known.repeat(arrays):
             return results[0] if len(results) == 1 else tuple(results)
         elif (views := host_views(arrays)) and (results := known.repeat(views)):

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import is_torch, to_numpy, to_torch
+from cellfuse.arrays import to_numpy, to_torch
 from cellfuse.calling import place_of
 from cellfuse.codegen.cpu.machine import CACHE_LINE
 from cellfuse.runtime import capacity
 from cellfuse.signature import Call
-from cellfuse.tensor_info import dtype_name, dtype_named
+from cellfuse.tensor_info import dtype_name, dtype_named, is_torch
 
 _HOST = np.zeros(0)
 _NOTHING = nullcontext()

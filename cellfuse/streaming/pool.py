@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from sys import modules
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from cellfuse.concurrency import fork_safe_lock
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import InputError
 from cellfuse.streaming.forms import Form, Pairs, grouped
 from cellfuse.streaming.frames import Stack
@@ -59,6 +61,8 @@ class Pool:
 
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
         """One frame for each of `streams`. Frames and outputs are stacked on a new first axis."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.step, streams, frames)
         with self._lock:
             roster = self._roster
             listed, results = roster.checked(streams), None

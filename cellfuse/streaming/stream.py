@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from itertools import groupby
+from sys import modules
 from typing import TYPE_CHECKING, Any
 
 from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.signature import Call
 from cellfuse.streaming.forms import Form, Pairs
 from cellfuse.streaming.frames import Stack
@@ -57,6 +59,8 @@ class Stream:
 
     def step(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """One frame. Gives the outputs that are not state, or all if every one is."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.step, feed)
         with self._lock:
             sides = self._sides
             if sides and (results := self._steps[sides.side](feed)) is not None:
@@ -67,6 +71,8 @@ class Stream:
 
     def run(self, frames: Mapping[str, Any]) -> dict[str, Any]:
         """Many frames in turn. They and the outputs are stacked on a new first axis. Scalars are shared."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.run, frames)
         with self._lock:
             sides, bound = self._sides, self._bound_run(frames)
             if sides and (results := bound[sides.side](frames)) is not None:

@@ -12,9 +12,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cellfuse
-from cellfuse import InputError, jit, nn, scan, value_and_grad
-from cellfuse.functions import programs, tracing
-from cellfuse.functions.snapshots import snapshot
+from cellfuse import InputError, jit, nn, runtime, scan, value_and_grad
 from tests.support.targets import TARGETS
 
 X = np.array([1, -2, 3], np.float32)
@@ -24,10 +22,8 @@ Pair = namedtuple("Pair", "left right")
 @pytest.fixture
 def builds(monkeypatch):
     """A list that grows with every compilation."""
-    made, compile_ = [], programs._Program._compile
-    monkeypatch.setattr(
-        programs._Program, "_compile", lambda *given, **more: made.append(1) or compile_(*given, **more)
-    )
+    made, build = [], runtime.build
+    monkeypatch.setattr(runtime, "build", lambda *given, **more: made.append(1) or build(*given, **more))
     return made
 
 
@@ -120,42 +116,15 @@ def test_without_jit_hidden_state_is_seen():
         assert scaled(X)[1][0] == table["scale"].max()
 
 
-def test_without_jit_new_shapes_are_not_traced_unless_arrays_are_made_from_them(monkeypatch):
-    traces, trace = [], tracing.Invocation._trace
-    monkeypatch.setattr(
-        tracing.Invocation, "_trace", lambda *given, **more: traces.append(1) or trace(*given, **more)
-    )
+def test_without_jit_new_shapes_reuse_code_unless_arrays_are_made_from_them(builds):
     for size in range(1, 30):
         assert_allclose(value_and_grad(lambda x: (x * X[2] * 0.1).sum())(np.ones(size))[1], 0.3)
-    assert len(traces) == 3
+    assert len(builds) == 2
     for size in [2, 3, 2, 3, 3]:
         ramp = value_and_grad(lambda x: (x * np.float32(len(x)) * np.arange(len(x))[-1]).sum())(
             np.ones(size)
         )[1]
         assert_array_equal(ramp, size * (size - 1))
-
-
-def test_objects_are_looked_into_as_far_as_they_are_used():
-    class Base:
-        shift = 0
-
-        @property
-        def factor(self):
-            return self.scale[0] + self.shift
-
-    class Scaler(Base):
-        def loss(self, x):
-            return x.sum() * self.factor
-
-        def unused(self):
-            return pytest
-
-    scaler = Scaler()
-    scaler.scale, step = [2], value_and_grad(scaler.loss)
-    assert snapshot([step]) is not None and snapshot([step]) == snapshot([step])
-    for scaler.scale[0], Base.shift in [(2, 0), (2, 0), (3, 0), (3, 1)]:
-        assert step(X)[1][0] == scaler.factor
-    assert snapshot([scaler.unused]) is None
 
 
 def test_endless_compiling_is_reported():

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse import InputError, nn
+from cellfuse import InputError, nn, runtime
 from cellfuse.frontend.python import trees
-from cellfuse.functions import programs
 from cellfuse.nn import cells
 from tests.support.n_step import stack
 from tests.support.targets import COMPILED_TARGETS
@@ -121,7 +120,7 @@ def test_a_closed_over_batch_can_change_without_jit():
     cases = [stack("rnn", [steps, 2]) for steps in range(2, 7)]
     for case in cases[:2]:
         gradient(case)
-    with mock.patch.object(programs._Program, "_compile", side_effect=AssertionError):
+    with mock.patch.object(runtime, "build", side_effect=AssertionError):
         for case in cases[2:]:
             module, (hx,), packed = case.peer()
             close([gradient(case)], torch.autograd.grad(module(packed, hx)[1].sum(), hx))

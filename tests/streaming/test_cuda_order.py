@@ -1,6 +1,7 @@
-"""A stream's or a pool's calls stay in order when the caller changes the CUDA stream."""
+"""A stream's or a pool's calls stay in order when the caller changes the CUDA stream or thread."""
 
 import itertools
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -37,3 +38,19 @@ def test_a_pool_follows_the_current_cuda_stream(cupy):
         pool.step([c, a], {"x": cupy.asarray(np.full((2, 1), 2, F32))})
     with next(queues):
         assert [pool.state(x)["h"].item() for x in (a, b, c)] == [64, 64, 2]
+
+
+def test_state_on_the_second_gpu_makes_no_context_on_the_first(stand_in):
+    stand_in.cuda.Device(1).use()
+    x = stand_in.asarray(np.full((1, 1), 2, F32))
+
+    def work():
+        model = cellfuse.compile(product())
+        stream, pool = model.stream(), model.pool()
+        stream.run({"x": x})
+        pool.step([only := pool.open()], {"x": x})
+        return stream.state["h"], pool.state(only)["h"]
+
+    with ThreadPoolExecutor(1) as threads:
+        assert threads.submit(work).result() == (2, 2)
+    assert stand_in.machine.contexts == {1}

@@ -1,6 +1,7 @@
 """Stacked recurrent layers with the same weights for `cellfuse.nn` and for PyTorch."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -18,10 +19,16 @@ class Stack:
     bidirectional: bool
     arguments: list
 
-    def __call__(self, *arguments, **keywords):
+    @property
+    def layer(self):
+        """A function of `arguments` alone."""
         name = "n_step_" + "bi" * self.bidirectional + self.cell.replace("relu", "rnn")
-        keywords |= {"activation": "relu"} if self.cell == "relu" else {}
-        return getattr(nn, name)(self.layers, *(arguments or self.arguments), **keywords)
+        return partial(
+            getattr(nn, name), self.layers, **{"activation": "relu"} if self.cell == "relu" else {}
+        )
+
+    def __call__(self, *arguments, **keywords):
+        return self.layer(*(arguments or self.arguments), **keywords)
 
     def peer(self, dtype=None, device="cpu"):
         """Gives the module, its states, and its packed input. All need gradients."""

@@ -79,7 +79,7 @@ def reshape(x: Value, shape: Any) -> Value:
     return shapes.reshape(x, to_shape(shape), allowzero=1)
 
 
-@of_values("ravel")
+@of_values("ravel", "flatten")
 def ravel(x: Value) -> Value:
     return ops.reshape(x, [x.size])
 

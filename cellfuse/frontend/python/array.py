@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
 from cellfuse.errors import InputError, UnsupportedError
-from cellfuse.frontend.python import trees
-from cellfuse.frontend.python.trace import current
-from cellfuse.ir import closure, ops, scope
-from cellfuse.ir.folding import as_array, const, sizes
-from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, Value, reachable
-from cellfuse.ir.primitives import Parameter, Sizes, require
+from cellfuse.frontend.python import pytorch, trees
+from cellfuse.frontend.python.storage import Extent
+from cellfuse.frontend.python.trace import StartAgain, current
+from cellfuse.ir import ops, scope
+from cellfuse.ir.folding import sizes
+from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, Value, is_float, reachable
+from cellfuse.ir.primitives import Parameter, require
 from cellfuse.ir.symbolic import Dim, Expr
+from cellfuse.tensor_info import is_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 NUMPY: dict[str, Callable[..., Any]] = {}  # what NumPy's ufuncs and functions do to traced arrays, by name
+PLACEHOLDER = "TracedArray("  # begins the text of an array, which has no contents to show
 
 
 class NeedsContentsError(InputError):
@@ -34,52 +39,207 @@ def implements(*names: str) -> Callable[[F], F]:
     return register
 
 
+def is_called_by_user() -> bool:
+    """Whether the function that asks was called from outside cellfuse."""
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith("cellfuse.")
+
+
 def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
-    def method(*operands: Any) -> Any:
-        if not all(is_numeric(x) or isinstance(x, list | tuple) for x in operands):
-            return NotImplemented
-        result = NUMPY[name](*(operands[::-1] if swapped else operands))
-        result.weak = all(map(is_weak, operands))
-        return result
+    return lambda *operands: _operate(name, operands[::-1] if swapped else operands, is_called_by_user())
+
+
+def _operate(name: str, operands: Sequence[Any], by_user: bool) -> Any:
+    if all(map(is_weak, operands)):
+        return NUMPY["python_operator"](name, *operands)
+    takes_lists = any(isinstance(x, TracedArray) and not x.weak for x in operands)  # or [0] * n repeats
+    if not all(is_numeric(x) or (takes_lists and isinstance(x, list | tuple)) for x in operands):
+        return NotImplemented
+    return _applied(name, _promoted_as_tensors(name, operands) if by_user else operands)
+
+
+def _promoted_as_tensors(name: str, operands: Sequence[Any]) -> Sequence[Any]:
+    """The operands in the type that PyTorch gives them, if they are tensors and scalars."""
+    if len(operands) != 2 or name == "matmul" or not any(map(_is_tensor, operands)):
+        return operands
+    operands = [x if is_weak(x) else traced(x) for x in operands]
+    arrays = [x for x in operands if not is_weak(x)]
+    if any(x.ndim and not x.is_tensor for x in arrays):
+        return operands
+
+    def kind(x: Any) -> Any:
+        if not isinstance(x, TracedArray):
+            return x
+        return (x.dtype, x.ndim) if x.is_tensor else x.dtype.type().item()
+
+    if (dtype := pytorch.promoted_type(name, list(map(kind, operands)))) is None:
+        return operands
+    return [x if is_weak(x) else TracedArray(value_of(x, dtype), is_tensor=True) for x in operands]
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: TracedArray, other: Any) -> Any:
+        result = _operate(name, (self, other), is_called_by_user())
+        return result if result is NotImplemented or self.is_scalar else self.updated(result)
 
     return method
 
 
-def _both_ways(name: str) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    return _operator(name), _operator(name, swapped=True)
+def _all_ways(name: str) -> tuple[Callable[..., Any], ...]:
+    return _operator(name), _operator(name, swapped=True), _in_place(name)
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda *arguments, **keywords: NUMPY[name](*arguments, **keywords)
+    def method(self: TracedArray, *arguments: Any, **keywords: Any) -> Any:
+        if is_called_by_user() and current().has_tensors:
+            pytorch.check_method(name, self.ndim, arguments, keywords)
+        if name in ("reshape", "transpose") and len(arguments) > 1:
+            arguments = (arguments,)
+        return _applied(name, (self, *arguments), keywords)
+
+    return method
+
+
+def _applied(name: str, arguments: Sequence[Any], keywords: Any = None, keeps_tensors: bool = True) -> Any:
+    """One of NumPy's functions. Its results are new arrays, which share storage only where NumPy's may."""
+    if name not in NUMPY:
+        raise UnsupportedError(
+            f"np.{name} cannot take a traced array. "
+            "Fix: write it with the functions that docs/training.md lists."
+        )
+    keywords, base = keywords or {}, _viewed(name, arguments, keywords or {})
+    is_tensor = keeps_tensors and any(map(_is_tensor, arguments))
+    if base is not None:
+        arguments = [TracedArray(base.last_value) if x is base else x for x in arguments]
+    try:
+        results = NUMPY[name](*arguments, **keywords)
+    except TypeError:
+        _check_parameters(name, arguments, keywords)
+        raise
+
+    def finished(x: Any) -> Any:
+        if not isinstance(x, TracedArray) or name in ("shape", "size"):
+            return x
+        if base is not None and (x.ndim or is_tensor):
+            return TracedArray(x.value, is_tensor=is_tensor, extent=base.extent.for_view())
+        if base is not None:
+            base.extent.for_view().check_current(x.value)
+        return TracedArray(x.value, is_tensor=is_tensor)
+
+    return trees.mapped(finished, results)
+
+
+_VIEWS = {
+    *("reshape", "ravel", "transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims", "broadcast_to"),
+    *("flip", "split", "array_split", "hsplit", "unstack", "asarray", "diag"),
+}
+
+
+def _viewed(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedArray | None:
+    """The array whose elements the function's results may share."""
+    x = arguments[-1 if name == "einsum" else 0] if arguments else None
+    if not isinstance(x, TracedArray) or x.weak:
+        return None
+    if name == "getitem":
+        items = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
+        copies = any(isinstance(i, list | tuple | range) or getattr(i, "ndim", 0) for i in items)
+        return None if copies else x
+    is_view = name in _VIEWS or (name == "einsum" and len(arguments) == 2) or keywords.get("copy") is False
+    return x if is_view or (name == "flatten" and x.is_tensor) else None
+
+
+def _check_parameters(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
+    try:
+        inspect.signature(NUMPY[name]).bind(*arguments, **keywords)
+    except TypeError as error:
+        raise UnsupportedError(
+            f"{name} of a traced array cannot be called like this: {error}. "
+            "Fix: give only its usual arguments, under NumPy's names."
+        ) from None
+
+
+def _is_tensor(x: Any) -> bool:
+    return x.is_tensor if isinstance(x, TracedArray) else is_torch(x)
 
 
 class TracedArray:
-    """Stands for an array, and behaves as NumPy's does, except that it cannot be changed.
+    """Stands for an array, and behaves as NumPy's does.
 
-    A `weak` one stands for a Python number or a size: it takes on the type of the array that it meets.
+    `is_tensor` says that the plain function would hold a PyTorch tensor here. By default it would, if the
+    call has tensors.
     """
 
-    def __init__(
-        self, value: Value, weak: bool = False, source: tuple[trees.Path, int] | None = None
-    ) -> None:
-        self.value, self.weak = value, weak
-        self.source = source  # the argument that it is, and the length of the list that holds that
+    weak = False  # whether it is a `TracedNumber`
+    source: tuple[trees.Path, int] | None = None  # the argument that it is, and the length of its list
+    is_denormal = False  # a number argument that only a constant would keep from zero in float32
+    is_0d_array = False  # rather than one of NumPy's scalars, which most results without axes are
+
+    def __init__(self, value: Value, *, is_tensor: bool | None = None, extent: Extent | None = None) -> None:
+        self.last_value, self.extent = value, extent or Extent()
+        self.is_tensor = current().has_tensors and not self.weak if is_tensor is None else is_tensor
+
+    @property
+    def value(self) -> Value:
+        if self.extent.storage.written:
+            self.extent.check_current(self.last_value)
+        return self.last_value
+
+    @property
+    def is_scalar(self) -> bool:
+        """Whether `+=` gives a new object, as it does for a number."""
+        return not (self.ndim or self.is_tensor or self.is_0d_array)
+
+    def holding(self, value: Value) -> TracedArray:
+        """An array of the same kind, with elements of its own."""
+        twin = (NUMPY["number"] if self.weak else TracedArray)(value, is_tensor=self.is_tensor)
+        twin.source, twin.is_0d_array = self.source, self.is_0d_array
+        return twin
+
+    def updated(self, result: TracedArray) -> TracedArray:
+        """Takes the result of an in-place operator, which keeps the array's shape and type."""
+        if self.extent.storage.born < current().step_start:
+            raise InputError(
+                "a scan's function updates an array from outside it. Fix: put that array in the carry."
+            )
+        kinds = ["f" if is_float(x.dtype) else x.dtype.kind for x in (result, self)]
+        if "buif".index(kinds[0]) > "buif".index(kinds[1]) or not scope.same_shape(
+            result.value.shape, self.value.shape
+        ):
+            raise InputError(
+                f"an in-place operator cannot store {result.value.type} in {self.value.type}. "
+                "Fix: write a = a + b for a += b."
+            )
+        old, self.last_value, self.source = self.value, ops.cast(result.value, self.dtype), None
+        self.extent.record_update(old, self.last_value)
+        return self
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Makes `isinstance` answer in the user's code as it would without tracing."""
+        if not is_called_by_user():
+            return type(self)
+        # PyTorch's native code would crash on an object that claimed to be a tensor.
+        if self.is_tensor and {"isinstance", "Tensor"} <= set(sys._getframe(1).f_code.co_names):
+            raise InputError(
+                "a traced array cannot tell whether it is a PyTorch tensor. "
+                "Fix: ask outside the function; inside, it has NumPy's interface."
+            )
+        return self.dtype.type if self.is_scalar else np.ndarray
 
     @property
     def dtype(self) -> np.dtype:
-        return self.value.dtype
+        return self.last_value.dtype
 
     @property
     def ndim(self) -> int:
-        return self.value.rank
+        return self.last_value.rank
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(map(from_size, self.value.shape))
+        return tuple(map(from_size, self.last_value.shape))
 
     @property
     def size(self) -> Any:
-        return from_size(self.value.size)
+        return from_size(self.last_value.size)
 
     @property
     def T(self) -> TracedArray:
@@ -95,23 +255,26 @@ class TracedArray:
         return NUMPY["at"](self)
 
     def __repr__(self) -> str:
-        return f"TracedArray({self.value.type})"
+        return f"{PLACEHOLDER}{self.last_value.type})"
 
-    __add__, __radd__ = _both_ways("add")
-    __sub__, __rsub__ = _both_ways("subtract")
-    __mul__, __rmul__ = _both_ways("multiply")
-    __truediv__, __rtruediv__ = _both_ways("divide")
-    __floordiv__, __rfloordiv__ = _both_ways("floor_divide")
-    __mod__, __rmod__ = _both_ways("remainder")
-    __pow__, __rpow__ = _both_ways("power")
-    __matmul__, __rmatmul__ = _both_ways("matmul")
-    __and__, __rand__ = _both_ways("bitwise_and")
-    __or__, __ror__ = _both_ways("bitwise_or")
-    __xor__, __rxor__ = _both_ways("bitwise_xor")
-    __lshift__, __rlshift__ = _both_ways("left_shift")
-    __rshift__, __rrshift__ = _both_ways("right_shift")
-    __lt__, __gt__ = _both_ways("less")
-    __le__, __ge__ = _both_ways("less_equal")
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else repr(self)
+
+    __add__, __radd__, __iadd__ = _all_ways("add")
+    __sub__, __rsub__, __isub__ = _all_ways("subtract")
+    __mul__, __rmul__, __imul__ = _all_ways("multiply")
+    __truediv__, __rtruediv__, __itruediv__ = _all_ways("divide")
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _all_ways("floor_divide")
+    __mod__, __rmod__, __imod__ = _all_ways("remainder")
+    __pow__, __rpow__, __ipow__ = _all_ways("power")
+    __matmul__, __rmatmul__, __imatmul__ = _all_ways("matmul")
+    __and__, __rand__, __iand__ = _all_ways("bitwise_and")
+    __or__, __ror__, __ior__ = _all_ways("bitwise_or")
+    __xor__, __rxor__, __ixor__ = _all_ways("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _all_ways("left_shift")
+    __rshift__, __rrshift__, __irshift__ = _all_ways("right_shift")
+    __lt__, __gt__ = _all_ways("less")[:2]
+    __le__, __ge__ = _all_ways("less_equal")[:2]
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")
     __neg__, __pos__ = _operator("negative"), _operator("positive")
     __abs__, __invert__ = _operator("absolute"), _operator("invert")
@@ -119,14 +282,25 @@ class TracedArray:
     sum, mean, prod, max, min, var, std = map(_method, ["sum", "mean", "prod", "max", "min", "var", "std"])
     any, all, argmax, argmin, argsort = map(_method, ["any", "all", "argmax", "argmin", "argsort"])
     cumsum, cumprod, clip, round, dot = map(_method, ["cumsum", "cumprod", "clip", "round", "dot"])
-    ravel, flatten, squeeze, swapaxes = map(_method, ["ravel", "ravel", "squeeze", "swapaxes"])
-    astype, copy, take, repeat, __getitem__ = map(_method, ["astype", "copy", "take", "repeat", "getitem"])
+    ravel, flatten, squeeze, swapaxes = map(_method, ["ravel", "flatten", "squeeze", "swapaxes"])
+    reshape, transpose, astype, copy = map(_method, ["reshape", "transpose", "astype", "copy"])
+    take, repeat = map(_method, ["take", "repeat"])
 
-    def reshape(self, *shape: Any) -> TracedArray:
-        return NUMPY["reshape"](self, shape[0] if len(shape) == 1 else shape)
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
 
-    def transpose(self, *axes: Any) -> TracedArray:
-        return NUMPY["transpose"](self, axes[0] if len(axes) == 1 else axes or None)
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __copy__(self, memo: Any = None) -> TracedArray:
+        return self.holding(self.value)
+
+    __deepcopy__ = __copy__
+
+    def __getitem__(self, index: Any) -> TracedArray:
+        if self.is_tensor and is_called_by_user():
+            pytorch.check_index(index)
+        return _applied("getitem", (self, index))
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InputError("a traced array cannot be changed. Fix: write x = x.at[index].set(value).")
@@ -134,7 +308,7 @@ class TracedArray:
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return scope.specialise(self.value.shape[0])
+        return scope.specialise(self.last_value.shape[0])
 
     def __iter__(self) -> Iterator[TracedArray]:
         return (self[position] for position in range(len(self)))
@@ -145,7 +319,7 @@ class TracedArray:
             value = trace.actual(ops.cast(self.value, BOOL))
             if trace.prober.can_probe(value):
                 return not scope.equal(trace.prober.count(value), 0)
-        return bool(trace.prober.ints(ops.cast(_decidable(self, "a condition"), BOOL))[0])
+        return bool(trace.prober.ints(ops.cast(decidable(self, "a condition"), BOOL))[0])
 
     def __index__(self) -> int:
         if self.dtype.kind not in "iu" or self.ndim:
@@ -153,34 +327,19 @@ class TracedArray:
         return int(self)
 
     def __int__(self) -> int:
-        return current().prober.ints(ops.cast(_decidable(self, "a Python number"), INT64))[0]
+        return current().prober.ints(ops.cast(decidable(self, "a Python number"), INT64))[0]
 
     def __float__(self) -> float:
         if self.dtype.kind in "biu":
             return float(int(self))
-        nodes = reachable([_decidable(self, "a Python number")])
-        known = {
-            value: const(current().prober.ints(value), value.dtype)
-            for value in (node.outputs[0] for node in nodes)
-            if isinstance(value.op, Sizes) or (isinstance(value.op, Parameter) and value.dtype == INT64)
-        }
-        known = {value: ops.reshape(number, value.shape) for value, number in known.items()}
-        closure.rebuild([node for node in nodes if node.outputs[0] not in known], known)
-        if (number := as_array(known.get(self.value, self.value))) is None:
-            _no_contents("a Python number")
-        return float(number.item())
+        return float(NUMPY["number"](ops.cast(decidable(self, "a Python number"), np.dtype(float))))
 
-    def __hash__(self) -> int:
-        if not self.weak:
-            raise TypeError("unhashable type: 'TracedArray'")
-        return hash(float(self))
+    __hash__: Any = None
 
     def item(self) -> Any:
         return float(self) if self.dtype.kind == "f" else bool(self) if self.dtype == BOOL else int(self)
 
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
-        if self.weak:
-            return np.array(self.item(), *arguments[:1])
         raise NeedsContentsError(
             "a traced array has no contents for NumPy to read. Fix: for np.array([a, b]) write np.stack, "
             "and for table[ids] write np.asarray(table, like=ids)[ids]. Other libraries cannot take it."
@@ -193,11 +352,11 @@ class TracedArray:
                 "Fix: write a = a + b for a += b, and drop out=."
             )
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _implementation(name)(*operands, **keywords)
+        return _applied(name, operands, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         keywords = {name: x for name, x in keywords.items() if name != "out" or x is not None}
-        return _implementation(function.__name__)(*arguments, **keywords)
+        return _applied(function.__name__, arguments, keywords, keeps_tensors=False)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
@@ -213,27 +372,18 @@ class TracedArray:
 _TORCH_OPERATORS = "add sub mul div truediv floordiv remainder mod pow matmul lt le gt ge eq ne and or xor"
 
 
-def _implementation(name: str) -> Callable[..., Any]:
-    if name not in NUMPY:
-        raise UnsupportedError(
-            f"np.{name} cannot take a traced array. "
-            "Fix: write it with the functions that docs/training.md lists."
-        )
-    return NUMPY[name]
-
-
-def _no_contents(wanted: str) -> NoReturn:
+def no_contents(wanted: str) -> NoReturn:
     raise NeedsContentsError(
         f"a traced array has no contents to make {wanted} of. Fix: choose with np.where, "
         "return the value, or list the argument that it comes from in static_argnums."
     )
 
 
-def _decidable(x: TracedArray, wanted: str) -> Value:
+def decidable(x: TracedArray, wanted: str) -> Value:
     """What follows from sizes and Python numbers can be taken from the call, and guarded."""
     value = current().actual(x.value)
     if not x.weak and not (value.size == 1 and current().prober.is_switch(value) and _from_scalars(value)):
-        _no_contents(wanted)
+        no_contents(wanted)
     return value
 
 
@@ -255,13 +405,17 @@ def is_weak(x: Any) -> bool:
 
 
 def traced(x: Any) -> TracedArray:
-    return x if isinstance(x, TracedArray) else TracedArray(value_of(x), is_weak(x))
+    if isinstance(x, TracedArray):
+        return x
+    return (NUMPY["number"] if is_weak(x) else TracedArray)(value_of(x), is_tensor=is_torch(x))
 
 
 def value_of(x: Any, dtype: np.dtype | None = None) -> Value:
     """Of whatever NumPy would make an array of."""
     if isinstance(x, TracedArray):
-        value = x.value
+        if x.is_denormal and dtype not in (None, x.dtype):
+            raise StartAgain(plain_numbers=True)
+        value = _fitting(x.value, dtype) if x.weak and dtype is not None else x.value
     elif is_weak(x):
         return current().number(x, np.dtype(type(x)) if dtype is None else dtype)
     elif is_array(x) and not isinstance(x, np.generic):
@@ -273,13 +427,22 @@ def value_of(x: Any, dtype: np.dtype | None = None) -> Value:
     return value if dtype is None else ops.cast(value, dtype)
 
 
+def _fitting(number: Value, dtype: np.dtype) -> Value:
+    """NumPy refuses a Python integer that the array's type cannot hold."""
+    if number.dtype != INT64 or dtype.kind not in "iu" or dtype == INT64:
+        return number
+    limits, fix = np.iinfo(dtype), "convert the array to a wider type with astype"
+    high = min(limits.max, np.iinfo(INT64).max)
+    return ops.bounded(number, limits.min, high, f"a Python integer that meets an array of {dtype}", fix)
+
+
 def widened(value: Value) -> Value:
     """Half precision is computed in float32."""
     return ops.cast(value, FLOAT32) if value.dtype in HALVES else value
 
 
 def from_size(size: Dim) -> Any:
-    return TracedArray(sizes(size), weak=True) if isinstance(size, Expr) else size
+    return NUMPY["number"](sizes(size)) if isinstance(size, Expr) else size
 
 
 def to_size(size: Any) -> Dim:
@@ -287,7 +450,7 @@ def to_size(size: Any) -> Dim:
     if not isinstance(size, TracedArray):
         return operator.index(size)
     require(size.dtype.kind in "iu" and not size.ndim, f"a size must be one integer, not {size.value.type}")
-    return current().prober.dims(_decidable(size, "a size"))[0]
+    return current().prober.dims(decidable(size, "a size"))[0]
 
 
 def listed(items: Any) -> list[Any]:

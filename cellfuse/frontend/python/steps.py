@@ -25,11 +25,15 @@ class TracedSteps(Sequence[Any]):
     """
 
     def __init__(self, rows: Value, counts: Value) -> None:
-        self.rows, self.counts = rows, counts
+        self.whole, self.counts = TracedArray(rows), counts
         self.forget_iteration: Callable[[], None] = lambda: None
 
+    @property
+    def rows(self) -> Value:
+        return self.whole.value
+
     def __repr__(self) -> str:
-        return f"TracedSteps({self.counts.shape[0]} steps, {self.rows.type} in all)"
+        return f"TracedSteps({self.counts.shape[0]} steps, {self.whole.last_value.type} in all)"
 
     def __len__(self) -> int:
         return scope.specialise(self.counts.shape[0])
@@ -51,10 +55,10 @@ class TracedSteps(Sequence[Any]):
 
     @cached_property
     def pieces(self) -> list[Value]:
-        trace = current()
+        trace, rows = current(), self.whole.last_value
         counts: Sequence[Dim] = (trace.prober.ints if trace.exact else trace.prober.dims)(self.counts)
         starts = [0, *itertools.accumulate(counts)]
-        rows = ops.reshape(self.rows, [starts[-1], *self.rows.shape[1:]])
+        rows = ops.reshape(rows, [starts[-1], *rows.shape[1:]])
         return [ops.slice_axis(rows, 0, start, count) for start, count in zip(starts, counts, strict=False)]
 
 
@@ -62,10 +66,11 @@ class _Step(TracedArray):
     """Cut out only when it is used."""
 
     def __init__(self, steps: TracedSteps, time: int) -> None:
-        self._steps, self._time, self.weak, self.source = steps, time, False, None
+        self._steps, self._time = steps, time
+        self.is_tensor, self.extent = steps.whole.is_tensor, steps.whole.extent.for_view()
 
-    @property
-    def value(self) -> Value:  # type: ignore[override]
+    @cached_property
+    def last_value(self) -> Value:  # type: ignore[override]
         return self._steps.pieces[self._time]
 
 

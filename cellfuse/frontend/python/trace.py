@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,12 +13,14 @@ import numpy as np
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.python.trees import Path
-from cellfuse.ir import closure, ops
+from cellfuse.ir import closure
 from cellfuse.ir.folding import const
-from cellfuse.ir.graph import BFLOAT16, TensorType, Value
+from cellfuse.ir.graph import BFLOAT16, Value
 from cellfuse.tensor_info import dtype_name, dtype_named
 
 running: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # generated code keeps smaller numbers only as constants
 
 
 @dataclass
@@ -27,34 +29,35 @@ class StartAgain(BaseException):
 
     packed: Path | None = None  # this list argument as one array, so that its length is a size
     seeded: bool = False  # a fresh random number as a further argument
-    rereading: bool = False  # what it closes over as further arguments
+    retraced: bool = False  # a trace in every call, since it uses another library's array from outside
+    plain_numbers: bool = False  # its number arguments as they are, and so a trace in every call
 
 
+class NeedsStep(BaseException):
+    """A scan's function needs to know the number of its step."""
+
+
+@dataclass
 class Trace:
-    """`captures` is None if arrays from outside become constants. Otherwise it receives them, and each
-    becomes a parameter: the next of `prepared`, or a new one of its exact shape if that is None. A new one is
-    also entered in `values`, where the prober looks.
+    """The state of one run.
+
+    An array that is no argument becomes a constant, unless there is `make_parameter`. That then gives a
+    further parameter for it.
     """
 
-    def __init__(
-        self,
-        prober: Prober,
-        values: dict[str, Any],
-        exact: bool,
-        packed: frozenset[Path],
-        seed: Value | None,
-        rereading: bool,
-        prepared: Sequence[Value] | None,
-        branches_on_data: bool,
-    ) -> None:
-        self.branches_on_data = branches_on_data
-        self.prober, self.exact, self.packed, self._seed = prober, exact, packed, seed
-        self.captures: list[tuple[Any, Value]] | None = [] if rereading else None
-        self._values, self._prepared, self._draws = values, prepared, 0
-        self._known: dict[int, tuple[Any, Any, Value]] = {}
-        self.stand_ins: list[
-            dict[Value, Value]
-        ] = []  # for the arguments of each value_and_grad, outermost first
+    prober: Prober
+    exact: bool  # whether the batch sizes of a packed list become numbers, where Python goes through it
+    packed: frozenset[Path]
+    make_seed: Callable[[], Value]
+    make_parameter: Callable[[Any], Value] | None
+    branches_on_data: bool
+    has_tensors: bool
+    has_number_arguments: bool
+    stand_ins: list[dict[Value, Value]] = field(default_factory=list)  # of each value_and_grad's arguments
+    steps: list[Value | None] = field(default_factory=list)  # the step's number in each enclosing scan
+    step_start: int = -1  # the watermark at which the innermost scan's function began
+    draws: int = 0
+    _known: dict[int, tuple[Any, Any, Value]] = field(default_factory=dict)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -73,49 +76,43 @@ class Trace:
 
     def fresh_seed(self) -> Value:
         """An int64 that differs from call to call, and from one use in the function to the next."""
-        if self._seed is None:
-            raise StartAgain(seeded=True)
-        self._draws += 1
-        return self._seed + self._draws
+        self.draws += 1
+        return self.make_seed() + self.draws
+
+    def step_numbers(self) -> list[Value]:
+        """The number of the present step in each scan that is being traced, outermost first."""
+        if None in self.steps:
+            raise NeedsStep
+        return [step for step in self.steps if step]
 
     def capture(self, array: Any) -> Value:
         """An array that is no argument. NumPy's is copied, for the function may go on to change it."""
-        if id(array) in self._known:
+        if isinstance(array, np.ndarray) and id(array) in self._known:
             _, kept, value = self._known[id(array)]
-            if kept is array or (kept.shape == array.shape and kept.tobytes() == array.tobytes()):
+            if (kept.dtype, kept.shape, kept.tobytes()) == (array.dtype, array.shape, array.tobytes()):
                 return value
-        if not isinstance(array, np.ndarray) and self.captures is None:
-            raise StartAgain(rereading=True)
+        if not isinstance(array, np.ndarray) and self.make_parameter is None:
+            raise StartAgain(retraced=True)
         dtype = checked_dtype(array, "an array in the function")
         kept = np.array(array, dtype, order="C") if isinstance(array, np.ndarray) else array
-        if self.captures is None or 0 in array.shape:
+        if self.make_parameter is None or 0 in array.shape:
             value = const(np.zeros(array.shape, dtype) if 0 in array.shape else kept)
+        elif kept is array and id(array) in self._known:
+            return self._known[id(array)][2]
         else:
-            value = self._parameter(kept, dtype, len(self.captures))
-            self.captures.append((kept, value))
+            value = self.make_parameter(kept)
         self._known[id(array)] = array, kept, value
         return value
 
     def number(self, number: float, dtype: np.dtype) -> Value:
-        """One such as an annealed weight is read afresh like an array. The 2 of `x ** 2` shapes the code."""
-        if self.captures is None or dtype.kind != "f" or not abs(number) < np.inf or 2 * number % 1 == 0:
+        """A number from outside. Whole ones and halves, such as the 2 of `x ** 2`, shape the code.
+
+        So does a tiny one, which must not be flushed. Any other, such as an annealed weight, is captured.
+        """
+        is_ordinary = dtype.kind == "f" and SMALLEST_NORMAL <= abs(number) < np.inf and 2 * number % 1 != 0
+        if not self.make_parameter or not is_ordinary:
             return const(number, dtype)
         return self.capture(np.array(number, dtype))
-
-    def _parameter(self, array: Any, dtype: np.dtype, position: int) -> Value:
-        if self._prepared is None:
-            name = captured_name(position)
-            value = ops.parameter(TensorType(dtype, tuple(array.shape)), name)
-            self.prober.parameters += (value,)
-            self._values[name] = array
-            return value
-        for value in self._prepared[position : position + 1]:
-            if (value.dtype, value.rank) == (dtype, array.ndim):
-                return value
-        raise InputError(
-            "the function did not do the same when it was run again on the same arguments. "
-            "Fix: make its random choices outside it, and pass them in."
-        )
 
 
 def captured_name(position: int) -> str:
@@ -142,6 +139,8 @@ def checked_dtype(array: Any, subject: str) -> np.dtype:
         raise InputError(f"{subject} is {name}. Fix: convert it to a float, an integer or bool.")
     if isinstance(array, np.ma.MaskedArray) and np.ma.is_masked(array):
         raise InputError(f"{subject} has masked elements. Fix: fill them, with .filled(0).")
+    if isinstance(array, np.matrix):
+        raise InputError(f"{subject} is an np.matrix, whose * is a product. Fix: give np.asarray of it.")
     return dtype_named(name)
 
 

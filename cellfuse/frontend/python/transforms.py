@@ -8,10 +8,12 @@ from typing import Any
 from cellfuse.errors import InputError
 from cellfuse.frontend.operators.indexing import checked_lengths
 from cellfuse.frontend.operators.shapes import checked_shape
-from cellfuse.frontend.python import trees
+from cellfuse.frontend.python import calls, trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, to_size, traced, value_of
+from cellfuse.frontend.python.number import TracedNumber
+from cellfuse.frontend.python.repeating import repeated
 from cellfuse.frontend.python.steps import TracedSteps
-from cellfuse.frontend.python.trace import current
+from cellfuse.frontend.python.trace import NeedsStep, current
 from cellfuse.frontend.python.ufuncs import promoted
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.graph import Value, is_float, reachable, watermark
@@ -29,15 +31,18 @@ class _Arrays:
         self.leaves, self.structure = trees.flatten(lists)
         pairs = [x for x in zip(trees.paths(self.structure), self.leaves, strict=True) if is_numeric(x[1])]
         self.names = [trees.spelt(name, path) for path, _ in pairs]
-        self.arrays = [traced(leaf) for _, leaf in pairs]
+        self.arrays = calls.copied([traced(leaf) for _, leaf in pairs])
 
     @property
     def values(self) -> list[Value]:
         return [x.value for x in self.arrays]
 
-    def holding(self, values: Values) -> Any:
-        remaining = iter(values)
-        leaves = [TracedArray(next(remaining)) if is_numeric(leaf) else leaf for leaf in self.leaves]
+    def holding(self, values: Values, keeps_numbers: bool = False) -> Any:
+        pairs = zip(self.arrays, values, strict=True)
+        arrays = (
+            TracedNumber(value) if keeps_numbers and x.weak else TracedArray(value) for x, value in pairs
+        )
+        leaves = [next(arrays) if is_numeric(leaf) else leaf for leaf in self.leaves]
         return trees.unflatten(self.structure, leaves)
 
 
@@ -45,7 +50,16 @@ class _WiderCarry(BaseException):
     """A Python number in `init` takes the type that a step gives it."""
 
 
-def scan(function: Callable[..., Any], init: Any, xs: Any, length: Any, reverse: Any, lengths: Any) -> Any:
+def scan(
+    function: Callable[..., Any],
+    init: Any,
+    xs: Any,
+    length: Any,
+    reverse: Any,
+    lengths: Any,
+    may_change: Callable[[], bool],
+) -> Any:
+    """`may_change` tells, once the function has run, whether another run of it might do something else."""
     carry, inputs = _Arrays(init, "init"), _Arrays(xs, "xs")
     require(inputs.arrays != [] or length is not None, "scan needs xs or length to tell the number of steps")
     for name, x in zip(inputs.names, inputs.values, strict=True):
@@ -54,29 +68,43 @@ def scan(function: Callable[..., Any], init: Any, xs: Any, length: Any, reverse:
     for name, x in zip(inputs.names, inputs.values, strict=True):
         require(scope.equal(x.shape[0], steps), f"{name} has {x.shape[0]} steps, but the scan has {steps}")
     checked = None if lengths is None else _row_lengths(value_of(lengths), carry, steps)
-    ys = _Arrays(None, "y")
+    ys, trace, counted = _Arrays(None, "y"), current(), False
 
-    def step(states: Values, slices: Values) -> tuple[Values, Values]:
+    def run(states: Values, slices: Values) -> Values:
         nonlocal ys
-        given = carry.holding(states)
-        for leaf, x in zip(_Arrays(given, "").arrays, carry.arrays, strict=True):
-            leaf.weak = x.weak
-        result = function(given, inputs.holding(slices))
+        result = calls.call(function, [carry.holding(states, keeps_numbers=True), inputs.holding(slices)], {})
         require(
             isinstance(result, tuple | list) and len(result) == 2, "scan's function must return (carry, y)"
         )
         following, ys = _next_carry(carry, result[0]), _Arrays(result[1], "y")
-        for name, y in zip(ys.names, ys.values, strict=True) if checked else ():
+        return [*following, *ys.values]
+
+    def step(states: Values, slices: Values) -> tuple[Values, Values]:
+        outer, trace.step_start = trace.step_start, watermark()
+        trace.steps.append(slices[-1] if counted else None)
+        try:
+            results = repeated(lambda: run(states, slices[: len(inputs.arrays)]), may_change)
+        finally:
+            trace.step_start = outer
+            trace.steps.pop()
+        following, outputs = results[: len(states)], results[len(states) :]
+        for name, y in zip(ys.names, outputs, strict=True) if checked else ():
             _require_rows(name, y, carry.values[0].shape[0])
         _fix_weight_sizes([*states, *slices], following)
-        return following, ys.values
+        return following, outputs
 
     while True:
+        sequences = [*inputs.values, *[ops.iota(steps)] * counted]
         try:
             finals, stacked = closure.scan(
-                step, carry.values, inputs.values, steps=steps, reverse=bool(reverse), lengths=checked
+                step, carry.values, sequences, steps=steps, reverse=bool(reverse), lengths=checked
             )
         except _WiderCarry:
+            continue
+        except NeedsStep:
+            if counted:  # so it is an enclosing scan that has no numbers yet
+                raise
+            counted = True
             continue
         return carry.holding(finals), ys.holding(stacked)
 
@@ -104,7 +132,7 @@ def _next_carry(carry: _Arrays, tree: Any) -> list[Value]:
     for n, (old, new) in enumerate(zip(carry.arrays, map(traced, filter(is_numeric, leaves)), strict=True)):
         before, after = promoted([old, new])
         if old.weak and (before.dtype != old.dtype or not new.weak):
-            carry.arrays[n], widened = TracedArray(before, new.weak), True
+            carry.arrays[n], widened = new.holding(before), True
         elif (after if new.weak else new).dtype != old.dtype or not scope.same_shape(
             after.shape, before.shape
         ):
@@ -150,17 +178,17 @@ def value_and_grad(
         actual[parameter := ops.parameter(x.value.type)] = x.value
         if isinstance(leaf, TracedSteps):
             return TracedSteps(parameter, leaf.counts)
-        return TracedArray(parameter, x.weak, x.source)
+        return x.holding(parameter)
 
     start, arguments = watermark(), list(arguments)
     for position in dict.fromkeys(argnums):
         leaves, structure = trees.flatten(arguments[position])
         names = [trees.spelt(f"argument {position}", path) for path in trees.paths(structure)]
         arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
-    chosen = trees.mapped(lambda leaf: leaf, tuple(arguments[position] for position in argnums))
+    chosen = tuple(arguments[position] for position in argnums)
     current().stand_ins.append(actual)
     try:
-        result = function(*arguments, **keywords)
+        result = calls.call_on_copies(function, arguments, keywords)
     finally:
         current().stand_ins.pop()
     require(

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from types import FunctionType
 from typing import Any, TypeAlias
+
+from cellfuse.errors import InputError
 
 Structure: TypeAlias = (
     "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...]] | None"  # None: a leaf
@@ -12,6 +15,7 @@ Structure: TypeAlias = (
 Path: TypeAlias = tuple[Any, ...]  # the index or key at each level
 
 _CONTAINERS = (list, tuple, dict)
+_ACCESSORS = ("__getitem__", "__iter__", "get")
 
 
 def flatten(tree: Any) -> tuple[list[Any], Structure]:
@@ -43,6 +47,11 @@ def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
 def _container(kind: Any, keys: Iterable[Hashable] | None, items: list[Any]) -> Any:
     if kind is list:
         return items
+    if kind is not tuple and any(isinstance(getattr(kind, name, None), FunctionType) for name in _ACCESSORS):
+        raise InputError(
+            f"a {kind.__name__} has its own way to give its items, which a traced function would not follow. "
+            "Fix: use a plain list, tuple or dict."
+        )
     if keys is not None:
         return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
     if hasattr(kind, "_fields"):

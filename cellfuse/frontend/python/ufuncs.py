@@ -14,7 +14,7 @@ from cellfuse.frontend.operators import pointwise, reductions
 from cellfuse.frontend.python.array import NUMPY, TracedArray, is_weak, traced, value_of, widened
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import BOOL, INT64, ShapeError, Value
+from cellfuse.ir.graph import BFLOAT16, BOOL, FLOAT16, FLOAT32, INT64, ShapeError, Value
 
 _UINT64 = np.dtype(np.uint64)
 
@@ -125,8 +125,18 @@ def example(x: Any) -> Any:
 def promoted(operands: Sequence[Any]) -> list[Value]:
     """In the one type that NumPy would give them."""
     operands = [_operand(x) for x in operands]
-    dtype = np.result_type(*map(example, operands))
-    return [value_of(x, dtype) for x in operands]
+    examples, half = _with_float16([example(x) for x in operands])
+    dtype = np.result_type(*examples)
+    return [value_of(x, half if dtype == FLOAT16 else dtype) for x in operands]
+
+
+def _with_float16(examples: list[Any]) -> tuple[list[Any], np.dtype]:
+    """Puts float16 for bfloat16, which has no rules of its own. Also gives what float16 then means."""
+    dtypes = [x for x in examples if isinstance(x, np.dtype)]
+    if BFLOAT16 not in dtypes:
+        return examples, FLOAT16
+    stand_in = FLOAT32 if FLOAT16 in dtypes else FLOAT16
+    return [stand_in if isinstance(x, np.dtype) and x == BFLOAT16 else x for x in examples], BFLOAT16
 
 
 def refuse_keywords(keywords: Collection[str]) -> None:
@@ -155,7 +165,7 @@ def _compare_integers(function: Callable[..., Value], a: Value, b: Value) -> Val
 def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any, **keywords: Any) -> TracedArray:
     refuse_keywords(keywords)
     operands = tuple(map(_operand, operands))
-    examples = [example(x) for x in operands]
+    examples, half = _with_float16([example(x) for x in operands])
     alone = all(map(is_weak, operands))
     kinds = [x if isinstance(x, np.dtype) else type(x) for x in examples]
     try:
@@ -164,6 +174,7 @@ def _apply(ufunc: np.ufunc, function: Callable[..., Value], *operands: Any, **ke
         )
     except TypeError as error:
         raise ShapeError(f"np.{ufunc.__name__} does not take {[np.dtype(x).name for x in kinds]}") from error
+    *inputs, output = (half if x == FLOAT16 else x for x in (*inputs, output))
     if output == BOOL and ufunc.__name__ in _COMPARISONS and inputs[0].kind in "iu":
         # A comparison may name a number that the array's type cannot hold.
         inputs = [_holding(x) if is_weak(x) else dtype for x, dtype in zip(operands, inputs, strict=True)]

@@ -1,0 +1,75 @@
+"""The second half of a call that joins PyTorch's autograd: its graph, and the code that is made of it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from cellfuse.calling import MAX_PLANS
+from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.ir import closure, ops
+from cellfuse.ir.graph import Graph, reachable
+from cellfuse.ir.transforms.grad import influenced, vjp
+from cellfuse.ir.transforms.grad.absent import without_cotangents
+from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
+
+
+class Backward:
+    """The gradients of the parameters at `positions`.
+
+    `forward` is the graph with further results: whatever the gradients need that no cotangent has a part in.
+    `saved` are the positions of those values among its parameters followed by its results.
+    """
+
+    def __init__(self, graph: Graph, positions: Sequence[int]) -> None:
+        wrt = [graph.parameters[position] for position in positions]
+        varying = influenced(graph.nodes, wrt)
+        self.outputs = len(graph.results)  # the function's own
+        self.differentiable = [n for n, y in enumerate(graph.results) if y in varying]
+        chosen = [graph.results[n] for n in self.differentiable]
+        cotangents = [ops.parameter(y.type) for y in chosen]
+        needed, self._graph = closure.closed_over(cotangents, vjp(chosen, cotangents, wrt))
+        self.forward = Graph(
+            graph.parameters, (*graph.results, *(x for x in needed if x not in graph.parameters))
+        )
+        places = {value: n for n, value in enumerate((*graph.parameters, *self.forward.results))}
+        places |= {value: n for n, value in enumerate(graph.parameters)}
+        self.saved = [places[x] for x in needed]
+        used = set(reachable(chosen))
+        self._unused = [x.node not in used for x in wrt]
+        self._code: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
+        self._calls, self._lock = Recent[BoundCall](MAX_PLANS), fork_safe_lock()
+
+    def run(
+        self,
+        build: Callable[[Graph], Executable],
+        sizes: Sizes,
+        saved: Sequence[Any],
+        cotangents: Sequence[Any],
+    ) -> list[Any]:
+        """None is the cotangent of an unused output, and the gradient that no cotangent reaches."""
+        absent = tuple([g is None for g in cotangents])
+        code, unreached = self._code.get(absent) or self._compile(build, absent)
+        feed = {str(n): array for n, array in enumerate([*saved, *(g for g in cotangents if g is not None)])}
+        key = absent, *sizes.values()
+        if (bound := self._calls.get(key)) is None:
+            expected = [
+                ExpectedInput(name, x.dtype, tuple(x.shape), int(name), None) for name, x in feed.items()
+            ]
+            bound = self._calls.put(key, code.bind(expected, sizes))
+        gradients = bound(feed) or code.run(list(feed.values()), sizes)
+        return [None if is_unreached else g for g, is_unreached in zip(gradients, unreached, strict=True)]
+
+    def _compile(
+        self, build: Callable[[Graph], Executable], absent: tuple[bool, ...]
+    ) -> tuple[Executable, list[bool]]:
+        with self._lock:
+            if absent not in self._code:
+                cotangents = self._graph.parameters[len(self.saved) :]
+                missing = {g for g, is_absent in zip(cotangents, absent, strict=True) if is_absent}
+                graph, unreached = without_cotangents(self._graph, cotangents, missing)
+                self._code[absent] = (
+                    build(graph),
+                    [a or b for a, b in zip(unreached, self._unused, strict=True)],
+                )
+            return self._code[absent]
