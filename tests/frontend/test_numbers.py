@@ -248,3 +248,11 @@ def test_a_hash_of_a_loop_counter_wraps():
     constants = {"a": np.int32(1103515245), "b": np.int32(65536), "steps": np.int64(9), "yes": np.True_}
     y = run(chain("Loop steps yes -> y", Loop_body=step), F32([0]), "cpu", **constants)
     np.testing.assert_array_equal(y, np.trunc(np.arange(9, dtype=np.int32) * constants["a"] / 65536))
+
+
+@pytest.mark.parametrize(("last", "is_fused"), [("Floor", False), ("Tanh", True)])
+def test_cuda_fuses_no_multiply_add_before_a_step_function(last, is_fused):
+    nodes = chain(f"Mul x a -> m; Add m a -> s; {last} s -> y")
+    model = cellfuse.compile(make_model(nodes, {"x": (F32, [4])}, ["y"], {"a": F32(0.1)}), "cuda-emulated")
+    assert ("__fmul_rn" not in "".join(model.sources("cuda").values())) == is_fused
+    np.testing.assert_allclose(model(x=F32([9] * 4))["y"], getattr(np, last.lower())(1), 1e-6)

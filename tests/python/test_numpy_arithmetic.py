@@ -9,7 +9,7 @@ import pytest
 import cellfuse
 from cellfuse import CellfuseError, InputError
 from cellfuse.frontend.python.ufuncs import _UFUNCS
-from tests.support import TARGETS
+from tests.support import COMPILED_TARGETS, TARGETS
 
 INTEGERS = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES = ["bool", *INTEGERS, "float16", "float32", "float64"]
@@ -111,9 +111,8 @@ def test_a_negative_power_of_an_integer_is_an_error(exponent, target):
         cellfuse.jit(lambda x, n: x ** exponent(n), target=target)(np.int32([2, 3]), np.int32([1, -1]))
 
 
-@pytest.mark.parametrize(
-    ("target", "dtype"), [("cpu", "float32"), ("cpu", "float64"), ("cuda-emulated", "float32")]
-)
+@pytest.mark.parametrize("target", COMPILED_TARGETS)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logarithms_and_powers_are_exact_at_whole_powers(target, dtype):
     twos, tens = np.arange(-126, 128, dtype=dtype), np.arange(-37, 39, dtype=dtype)
     powers = [

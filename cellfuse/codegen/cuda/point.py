@@ -16,12 +16,7 @@ from cellfuse.ir.symbolic import Atom, Dim, Var, product
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint"}
-# In float64, so that a float32 result is exact at whole powers.
-_IN_DOUBLES = {
-    "exp2": "pow(2.0, (double){})",
-    "log2": "log((double){}) / 0.6931471805599453",
-    "log10": "log((double){}) / 2.302585092994046",
-}
+_STEPS = ("floor", "ceil", "round", "rem", *_COMPARISONS)
 
 
 def format_literal(value: object, dtype: np.dtype) -> str:
@@ -49,8 +44,8 @@ def format_function(function: str, arguments: Sequence[str], dtype: np.dtype) ->
     if dtype.kind == "f":
         if function in _OPERATORS:
             return f" {_OPERATORS[function]} ".join(arguments)
-        if function in _IN_DOUBLES:
-            return f"({c_type(dtype)})({_IN_DOUBLES[function].format(listed)})"
+        if function in ("exp2", "log2", "log10"):  # float32's are not promised to be exact at whole powers
+            return f"({c_type(dtype)}){function}((double){listed})"
         if function in ("neg", "sigmoid"):
             return f"{'-' if function == 'neg' else 'cf_sigmoid'}({listed})"
         return f"{_LIBRARY_NAMES.get(function, function)}{'f' if dtype == FLOAT32 else ''}({listed})"
@@ -75,6 +70,19 @@ def _format_cast(value: str, source: np.dtype, target: np.dtype) -> str:
     return f"({c_type(target)}){value}"
 
 
+def _products_before_steps(roots: Sequence[s.Scalar]) -> set[s.Scalar]:
+    """The float products that a step function, such as `floor`, depends on."""
+    steps = [
+        x
+        for x in s.walk(roots, into_folds=False)
+        if isinstance(x, s.Apply)
+        and x.arguments[0].dtype.kind == "f"
+        and (x.function in _STEPS or (x.function == "cast" and x.dtype.kind in "biu"))
+    ]
+    behind = s.walk(steps, into_folds=False)
+    return {x for x in behind if isinstance(x, s.Apply) and x.function == "mul" and x.dtype.kind == "f"}
+
+
 class Point:
     """Writes scalars into the function's current block, each once. Make a `child` for an inner block."""
 
@@ -82,13 +90,14 @@ class Point:
         self.function = function
         self.bindings = dict(function.bindings)
         self.known: dict[s.Scalar, str] = {}
+        self.unfused: set[s.Scalar] = set()  # products that must be rounded before they are added
         self.real = "true"  # false for a point that only pads a tile: it reports no error and stores nothing
         self.relocate: Callable[[Point, s.Buffer, Dim, bool], str | None] = lambda *_: None
 
     def child(self, bindings: Mapping[Var, str] | None = None, real: str | None = None) -> Point:
         point = Point(self.function)
         point.bindings, point.known = {**self.bindings, **(bindings or {})}, dict(self.known)  # type: ignore[dict-item]
-        point.relocate = self.relocate
+        point.relocate, point.unfused = self.relocate, self.unfused
         point.real = both(self.real, real or "true")
         return point
 
@@ -133,6 +142,8 @@ class Point:
                 return f"{self.condition(mask)} ? {element} : 0" if mask else element
             case s.Apply("cast", (value,), dtype):
                 return _format_cast(self.value(value), value.dtype, dtype)
+            case s.Apply("mul", (a, b), dtype) if scalar in self.unfused:
+                return f"__{'f' if dtype == FLOAT32 else 'd'}mul_rn({self.value(a)}, {self.value(b)})"
             case s.Apply(function, arguments):
                 return format_function(function, [self.value(x) for x in arguments], arguments[-1].dtype)
             case s.Checked(value, low, high, check):
@@ -147,6 +158,7 @@ class Point:
 
         With `adds`, the values are int64, and are added atomically to what is there.
         """
+        self.unfused |= _products_before_steps([store.value for store in stores])
         writes = []
         for store in stores:
             condition = both(allowed(store) if allowed else self.real, self.condition(store.when))

@@ -61,7 +61,7 @@ CF_DEVICE float cf_flushed(float x) { return __builtin_fabsf(x) < __FLT_MIN__ ? 
 CF_UNARY(sqrt) CF_UNARY(exp) CF_UNARY(expm1) CF_UNARY(log) CF_UNARY(log1p) CF_UNARY(tanh) CF_UNARY(erf)
 CF_UNARY(sin) CF_UNARY(cos) CF_UNARY(tan) CF_UNARY(asin) CF_UNARY(acos) CF_UNARY(atan) CF_UNARY(sinh)
 CF_UNARY(cosh) CF_UNARY(asinh) CF_UNARY(acosh) CF_UNARY(atanh) CF_UNARY(floor) CF_UNARY(ceil) CF_UNARY(rint)
-CF_UNARY(fabs) CF_BINARY(pow) CF_BINARY(fmod)
+CF_UNARY(exp2) CF_UNARY(log2) CF_UNARY(log10) CF_UNARY(fabs) CF_BINARY(pow) CF_BINARY(fmod)
 
 template <class To, class From> CF_DEVICE To cf_bits(From from) {
   To to{};
@@ -70,6 +70,8 @@ template <class To, class From> CF_DEVICE To cf_bits(From from) {
 }
 template <class T> CF_DEVICE void cf_call(void (*kernel)(T), const void* p) { kernel(*(const T*)p); }
 CF_DEVICE float fmaf(float a, float b, float c) { return (double)a * b + c; }
+CF_DEVICE float __fmul_rn(float a, float b) { return a * b; }
+CF_DEVICE cf_double __dmul_rn(cf_double a, cf_double b) { return a * b; }
 CF_DEVICE float __fdividef(float a, float b) { return a / b; }
 CF_DEVICE float __uint_as_float(unsigned bits) { return cf_bits<float>(bits); }
 CF_DEVICE unsigned __float_as_uint(float x) { return cf_bits<unsigned>(x); }
