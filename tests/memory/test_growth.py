@@ -64,3 +64,12 @@ def test_transforms_need_memory_in_proportion_to_their_length(
         assert parts == 2 or not y[:, 0, 1].any()
         assert model.memory({"x": x}).arena_bytes < MIB + 1000 * length
     assert model.compilations == compilations
+
+
+@pytest.mark.parametrize("second_shape", [(2, 5), (500, 2)])
+def test_a_long_sum_is_as_accurate_after_short_ones(second_shape):
+    proto = single_node_model("ReduceMean", {"x": (np.float32, ["rows", "n"])}, axes=[1], keepdims=0)
+    model = cellfuse.compile(proto, "cpu")
+    for shape in [(1, 1), second_shape, (2, 5_000_000)]:
+        np.testing.assert_allclose(model(x=np.full(shape, 0.1, np.float32))["y"], 0.1, rtol=1e-3)
+    assert model.compilations == 2

@@ -17,7 +17,7 @@ from cellfuse.codegen.cpu.tile import Point, Tile
 from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import Var, leaves, product
+from cellfuse.ir.symbolic import leaves, product
 
 CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
 LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
@@ -140,13 +140,14 @@ class _Folding:
     def _run(self, level: int, size: int) -> int | None:
         """The steps of this axis that make up a run, if the sum may be long enough to need several."""
         folds, extent = [x.fold for x in self.sums], self.axes[level].extent
-        if not self.across or not any(x.function == "add" and x.dtype == FLOAT32 for x in folds):
+        sums = [x for x in folds if x.function == "add" and x.dtype == FLOAT32]
+        # A symbolic axis may be long in another call, for which the vectors would have lain along it.
+        may_grow = not isinstance(extent, int)
+        if not any(self.across or (may_grow and not x.factors) for x in sums):
             return None
         inner = max(likely(product(axis.extent for axis in self.axes[level + 1 :])), 1)
         run = max(RUN // inner // size, 1) * size
-        # Code for a whole array's sum goes on to serve any size.
-        is_whole = not any(isinstance(x, Var) for fold in folds for x in fold.leaves)
-        return run if likely(extent) > 2 * run or (is_whole and not isinstance(extent, int)) else None
+        return run if may_grow or likely(extent) > 2 * run else None
 
     def _hoist(self, level: int, tile: Tile, points: list[Point]) -> None:
         steady = [
