@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 TARGETS = ("auto", *runtime.TARGETS)
 MAX_PLANS = 512  # a few kilobytes each, and enough for the lengths of sentences
+MAX_DROPPED_BYTES = 32 << 20  # of weights and arenas, in variants that only plans still hold
 
 
 @dataclass(eq=False)
@@ -48,7 +49,7 @@ class Caller:
         self.variants, self.target = variants, target
         self.repeat: BoundCall = never
         self.repeated: Plan | None = None  # the plan that it is bound to
-        self._plans = Recent[Plan](MAX_PLANS)
+        self._plans, self._compilations = Recent[Plan](MAX_PLANS), 0
 
     def dispatch(self, call: Call) -> list[Any]:
         return self.plan(call, HostCopies(call)).run(call)
@@ -58,6 +59,9 @@ class Caller:
         plan = self._plans.get(_key(call, values, read))
         if plan is None:
             plan = Plan(*self.variants.select(call, values, target))
+            if self._compilations != self.variants.compilations:
+                self._compilations = self.variants.compilations
+                self._release_dropped()
             if not plan.variant.depends_on_data:
                 self._plans.put(_key(call, values, self.variants.read_inputs), plan)
         elif read.isdisjoint(call.on_gpu) and are_short(values, read):  # a bound call compares with a copy
@@ -66,6 +70,17 @@ class Caller:
                 plan.bound = _from_same_places(bound, call, call.arrays, target)
             self.repeat, self.repeated = plan.bound, plan
         return plan
+
+    def _release_dropped(self) -> None:
+        """Lets go of the older dropped variants, since each has a copy of the weights."""
+        dropped = {x.variant: x.sizes for x in self._plans.values() if x.variant.is_dropped}
+        room = MAX_DROPPED_BYTES
+        while dropped and room >= 0:
+            variant, sizes = next(reversed(dropped.items()))
+            report = variant.executable.memory(sizes)
+            if (room := room - report.weight_bytes - report.arena_bytes) >= 0:
+                del dropped[variant]
+        self._plans.discard(lambda plan: plan.variant in dropped)
 
     def bind_carrying(
         self, call: Call, state: Mapping[str, int], source: list[Any], destination: list[Any]

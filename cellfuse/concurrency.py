@@ -111,6 +111,11 @@ class Recent(Generic[T]):
     def values(self) -> list[T]:
         return list(self._entries.values())
 
+    def discard(self, is_unwanted: Callable[[T], bool]) -> None:
+        with self._lock:
+            for key in [key for key, value in self._entries.items() if is_unwanted(value)]:
+                del self._entries[key]
+
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             self._entries[key] = value

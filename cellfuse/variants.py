@@ -149,6 +149,7 @@ class Variant:
     translation: Translation | None = None  # unless it came from disk
     conditions: Conditions | None = None  # if it can be stored
     last_used: int = 0
+    is_dropped: bool = False  # from its table, though a plan may still hold it
 
 
 def _fitted(translation: Translation, probes: ProbeRunner, call: Call, values: HostCopies) -> Sizes | None:
@@ -209,7 +210,7 @@ class VariantTable:
             )
             if len(known) >= MAX_VARIANTS:
                 idle = min(known[1:], key=lambda v: v.last_used)
-                known = tuple(v for v in known if v is not idle)
+                known, idle.is_dropped = tuple(v for v in known if v is not idle), True
             self.read_inputs |= variant.read_inputs
             self._by_target[target] = (*known, variant)
         if found := self._first_valid([variant], call, values):

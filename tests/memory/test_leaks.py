@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import cellfuse
-from tests.support import assert_matches, single_node_model
+from cellfuse import calling, variants
+from tests.support import assert_matches, make_model, node, single_node_model
 
 
 def nonzero_model():
@@ -37,6 +38,20 @@ def test_calls_are_not_remembered_by_long_inputs(make):
     kept, _ = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert kept < 50_000 * 8
+
+
+def test_plans_keep_few_of_the_variants_that_were_dropped(monkeypatch):
+    monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
+    monkeypatch.setattr(calling, "MAX_DROPPED_BYTES", 10_000)
+    weights = np.random.default_rng(0).random(10_000, np.float32)
+    nodes = [node("Add", "x w", "sum"), node("Slice", "sum start end axis step", "y")]
+    inputs = {"x": weights, "step": np.int64([1])}
+    constants = {"w": weights, "start": [0], "end": [10_000], "axis": [0]}
+    model = cellfuse.compile(make_model(nodes, inputs, ["y"], constants), "cpu")
+    for step in range(1, 11):
+        assert_matches(model(x=weights, step=np.int64([step]))["y"], 2 * weights[::step])
+    assert model.compilations == 10
+    assert len({plan.variant for plan in model._caller._plans.values()}) <= 4
 
 
 class Heap(ctypes.Structure):
