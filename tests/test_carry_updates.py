@@ -84,6 +84,7 @@ SMALL_STEPS = {
     "repeated indices": lambda scan, x, c, t: (c.at[np.stack([t, t // 2, t])].add(x[t]), c[t // 2]),
     "fixed places": lambda scan, x, c, t: (c.at[1].set(x[t] + c[0]).at[t].add(c[1]).at[0, 0].add(1), c[1]),
     "a condition": lambda scan, x, c, t: (np.where(x[t, 0] > 0, c.at[t].set(c[t - 1]).at[0].add(1), c), t),
+    "a product of the new row": lambda scan, x, c, t: (new := c.at[t].add(c[t - 1]), new[t] @ x[:3]),
     "both versions": reads_both_versions,
     "an inner loop": in_an_inner_loop,
 }
@@ -155,6 +156,15 @@ def test_so_does_the_gradient_through_repeated_indices(programs):
     times = np.arange(STEPS)
     expected = (times >= STEPS // 2) + 2 * (times % 2)
     assert_matches(cellfuse.value_and_grad(loss)(normal(STEPS))[1], expected.astype(np.float32))
+    assert_steps_are_small(programs)
+
+
+def test_so_does_the_gradient_of_edits_that_do_not_read_the_carry(programs):
+    def loss(x):
+        step = lambda c, t: (c.at[t].set(x[t] ** 2), None)  # noqa: E731
+        return cellfuse.scan(step, np.zeros_like(x), np.arange(STEPS))[0].sum()
+
+    assert_matches(cellfuse.value_and_grad(loss)(normal(STEPS, 3))[1], 2 * normal(STEPS, 3))
     assert_steps_are_small(programs)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
-from cellfuse.ir.graph import Node, Value, reachable
+from cellfuse.ir.graph import Node, Value, all_nodes, reachable
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
@@ -62,6 +62,9 @@ def sink(value: Value, uses: Uses) -> Replacement:
         return None
     sunk = [y for y in loop.ys if y in head]
     needed = [x for x in loop.frontier(sunk, recurrent)[1] if x in recurrent and x not in loop.xs]
+    edited = {node.outputs[0].size for node in all_nodes(loop.op.body) if isinstance(node.op, p.Scatter)}
+    if any(x.size in edited for x in needed):
+        return None  # every version of a carry that is only edited would have to be kept
     kept = list(dict.fromkeys([*(y for y in loop.ys if y not in head), *needed]))
     carries, ys = loop.rebuilt(ys=kept)
     stacked = batch_nodes(nodes, loop.op.steps, loop.consts, loop.xs | dict(zip(kept, ys, strict=True)))

@@ -142,8 +142,10 @@ class _Backward:
         return not _mixes_rows(node, by_row) and self._can_wait(node)
 
     def _can_wait(self, node: Node) -> bool:
-        """Whether it can be differentiated after the loop."""
-        return not node.op.bodies and runs_at_once(node, set(node.inputs) - self.invariant)
+        """Whether it can be differentiated after the loop. A scatter would need its whole result stacked."""
+        if node.op.bodies or isinstance(node.op, p.Scatter):
+            return False
+        return runs_at_once(node, set(node.inputs) - self.invariant)
 
     def cotangents(self) -> dict[Value, Cotangent | None]:
         """By the body's parameter."""
