@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+import cellfuse.streaming  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.checking.branches import Coverage
 from cellfuse.checking.drawing import OTHER_SPANS, UNIFORM, describe_span
 from cellfuse.checking.guessing import Guess, Guesser, finite_share, without_fix

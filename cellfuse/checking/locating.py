@@ -8,7 +8,6 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from cellfuse.checking.matching import Matcher
 from cellfuse.checking.oracle import Oracle
 from cellfuse.checking.report import Comparison, Difference
 from cellfuse.checking.survey import Survey
+from cellfuse.concurrency import cached_property
 from cellfuse.errors import CellfuseError
 from cellfuse.frontend import OnnxModel
 from cellfuse.frontend.taps import (

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
 from cellfuse.checking.report import Comparison
+from cellfuse.concurrency import cached_property
 from cellfuse.frontend import OnnxModel, load
 from cellfuse.frontend.taps import graphs
 from cellfuse.frontend.tensors import DTYPES

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
+from cellfuse.concurrency import cached_property
 from cellfuse.frontend.body import Step
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan

@@ -6,7 +6,6 @@ Scalars are interned, so equal expressions are one object and sharing needs no p
 from __future__ import annotations
 
 import itertools
-import threading
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeAlias
@@ -14,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.concurrency import cached_property, fork_safe_lock
 from cellfuse.ir import symbolic
 from cellfuse.ir.functions import FUNCTIONS
 from cellfuse.ir.graph import BOOL, INT64
@@ -38,7 +37,7 @@ class Buffer:
 
 class _Interned(type):
     instances: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
-    lock = threading.Lock()
+    lock = fork_safe_lock()
     serials = itertools.count()
 
     def __call__(cls, *fields: Any) -> Any:
@@ -46,8 +45,9 @@ class _Interned(type):
         with _Interned.lock:
             instance = _Interned.instances.get(key)
             if instance is None:
-                instance = _Interned.instances[key] = super().__call__(*fields)
+                instance = super().__call__(*fields)
                 instance.__dict__["serial"] = next(_Interned.serials)
+                _Interned.instances[key] = instance
         return instance
 
 

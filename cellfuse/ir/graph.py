@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.ir.symbolic import Dim, product
 
 Shape: TypeAlias = "tuple[Dim, ...]"

@@ -6,11 +6,11 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.ir.functions import FUNCTIONS, REDUCERS, identity
 from cellfuse.ir.graph import BOOL, HALVES, INT64, Op, Shape, ShapeError, TensorType

@@ -7,12 +7,12 @@ Any other phase (a normalisation, say) is small, and every block repeats it on i
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 import numpy as np
 
 from cellfuse.codegen.kernels import Kernel, Loop, Store
 from cellfuse.codegen.scalars import Buffer, Checked, Fold, Load, Scalar, Substitution, lookups, walk
+from cellfuse.concurrency import cached_property
 from cellfuse.ir.graph import FLOAT32
 from cellfuse.ir.symbolic import Dim, Var, substitute
 

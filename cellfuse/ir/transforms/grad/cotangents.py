@@ -10,10 +10,11 @@ import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import reduce
 
 import numpy as np
 
+from cellfuse.concurrency import cached_property
 from cellfuse.ir import ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import FLOAT32, HALVES, Shape, Value
