@@ -19,9 +19,10 @@ import numpy as np
 
 from benchmarks.cpu_floor import floor
 from benchmarks.engines import PEERS, Feed, open_cellfuse, open_onnxruntime, race
+from cases.cells import cell_case
+from cases.comparing import assert_matches
+from cases.real_models import MODELS, model_case
 from cellfuse.runtime.cpu import jit
-from tests.support import MODELS, assert_matches, model_case
-from tests.support.cells import cell_case
 
 HIDDEN = (8, 32, 100, 256, 512)
 BATCHES_AND_STEPS = ((1, 1), (1, 200), (4, 30), (16, 100), (64, 1), (64, 50))

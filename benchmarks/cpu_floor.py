@@ -11,7 +11,7 @@ from cellfuse.codegen.cpu.builder import Function, Val
 from cellfuse.codegen.cpu.maths import fma
 from cellfuse.codegen.kernels import Kernel, Loop, Step, nested, touched
 from cellfuse.codegen.lower import Policy, lower
-from cellfuse.frontend import load
+from cellfuse.frontend.onnx import load
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.passes import optimise
 from cellfuse.ir.scope import Scope, estimate

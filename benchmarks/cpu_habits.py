@@ -15,7 +15,7 @@ import numpy as np
 import cellfuse
 from benchmarks.cpu import Case, print_row, real_models
 from benchmarks.engines import Run, open_cellfuse, race
-from tests.support.cells import cell_case
+from cases.cells import cell_case
 
 _START = """
 import time

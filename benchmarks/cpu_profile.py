@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 
 from benchmarks.engines import Feed
-from cellfuse.frontend import load
-from cellfuse.inspecting.kernels import Compilation
-from tests.support import model_case
+from cases.real_models import model_case
+from cellfuse.frontend.onnx import load
+from cellfuse.tools.inspect.kernels import Compilation
 
 
 def print_profile(model: bytes, feed: Feed, threads: int = 1, least: float = 0.005) -> None:

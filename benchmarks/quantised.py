@@ -16,7 +16,8 @@ import numpy as np
 
 from benchmarks.cpu import print_row
 from benchmarks.engines import Feed, Run, open_cellfuse, open_onnxruntime, race
-from tests.support import model_case, single_node_model
+from cases.building import single_node_model
+from cases.real_models import model_case
 
 NAMES = ("dtln_1", "dtln_2", "b2w_policy", "silero_vad_seq", "pyannote_seg3", "tashkeel", "nnsplit")
 

@@ -15,8 +15,9 @@ import numpy as np
 import cellfuse
 from benchmarks.cpu import print_row
 from benchmarks.engines import onnxruntime_session, race
-from tests.streaming.by_hand import STREAMING_MODELS, pick, real, stacked
-from tests.support import assert_matches, model_case
+from cases.by_hand import STREAMING_MODELS, pick, real, stacked
+from cases.comparing import assert_matches
+from cases.real_models import model_case
 
 COLUMNS = ("step", "run", "pool", "pool, changing")
 

@@ -23,10 +23,10 @@ from torch.nn import functional
 
 import cellfuse
 from benchmarks.engines import race
+from cases.n_step import stack
 from cellfuse import nn
-from cellfuse.arrays import to_numpy
 from cellfuse.frontend.python import trees
-from tests.support.n_step import stack
+from cellfuse.runtime.arrays import to_numpy
 
 STEPS = 50
 Run = Callable[[], Any]

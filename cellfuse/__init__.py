@@ -15,11 +15,11 @@ from cellfuse.errors import (
 if TYPE_CHECKING:
     import cellfuse.backend as backend
     import cellfuse.nn as nn
-    from cellfuse.checking import Report, check
+    from cellfuse.base.memory_report import MemoryReport
     from cellfuse.functions import jit, scan, value_and_grad
-    from cellfuse.memory_report import MemoryReport
     from cellfuse.model import Model, compile, load
     from cellfuse.streaming import Pool, Stream
+    from cellfuse.tools.check import Report, check
 
 __all__ = [
     "BackendError",
@@ -45,14 +45,14 @@ __all__ = [
 
 # Loaded on first use, so that `import cellfuse` waits for neither NumPy nor onnx.
 _HOMES = {
-    "MemoryReport": "memory_report",
+    "MemoryReport": "base.memory_report",
     "Model": "model",
     "compile": "model",
     "load": "model",
     "Pool": "streaming",
     "Stream": "streaming",
-    "Report": "checking",
-    "check": "checking",
+    "Report": "tools.check",
+    "check": "tools.check",
     "jit": "functions",
     "scan": "functions",
     "value_and_grad": "functions",

@@ -6,7 +6,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["CELLFUSE_CACHE"] = ""  # leave the user's cache alone, and really compile
 os.environ["CELLFUSE_SECRET"] = "for tests"  # and write none into the user's home
-pytest.register_assert_rewrite("tests.support")
+pytest.register_assert_rewrite("cases", "tests.support")
 
 
 def pytest_addoption(parser):

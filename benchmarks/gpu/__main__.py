@@ -32,7 +32,16 @@ def run_tests(args: argparse.Namespace, tool: str | None = None) -> dict[str, An
     elif tool:
         # CUDA's Python bindings look up functions that the driver may lack. CuPy raises any real API error.
         checker = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
-        command = [*checker, *command, "-m", "gpu", "-k", SANITIZED, "tests/cuda"]
+        command = [
+            *checker,
+            *command,
+            "-m",
+            "gpu",
+            "-k",
+            SANITIZED,
+            "tests/codegen/cuda",
+            "tests/runtime/cuda",
+        ]
     else:
         command += ["-m", "gpu", "-n", str(args.workers)]
     summary = []

@@ -16,8 +16,8 @@ import numpy as np
 
 import cellfuse
 from benchmarks.gpu.measuring import Row, as_input, measure_all, microseconds, torch_device, tuner_records
+from cases.cells import GATES, cell_case
 from cellfuse.runtime.cuda import tuning
-from tests.support.cells import GATES, cell_case
 
 MODES = ["dense", "ragged", "bidirectional"]
 TORCH_GATE_ORDER = {"RNN": [0], "GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1]}

@@ -14,7 +14,9 @@ from onnx import helper
 
 import cellfuse
 from benchmarks.gpu.measuring import Row, as_input, measure_all, microseconds, torch_device
-from tests.support import MODELS, assert_matches, make_model, model_case, node, run_onnxruntime
+from cases.building import make_model, node
+from cases.comparing import assert_matches, run_onnxruntime
+from cases.real_models import MODELS, model_case
 
 CHECKED_STEPS = 10  # a normalised cell with random weights is chaotic, so float32 itself drifts after that
 

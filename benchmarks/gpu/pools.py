@@ -12,9 +12,9 @@ import numpy as np
 
 import cellfuse
 from benchmarks.gpu.measuring import Row, as_input, measure_all, microseconds, torch_device
-from cellfuse.arrays import to_numpy
-from tests.streaming.by_hand import STREAMING_MODELS, pick, real, stacked
-from tests.support import assert_matches
+from cases.by_hand import STREAMING_MODELS, pick, real, stacked
+from cases.comparing import assert_matches
+from cellfuse.runtime.arrays import to_numpy
 
 CHECKED_STREAMS = 64  # spread over the pool
 COLUMNS = {

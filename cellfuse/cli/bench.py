@@ -17,8 +17,8 @@ from cellfuse.cli.tables import duration, kernel_columns, table
 from cellfuse.errors import InputError
 
 if TYPE_CHECKING:
-    from cellfuse.inspecting.benchmark import Benchmark, Race
-    from cellfuse.inspecting.kernels import KernelRow
+    from cellfuse.tools.inspect.benchmark import Benchmark, Race
+    from cellfuse.tools.inspect.kernels import KernelRow
 
 LISTED_KERNELS = 12
 MAX_STREAMS = 1 << 20
@@ -49,16 +49,16 @@ def bench_command(
     debug: flags.Debug = False,
 ) -> None:
     """Times a model beside onnxruntime, and kernel by kernel. Exits 1 if their outputs differ."""
-    from cellfuse.checking.oracle import Oracle, OracleError
+    from cellfuse.tools.check.oracle import Oracle, OracleError
 
     with (
         output.reporting_errors(as_json, debug),
         nullcontext() if against == "none" else Oracle(threads) as oracle,
     ):
-        from cellfuse.checking.checker import Settings
-        from cellfuse.inspecting.benchmark import Benchmark, MismatchError
+        from cellfuse.base.options import Options
         from cellfuse.model import open_any
-        from cellfuse.options import Options
+        from cellfuse.tools.check.checker import Settings
+        from cellfuse.tools.inspect.benchmark import Benchmark, MismatchError
 
         _check_flags(against, seconds, plot, [model, archive])
         os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
@@ -121,7 +121,7 @@ def _record(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRo
 
 
 def _lines(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow"]) -> Iterator[str]:
-    from cellfuse.npz import describe_input
+    from cellfuse.tools.npz import describe_input
 
     guess, threads = benchmark.guess, benchmark.model.threads
     verdict = (

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from cellfuse.cli import flags, output
 
 if TYPE_CHECKING:
-    from cellfuse.checking import Report
+    from cellfuse.tools.check import Report
 
 
 def check_command(
@@ -40,12 +40,12 @@ def check_command(
     debug: flags.Debug = False,
 ) -> None:
     """Compares models with onnxruntime. Exits 1 on a difference, and names its node."""
-    from cellfuse.checking.oracle import Oracle
+    from cellfuse.tools.check.oracle import Oracle
 
     with output.reporting_errors(as_json, debug), Oracle(threads) as oracle:
-        from cellfuse.checking.checker import Checker, Settings
+        from cellfuse.base.options import Options
         from cellfuse.model import open_any
-        from cellfuse.options import Options
+        from cellfuse.tools.check.checker import Checker, Settings
 
         if junit:
             output.check_destination(junit, ".xml", [*models, archive, against])

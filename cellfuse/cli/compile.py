@@ -24,10 +24,10 @@ def compile_command(
 ) -> None:
     """Saves a model with its pins, its readable source and its compiled code. Needs no GPU."""
     with output.reporting_errors(as_json, debug):
+        from cellfuse.base.options import Options
+        from cellfuse.dispatch.stored import open_model
         from cellfuse.model import Model
-        from cellfuse.options import Options
-        from cellfuse.saving.folder import is_folder, listed_files, model_and_pins, read
-        from cellfuse.stored import open_model
+        from cellfuse.model.saving.folder import is_folder, listed_files, model_and_pins, read
 
         if target not in (None, "auto", "cpu", "cuda", "cuda-emulated"):
             raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")

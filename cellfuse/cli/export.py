@@ -35,11 +35,11 @@ def export_command(
 ) -> None:
     """Writes an object file and a header for C programs, for fixed shapes."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse import exporting
+        from cellfuse.base.options import Options
+        from cellfuse.dispatch.stored import open_model
         from cellfuse.model import Model
-        from cellfuse.options import Options
-        from cellfuse.saving.folder import is_folder, model_and_pins
-        from cellfuse.stored import open_model
+        from cellfuse.model import export as exporting
+        from cellfuse.model.saving.folder import is_folder, model_and_pins
 
         if target not in ("cpu", "auto") or threads != 1:
             raise InputError("an exported model runs on one CPU thread. Fix: drop --target and --threads.")

@@ -13,8 +13,8 @@ from typer import Argument, Option
 from cellfuse.errors import InputError
 
 if TYPE_CHECKING:
-    from cellfuse.frontend import OnnxModel
-    from cellfuse.stored import StoredModel
+    from cellfuse.dispatch.stored import StoredModel
+    from cellfuse.frontend.onnx import OnnxModel
 
 ModelPath = Annotated[
     Path, Argument(metavar="MODEL", help="An .onnx file, or a saved folder.", readable=False)
@@ -83,7 +83,7 @@ def parse_inputs(
     mapped: bool = False,
 ) -> dict[str, Any]:
     """`-i` wins over `--inputs`. One number stands for a vector of one."""
-    from cellfuse.npz import read_array, read_arrays
+    from cellfuse.tools.npz import read_array, read_arrays
 
     declared = {info.name: info for info in (*model.inputs, *model.overridable)}
     outputs = [info.name for info in model.outputs if info.name not in declared]

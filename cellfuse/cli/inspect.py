@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from cellfuse.base.memory_report import format_bytes
 from cellfuse.cli import flags, output
 from cellfuse.cli.tables import kernel_columns, table
 from cellfuse.errors import InputError
-from cellfuse.memory_report import format_bytes
 
 if TYPE_CHECKING:
-    from cellfuse.inspecting.description import Cell, Description
+    from cellfuse.tools.inspect.description import Cell, Description
 
 LISTED_KERNELS = 20
 
@@ -34,9 +34,9 @@ def inspect_command(
 ) -> None:
     """Shows a model's inputs, state, cells, kernels and memory, and what its exporter got wrong."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse.inspecting.description import describe
+        from cellfuse.base.options import Options
         from cellfuse.model import open_any
-        from cellfuse.options import Options
+        from cellfuse.tools.inspect.description import describe
 
         compiled_for = {"auto": "cpu", "cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}.get(target)
         if compiled_for is None:

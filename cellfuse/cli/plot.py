@@ -15,8 +15,8 @@ from cellfuse.cli.output import printable
 from cellfuse.cli.tables import clipped, node_list
 
 if TYPE_CHECKING:
-    from cellfuse.inspecting.benchmark import Race
-    from cellfuse.inspecting.kernels import KernelRow
+    from cellfuse.tools.inspect.benchmark import Race
+    from cellfuse.tools.inspect.kernels import KernelRow
 
 DRAWN_KERNELS = 10
 _PERCENTILES = np.linspace(0, 100, 401)

@@ -10,9 +10,9 @@ import numpy as np
 
 from cellfuse.errors import InputError, as_flag
 from cellfuse.model import Model
-from cellfuse.npz import read_array
 from cellfuse.runtime.capacity import room_for
 from cellfuse.streaming import Stream
+from cellfuse.tools.npz import read_array
 
 PIECE_FRAMES, PIECE_BYTES = 2048, 8 << 20
 

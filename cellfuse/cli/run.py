@@ -33,9 +33,9 @@ def run_command(
 ) -> None:
     """Runs a model once or over a recording, and describes or saves its outputs."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse import npz
+        from cellfuse.base.options import Options
         from cellfuse.model import open_any
-        from cellfuse.options import Options
+        from cellfuse.tools import npz
 
         if stream and random:
             raise InputError("--stream needs real frames. Fix: pass -i NAME=FRAMES.npy in place of --random.")
@@ -54,7 +54,7 @@ def run_command(
             signature = compiled.signature
             missing = [name for name in signature.inputs if name not in feed]
             if missing and random:
-                from cellfuse.checking.guessing import Guesser
+                from cellfuse.tools.check.guessing import Guesser
 
                 guesser = Guesser(compiled.source.onnx, signature, feed, seed)
                 guess = guesser.within_domain(compiled, guesser.first())

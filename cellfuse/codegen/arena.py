@@ -11,9 +11,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from cellfuse.concurrency import Recent, cached_property
+from cellfuse.base.concurrency import Recent, cached_property
+from cellfuse.base.memory_report import MAX_LISTED, BufferSize, MemoryReport
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
-from cellfuse.memory_report import MAX_LISTED, BufferSize, MemoryReport
 
 _GOOD_ENOUGH = 1.1  # times the most bytes that are live at once, which no layout can beat
 _ATTEMPTS = 8

@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property, fork_safe_lock
+from cellfuse.base.concurrency import cached_property, fork_safe_lock
 from cellfuse.ir import symbolic
 from cellfuse.ir.functions import FUNCTIONS
 from cellfuse.ir.graph import BOOL, INT64

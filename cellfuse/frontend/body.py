@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.errors import CellfuseError, ModelError
 from cellfuse.ir.graph import ShapeError, TensorType, Value
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.schemas import Schema
+    from cellfuse.frontend.onnx.schemas import Schema
     from cellfuse.frontend.table import Lowering
 
 REPAIR = "Fix: export the model again, with another exporter or opset if this one wrote it so."

@@ -20,7 +20,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.frontend.probes import Prober
 from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require

@@ -9,8 +9,9 @@ from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
-from cellfuse.calling import check_options
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.options import Options
+from cellfuse.dispatch.calling import check_options
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import calls, transforms
 from cellfuse.frontend.python.array import NeedsContentsError
@@ -19,7 +20,6 @@ from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
 from cellfuse.functions.surroundings import Surroundings
-from cellfuse.options import Options
 
 Function = Callable[..., Any]
 

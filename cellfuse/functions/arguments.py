@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import gpu_of, is_recorded, to_numpy, unseen
-from cellfuse.calling import place_of
+from cellfuse.base.tensor_info import is_torch
+from cellfuse.dispatch.calling import place_of
+from cellfuse.dispatch.signature import Call, check_devices
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.frontend.python.trace import SMALLEST_NORMAL, checked_dtype, escaped
 from cellfuse.functions.tensors import readable
-from cellfuse.signature import Call, check_devices
-from cellfuse.tensor_info import is_torch
+from cellfuse.runtime.arrays import gpu_of, is_recorded, to_numpy, unseen
 
 SEED = "the random seed"  # the name of its parameter
 DENORMAL = "denormal"  # the role of a Python float that float32 data would flush to zero

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward

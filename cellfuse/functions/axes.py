@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from cellfuse.concurrency import Recent
+from cellfuse.base.concurrency import Recent
+from cellfuse.dispatch.patterns import Free
 from cellfuse.functions.arguments import Arguments, Packed
-from cellfuse.patterns import Free
 
 _KEPT_LENGTHS = 256
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from cellfuse.calling import MAX_PLANS
-from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.dispatch.calling import MAX_PLANS
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph, reachable
 from cellfuse.ir.transforms.grad import influenced, vjp

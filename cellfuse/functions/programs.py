@@ -7,8 +7,12 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from cellfuse.calling import Caller
-from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.base.options import Options
+from cellfuse.dispatch.calling import Caller
+from cellfuse.dispatch.patterns import Free
+from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.variants import MAX_VARIANTS, Variant, VariantTable
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
@@ -20,12 +24,8 @@ from cellfuse.functions.surroundings import Surroundings
 from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
 from cellfuse.ir.scope import Scope, specialise
 from cellfuse.ir.symbolic import Dim
-from cellfuse.options import Options
-from cellfuse.patterns import Free
 from cellfuse.runtime.capacity import explained
 from cellfuse.runtime.executable import BoundCall
-from cellfuse.signature import Call
-from cellfuse.variants import MAX_VARIANTS, Variant, VariantTable
 
 MAX_PROGRAMS = 64  # for one function
 _RECOMPILING = (

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 from cellfuse import runtime
+from cellfuse.base.options import Options
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
 from cellfuse.functions.tensors import as_tensor
 from cellfuse.functions.tracing import Traced
-from cellfuse.options import Options
 from cellfuse.runtime.executable import Sizes
 
 

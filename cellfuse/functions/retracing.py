@@ -13,8 +13,11 @@ from typing import Any
 import numpy as np
 
 from cellfuse import runtime
-from cellfuse.calling import never
-from cellfuse.concurrency import Recent, fork_safe_lock
+from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.base.options import Options
+from cellfuse.dispatch.calling import never
+from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.variants import MAX_VARIANTS, fingerprint, forced_sizes
 from cellfuse.errors import InputError, UnsupportedError, compiling
 from cellfuse.frontend.python import trees
 from cellfuse.functions.arguments import SEED, Arguments
@@ -27,10 +30,7 @@ from cellfuse.ir.primitives import Const
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.substitution import with_sizes
-from cellfuse.options import Options
 from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
-from cellfuse.signature import Call
-from cellfuse.variants import MAX_VARIANTS, fingerprint, forced_sizes
 
 MAX_REPEATS = 32
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import is_recorded, to_numpy, to_torch
+from cellfuse.runtime.arrays import is_recorded, to_numpy, to_torch
 
 
 def readable(tensor: Any) -> Any:

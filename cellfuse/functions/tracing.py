@@ -10,7 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
+from cellfuse.base.tensor_info import is_torch
+from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.variants import HostCopies
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.probes import Imported, Prober, RunGraph
 from cellfuse.frontend.python import calls, trees
@@ -25,9 +28,6 @@ from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value
 from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.scope import Scope, VaryingError
 from cellfuse.ir.symbolic import Dim
-from cellfuse.signature import Call
-from cellfuse.tensor_info import is_torch
-from cellfuse.variants import HostCopies
 
 _ARRAY, _NUMBER, _STEPS = range(3)  # what a result is. Those that are no arrays are strings and None
 

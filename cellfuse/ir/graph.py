@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import ml_dtypes
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.ir.symbolic import Dim, product
 
 Shape: TypeAlias = "tuple[Dim, ...]"

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.ir.functions import FUNCTIONS, REDUCERS, identity
 from cellfuse.ir.graph import BOOL, HALVES, INT64, Op, Shape, ShapeError, TensorType

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.limits import MAX_EXPRESSION, MAX_SIZE, exceeded
 
 if TYPE_CHECKING:

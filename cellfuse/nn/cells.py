@@ -9,7 +9,8 @@ from functools import partial
 from sys import modules
 from typing import Any
 
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.options import Options
 from cellfuse.frontend.operators import pointwise, recurrent
 from cellfuse.frontend.operators.recurrent import Weights
 from cellfuse.frontend.python.array import TracedArray, value_of, widened
@@ -24,7 +25,6 @@ from cellfuse.ir.symbolic import Dim
 from cellfuse.nn.dropping import as_argument, dropping
 from cellfuse.nn.operation import floats, named, operation
 from cellfuse.nn.ragged import Ragged
-from cellfuse.options import Options
 
 Nested = Sequence[Sequence[Any]]
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.options import Options
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of, widened
 from cellfuse.frontend.python.trace import current, running
 from cellfuse.functions.arguments import Static
@@ -17,7 +18,6 @@ from cellfuse.ir import ops
 from cellfuse.ir.graph import FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import floats, named
-from cellfuse.options import Options
 
 _UINT32 = np.dtype(np.uint32)
 _programs = Programs("auto", Options(), "library")

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+from cellfuse.base.tensor_info import is_torch
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, value_of, widened
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Value, is_float
-from cellfuse.tensor_info import is_torch
 
 
 def stop_gradient(x: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.calling import place_of
+from cellfuse.dispatch.calling import place_of
 from cellfuse.errors import InputError
 from cellfuse.frontend.python.trace import running
 from cellfuse.ir import ops, scope

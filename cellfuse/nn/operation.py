@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import to_torch
-from cellfuse.calling import never
-from cellfuse.concurrency import Recent
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.concurrency import Recent
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.options import Options
+from cellfuse.dispatch.calling import never
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
@@ -25,7 +25,7 @@ from cellfuse.functions.tensors import host_views
 from cellfuse.ir import ops
 from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
-from cellfuse.options import Options
+from cellfuse.runtime.arrays import to_torch
 from cellfuse.runtime.executable import BoundCall
 
 Settings = tuple[Any, ...]

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING
 from cellfuse.errors import compiling
 
 if TYPE_CHECKING:
+    from cellfuse.base.options import Options
     from cellfuse.ir.graph import Graph
     from cellfuse.ir.symbolic import Symbol
-    from cellfuse.options import Options
     from cellfuse.runtime.executable import Executable
 
 TARGETS = ("cpu", "cuda", "cuda-emulated", "numpy")

@@ -19,6 +19,10 @@ _DIGEST = hashlib.sha256().digest_size
 _unpruned: dict[Path, int] = {}  # bytes that this process has written since it last pruned each folder
 
 
+def digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
 def key_of(*parts: bytes | str) -> str:
     digest = hashlib.sha256()
     for part in parts:

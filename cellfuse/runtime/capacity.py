@@ -17,8 +17,8 @@ from pathlib import Path
 from typing import Protocol
 from weakref import WeakSet
 
+from cellfuse.base.memory_report import MemoryReport, format_bytes
 from cellfuse.errors import BackendError
-from cellfuse.memory_report import MemoryReport, format_bytes
 
 LARGE = 32 << 20  # bytes, from which asking the system costs little beside touching them
 

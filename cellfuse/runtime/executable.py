@@ -12,8 +12,8 @@ from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import Symbol, evaluate
 
 if TYPE_CHECKING:
+    from cellfuse.base.memory_report import MemoryReport
     from cellfuse.codegen.kernels import Program
-    from cellfuse.memory_report import MemoryReport
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Into: TypeAlias = "Mapping[int, Any] | None"

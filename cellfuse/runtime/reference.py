@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.arena import Arena, Block
 from cellfuse.ir.graph import FLOAT64, Graph, Value, all_nodes, is_float
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Const, Parameter, ScaleGradient, View
-from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime.capacity import room_for
 from cellfuse.runtime.executable import Executable, Into, Sizes
 

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from cellfuse.base.tensor_info import TensorInfo
+from cellfuse.batching.forms import Pairs
+from cellfuse.dispatch.signature import unknown_name
+from cellfuse.dispatch.variants import HostCopies, Variants
 from cellfuse.errors import InputError
-from cellfuse.signature import unknown_name
-from cellfuse.streaming.forms import Pairs
 from cellfuse.streaming.names import named_pairs
-from cellfuse.tensor_info import TensorInfo
-from cellfuse.variants import HostCopies, Variants
 
 if TYPE_CHECKING:
-    from cellfuse.frontend import Imported
+    from cellfuse.frontend.probes import Imported
     from cellfuse.ir.graph import Value
     from cellfuse.model import Model
 
@@ -100,7 +100,7 @@ def declared_finding(variants: Variants) -> Finding:
     """From the model at its declared and pinned shapes."""
 
     def find() -> Finding:
-        from cellfuse.frontend import NeedsCallError
+        from cellfuse.frontend.probes import NeedsCallError
 
         with suppress(NeedsCallError):
             imported = variants.declared()

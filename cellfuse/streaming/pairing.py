@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from cellfuse.batching.forms import Pairs
 from cellfuse.errors import as_flag
-from cellfuse.frontend import Imported
+from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import reachable
 from cellfuse.streaming.cells import Cell
 from cellfuse.streaming.finding import Finding, declared, may_feed
-from cellfuse.streaming.forms import Pairs
 from cellfuse.streaming.names import Pair, named_pairs, sounds_like_state
 from cellfuse.streaming.structure import Structure
 

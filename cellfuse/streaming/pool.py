@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfuse.concurrency import fork_safe_lock
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.base.concurrency import fork_safe_lock
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.batching.forms import Form, Pairs, grouped
+from cellfuse.batching.frames import Stack
+from cellfuse.batching.gathering import Gathered
+from cellfuse.batching.places import HOST, Place, copy_of, for_caller, packed
 from cellfuse.errors import InputError
-from cellfuse.streaming.forms import Form, Pairs, grouped
-from cellfuse.streaming.frames import Stack
-from cellfuse.streaming.gathering import Gathered
-from cellfuse.streaming.places import HOST, Place, copy_of, for_caller, packed
 from cellfuse.streaming.roster import Roster, Streams
 from cellfuse.streaming.sides import State
 from cellfuse.streaming.stateful import Stateful

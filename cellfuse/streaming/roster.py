@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.arrays import to_numpy
-from cellfuse.concurrency import Recent
+from cellfuse.base.concurrency import Recent
+from cellfuse.batching.places import HOST, Place, dtype_of
 from cellfuse.errors import InputError
-from cellfuse.streaming.places import HOST, Place, dtype_of
+from cellfuse.runtime.arrays import to_numpy
 from cellfuse.streaming.sides import BoundPair, Sides, State
 
 Streams = tuple[int, ...]

@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cellfuse.calling import Caller, never
+from cellfuse.batching.places import Place, copy_of
+from cellfuse.dispatch.calling import Caller, never
+from cellfuse.dispatch.signature import Call
 from cellfuse.runtime.executable import BoundCall
-from cellfuse.signature import Call
-from cellfuse.streaming.places import Place, copy_of
 
 State = dict[str, Any]  # by input
 BoundPair = tuple[BoundCall, BoundCall]  # for when each side is the current one

@@ -7,14 +7,14 @@ from contextlib import suppress
 
 import numpy as np
 
+from cellfuse.dispatch.variants import Variants, forced_sizes
 from cellfuse.errors import InputError
-from cellfuse.frontend import Imported
+from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, evaluate
 from cellfuse.streaming.finding import WHOLE_SEQUENCES, default_of, repeated
 from cellfuse.streaming.structure import one_step_cells
-from cellfuse.variants import Variants, forced_sizes
 
 Shapes = dict[str, tuple[int, ...]]
 

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfuse.arrays import to_numpy
-from cellfuse.calling import Caller
-from cellfuse.concurrency import Recent, cached_property
+from cellfuse.base.concurrency import Recent, cached_property
+from cellfuse.batching.forms import Pairs, Stacker, changed_shape, shown_results
+from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
+from cellfuse.batching.places import HOST, Place
+from cellfuse.dispatch.calling import Caller
+from cellfuse.dispatch.signature import Call, Signature, unknown_name
+from cellfuse.dispatch.variants import HostCopies, Variants
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
+from cellfuse.runtime.arrays import to_numpy
 from cellfuse.runtime.cache import key_of
-from cellfuse.signature import Call, Signature, unknown_name
 from cellfuse.streaming import finding
-from cellfuse.streaming.forms import Pairs, Stacker, changed_shape, shown_results
-from cellfuse.streaming.frames import FrameSignature, Stack, StackSignature
-from cellfuse.streaming.places import HOST, Place
 from cellfuse.streaming.sides import State
-from cellfuse.variants import HostCopies, Variants
 
 if TYPE_CHECKING:
     from cellfuse.model import Model

@@ -7,13 +7,13 @@ from itertools import groupby
 from sys import modules
 from typing import TYPE_CHECKING, Any
 
-from cellfuse.concurrency import Recent, fork_safe_lock
-from cellfuse.dynamo import DYNAMO, is_watched, unwatched
-from cellfuse.signature import Call
-from cellfuse.streaming.forms import Form, Pairs
-from cellfuse.streaming.frames import Stack
-from cellfuse.streaming.gathering import Gathered
-from cellfuse.streaming.places import HOST, Place, for_caller, packed
+from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.batching.forms import Form, Pairs
+from cellfuse.batching.frames import Stack
+from cellfuse.batching.gathering import Gathered
+from cellfuse.batching.places import HOST, Place, for_caller, packed
+from cellfuse.dispatch.signature import Call
 from cellfuse.streaming.sides import UNBOUND, BoundPair, Sides, State
 from cellfuse.streaming.stateful import Stateful
 

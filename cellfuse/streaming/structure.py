@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
-from cellfuse.frontend import Imported
+from cellfuse.base.concurrency import cached_property
+from cellfuse.frontend.probes import Imported
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Value, reachable

@@ -5,12 +5,12 @@ import pytest
 from onnx import TensorProto, helper
 
 import cellfuse
-from cellfuse.frontend import load
+from cellfuse.frontend.onnx import load
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.primitives import Bounded, Gather
 from cellfuse.ir.scope import Scope
-from tests.frontend.differential import F32, SIZES, check_model, declared, draw, floats, weights
 from tests.support import TARGETS, make_model, node
+from tests.support.differential import F32, SIZES, check_model, declared, draw, floats, weights
 
 HOSTS = ["numpy", "cpu"]
 INPUTS = {"x": floats("t", "b", 3), "h0": floats("b", 3)}

@@ -11,10 +11,10 @@ from onnx import TensorProto, helper
 
 import cellfuse
 from cellfuse import InputError, ModelError, UnsupportedError
-from cellfuse.frontend import load
-from tests.frontend.differential import F32, check_model, draw, floats, one_node, weights
+from cellfuse.frontend.onnx import load
 from tests.frontend.test_control_flow import INPUTS, keras_loop
 from tests.support import assert_matches, make_model, node
+from tests.support.differential import F32, check_model, draw, floats, one_node, weights
 
 X = {"x": floats("b", 8)}
 W = weights(8, 8)

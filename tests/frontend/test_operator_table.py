@@ -5,8 +5,8 @@ from pathlib import Path
 
 import onnx
 
-from cellfuse.frontend import load  # noqa: F401 (fills the table)
-from cellfuse.frontend.schemas import find_schema
+from cellfuse.frontend.onnx import load  # noqa: F401 (fills the table)
+from cellfuse.frontend.onnx.schemas import find_schema
 from cellfuse.frontend.table import TABLE, find_lowering
 
 # With any value but the default, these make a node unsupported.

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import cellfuse
-from tests.frontend.differential import F32, SIZES, check_model, draw, floats, one_node, weights
 from tests.support import assert_matches, make_model, node, run_onnxruntime
+from tests.support.differential import F32, SIZES, check_model, draw, floats, one_node, weights
 
 HOSTS = ["numpy", "cpu"]
 X = floats("b", 4, "t")

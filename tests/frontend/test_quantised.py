@@ -6,8 +6,8 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.frontend.differential import SIZES, check_model, declared, floats, weights
 from tests.support import TARGETS, make_model, node
+from tests.support.differential import SIZES, check_model, declared, floats, weights
 
 # A value that lands on the other side of a rounding boundary moves by one of 256 levels.
 TOLERANCE = 1e-3

@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 from cellfuse import runtime
+from cellfuse.base.options import Options
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import FLOAT32, INT64, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.transforms.batch import batch
-from cellfuse.options import Options
 from tests.support import TARGETS, assert_matches
 
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse.frontend import load
+from cases.cells import cell_case
+from cellfuse.frontend.onnx import load
 from cellfuse.ir.passes import optimise
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope
 from tests.support import assert_matches, make_model, node, run_onnxruntime
-from tests.support.cells import cell_case
 
 
 def cell(name, **options):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from cellfuse.base.options import Options
 from cellfuse.errors import UnsupportedError
 from cellfuse.ir import closure, control, ops
 from cellfuse.ir import primitives as p
@@ -14,11 +15,10 @@ from cellfuse.ir.passes import optimise
 from cellfuse.ir.primitives import Window
 from cellfuse.ir.transforms.grad import RULES, grad
 from cellfuse.ir.transforms.grad.pointwise import PARTIALS
-from cellfuse.options import Options
 from cellfuse.runtime import build
-from tests.cpu.native import trace
 from tests.support import COMPILED_TARGETS, assert_matches
 from tests.support.graphs import census
+from tests.support.native import trace
 
 
 def run(function, *arrays, axes=(), target="numpy"):

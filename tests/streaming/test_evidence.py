@@ -8,9 +8,9 @@ import onnx
 import pytest
 
 import cellfuse
-from tests.check.networks import F32, weights
-from tests.streaming.by_hand import ByHand
+from cases.by_hand import ByHand
 from tests.support import EXPORTS, MODELS, assert_matches, export_case, make_model, model_case, node
+from tests.support.networks import F32, weights
 
 ROW, STEP = (F32, [4]), (F32, [1, 1, 4])
 CONSTANTS = {

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import cellfuse
-from tests.check.networks import F32, weights
-from tests.streaming.by_hand import ByHand
+from cases.by_hand import ByHand
 from tests.streaming.test_evidence import build, lstm, needing_a_call, steps
 from tests.support import TARGETS, assert_matches, node
+from tests.support.networks import F32, weights
 
 TWO = {"x": np.array([2], F32)}
 

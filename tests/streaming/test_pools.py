@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse.streaming import forms
-from cellfuse.streaming.places import Place
+from cases.by_hand import compiled_tagger, pick, real, stacked, switched, tagger
+from cellfuse.batching import forms
+from cellfuse.batching.places import Place
 from cellfuse.streaming.roster import Roster
-from tests.streaming.by_hand import compiled_tagger, pick, real, stacked, switched, tagger
 from tests.support import TARGETS, assert_matches
 
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import cellfuse
-from tests.streaming.by_hand import STREAMING, pick, real, stacked
+from cases.by_hand import STREAMING, pick, real, stacked
+from cases.comparing import open_onnxruntime
 from tests.support import TARGETS, assert_matches, export_case, model_case
-from tests.support.comparing import open_onnxruntime
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import cellfuse
-from tests.streaming.by_hand import ByHand, compiled_tagger, pick, stacked, switched, tagger
+from cases.by_hand import ByHand, compiled_tagger, pick, stacked, switched, tagger
 from tests.support import TARGETS, assert_matches, make_model, node
 
 

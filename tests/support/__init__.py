@@ -1,8 +1,8 @@
 """What the tests share. Cells, with a float64 implementation to compare with, are in `cells`."""
 
-from tests.support.building import make_model, node, single_node_model
-from tests.support.comparing import assert_matches, run_onnxruntime
-from tests.support.real_models import EXPORTS, MODELS, export_case, model_case, shared_folder
+from cases.building import make_model, node, single_node_model
+from cases.comparing import assert_matches, run_onnxruntime
+from cases.real_models import EXPORTS, MODELS, export_case, model_case, shared_folder
 from tests.support.targets import COMPILED_TARGETS, TARGETS
 
 __all__ = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 
 CACHE_LINE = 64  # bytes, and the alignment of all memory that cellfuse lays out
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
+from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Launch, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
@@ -24,7 +25,6 @@ from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
 from cellfuse.ir.graph import INT32, Graph
 from cellfuse.ir.symbolic import Symbol, evaluate, maximum, minimum
-from cellfuse.memory_report import MemoryReport
 
 STEPS_IN_A_GRAPH = 64
 

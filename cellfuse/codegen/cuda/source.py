@@ -17,11 +17,11 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.prelude import prelude_for
 from cellfuse.codegen.kernels import Loop, Program
 from cellfuse.codegen.scalars import Buffer
-from cellfuse.concurrency import cached_property
 from cellfuse.ir import symbolic
 from cellfuse.ir.graph import HALVES
 from cellfuse.ir.scope import Scope

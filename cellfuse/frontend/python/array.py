@@ -10,6 +10,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
+from cellfuse.base.tensor_info import is_torch
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import pytorch, trees
 from cellfuse.frontend.python.storage import Extent
@@ -19,7 +20,6 @@ from cellfuse.ir.folding import sizes
 from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, Value, is_float, reachable
 from cellfuse.ir.primitives import Parameter, require
 from cellfuse.ir.symbolic import Dim, Expr
-from cellfuse.tensor_info import is_torch
 
 F = TypeVar("F", bound=Callable[..., Any])
 

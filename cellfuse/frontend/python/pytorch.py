@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cellfuse.base.tensor_info import dtype_named
 from cellfuse.errors import InputError
-from cellfuse.tensor_info import dtype_named
 
 
 def _refuse(call: str, difference: str, fix: str) -> NoReturn:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.frontend.python.array import TracedArray, value_of
 from cellfuse.frontend.python.trace import StartAgain, current
 from cellfuse.ir import ops, scope

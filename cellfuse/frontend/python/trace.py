@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.tensor_info import dtype_name, dtype_named
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.python.trees import Path
 from cellfuse.ir import closure
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import BFLOAT16, Value
-from cellfuse.tensor_info import dtype_name, dtype_named
 
 running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 from collections.abc import Sequence
 
+from cellfuse.base.options import Options
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
@@ -13,7 +14,6 @@ from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.lower import Policy, lower
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.symbolic import Symbol
-from cellfuse.options import Options
 from cellfuse.runtime.cpu import jit, threads
 from cellfuse.runtime.cpu.native import NativeExecutable, Outline
 

@@ -12,8 +12,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from cellfuse.base.concurrency import hold_during_forks
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.concurrency import hold_during_forks
 from cellfuse.runtime import cache as disk
 
 _LIBRARIES_A_LINKER = 8

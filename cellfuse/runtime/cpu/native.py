@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.concurrency import Recent
+from cellfuse.base.memory_report import MemoryReport
+from cellfuse.base.tensor_info import dtype_named
 from cellfuse.codegen.arena import Arena
 from cellfuse.codegen.cpu import convention
-from cellfuse.concurrency import Recent
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
-from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads
 from cellfuse.runtime.cpu.arenas import IdleArenas
 from cellfuse.runtime.executable import BoundCall, Carried, Executable, ExpectedInput, Into, Sizes
-from cellfuse.tensor_info import dtype_named
 
 KEPT_SETTINGS = 256
 

@@ -7,8 +7,8 @@ import mmap
 
 import numpy as np
 
+from cellfuse.base.memory_report import format_bytes
 from cellfuse.codegen.cpu.machine import CACHE_LINE
-from cellfuse.memory_report import format_bytes
 from cellfuse.runtime.capacity import OutOfMemoryError
 
 _HUGE_PAGE = 2 << 20

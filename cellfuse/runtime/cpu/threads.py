@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from cellfuse.base.concurrency import once
 from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
 from cellfuse.codegen.cpu.convention import flushing_denormals
-from cellfuse.concurrency import once
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import jit
 

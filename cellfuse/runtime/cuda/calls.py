@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cellfuse.base.concurrency import Recent
 from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Launch, Select, Steps, Until
 from cellfuse.codegen.cuda.plan import Plan
 from cellfuse.codegen.cuda.source import Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
-from cellfuse.concurrency import Recent
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import Device, Launcher, StridedMatrix

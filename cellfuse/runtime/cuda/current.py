@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
-from cellfuse.concurrency import once
+from cellfuse.base.concurrency import once
 from cellfuse.errors import BackendError
 from cellfuse.runtime.cuda.device import missing_cupy
 

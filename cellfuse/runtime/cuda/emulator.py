@@ -18,9 +18,9 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.concurrency import hold_during_forks, once
 from cellfuse.codegen.cuda.actions import H100, Launch
 from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Module
-from cellfuse.concurrency import hold_during_forks, once
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.capacity import room_for
 from cellfuse.runtime.cuda.device import Device, Launcher, OutputType, StridedMatrix, Transfer, UnfitError

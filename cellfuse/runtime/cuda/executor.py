@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import Plan, choices
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
-from cellfuse.concurrency import Recent, fork_safe_lock
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Symbol, evaluate
-from cellfuse.memory_report import MemoryReport
 from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError

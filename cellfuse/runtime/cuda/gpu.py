@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.concurrency import cached_property, once
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
-from cellfuse.concurrency import cached_property, once
 from cellfuse.errors import BackendError
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import (

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.kernels import Kernel, Loop, Store
 from cellfuse.codegen.scalars import Buffer, Checked, Fold, Load, Scalar, Substitution, lookups, walk
-from cellfuse.concurrency import cached_property
 from cellfuse.ir.graph import FLOAT32
 from cellfuse.ir.symbolic import Dim, Var, substitute
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.cuda.actions import Limits
 from cellfuse.codegen.cuda.scan.cell import Cell, Phase, Product, Variable
 from cellfuse.codegen.cuda.sweep import WARP
-from cellfuse.concurrency import cached_property
 
 MAX_QUADS = 256  # groups of four weights for one thread: its multiplications are written out in full
 MAX_MULTIPLIES = 2048  # for one thread and tile, for the same reason

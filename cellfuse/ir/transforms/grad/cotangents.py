@@ -14,7 +14,7 @@ from functools import reduce
 
 import numpy as np
 
-from cellfuse.concurrency import cached_property
+from cellfuse.base.concurrency import cached_property
 from cellfuse.ir import ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import FLOAT32, HALVES, Shape, Value

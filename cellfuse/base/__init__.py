@@ -1,0 +1,1 @@
+"""What every other package uses: options, records of shapes and memory, locks."""

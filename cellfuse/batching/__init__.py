@@ -1,0 +1,1 @@
+"""Many items in one call: the streams of a pool, the frames of a recording, or independent requests."""

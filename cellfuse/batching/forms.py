@@ -1,0 +1,146 @@
+"""The ways to run many items in one call, and how many one call should take."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from cellfuse.base.concurrency import Recent
+from cellfuse.batching.places import packed
+from cellfuse.dispatch.calling import Caller
+from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.variants import HostCopies, Variants
+from cellfuse.errors import InputError
+
+T = TypeVar("T")
+Pairs = dict[str, str]  # output to input
+
+# What one call may take beside its weights. More gains nothing on a CPU, where it leaves the last cache.
+HOST_BYTES, GPU_BYTES = 16 << 20, 512 << 20
+SAMPLE = 64  # items in the call whose memory is taken as typical
+MAX_REFUSALS = 256
+
+LENGTHS = ""  # the input that padding adds. No input of a model has an empty name
+
+
+@dataclass(frozen=True)
+class Form:
+    """How the items of a call lie in its arrays."""
+
+    shared: frozenset[str]  # the inputs that have no first axis over items
+    state: tuple[tuple[str, int], ...] = ()  # inputs, each with the result that follows it
+    in_turn: bool = False  # each item gets the state that the one before it left
+    padded: frozenset[tuple[str, int]] = frozenset()  # inputs, each with an axis that is time
+
+    @property
+    def unstacked(self) -> frozenset[str]:
+        return self.shared.union(name for name, _ in self.state if self.in_turn)
+
+
+class UnstackableError(Exception):
+    """The items cannot share a call. Unless `is_final`, those that agree in the inputs `reads` may."""
+
+    def __init__(self, reads: frozenset[str], is_final: bool = True) -> None:
+        super().__init__(reads)
+        self.reads, self.is_final = reads, is_final
+
+
+def changed_shape(name: str, shape: Sequence[int]) -> InputError:
+    return InputError(
+        f"the state {name!r} has the shape {list(shape)}, and this frame would give it another. "
+        "Fix: keep the batch size of the first frame, or start afresh for other sizes."
+    )
+
+
+def shown_results(count: int, state: Iterable[int]) -> list[int]:
+    """The positions of the results that are not state, or of all if every one is."""
+    return sorted(set(range(count)).difference(state)) or list(range(count))
+
+
+def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+class Stacked:
+    """One form of a model."""
+
+    def __init__(self, model: Variants, target: str, form: Form) -> None:
+        from cellfuse.batching.stacking import StackedVariants
+
+        self.caller, self.unstacked = Caller(StackedVariants(model, form), target), form.unstacked
+        self._costs: dict[tuple[str, int], tuple[float, int]] = {}
+
+    def __call__(self, call: Call) -> list[Any]:
+        repeat = self.caller.repeat
+        return repeat(call.arrays) or repeat(packed(call)) or self.caller.dispatch(call)
+
+    def fill(self, call: Call, into: Mapping[int, Any]) -> list[Any]:
+        """The results at the positions in `into` are written to those arrays."""
+        plan = self.caller.plan(call, HostCopies(call))
+        return plan.variant.executable.run(list(call.arrays.values()), plan.sizes, into)
+
+    def most_items(self, item: Call) -> int:
+        """How many like this a call should take: enough to share the weights, few enough for the cache."""
+        each, room = self.bytes_for(item)
+        return max(int(room / each), 1)
+
+    def bytes_for(self, item: Call) -> tuple[float, int]:
+        """What one such item adds to a call, and what a call may take. Measured anew as its size doubles."""
+        target = self.caller.target_for(item)
+        size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
+        key = target, size.bit_length()
+        if key not in self._costs:
+            arrays = dict(HostCopies(item))
+            arrays |= {
+                name: np.broadcast_to(x, (SAMPLE, *x.shape))
+                for name, x in arrays.items()
+                if name not in self.unstacked
+            }
+            sample = Call(arrays, (), False)
+            variant, sizes = self.caller.variants.select(sample, HostCopies(sample), target)
+            report = variant.executable.memory(sizes)
+            room = GPU_BYTES if target == "cuda" else max(HOST_BYTES, report.weight_bytes)
+            self._costs[key] = 1 + (report.arena_bytes + report.output_bytes) / SAMPLE / size, room
+        growth, room = self._costs[key]
+        return growth * size, room
+
+
+class Stacker:
+    """The forms of a model that have been needed, and what they showed about its items."""
+
+    def __init__(self, model: Variants, target: str) -> None:
+        self.model, self.target = model, target
+        self.reads: frozenset[str] = frozenset()  # the items of a call must agree in these inputs
+        self._refused, self._has_refused = Recent[bool](MAX_REFUSALS), False
+        self._forms: dict[Form, Stacked] = {}
+
+    def __getitem__(self, form: Form) -> Stacked:
+        return self._forms.get(form) or self._forms.setdefault(form, Stacked(self.model, self.target, form))
+
+    def attempt(
+        self,
+        stacked: Callable[[], T],
+        otherwise: Callable[[], T],
+        kind: Callable[[frozenset[str]], Hashable],
+        state: Iterable[str] = (),
+    ) -> T:
+        """`stacked` starts again whenever `reads` grows, so it must change nothing that lasts.
+
+        A refusal holds only for items of the same `kind(reads)`, since others may take other branches.
+        """
+        while not (self._has_refused and self._refused.get(kind(self.reads))):
+            try:
+                return stacked()
+            except UnstackableError as refusal:
+                self.reads |= refusal.reads.difference(state)
+                if refusal.is_final or not refusal.reads.isdisjoint(state):
+                    self._has_refused = self._refused.put(kind(self.reads), True)
+                    break
+        return otherwise()

@@ -1,0 +1,37 @@
+"""The results of several calls, put together as those of one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from cellfuse.batching.frames import Stack
+from cellfuse.batching.places import Place, dtype_of, for_caller
+from cellfuse.errors import InputError
+
+
+class Gathered:
+    def __init__(self, stack: Stack, names: Sequence[str]) -> None:
+        self.stack, self.names, self.place = stack, names, Place.of_results(stack.call)
+        self.arrays: list[Any] | None = None
+
+    def put(self, where: Any, parts: Sequence[Any]) -> None:
+        """`where` is a slice or an array of positions. `parts` become this object's own."""
+        if self.arrays is None and all(len(part) == self.stack.count for part in parts):
+            self.arrays = list(parts)
+            return
+        if self.arrays is None:
+            types = [((self.stack.count, *x.shape[1:]), dtype_of(x)) for x in parts]
+            self.arrays = [self.place.empty(*type_) for type_ in types]
+        for name, whole, part in zip(self.names, self.arrays, parts, strict=True):
+            if whole.shape[1:] != part.shape[1:]:
+                raise InputError(
+                    f"output {name!r} has the shape {list(whole.shape[1:])} for one frame and "
+                    f"{list(part.shape[1:])} for another, so they do not stack. "
+                    "Fix: give each frame to a call of its own."
+                )
+            self.place.put(whole, where, part)
+
+    def results(self) -> list[Any]:
+        assert self.arrays is not None
+        return for_caller(self.arrays, self.stack.call)

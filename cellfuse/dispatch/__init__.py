@@ -1,0 +1,1 @@
+"""From a call to compiled code, for models and functions alike."""

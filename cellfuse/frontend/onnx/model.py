@@ -1,0 +1,167 @@
+"""A loaded ONNX model: its signature, and its translation for given shapes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import onnx
+
+from cellfuse.base.tensor_info import TensorInfo
+from cellfuse.errors import InputError, ModelError, compiling
+from cellfuse.frontend.body import REPAIR
+from cellfuse.frontend.importer import Importer, Observer
+from cellfuse.frontend.onnx.parsing import parse
+from cellfuse.frontend.onnx.reading import read_model
+from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
+from cellfuse.frontend.tensors import numpy_dtype
+from cellfuse.ir import ops
+from cellfuse.ir.folding import const
+from cellfuse.ir.graph import Graph, ShapeError, TensorType
+from cellfuse.ir.scope import Scope, UndecidedError
+from cellfuse.ir.symbolic import Dim, substitute
+
+
+@compiling()
+def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
+    """Reads a model, with its external data, and checks its structure. `source` is never changed.
+
+    Raises `ModelError`, or one `UnsupportedError` that lists every unsupported node.
+    """
+    return OnnxModel(read_model(source))
+
+
+class OnnxModel:
+    """Immutable, so any number of threads may import from it.
+
+    `inputs` must all be fed or pinned. `overridable` are the initializers that are also inputs, which
+    may be. `proto` is self-contained: external data has been read into it.
+    """
+
+    def __init__(self, proto: onnx.ModelProto) -> None:
+        self.proto = proto
+        self.body = parse(proto)
+        declared = [_describe(value) for value in proto.graph.input]
+        self.inputs = [info for info in declared if info.name not in self.body.initializers]
+        self.overridable = [info for info in declared if info.name in self.body.initializers]
+        self.outputs = [_describe(value) for value in _typed_outputs(proto)]
+        self._dtypes = {name: array.dtype for name, array in self.body.initializers.items()}
+        self._dtypes |= {info.name: info.dtype for info in self.inputs}
+
+    def validate(self) -> None:
+        """A trial import at the declared shapes, which raises `ModelError` for what no call could mend.
+
+        It stops without complaint at the first decision that needs a call.
+        """
+        scope = Scope()
+        shapes: dict[str, list[Dim]] = {}
+        for info in self.inputs:
+            if info.shape is None:
+                return
+            shapes[info.name] = [
+                size if isinstance(size, int) else scope.symbol(size or f"{info.name}[{axis}]").expr
+                for axis, size in enumerate(info.shape)
+            ]
+        try:
+            with suppress(NeedsCallError, UndecidedError):
+                self._import(scope, shapes, {}, None, None)
+        except ShapeError as error:
+            raise ModelError(f"{error}. {REPAIR}") from None
+
+    def to_graph(
+        self,
+        scope: Scope,
+        shapes: Mapping[str, Sequence[Dim]],
+        constants: Mapping[str, np.ndarray] | None = None,
+        arrays: Mapping[str, Any] | None = None,
+        run: RunGraph | None = None,
+        observer: Observer | None = None,
+    ) -> Imported:
+        """One variant of the model. Its results are `outputs`, in order.
+
+        Args:
+            scope: owns the symbols in `shapes`, with the call's sizes as hints. The import adds its
+                guards, and a symbol for each size that it had to compute from the inputs' values.
+            shapes: the graph's parameters, in order: every input that is not pinned, and any
+                initializer that is to be fed. An empty axis is the number 0, never a symbol.
+            constants: pinned inputs or initializers, of the right dtype. They must not change afterwards.
+            arrays: the call's inputs by name, read only where a decision depends on a value.
+            run: evaluates a probe that reads more than small inputs, on the call's own target.
+                By default the interpreter does.
+            observer: is shown every node as it is imported, those inside subgraphs too.
+
+        Raises `InputError`, naming the node, if the graph cannot take these sizes, and its subclass
+        `NeedsCallError` if a decision needs a hint or an array that is missing.
+        """
+        try:
+            return self._import(scope, shapes, constants or {}, arrays, run, observer)
+        except ShapeError as error:
+            given = ", ".join(
+                f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
+                for name, shape in shapes.items()
+            )
+            raise InputError(
+                f"{error}. The inputs have the shapes {given}. Fix: feed sizes and values that this node "
+                "can take; an axis that the file calls dynamic may have been traced at one size."
+            ) from None
+        except UndecidedError as error:
+            names = " and ".join(repr(symbol.name) for symbol in error.symbols)
+            raise NeedsCallError(
+                f"the code for this model depends on the size of the axis {names}. "
+                "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
+            ) from None
+
+    @compiling()
+    def _import(
+        self,
+        scope: Scope,
+        shapes: Mapping[str, Sequence[Dim]],
+        constants: Mapping[str, np.ndarray],
+        arrays: Mapping[str, Any] | None,
+        run: RunGraph | None,
+        observer: Observer | None = None,
+    ) -> Imported:
+        parameters = {
+            name: ops.parameter(TensorType(self._dtypes[name], tuple(shape)), name)
+            for name, shape in shapes.items()
+        }
+        prober = Prober(scope, parameters, arrays, run)
+        pinned = {name: const(array) for name, array in constants.items()}
+        results = Importer(prober, observer).run_model(self.body, parameters | pinned)
+        return Imported(Graph(tuple(parameters.values()), tuple(results)), scope, tuple(prober.probes))
+
+
+def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
+    """People expose a tensor by adding its bare name. Inference types it, in `value_info` if it is there."""
+    if all(value.type.tensor_type.elem_type for value in proto.graph.output):
+        return proto.graph.output
+    try:
+        graph = onnx.shape_inference.infer_shapes(proto).graph
+    except (
+        onnx.shape_inference.InferenceError,
+        onnx.checker.ValidationError,
+        RuntimeError,
+        ValueError,
+    ) as error:
+        raise ModelError(f"an output has no type, and none can be inferred ({error}). {REPAIR}") from None
+    typed = {
+        x.name: x for x in [*graph.input, *graph.value_info, *graph.output] if x.type.tensor_type.elem_type
+    }
+    return [typed.get(value.name, value) for value in graph.output]
+
+
+def _describe(value: onnx.ValueInfoProto) -> TensorInfo:
+    tensor = value.type.tensor_type
+    if not tensor.elem_type:
+        raise ModelError(f"{value.name!r} has no element type. Fix: declare it in the model's signature.")
+    # Some exporters write -1 for a dynamic axis.
+    shape = tuple(
+        axis.dim_value if axis.HasField("dim_value") and axis.dim_value >= 0 else axis.dim_param or None
+        for axis in tensor.shape.dim
+    )
+    if any(isinstance(text, bytes) for text in (value.name, *shape)):
+        raise ModelError(f"{value.name!r} or one of its axes has a name that is not UTF-8. {REPAIR}")
+    return TensorInfo(value.name, numpy_dtype(tensor.elem_type), shape if tensor.HasField("shape") else None)

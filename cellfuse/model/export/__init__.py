@@ -1,0 +1,81 @@
+"""A model as an object file and a header, for C programs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from cellfuse.codegen.cpu.standalone import standalone
+from cellfuse.codegen.lower import Policy, lower
+from cellfuse.dispatch.variants import Variants
+from cellfuse.errors import InputError, as_flag, compiling
+from cellfuse.ir.passes import optimise
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Expr
+from cellfuse.model.export.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
+from cellfuse.model.export.platforms import instruction_set
+from cellfuse.runtime.cpu import jit
+from cellfuse.streaming.finding import declared_finding, default_of, repeated, requiring
+from cellfuse.streaming.structure import forgetful_cells
+
+__all__ = ["default_name", "export", "is_replaceable"]
+
+
+def default_name(stem: str) -> str:
+    name = identifier(stem)
+    return name if name[:1].isalpha() else identifier(f"model_{name}")
+
+
+def is_replaceable(path: Path) -> bool:
+    """Whether this is an object or a header as `export` made it."""
+    if not path.is_file():
+        return False
+    return is_unedited(path.read_bytes()) if path.suffix == ".h" else LABEL.encode() in path.read_bytes()
+
+
+def _check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) or len(name) > MAX_IDENTIFIER:
+        raise InputError(
+            f"the name {name!r} is no C identifier of up to {MAX_IDENTIFIER} characters. "
+            f"Fix: pass --name {default_name(name)}."
+        )
+
+
+@compiling()
+def export(
+    model: Variants, name: str, triple: str | None = None, isa: str | None = None
+) -> tuple[dict[str, bytes], list[str]]:
+    """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default."""
+    _check_name(name)
+    platform = instruction_set(jit.host().triple if triple is None else triple, isa)
+    # State with a default is a parameter too, or it would restart in every call.
+    state = [x for x in declared_finding(model).pairs.values() if x in model.signature.optional]
+    model = requiring(model, state)
+    imported = model.declared()
+    graph, warnings = imported.graph, forgetful_cells(imported)
+    inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
+    outputs = [(info.name, x.type) for info, x in zip(model.model.outputs, graph.results, strict=True)]
+    _require_fixed([(text, type_.shape) for text, type_ in inputs])
+    program = lower(optimise(graph, model.options.dump), [], Policy(channels_last=True))
+    source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
+    defaults = {
+        x: repeated(x, default_of(model, x), [estimate(n) for n in type_.shape])
+        for x, type_ in inputs
+        if x in state
+    }
+    text = header(name, platform, workspace_bytes, inputs, outputs, program.checks, defaults, warnings)
+    return {f"{name}.o": jit.object_code(source, platform.machine), f"{name}.h": text.encode()}, warnings
+
+
+def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:
+    if loose := [(name, shape) for name, shape in shapes if any(isinstance(x, Expr) for x in shape)]:
+        listed = ", ".join(f"{name!r} is {list(shape)}" for name, shape in loose)
+        flags = " ".join(
+            as_flag("--shape", name, ",".join("N" if isinstance(x, Expr) else str(x) for x in shape))
+            for name, shape in loose
+        )
+        raise InputError(
+            f"an exported model has fixed shapes, but {listed}. "
+            f"Fix: pass {flags} with a size for each N, or --dim AXIS=N."
+        )

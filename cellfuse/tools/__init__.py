@@ -1,0 +1,1 @@
+"""What the commands do besides running a model: `check`, `inspect` and `bench`."""

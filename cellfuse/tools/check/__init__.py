@@ -1,0 +1,51 @@
+"""`check`: runs a model on one of our targets and on something else, and compares the outputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from cellfuse.base.options import Options
+from cellfuse.tools.check.oracle import Oracle
+from cellfuse.tools.check.report import Comparison, Difference, Report
+
+if TYPE_CHECKING:
+    from cellfuse.dispatch.signature import Shapes
+    from cellfuse.model import Source
+
+__all__ = ["Comparison", "Difference", "Report", "check"]
+
+
+def check(
+    source: Source,
+    against: str | os.PathLike[str] = "onnxruntime",
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    target: str = "auto",
+    threads: int | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    state: Mapping[str, str] | None = None,
+    seed: int = 0,
+    atol: float | None = None,
+    rtol: float | None = None,
+) -> Report:
+    """Compares a model's outputs with onnxruntime's. Raises `BackendError` if nothing could be compared.
+
+    Args:
+        source: as for `compile`, or a saved folder.
+        against: "onnxruntime", another .onnx file for onnxruntime to run, or a .npz of expected outputs.
+        inputs: values for some or all inputs. The others are guessed from their uses, and drawn from `seed`.
+        state: maps state outputs to their inputs, as for `Model.stream`.
+        atol, rtol: 1e-4 by default, and looser for half-precision and quantised models.
+
+    The other arguments are those of `compile`.
+    """
+    with Oracle(threads) as oracle:  # onnxruntime loads while the compiler does
+        from cellfuse.model import open_any
+        from cellfuse.tools.check.checker import Checker, Settings
+
+        settings = Settings(against, seed, atol, rtol, state)
+        model = open_any(source, target, Options(threads), shapes, constants)
+        return Checker(model, {} if inputs is None else inputs, oracle, settings).run()

@@ -1,0 +1,71 @@
+"""Which sides of a model's If nodes a feed takes, and feeds that take the others."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from cellfuse.base.options import Options
+from cellfuse.errors import CellfuseError
+from cellfuse.frontend.body import Step
+from cellfuse.frontend.onnx import OnnxModel
+from cellfuse.frontend.onnx.taps import Tapped, places
+from cellfuse.model import Model
+from cellfuse.tools.check.drawing import OTHER_SPANS, describe_span
+from cellfuse.tools.check.guessing import Guess, Guesser
+
+SIDES = ("then_branch", "else_branch")
+_DRAWS = 4  # of each span, for a condition that holds by chance
+
+Side = tuple[Step, str]
+
+
+class Coverage:
+    def __init__(self, model: OnnxModel, constants: Mapping[str, Any]) -> None:
+        branches = [x for x in places(model.body, model.body.outputs) if x.step.op_type == "If"]
+        self.taken: set[Side] = set()
+        self.on_data: set[Step] = set()  # those that depend on more than sizes
+        self.markers: dict[Side, str] = {}
+        if branches:
+            tapped = Tapped(model.proto, keep_outputs=False)
+            self.markers = {(x.step, side): tapped.mark(x, side) for x in branches for side in SIDES}
+            self.marked, self.constants = OnnxModel(tapped.proto), constants
+            self.runner: Model | None = None
+
+    def add(self, guess: Guess) -> bool:
+        """Whether this feed takes a side that none has before it."""
+        if not self.markers or guess.layout is None:
+            return False
+        try:
+            self.runner = self.runner or Model(self.marked, "numpy", Options(), None, self.constants)
+            marks = self.runner(guess.feed)
+        except CellfuseError:
+            return False
+        survey = guess.layout.survey
+        self.on_data.update(
+            step for step, condition in survey.conditions if condition.node in survey.from_data
+        )
+        new = {side for side, name in self.markers.items() if np.any(marks[name])} - self.taken
+        self.taken |= new
+        return bool(new)
+
+    def missed(self, on_data: bool) -> list[Side]:
+        """The sides not taken of nodes that were reached."""
+        reached = {step for step, _ in self.taken if (step in self.on_data) == on_data}
+        return [side for side in self.markers if side[0] in reached and side not in self.taken]
+
+    def further(self, guesser: Guesser, guess: Guess) -> Iterator[tuple[str, Guess]]:
+        """Feeds with other values or sizes, each of which takes a new side."""
+        if (layout := guess.layout) is None:
+            return
+        for span in [guess.span, *OTHER_SPANS] * _DRAWS:
+            if self.missed(on_data=True) and self.add(other := guesser.draw(layout, span)):
+                yield describe_span(span), other
+        for resized in guesser.layouts.neighbours(layout) if self.missed(on_data=False) else ():
+            if self.add(other := guesser.draw(resized, guess.span)):
+                changed = (x for x in guesser.layouts.symbols if resized.sizes[x] != layout.sizes[x])
+                yield ", ".join(f"{x.name!r} = {resized.sizes[x]}" for x in changed), other
+            if not self.missed(on_data=False):
+                return

@@ -1,0 +1,211 @@
+"""What it means for two engines' outputs to match."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from cellfuse.base.concurrency import cached_property
+from cellfuse.base.options import Options
+from cellfuse.frontend.onnx import OnnxModel, load
+from cellfuse.frontend.onnx.taps import graphs
+from cellfuse.frontend.tensors import DTYPES
+from cellfuse.ir.graph import BFLOAT16, FLOAT16, is_float
+from cellfuse.model import Model
+from cellfuse.tools.check.report import Comparison
+
+TOLERANCE = 1e-4
+HALF_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
+QUANTISED_TOLERANCE = 2e-2  # a value that rounds the other way moves by a whole step of its scale
+
+ALLOWED_RATIO = 4
+# The float64 reference shares our importer. An engine that is this much further from it than float32
+# rounding puts us is computing something else, and that must not pass as our being the more exact.
+MAX_ROUNDING_RATIO = 1000
+# Saved outputs and another file may differ on purpose, so they get less benefit of the doubt.
+MAX_FOREIGN_RATIO = 32
+_UNDECIDED_RATIO = 100  # once rounding errors grow at every step, their ratio is a matter of luck
+_LEAST_SLICE = 16  # elements, so that a slice is not accurate by chance
+_EPSILON = float(np.finfo(np.float32).eps)
+
+_DIVERGES = "float32 itself diverges from float64 here,"
+_KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
+
+
+def default_tolerance(model: OnnxModel) -> float:
+    """By what the model computes in. Weights that are only stored as halves, and cast up, are exact."""
+    nodes = [node for graph in graphs(model.proto.graph) for node in graph.node]
+    casts = [node for node in nodes if node.op_type == "Cast"]
+    used = {name for node in nodes if node.op_type != "Cast" for name in node.input}
+    dtypes = [x.dtype for x in model.inputs + model.outputs]
+    dtypes += [x.dtype for name, x in model.body.initializers.items() if name in used]
+    dtypes += [DTYPES[a.i] for node in casts for a in node.attribute if a.name == "to" and a.i in DTYPES]
+    loose = [tolerance for dtype, tolerance in HALF_TOLERANCES.items() if dtype in dtypes]
+    if any("Quantize" in node.op_type for node in nodes):
+        loose.append(QUANTISED_TOLERANCE)
+    return max([TOLERANCE, *loose])
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Equal infinities, or two NaNs, are no distance apart. A NaN is infinitely far from a number."""
+    a, b = a.astype(np.float64), b.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        gap = np.abs(a - b)
+    return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def _peak(array: np.ndarray) -> float:
+    """The largest finite magnitude."""
+    return float(np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0).max(initial=0))
+
+
+def _slice_maxima(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """For each axis, any of which may be time: the largest element at each of its positions."""
+    shape = arrays[0].shape
+    for axis, size in enumerate(shape):
+        if size > 1 and arrays[0].size // size >= _LEAST_SLICE:
+            yield [np.moveaxis(x, axis, 0).reshape(size, -1).max(1) for x in arrays]
+
+
+@dataclass
+class Matcher:
+    """Compares the outputs of one model on one feed. The references are run only if they are needed."""
+
+    model: OnnxModel
+    feed: Mapping[str, np.ndarray]
+    atol: float
+    rtol: float
+    max_ratio: float = MAX_ROUNDING_RATIO
+
+    def _reference(self, model: OnnxModel, float64: bool) -> dict[str, np.ndarray]:
+        return Model(model, "numpy", Options(float64=float64))(self.feed)
+
+    @cached_property
+    def exact(self) -> dict[str, np.ndarray]:
+        return self._reference(self.model, float64=True)
+
+    @cached_property
+    def rounded(self) -> dict[str, np.ndarray]:
+        return self._reference(self.model, float64=False)
+
+    @cached_property
+    def _usual_tolerance(self) -> float:
+        return default_tolerance(self.model)
+
+    def _close(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        size = np.nan_to_num(np.abs(theirs.astype(np.float64)), posinf=0)
+        return np.asarray(_distance(ours, theirs) <= self.atol + self.rtol * size)
+
+    def agreeing(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        return self._close(ours, theirs) if is_float(ours.dtype) else np.asarray(ours == theirs)
+
+    def _is_telling(self, expected: np.ndarray) -> bool:
+        """Whether a model that computes nothing would fail. A few integers may well be 0, as a class is."""
+        if is_float(expected.dtype):
+            return _peak(expected) > min(self.atol, self._usual_tolerance)
+        return bool(expected.any()) or 0 < expected.size < _LEAST_SLICE
+
+    def compare(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
+        if ours.shape != theirs.shape or is_float(ours.dtype) != is_float(theirs.dtype):
+            found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (ours, theirs))
+            return Comparison(name, "differs", f"is {found}, where {wanted} is expected")
+        largest, agree = float(_distance(ours, theirs).max(initial=0)), self.agreeing(ours, theirs)
+        found_so_far = Comparison(
+            name, "matches", f"largest difference {largest:.2g}", largest, telling=self._is_telling(theirs)
+        )
+        if agree.all():
+            return found_so_far
+        if is_float(ours.dtype):
+            judged = self._by_float64(found_so_far, ours, theirs, agree)
+        else:
+            agree = agree | self._near_ties(name, ours, theirs)
+            judged = self._as_integers(found_so_far, ours, theirs, agree)
+        if judged.verdict != "differs":
+            return replace(judged, summary=f"{found_so_far.summary}; {judged.summary}")
+        index = tuple(int(i) for i in np.unravel_index(agree.argmin(), agree.shape))
+        summary = (
+            f"{agree.size - agree.sum()} of {agree.size} elements differ, by up to {largest:.3g}; "
+            f"at {list(index)} it is {ours[index]!s}, not {theirs[index]!s}; {judged.summary}"
+        )
+        return replace(judged, summary=summary, index=index)
+
+    def _as_integers(
+        self, found: Comparison, ours: np.ndarray, theirs: np.ndarray, agree: np.ndarray
+    ) -> Comparison:
+        if agree.all():
+            return replace(found, summary="only at near-ties")
+        exact, rounded = self.exact[found.output], self.rounded[found.output]
+        if not exact.shape == rounded.shape == ours.shape:
+            return replace(found, verdict="differs", summary="its shape depends on rounding")
+        own, other, plain = (int((x != exact).sum()) for x in (ours, theirs, rounded))
+        if max(own, other) <= ALLOWED_RATIO * plain:
+            return replace(
+                found,
+                verdict="undecided",
+                summary=f"{_DIVERGES} in {plain} elements",
+                telling=False,
+                diverges=True,
+            )
+        return _blamed(found, own, other, "wrong elements")
+
+    def _by_float64(
+        self, found: Comparison, ours: np.ndarray, theirs: np.ndarray, agree: np.ndarray
+    ) -> Comparison:
+        """Long recurrences amplify rounding, so that no two float32 engines agree to a fixed tolerance."""
+        exact, rounded = self.exact[found.output], self.rounded[found.output]
+        if not exact.shape == rounded.shape == ours.shape:
+            return replace(found, verdict="differs", summary="its shape depends on rounding")
+        errors, peak = _distance(rounded, exact), _peak(exact)
+        own, other, plain = (float(_distance(x, exact).max()) for x in (ours, theirs, rounded))
+        # What diverges late in a sequence is no excuse for a difference in the steps before.
+        slices = list(_slice_maxima(np.where(agree, 0, _distance(ours, theirs)), errors))
+        if not np.isfinite(own + other) or any(
+            (gaps > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * peak)).any() for gaps, noise in slices
+        ):
+            return _blamed(found, own, other)
+        found = replace(found, is_near_rounding=max(own, other) <= MAX_FOREIGN_RATIO * plain)
+        matches = own <= ALLOWED_RATIO * other and other <= self.max_ratio * max(own, plain)
+        distances = f"from float64, cellfuse is {own:.2g} and the other side {other:.2g}"
+        if self._close(rounded, exact).all():
+            return replace(found, summary=distances) if matches else _blamed(found, own, other)
+        if not matches and max(own, other) > _UNDECIDED_RATIO * plain:
+            return _blamed(found, own, other)
+        is_sharp = _UNDECIDED_RATIO * plain < peak or any((noise <= self.atol).any() for _, noise in slices)
+        return replace(
+            found,
+            verdict="matches" if matches else "undecided",
+            summary=f"{_DIVERGES} by {plain:.2g}, so neither side is at fault; {distances}",
+            telling=found.telling and matches and is_sharp,
+            diverges=True,
+        )
+
+    def _near_ties(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+        """Where two choices of an ArgMax, ArgMin or TopK have scores that match."""
+        producers = {output: node for node in self.model.proto.graph.node for output in node.output}
+        while (node := producers.get(name)) and node.op_type in _KEEPS_VALUES:
+            name = node.input[0]
+        if node is None or node.op_type not in ("ArgMax", "ArgMin", "TopK") or name != node.output[-1]:
+            return np.zeros(ours.shape, bool)
+        exposed = copy.deepcopy(self.model.proto)
+        del exposed.graph.output[:]
+        exposed.graph.output.add(name=node.input[0]).type.tensor_type.elem_type = 1  # only a hint
+        scores = self._reference(load(exposed), float64=True)[node.input[0]]
+        axis = next((a.i for a in node.attribute if a.name == "axis"), -1 if node.op_type == "TopK" else 0)
+        shape = list(scores.shape)
+        shape[axis] = -1
+        picks = [x.astype(np.int64).reshape(shape) for x in (ours, theirs)]
+        if any(x.min() < 0 or x.max() >= scores.shape[axis] for x in picks):
+            return np.zeros(ours.shape, bool)
+        return self._close(*(np.take_along_axis(scores, x, axis) for x in picks)).reshape(ours.shape)
+
+
+def _blamed(found: Comparison, own: float, other: float, measure: str = "error") -> Comparison:
+    nearer = "cellfuse" if own < other else "other" if other < own else None
+    who = {"cellfuse": "cellfuse is", "other": "the other side is", None: "neither side is"}[nearer]
+    summary = (
+        f"{who} nearer the float64 reference ({measure}: {own:.2g} for cellfuse, {other:.2g} for the other)"
+    )
+    return replace(found, verdict="differs", summary=summary, nearer=nearer)

@@ -1,0 +1,85 @@
+"""What cellfuse is compared with: onnxruntime on the same file or on another, or saved outputs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cellfuse.dispatch.signature import Signature, unknown_name
+from cellfuse.errors import BackendError, InputError
+from cellfuse.frontend.onnx import OnnxModel
+from cellfuse.frontend.onnx.reading import read_model
+from cellfuse.model.saving.folder import model_and_pins
+from cellfuse.tools.check.oracle import Oracle, OracleError
+from cellfuse.tools.npz import read_arrays
+
+ONNXRUNTIME = "onnxruntime"
+
+
+class OtherSide:
+    """`proto` is the model that onnxruntime runs, if any. `inputs` are those that come with saved outputs."""
+
+    def __init__(self, against: str | os.PathLike[str], model: OnnxModel, oracle: Oracle) -> None:
+        self.name, self.oracle = os.fspath(against), oracle
+        self.proto: Any = None
+        self.inputs: dict[str, np.ndarray] = {}
+        self._model_outputs = [output.name for output in model.outputs]
+        if against == ONNXRUNTIME:
+            self.proto = model.proto
+        elif Path(against).suffix.lower() == ".npz":
+            self.inputs, self._saved = read_arrays(against, self._model_outputs)
+            for name, array in self._saved.items():
+                if array.dtype.kind not in "biuf":
+                    raise InputError(
+                        f"output {name!r} in {self.name!r} is {array.dtype}, not real numbers. "
+                        "Fix: save it as floats (bfloat16 as float32), integers or flags."
+                    )
+        elif Path(against).exists():
+            self.proto = read_model(model_and_pins(against)[0])
+        else:
+            raise InputError(
+                f"there is nothing named {self.name!r} to compare with. "
+                "Fix: give onnxruntime, or the path of an .onnx or .npz file."
+            )
+        self.outputs = [value.name for value in self.proto.graph.output] if self.proto else list(self._saved)
+        if set(self._model_outputs).isdisjoint(self.outputs):
+            fix = (
+                "give the outputs the same names in both"
+                if self.proto
+                else "save each under the key out:NAME"
+            )
+            raise BackendError(
+                f"nothing was compared: {self.name!r} holds no output named as one of the model's "
+                f"({', '.join(map(repr, self._model_outputs))}). Fix: {fix}."
+            )
+        if self.proto:
+            oracle.load(self.proto)  # while we compile
+
+    def given(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Saved outputs mean something only with the very inputs that gave them."""
+        saved = signature.without_pinned(self.inputs)
+        for name in sorted(saved.keys() - signature.accepted.keys()):
+            known = [*signature.inputs, *self._model_outputs]
+            raise unknown_name(name, known, "input or output", f"cannot use {self.name!r}: ")
+        given = saved | signature.without_pinned(inputs)
+        missing = [name for name in signature.inputs if name not in given]
+        if missing and self.proto is None:
+            raise InputError(
+                f"{self.name!r} lacks the input {missing[0]!r} that gave its outputs. "
+                f"Fix: save it under the key in:{missing[0]}, or pass it with -i or --inputs."
+            )
+        return given
+
+    def run(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if self.proto is None:
+            return self._saved
+        try:
+            return self.oracle.run(feed)
+        except OracleError as error:
+            if self.name == ONNXRUNTIME:
+                raise
+            raise error.with_fix(f"see that {self.name!r} is valid, and takes the same inputs") from None

@@ -1,0 +1,75 @@
+"""Products of bytes, which must be exact whichever instructions compute them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from cellfuse.codegen.cpu.machine import AVX2
+from cellfuse.codegen.cpu.quantised import with_byte_products
+from cellfuse.frontend.operators.quantised import integer_matmul
+from cellfuse.ir import ops
+from cellfuse.ir.folding import const
+from cellfuse.ir.graph import FLOAT32, INT32
+from cellfuse.ir.interpreter import interpret
+from tests.support import assert_matches
+from tests.support.native import HOST, check, trace
+
+AVX_VNNI = replace(AVX2, triple=HOST.triple, features=AVX2.features + ",+avxvnni")
+MACHINES = [HOST, AVX_VNNI] if HOST.has("avxvnni") else [HOST]
+
+
+def drawn(rng, dtype, *shape):
+    """Half are the extremes, at which other instructions saturate."""
+    limits = np.iinfo(dtype)
+    return rng.integers(limits.min - 128, limits.max + 128, shape).clip(limits.min, limits.max).astype(dtype)
+
+
+def uses_bytes(executable):
+    return "vpdpbusd" in executable.sources()["model.ll"]
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_sizes_signs_and_zero_points(seed):
+    rng, machine = np.random.default_rng(seed), MACHINES[seed % len(MACHINES)]
+    left, right = (rng.choice([np.uint8, np.int8]) for _ in range(2))
+    depth, width = int(rng.choice([16, 17, 30, 67, 256])), int(rng.choice([1, 2, 3, 8, 21, 100]))
+    weights = drawn(rng, right, depth, width)
+    weight_zero = [None, drawn(rng, right), drawn(rng, right, width)][seed % 3]
+    has_zero, is_turned = seed % 4 > 0, seed % 5 == 0
+
+    def product(x, zero):
+        x = ops.transpose(x, (1, 0, 2)) if is_turned else x
+        zeros = zero if has_zero else None, None if weight_zero is None else const(weight_zero)
+        return integer_matmul(x, const(weights), *zeros)
+
+    calls = [[drawn(rng, left, 2, rows, depth), np.asarray(drawn(rng, left))] for rows in (7, 1, 50)]
+    general = seed % 8 < 4
+    executable = check(product, *calls[: 3 if general else 1], axes=[".n.", ""] * general, machine=machine)
+    assert uses_bytes(executable) == machine.multiplies_bytes
+    graph, _ = trace(product, calls[0])
+    assert_matches(
+        interpret(with_byte_products(graph, AVX_VNNI), calls[0], {}), interpret(graph, calls[0], {})
+    )
+
+
+RNG = np.random.default_rng(0)
+X, WHOLE = drawn(RNG, np.uint8, 5, 40), drawn(RNG, np.int8, 40, 9).astype(np.float32)
+OTHERS = {
+    "whole floats": (True, lambda x: (ops.cast(x, FLOAT32) - 7) @ const(WHOLE + 100)),
+    "fractions": (False, lambda x: ops.cast(x, FLOAT32) @ const(WHOLE + 0.5)),
+    "a fractional zero": (False, lambda x: (ops.cast(x, FLOAT32) - 0.5) @ const(WHOLE)),
+    "nine bits": (False, lambda x: ops.cast(x, FLOAT32) @ const(WHOLE + np.sign(WHOLE))),
+    "NaN": (False, lambda x: ops.cast(x, FLOAT32) @ const(np.where(WHOLE == 127, np.nan, WHOLE))),
+    "a zero for each term": (
+        False,
+        lambda x: integer_matmul(x, const(WHOLE.astype(np.int8)), ops.slice_axis(x, 0, 0, 1)),
+    ),
+    "wider levels": (False, lambda x: (ops.cast(x, INT32) * 2) @ const(WHOLE.astype(INT32))),
+}
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_only_what_fits_a_byte_is_taken_for_one(name):
+    fits, function = OTHERS[name]
+    assert uses_bytes(check(function, [X], tolerance=0)) == (fits and HOST.multiplies_bytes)

@@ -1,0 +1,75 @@
+"""How the cost of general code grows does not depend on the sizes that it was compiled at."""
+
+import numpy as np
+import pytest
+
+import cellfuse
+from tests.support import assert_matches, make_model, node, run_onnxruntime, single_node_model
+from tests.support.native import normal
+
+MIB = 1 << 20
+
+
+def layer(op_type, hidden, directions):
+    width = {"RNN": 1, "GRU": 3}[op_type] * hidden
+    weights = {"w": normal(directions, width, 8) / 3, "r": normal(directions, width, hidden) / hidden}
+    direction = ["forward", "bidirectional"][directions - 1]
+    only = node(op_type, "x w r", ["", "h"], hidden_size=hidden, direction=direction)
+    return make_model([only], {"x": (np.float32, ["steps", "rows", 8])}, ["h"], weights)
+
+
+@pytest.mark.parametrize(
+    ("op_type", "hidden", "directions", "threads"), [("GRU", 64, 1, 1), ("GRU", 64, 2, 2), ("RNN", 8, 2, 1)]
+)
+def test_a_layer_that_saw_short_inputs_first_takes_long_ones_in_pieces(op_type, hidden, directions, threads):
+    proto = layer(op_type, hidden, directions)
+    model = cellfuse.compile(proto, "cpu", threads=threads)
+    for shape in [(2, 1), (3, 1), (20_001, 5)]:
+        feed = {"x": normal(*shape, 8)}
+        assert_matches(model(feed), run_onnxruntime(proto, feed))
+    assert model.memory({"x": np.zeros((1_000_000, 1, 8), np.float32)}).arena_bytes < 10 * MIB
+    assert model.compilations == 2
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_so_does_a_chain_of_products(threads):
+    nodes = [node("MatMul", "x u", "a"), node("Tanh", "a", "b"), node("MatMul", "b v", "y")]
+    weights = {"u": normal(4, 512), "v": normal(512, 4) / 20}
+    proto = make_model(nodes, {"x": (np.float32, ["rows", 4])}, ["y"], weights)
+    model = cellfuse.compile(proto, "cpu", threads=threads)
+    for rows in (2, 3, 5001):
+        assert_matches(model(x=normal(rows, 4)), run_onnxruntime(proto, {"x": normal(rows, 4)}))
+    assert model.memory({"x": np.zeros((1_000_000, 4), np.float32)}).arena_bytes < 10 * MIB
+
+
+@pytest.mark.parametrize(
+    ("parts", "attributes", "oracle", "lengths", "compilations"),
+    [
+        (1, {"onesided": 1}, np.fft.rfft, [512, 16384, 20, 128, 1, 6000, 6001], 4),
+        (2, {"inverse": 1}, np.fft.ifft, [4099, 129, 256], 2),
+        (2, {"inverse": 1, "onesided": 1}, np.fft.irfft, [2 * 1031, 1500], 2),
+    ],
+)
+def test_transforms_need_memory_in_proportion_to_their_length(
+    parts, attributes, oracle, lengths, compilations
+):
+    proto = single_node_model("DFT", {"x": (np.float32, [2, "n", parts])}, **attributes)
+    model = cellfuse.compile(proto, "cpu")
+    for length in lengths:
+        x = normal(2, length, parts)
+        expected = oracle(x.astype(float) @ [1, 1j] if parts == 2 else x[..., 0].astype(float))
+        columns = [expected.real, expected.imag] if np.iscomplexobj(expected) else [expected]
+        y = model(x=x)["y"]
+        assert_matches(y, np.stack(columns, -1).astype(np.float32), 1e-6)
+        assert parts == 2 or not y[:, 0, 1].any()
+        assert model.memory({"x": x}).arena_bytes < MIB + 1000 * length
+    assert model.compilations == compilations
+
+
+@pytest.mark.parametrize("second_shape", [(2, 5), (500, 2)])
+def test_a_long_sum_is_as_accurate_after_short_ones(second_shape):
+    proto = single_node_model("ReduceMean", {"x": (np.float32, ["rows", "n"])}, axes=[1], keepdims=0)
+    model = cellfuse.compile(proto, "cpu")
+    for shape in [(1, 1), second_shape, (2, 5_000_000)]:
+        np.testing.assert_allclose(model(x=np.full(shape, 0.1, np.float32))["y"], 0.1, rtol=1e-3)
+    assert model.compilations == 2

@@ -1,0 +1,177 @@
+"""`cellfuse export`: C programs linked with its objects, on both architectures."""
+
+import platform
+import shutil
+import subprocess
+
+import numpy as np
+import onnx
+import pytest
+
+from cellfuse.runtime.cpu import jit
+from tests.model.c_programs import Calls, build, run_calls, tools_for
+from tests.streaming.test_first_state import product
+from tests.support import assert_matches, make_model, model_case, node, run_onnxruntime, single_node_model
+from tests.support.commands import cellfuse
+from tests.support.examples import TAGGER, tagger_feed
+
+HERE = platform.machine()
+ARCHITECTURES = ["x86_64", "aarch64"]
+TAGGER_SIZES = ["--dim", "batch=3", "--dim", "time=6"]
+VECTOR = {"x": np.float32([1, -2, 3])}
+
+
+def export(folder, model, name, *flags, code=0):
+    if isinstance(model, onnx.ModelProto):
+        onnx.save(model, folder / "model.onnx")
+        model = folder / "model.onnx"
+    return cellfuse("export", model, "-o", folder, "--name", name, *flags, code=code)
+
+
+def calls(name, model, feeds, state=None):
+    """With the outputs of onnxruntime, driven by hand."""
+    expected = []
+    for feed in feeds:
+        fed_back = {to: expected[-1][output] for output, to in (state or {}).items() if expected}
+        expected.append(run_onnxruntime(model, feed | fed_back))
+    return Calls(name, feeds, expected, state or {})
+
+
+def assert_program_matches(folder, architecture, *models):
+    status, results = run_calls(folder, architecture, *models)
+    assert status == 0
+    for result, expected in zip(results, [x for model in models for x in model.expected], strict=True):
+        assert_matches(result, expected)
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_two_denoisers_in_one_program_match_onnxruntime(tmp_path, architecture):
+    tools_for(architecture)
+    streams = []
+    for name in ("dtln_1", "gtcrn"):
+        cases = [model_case(name, seed) for seed in range(5)]
+        cellfuse("export", cases[0].path, "-o", tmp_path, "--triple", f"{architecture}-linux-gnu")
+        streams.append(calls(name, cases[0].path, [case.feed for case in cases], cases[0].state))
+    assert_program_matches(tmp_path, architecture, *streams)
+
+
+@pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon"])
+def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, isa):
+    architecture = "aarch64" if isa == "neon" else "x86_64"
+    tools_for(architecture)
+    if isa.startswith("avx") and not jit.host().has(isa.replace("512", "512vl")):
+        pytest.skip(f"this processor has no {isa}")
+    export(tmp_path, TAGGER, "tagger", *TAGGER_SIZES, "--triple", architecture, "--isa", isa)
+    tagging = calls("tagger", TAGGER, [tagger_feed(seed=seed) for seed in range(2)])
+    assert_program_matches(tmp_path, architecture, tagging)
+    tagging.feeds[1]["tokens"][0, 0] = 10**9
+    status, _ = run_calls(tmp_path, architecture, tagging)
+    assert f" {status}: Gather node 'embed': an index is outside" in (tmp_path / "tagger.h").read_text()
+
+
+def test_an_output_may_overwrite_an_input(tmp_path):
+    state = {"h": np.arange(100, dtype=np.float32)}
+    model = single_node_model("Gather", state, initializers={"order": np.arange(100) * 37 % 100})
+    export(tmp_path, model, "shuffle")
+    assert_program_matches(tmp_path, HERE, calls("shuffle", model, [state] * 3, {"y": "h"}))
+
+
+def test_other_types_pinned_values_and_the_maths_library(tmp_path):
+    feed = {"x": np.float64([1, 2, 3]), "half": np.float16([1, 2]), "none": np.zeros((0, 2), np.uint8)}
+    nodes = [node("Sin", "x", "s"), node("CumSum", "s axis", "y"), node("IsNaN", "half", "flags")]
+    model = make_model(nodes, feed | {"axis": np.array(0)}, ["y", "flags", "half"])
+    export(tmp_path, model, "mixed", "-i", "axis=0")
+    expected = run_onnxruntime(model, feed | {"axis": np.array(0)})
+    assert_program_matches(tmp_path, HERE, Calls("mixed", [feed], [expected]))
+
+
+def test_an_object_has_one_name_and_needs_only_memory_functions(tmp_path):
+    tools_for(HERE)
+    export(tmp_path, TAGGER, "tagger", *TAGGER_SIZES)
+    names = subprocess.check_output(["nm", "-g", "-j", tmp_path / "tagger.o"], text=True).split()
+    assert set(names) - {"memcpy", "memset"} == {"tagger_run"}
+
+
+@pytest.mark.skipif(
+    HERE != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs x86-64 and qemu-x86_64"
+)
+@pytest.mark.parametrize(
+    ("isa", "processor", "status"),
+    [("avx2", "Nehalem", -2), ("avx2", "Haswell", 0), ("avx512", "Haswell", -2), ("sse2", "Opteron_G1", 0)],
+)
+def test_a_processor_that_lacks_the_instructions_gets_an_error_code(tmp_path, isa, processor, status):
+    export(tmp_path, model := single_node_model("Tanh", VECTOR), "m", "--isa", isa)
+    runner = ["qemu-x86_64", "-cpu", processor]
+    assert run_calls(tmp_path, HERE, calls("m", model, [VECTOR] * 2), runner=runner)[0] == status % 256
+
+
+def test_a_null_pointer_gets_an_error_code(tmp_path):
+    export(tmp_path, single_node_model("Neg", VECTOR), "m")
+    source = """#include "m.h"
+    int main(void) {
+        static char workspace[M_WORKSPACE_BYTES];
+        float x[m_in_x_ELEMENTS] = {0};
+        return m_run(0, x, x) != m_NULL_POINTER || m_run(workspace, x, 0) != m_NULL_POINTER;
+    }"""
+    subprocess.run(build(tmp_path, source, HERE), check=True)
+
+
+@pytest.mark.parametrize(
+    ("triple", "magic"),
+    [
+        ("arm64-apple-darwin23.1.0", b"\xcf\xfa\xed\xfe\x0c"),
+        ("x86_64-apple-darwin", b"\xcf\xfa\xed\xfe\x07"),
+        ("x86_64-pc-windows-msvc", b"\x64\x86"),
+        ("aarch64-pc-windows-msvc", b"\x64\xaa"),
+        ("aarch64-linux-android24", b"\x7fELF"),
+    ],
+)
+def test_other_systems_get_their_own_object_format(tmp_path, triple, magic):
+    export(tmp_path, single_node_model("Tanh", VECTOR), "m", "--triple", triple)
+    assert (tmp_path / "m.o").read_bytes().startswith(magic)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "--shape tokens=N,N"),
+        (["--name", "../up"], "no C identifier"),
+        (["--triple", "riscv64-linux-gnu"], "use x86_64 or aarch64"),
+        (["--triple", "x86_64-linux-gnux32"], "cannot export for"),
+        (["--triple", "aarch64", "--isa", "avx2"], "use neon"),
+        (["--threads", "4"], "one CPU thread"),
+    ],
+)
+def test_refusals_name_the_flag_and_write_nothing(tmp_path, flags, message):
+    assert message in cellfuse("export", TAGGER, "-o", tmp_path / "out", *flags, code=2).stderr
+    assert not any(tmp_path.iterdir())
+
+
+def test_only_files_that_export_wrote_are_replaced(tmp_path):
+    for operator in ("Neg", "Abs"):
+        export(tmp_path, model := single_node_model(operator, VECTOR), "m")
+    assert_program_matches(tmp_path, HERE, calls("m", model, [VECTOR]))
+    (tmp_path / "mine.h").write_text("int mine;")
+    assert "not written by cellfuse" in export(tmp_path, model, "mine", code=2).stderr
+    assert (tmp_path / "mine.h").read_text() == "int mine;" and not (tmp_path / "mine.o").exists()
+    edited = (tmp_path / "m.h").read_bytes().replace(b"#ifdef", b"#define RATE 16000\n#ifdef", 1)
+    (tmp_path / "m.h").write_bytes(edited)
+    assert "edited" in export(tmp_path, model, "m", code=2).stderr
+    assert (tmp_path / "m.h").read_bytes() == edited
+
+
+def test_state_with_a_default_is_a_parameter_and_the_header_has_its_first_value(tmp_path):
+    export(tmp_path, product([2], [1, 3]), "m")
+    source = """
+#include <string.h>
+#include "m.h"
+int main(void) {
+    static char workspace[m_WORKSPACE_BYTES + 1];
+    float x[] = {2, 2}, h[m_in_h_ELEMENTS];
+    memcpy(h, m_in_h_INITIAL, sizeof h);
+    m_run(workspace, x, h, h);
+    m_run(workspace, x, h, h);
+    return h[0] + h[1];
+}
+"""
+    assert subprocess.run(build(tmp_path, source, HERE)).returncode == 4 + 12
