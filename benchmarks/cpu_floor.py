@@ -9,8 +9,9 @@ from functools import cache
 from benchmarks.engines import Feed, race
 from cellfuse.codegen.cpu.builder import Function, Val
 from cellfuse.codegen.cpu.maths import fma
+from cellfuse.codegen.fusion import Policy
 from cellfuse.codegen.kernels import Kernel, Loop, Step, nested, touched
-from cellfuse.codegen.lower import Policy, lower
+from cellfuse.codegen.lower import lower
 from cellfuse.frontend.onnx import load
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.passes import optimise

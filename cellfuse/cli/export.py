@@ -21,7 +21,8 @@ def export_command(
         Option("--triple", metavar="TRIPLE", help="Such as aarch64-linux-gnu. This machine's by default."),
     ] = None,
     isa: Annotated[
-        str | None, Option("--isa", metavar="ISA", help="For x86-64: avx2 (the default), avx512 or sse2.")
+        str | None,
+        Option("--isa", metavar="ISA", help="For x86-64: avx2 (the default), avx512, avx512vnni or sse2."),
     ] = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,

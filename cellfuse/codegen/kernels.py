@@ -13,6 +13,7 @@ from typing import TypeAlias
 
 import numpy as np
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.scalars import (
     Buffer,
     Conditions,
@@ -57,8 +58,12 @@ class Kernel:
     def points(self) -> Dim:
         return product(axis.extent for axis in self.axes)
 
-    def scalars(self) -> list[Scalar]:
+    def scalars(self) -> Sequence[Scalar]:
         """Every scalar once, operands first, those inside offsets and conditions included."""
+        return self._scalars
+
+    @cached_property
+    def _scalars(self) -> Sequence[Scalar]:
         return walk([s.value for s in self.stores], [d for s in self.stores for d in (s.offset, *s.when)])
 
     def loads(self) -> list[Load]:
@@ -214,11 +219,14 @@ def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
         yield from all_steps(nested(step))
 
 
-def touched(steps: Iterable[Step]) -> tuple[dict[Buffer, None], dict[Buffer, None]]:
-    """The buffers that the steps read and those that they write, each as an ordered set."""
+def touched(steps: Iterable[Step], inner: bool = True) -> tuple[dict[Buffer, None], dict[Buffer, None]]:
+    """The buffers that the steps read and those that they write, each as an ordered set.
+
+    Without `inner`, the steps inside loops and branches are left out.
+    """
     reads: list[Buffer] = []
     writes: list[Buffer] = []
-    for step in all_steps(steps):
+    for step in all_steps(steps) if inner else steps:
         match step.kernel if isinstance(step, Prefix) else step:
             case Kernel() as kernel:
                 reads += [load.buffer for load in kernel.loads()]

@@ -24,8 +24,6 @@ from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.graph import Graph, Node, Value, originating_from, watermark
 from cellfuse.ir.symbolic import Dim, Symbol, Var, product
 
-__all__ = ["Policy", "lower"]
-
 
 class _RowsMeetError(Exception):
     """The rows of this ragged scan's body could not be shown to be independent."""

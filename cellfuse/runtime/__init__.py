@@ -23,18 +23,21 @@ def build(graph: Graph, symbols: Sequence[Symbol], target: str, options: Options
         from cellfuse.runtime.reference import ReferenceExecutable
 
         return ReferenceExecutable(graph, options.float64)
-    from cellfuse.ir.passes import optimise
+    from cellfuse.codegen import pipeline
 
-    graph = optimise(graph, options.dump)
     executable: Executable
     if target == "cpu":
-        from cellfuse.runtime.cpu import CpuExecutable
+        from cellfuse.runtime.cpu import CpuExecutable, jit
 
-        executable = CpuExecutable(graph, symbols, options)
+        executable = CpuExecutable(
+            pipeline.for_cpu(graph, symbols, jit.host(), options.dump).program, options
+        )
     else:
         from cellfuse.runtime.cuda import CudaExecutable, open_device
 
-        executable = CudaExecutable(graph, symbols, open_device(target))
+        executable = CudaExecutable(
+            pipeline.for_cuda(graph, symbols, options.dump).program, open_device(target)
+        )
     if options.dump:
         for name, text in executable.sources().items():
             (options.dump / name).write_text(text, encoding="utf-8")
@@ -46,7 +49,7 @@ def sources(graph: Graph, symbols: Sequence[Symbol], target: str, options: Optio
     """The generated source for "cpu" or "cuda", by file name. Needs no GPU."""
     if target == "cpu":
         return build(graph, symbols, target, options).sources()
-    from cellfuse.ir.passes import optimise
+    from cellfuse.codegen import pipeline
     from cellfuse.runtime import cuda
 
-    return cuda.sources(optimise(graph, options.dump), symbols)
+    return cuda.sources(pipeline.for_cuda(graph, symbols, options.dump).program)

@@ -10,7 +10,7 @@ from cellfuse.base.options import Options
 from cellfuse.codegen.arena import Arena, Block
 from cellfuse.codegen.cpu.steps import Emitter
 from cellfuse.codegen.cuda.grouping import steps_of
-from cellfuse.codegen.cuda.plan import Plan
+from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.kernels import Loop, all_steps, nested, touched
 from cellfuse.dispatch.variants import HostCopies
 from cellfuse.ir import closure, ops
@@ -79,7 +79,7 @@ def test_the_arena_is_within_a_fifth_of_the_live_bytes(target, name, monkeypatch
         uses[:] = [set().union(*touched(steps_of(unit))) for unit in units]
 
     monkeypatch.setattr(Emitter, "call_each", on_cpu)
-    monkeypatch.setattr(Plan, "_actions", on_cuda)
+    monkeypatch.setattr(LaunchPlan, "_actions", on_cuda)
     model = cellfuse.compile(model_case(name).path, target, threads=1)
     for shapes in [None, *OTHER_SIZES.get(name, [])]:
         feed = model_case(name, shapes=shapes).feed

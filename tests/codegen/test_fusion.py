@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
+from cellfuse.codegen.fusion import Policy
 from cellfuse.codegen.kernels import Kernel, Loop
-from cellfuse.codegen.lower import Policy, lower
+from cellfuse.codegen.lower import lower
 from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.printer import format_program
 from cellfuse.ir import closure, ops

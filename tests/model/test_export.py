@@ -69,6 +69,19 @@ def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, isa):
     assert f" {status}: Gather node 'embed': an index is outside" in (tmp_path / "tagger.h").read_text()
 
 
+@pytest.mark.skipif(not jit.host().has("avx512vnni"), reason="this processor has no VNNI")
+def test_an_instruction_set_with_byte_products_uses_them(tmp_path):
+    tools_for(HERE)
+    rng = np.random.default_rng(0)
+    feed, weights = {"x": rng.integers(256, size=(5, 64), dtype=np.uint8)}, rng.integers(-64, 64, (64, 48))
+    model = make_model([node("MatMulInteger", "x w", "y")], feed, ["y"], {"w": weights.astype(np.int8)})
+    for isa in ("avx512", "avx512vnni"):
+        export(tmp_path, model, "m", "--isa", isa)
+        assert_program_matches(tmp_path, HERE, calls("m", model, [feed]))
+        code = subprocess.check_output(["objdump", "-d", tmp_path / "m.o"], text=True)
+        assert ("vpdpbusd" in code) == (isa == "avx512vnni")
+
+
 def test_an_output_may_overwrite_an_input(tmp_path):
     state = {"h": np.arange(100, dtype=np.float32)}
     model = single_node_model("Gather", state, initializers={"order": np.arange(100) * 37 % 100})

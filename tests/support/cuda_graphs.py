@@ -5,12 +5,12 @@ import pytest
 
 from cellfuse import runtime
 from cellfuse.base.options import Options
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda.actions import H100
-from cellfuse.codegen.cuda.plan import Plan
+from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import FLOAT32, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
-from cellfuse.ir.passes import optimise
 from tests.support import assert_matches
 
 CUDA_TARGETS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -23,7 +23,7 @@ def graph_of(function, *arrays):
 
 
 def plan_of(graph, limits=H100):
-    return Plan(optimise(graph, None), [], limits)
+    return LaunchPlan(pipeline.for_cuda(graph, []).program, limits)
 
 
 def check_graph(graph, arrays, target, tolerance=2e-5):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from cellfuse.base.options import Options
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.machine import AVX2
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Graph, TensorType
 from cellfuse.ir.interpreter import interpret
-from cellfuse.ir.passes import optimise
 from cellfuse.ir.scope import Scope
 from cellfuse.runtime.cpu import CpuExecutable, jit
 from tests.support import assert_matches
@@ -59,16 +59,20 @@ def trace(function, arrays, axes=()):
     ), scope
 
 
+def executable_of(graph, symbols=(), machine=HOST, threads=1):
+    return CpuExecutable(pipeline.for_cpu(graph, symbols, machine).program, Options(threads=threads), machine)
+
+
 def compiled(function, *arrays, machine=HOST, threads=1):
     graph, _ = trace(function, arrays)
-    executable = CpuExecutable(graph, [], Options(threads=threads), machine)
+    executable = executable_of(graph, [], machine, threads)
     return lambda *arguments: executable.run(arguments, {})
 
 
 def check(function, *calls, machine=HOST, axes=(), tolerance=2e-5, threads=1):
     """Compiles for the first call, a list of arrays, and compares all of them with the interpreter."""
     graph, scope = trace(function, calls[0], axes)
-    executable = CpuExecutable(optimise(graph, None), scope.symbols, Options(threads=threads), machine)
+    executable = executable_of(graph, scope.symbols, machine, threads)
     for arrays in calls:
         named = {
             x: n

@@ -120,7 +120,7 @@ def test_a_fault_in_the_compiler_is_named_and_the_other_side_is_nearer(monkeypat
         return Graph(graph.parameters, tuple(mapping.get(x, x) for x in graph.results))
 
     optimise = passes.optimise
-    monkeypatch.setattr(passes, "optimise", lambda graph, dump: optimise(spoilt(graph), dump))
+    monkeypatch.setattr(passes, "optimise", lambda graph, *rest: optimise(spoilt(graph), *rest))
     found = cellfuse.check(looping("Scan")).first_difference
     assert (found.node, found.step, found.nearer) == ("squash", 0, "other") and "the cpu code differs" in str(
         found

@@ -5,20 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from cellfuse.codegen.cpu.builder import BITS, Function, Val
-from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.elements import ByteDot
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import apply, as_array, as_scalar, const
-from cellfuse.ir.graph import FLOAT32, INT32, Graph, Value
-from cellfuse.ir.passes import everywhere
+from cellfuse.ir.graph import FLOAT32, INT32, Value
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rewrite, rule
 
 _DEPTHS = range(16, 2**31 // 255**2)  # enough to pay for the packing, and no sum can overflow
-
-
-def with_byte_products(graph: Graph, machine: Machine) -> Graph:
-    return everywhere(rewrite(_multiply_bytes), graph) if machine.multiplies_bytes else graph
 
 
 @rule(p.Dot)
@@ -49,6 +43,9 @@ def _multiply_bytes(value: Value, uses: Uses) -> Replacement:
         total = total + ops.sum(levels, -1, keepdims=True) * const(shift)
     total = total - zero * const(weights.sum(0, dtype=INT32))
     return ops.move_axis(ops.cast(total, value.dtype), -1, op.result.index(columns[0]))
+
+
+use_byte_products = rewrite(_multiply_bytes)
 
 
 def _spans_a_byte(weights: np.ndarray) -> bool:

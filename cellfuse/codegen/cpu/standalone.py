@@ -15,10 +15,13 @@ from cellfuse.ir.symbolic import evaluate
 
 NULL_POINTER, WRONG_PROCESSOR = -1, -2  # results. A positive one is the number of a failed check
 
-# What a feature needs, with those that LLVM takes it to imply: the bits of ECX in CPUID's leaf 1, of EBX
-# in its leaf 7, and of XCR0, which says which registers the operating system saves.
-_AVX2 = (0x3CD83201, 0x128, 0x6)
-_X86_NEEDS = {"avx512vl": (_AVX2[0], _AVX2[1] | 0xD0030000, 0xE6), "avx2": _AVX2}
+# What a feature needs, with those that LLVM takes it to imply: the bits of ECX in CPUID's leaf 1, of EBX and
+# ECX in its leaf 7, and of XCR0, which says which registers the operating system saves.
+_X86_NEEDS = {
+    "avx512vnni": (0x3CD83201, 0xD0030128, 0x800, 0xE6),
+    "avx512vl": (0x3CD83201, 0xD0030128, 0, 0xE6),
+    "avx2": (0x3CD83201, 0x128, 0, 0x6),
+}
 # void cpuid(int leaf, int *ebx_and_ecx), as bytes: llvmlite assembles only for the host.
 _CPUID = bytes.fromhex(
     "53"  # push rbx
@@ -120,10 +123,12 @@ def _processor_check(declarations: dict[str, str], needs: Sequence[int]) -> str:
         with f.when(f.op("icmp ne", f.op("and", word, bits), bits)):
             f.line("ret i1 false")
 
-    for leaf, position, bits in ((1, 1, needs[0]), (7, 0, needs[1])):
+    for leaf, of_ebx_and_ecx in ((1, (0, needs[0])), (7, needs[1:3])):
         f.line(f"call x86_64_sysvcc void @cpuid(i32 {leaf}, {registers})")
-        require(f.load(f.at(registers, position, "i32"), "i32"), bits)
-    require(f.call("llvm.x86.xgetbv", "i64", constant(0, "i32")), needs[2])
+        for position, bits in enumerate(of_ebx_and_ecx):
+            if bits:
+                require(f.load(f.at(registers, position, "i32"), "i32"), bits)
+    require(f.call("llvm.x86.xgetbv", "i64", constant(0, "i32")), needs[3])
     f.line(f"store atomic i8 1, {_SUITS} monotonic, align 1")
     f.line("ret i1 true")
     cpuid = f"define internal x86_64_sysvcc void @cpuid(i32, ptr) naked noinline {_ANY_X86}"

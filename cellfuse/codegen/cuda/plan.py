@@ -1,4 +1,4 @@
-"""From a graph to CUDA modules and the plan that launches them."""
+"""From a program to CUDA modules and the plan that launches them."""
 
 from __future__ import annotations
 
@@ -19,11 +19,21 @@ from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, Ho
 from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step, all_steps, touched
-from cellfuse.codegen.lower import Policy, lower
+from cellfuse.codegen.kernels import (
+    Branch,
+    Kernel,
+    Loop,
+    Prefix,
+    Program,
+    Repeat,
+    Sort,
+    Step,
+    all_steps,
+    touched,
+)
 from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
-from cellfuse.ir.graph import INT32, Graph
+from cellfuse.ir.graph import INT32
 from cellfuse.ir.symbolic import Symbol, evaluate, maximum, minimum
 
 STEPS_IN_A_GRAPH = 64
@@ -31,10 +41,12 @@ STEPS_IN_A_GRAPH = 64
 Enclosing = tuple[HostLoop, ...]
 
 
-class Plan:
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol], limits: Limits) -> None:
+class LaunchPlan:
+    """A program's CUDA module, where its buffers lie, and the actions that the host takes in one call."""
+
+    def __init__(self, program: Program, limits: Limits) -> None:
         self.limits = limits  # read only when a loop's candidates are listed: the rest suits any GPU
-        self.program = lower(graph, symbols, Policy(stands_alone=library.is_large_product))
+        self.program = program
         steps = spread(self.program.steps)
         grouped = cache(group)
         self.counters = {s: Buffer("temporary", INT32, 1) for s in all_steps(steps) if isinstance(s, Loop)}

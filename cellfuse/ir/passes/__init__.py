@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from cellfuse.ir.control import Cond, Scan, While
@@ -38,7 +39,7 @@ def fold_into_weights(graph: Graph) -> Graph:
     def fold_unless_spared(value: Value, uses: Uses) -> Replacement:
         return None if value in spared else weights.fold_into_weights.function(value, uses)
 
-    return everywhere(rewrite(fold_unless_spared), graph)
+    return _everywhere(rewrite(fold_unless_spared), graph)
 
 
 _ENTER_BODIES_THEMSELVES = (fold_into_weights, denormals.widen_denormals)
@@ -72,16 +73,19 @@ PASSES: list[tuple[str, Pass]] = [
 ]
 
 
-def optimise(graph: Graph, dump: Path | None = None) -> Graph:
-    """An equivalent graph with the same parameters. `dump` receives the IR after every pass."""
+def optimise(graph: Graph, dump: Path | None = None, last: Sequence[tuple[str, Pass]] = ()) -> Graph:
+    """An equivalent graph with the same parameters.
+
+    `dump` receives the IR after every pass. `last` holds the target's own passes, which follow `PASSES`.
+    """
     verifier = Verifier()
     verifier.check(graph, "import")
     if dump:
         dump.mkdir(parents=True, exist_ok=True)
         (dump / "00-import.ir").write_text(format_graph(graph), encoding="utf-8")
-    for number, (name, transform) in enumerate(PASSES, 1):
+    for number, (name, transform) in enumerate([*PASSES, *last], 1):
         before, start = graph, time.perf_counter()
-        graph = transform(graph) if transform in _ENTER_BODIES_THEMSELVES else everywhere(transform, graph)
+        graph = transform(graph) if transform in _ENTER_BODIES_THEMSELVES else _everywhere(transform, graph)
         milliseconds = (time.perf_counter() - start) * 1000
         if graph is not before:
             verifier.check(graph, f"pass {number} ({name})", like=before)
@@ -92,7 +96,7 @@ def optimise(graph: Graph, dump: Path | None = None) -> Graph:
     return graph
 
 
-def everywhere(transform: Pass, graph: Graph) -> Graph:
+def _everywhere(transform: Pass, graph: Graph) -> Graph:
     """Applies a pass to every body, innermost first, and then to the graph."""
     finished: set[Graph] = set()
 
@@ -100,7 +104,7 @@ def everywhere(transform: Pass, graph: Graph) -> Graph:
     def enter_bodies(value: Value, uses: Uses) -> Replacement:
         if finished.issuperset(value.op.bodies):
             return None
-        bodies = tuple(everywhere(transform, body) for body in value.op.bodies)
+        bodies = tuple(_everywhere(transform, body) for body in value.op.bodies)
         finished.update(bodies)
         return None if bodies == value.op.bodies else apply(value.op.with_bodies(bodies), value.inputs)
 

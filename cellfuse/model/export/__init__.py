@@ -6,11 +6,10 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.standalone import standalone
-from cellfuse.codegen.lower import Policy, lower
 from cellfuse.dispatch.variants import Variants
 from cellfuse.errors import InputError, as_flag, compiling
-from cellfuse.ir.passes import optimise
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
 from cellfuse.model.export.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
@@ -57,7 +56,7 @@ def export(
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
     outputs = [(info.name, x.type) for info, x in zip(model.model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
-    program = lower(optimise(graph, model.options.dump), [], Policy(channels_last=True))
+    program = pipeline.for_cpu(graph, [], platform.machine, model.options.dump).program
     source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
     defaults = {
         x: repeated(x, default_of(model, x), [estimate(n) for n in type_.shape])

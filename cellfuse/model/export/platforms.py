@@ -23,6 +23,10 @@ _INSTRUCTION_SETS = {
             Machine(AVX2.triple, "x86-64-v4", f"{AVX2.features},+avx512vl"),
             "an x86-64 processor with AVX-512 F, BW, CD, DQ and VL",
         ),
+        "avx512vnni": InstructionSet(
+            Machine(AVX2.triple, "x86-64-v4", f"{AVX2.features},+avx512vl,+avx512vnni"),
+            "an x86-64 processor with AVX-512 F, BW, CD, DQ, VL and VNNI",
+        ),
         "sse2": InstructionSet(
             Machine(AVX2.triple, "x86-64", "+sse2", l2_bytes=256 << 10), "any x86-64 processor"
         ),

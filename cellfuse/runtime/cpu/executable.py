@@ -1,19 +1,14 @@
-"""A graph as one native function."""
+"""A program as one native function."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
 
 from cellfuse.base.options import Options
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
-from cellfuse.codegen.cpu.quantised import with_byte_products
-from cellfuse.codegen.kernels import Step
-from cellfuse.codegen.lower import Policy, lower
-from cellfuse.ir.graph import Graph
-from cellfuse.ir.symbolic import Symbol
+from cellfuse.codegen.kernels import Program, Step
 from cellfuse.runtime.cpu import jit, threads
 from cellfuse.runtime.cpu.native import NativeExecutable, Outline
 
@@ -23,18 +18,17 @@ _SHORT_CALL = 10_000 * CYCLE  # below which other threads gain less than giving 
 class CpuExecutable(NativeExecutable):
     def __init__(
         self,
-        graph: Graph,
-        symbols: Sequence[Symbol],
+        program: Program,
         options: Options,
         machine: Machine | None = None,
         profile: bool = False,
     ) -> None:
         machine = machine or jit.host()
         self.threads = threads.allowed(options.threads)
-        self.program = lower(with_byte_products(graph, machine), symbols, Policy(channels_last=True))
-        self.module, constants = generate(self.program, machine, self.threads, profile)
+        self.program = program
+        self.module, constants = generate(program, machine, self.threads, profile)
         code = jit.object_code(self.module.source, machine)
-        program, module = self.program, self.module
+        module = self.module
         outline = Outline(
             inputs=len(program.inputs),
             outputs=[(x.dtype.name, x.shape) for x in program.output_types],

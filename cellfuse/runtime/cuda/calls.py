@@ -13,7 +13,7 @@ import numpy as np
 
 from cellfuse.base.concurrency import Recent
 from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Launch, Select, Steps, Until
-from cellfuse.codegen.cuda.plan import Plan
+from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.cuda.source import Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
@@ -60,7 +60,7 @@ class Workspace:
     """The memory that the calls on one stream take turns to use."""
 
     device: Device
-    plan: Plan
+    plan: LaunchPlan
     constants: int
     arena: Region
     scratch: Region

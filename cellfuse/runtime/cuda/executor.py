@@ -1,4 +1,4 @@
-"""A compiled graph on a GPU or its emulator."""
+"""A compiled program on a GPU or its emulator."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ import numpy as np
 from cellfuse.base.concurrency import Recent, fork_safe_lock
 from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.cuda.actions import H100, Limits
-from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.codegen.cuda.plan import LaunchPlan, choices
 from cellfuse.codegen.cuda.source import CAP, ERROR_BYTES, NO_CAP
+from cellfuse.codegen.kernels import Program
 from cellfuse.errors import BackendError, InternalError
-from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Symbol, evaluate
+from cellfuse.ir.symbolic import evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
@@ -30,12 +30,12 @@ KEPT_STREAMS = 8  # with their arenas
 Perform = Callable[[Call, Loaded], None]
 
 
-def sources(graph: Graph, symbols: Sequence[Symbol]) -> dict[str, str]:
+def sources(program: Program) -> dict[str, str]:
     """The model's kernels, and the most promising schedule of each loop. Needs no GPU."""
-    return _sources(Plan(graph, symbols, H100))
+    return _sources(LaunchPlan(program, H100))
 
 
-def _sources(plan: Plan) -> dict[str, str]:
+def _sources(plan: LaunchPlan) -> dict[str, str]:
     texts = {"model.cu": plan.module.text()}
     for number, choice in enumerate(choices(plan.actions)):
         first = eligible(choice, row_bucket(choice, estimate(choice.rows)))[0]
@@ -46,7 +46,7 @@ def _sources(plan: Plan) -> dict[str, str]:
 class _Resident:
     """The model on one device."""
 
-    def __init__(self, plan: Plan, device: Device) -> None:
+    def __init__(self, plan: LaunchPlan, device: Device) -> None:
         self.plan, self.device, self.tuner = plan, device, Tuner(device)
         try:
             self.loaded = Loaded(plan.module, plan.actions, device.load(plan.module))
@@ -113,9 +113,9 @@ class _Resident:
 
 
 class CudaExecutable(Executable):
-    def __init__(self, graph: Graph, symbols: Sequence[Symbol], device: Device) -> None:
-        self.graph, self.symbols, self.device = graph, tuple(symbols), device
-        self.plan = Plan(graph, symbols, H100)  # until a call shows which device it is for
+    def __init__(self, program: Program, device: Device) -> None:
+        self.symbols, self.device = program.symbols, device
+        self.plan = LaunchPlan(program, H100)  # until a call shows which device it is for
         self.residents: dict[Device, _Resident] = {}
         self.output_types = Recent[list[OutputType]](KEPT_SHAPES)
         self.lock = fork_safe_lock()  # held while a call's work is queued; the stream orders the rest
@@ -159,10 +159,10 @@ class CudaExecutable(Executable):
                     self.residents[device] = _Resident(self._plan_for(device.limits), device)
                 return self.residents[device].run(transfer, sizes, key, perform)
 
-    def _plan_for(self, limits: Limits) -> Plan:
+    def _plan_for(self, limits: Limits) -> LaunchPlan:
         if not self.residents:
             self.plan.limits = limits
-        return self.plan if limits == self.plan.limits else Plan(self.graph, self.symbols, limits)
+        return self.plan if limits == self.plan.limits else LaunchPlan(self.plan.program, limits)
 
     def _outputs(self, sizes: Sizes) -> list[OutputType]:
         program = self.plan.program

@@ -9,16 +9,15 @@ from functools import partial
 
 import numpy as np
 
-from cellfuse.base.memory_report import MemoryReport
 from cellfuse.base.options import Options
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda.actions import H100, Action, Choice, Gemm, Launch, Select, Steps, Until
-from cellfuse.codegen.cuda.plan import Plan
-from cellfuse.codegen.kernels import Loop, Program, Step, all_steps
+from cellfuse.codegen.cuda.plan import LaunchPlan
+from cellfuse.codegen.kernels import Loop, Step, all_steps
 from cellfuse.frontend.onnx import OnnxModel
-from cellfuse.ir.passes import optimise
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import evaluate
-from cellfuse.runtime.cpu import CpuExecutable
+from cellfuse.runtime.cpu import CpuExecutable, jit
 from cellfuse.runtime.cuda import CudaExecutable, open_device
 from cellfuse.runtime.cuda.tuning import eligible, row_bucket
 from cellfuse.runtime.executable import BoundCall, ExpectedInput
@@ -49,16 +48,16 @@ class Compilation:
     ) -> None:
         self.target, self.feed, self.arguments, scope = target, dict(feed), list(feed.values()), Scope()
         self.imported = model.to_graph(scope, {name: x.shape for name, x in feed.items()}, constants, feed)
-        self.graph, self.symbols, self.sizes = optimise(self.imported.graph, None), scope.symbols, scope.hints
-        self.program: Program
-        self.memory: MemoryReport
+        graph, self.sizes = self.imported.graph, scope.hints
         if target == "cpu":
-            self._cpu = CpuExecutable(self.graph, self.symbols, Options(threads), profile=True)
-            self.program, self.memory = self._cpu.program, self._cpu.memory(self.sizes)
+            self.graph, self.program = pipeline.for_cpu(graph, scope.symbols, jit.host())
+            self._cpu = CpuExecutable(self.program, Options(threads), profile=True)
+            self.memory = self._cpu.memory(self.sizes)
             self.kernels = [_cpu_row(step, schedule) for step, schedule in self._cpu.module.timed]
         else:
-            plan = Plan(self.graph, self.symbols, H100)
-            self.program, self.memory = plan.program, plan.memory_report(self.sizes)
+            self.graph, self.program = pipeline.for_cuda(graph, scope.symbols)
+            plan = LaunchPlan(self.program, H100)
+            self.memory = plan.memory_report(self.sizes)
             self.kernels = list(self._cuda_rows(plan.actions))
 
     def _cuda_rows(self, actions: Sequence[Action]) -> Iterator[KernelRow]:
@@ -98,7 +97,7 @@ class Compilation:
             ]
             rows, sample = self.kernels, partial(self._time_on_cpu, self._cpu.bind(expected, self.sizes))
         else:
-            executable = CudaExecutable(self.graph, self.symbols, open_device(self.target))
+            executable = CudaExecutable(self.program, open_device(self.target))
             executable.run(self.arguments, self.sizes)  # which picks the schedules
             rows = [self._as_tuned(executable, action) for action in executable.plan.actions]
             sample = partial(executable.profile, self.arguments, self.sizes)

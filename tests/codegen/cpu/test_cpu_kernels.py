@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu import module
 from cellfuse.codegen.cpu.machine import NEON
-from cellfuse.codegen.lower import Policy, lower
 from cellfuse.errors import InputError
 from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
@@ -296,7 +296,7 @@ def test_branches_and_open_ended_loops():
 
 def test_neon_code_compiles_to_vector_multiply_adds():
     graph, scope = trace(recurrence(21), [normal(7, 4, 5), normal(4, 21), np.arange(4)], ["tb.", "b.", "b"])
-    source = module.generate(lower(graph, scope.symbols, Policy(channels_last=True)), NEON)[0].source
+    source = module.generate(pipeline.for_cpu(graph, scope.symbols, NEON).program, NEON)[0].source
     assert "fmla\tv" in jit.assembly(source, NEON)
 
 

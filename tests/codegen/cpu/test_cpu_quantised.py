@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.machine import AVX2
-from cellfuse.codegen.cpu.quantised import with_byte_products
 from cellfuse.frontend.operators.quantised import integer_matmul
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
@@ -49,7 +49,7 @@ def test_any_sizes_signs_and_zero_points(seed):
     assert uses_bytes(executable) == machine.multiplies_bytes
     graph, _ = trace(product, calls[0])
     assert_matches(
-        interpret(with_byte_products(graph, AVX_VNNI), calls[0], {}), interpret(graph, calls[0], {})
+        interpret(pipeline.for_cpu(graph, [], AVX_VNNI).graph, calls[0], {}), interpret(graph, calls[0], {})
     )
 
 

@@ -7,7 +7,7 @@ import pytest
 import cellfuse
 from cases.cells import cell_case
 from cellfuse.codegen.cuda.actions import A100, H100
-from cellfuse.codegen.cuda.plan import Plan, choices
+from cellfuse.codegen.cuda.plan import LaunchPlan, choices
 from cellfuse.ir import ops
 from cellfuse.ir.graph import INT64, Graph, TensorType
 from cellfuse.runtime.cuda.device import UnfitError
@@ -24,7 +24,7 @@ def plan_for(monkeypatch):
     def plan(source, feed, limits):
         plans = []
         monkeypatch.setattr(
-            "cellfuse.runtime.cuda.sources", lambda *graph: plans.append(Plan(*graph, limits))
+            "cellfuse.runtime.cuda.sources", lambda program: plans.append(LaunchPlan(program, limits))
         )
         constants = {name: array for name, array in feed.items() if array.ndim == 0}
         shapes = {name: array.shape for name, array in feed.items() if array.ndim}
@@ -88,6 +88,6 @@ def test_custom_cell(cell, architecture, limits):
 def test_counting_is_atomic(architecture, limits):
     slots = ops.parameter(TensorType(INT64, (100_000,)))
     counts = ops.scatter(ops.full([7], 0, INT64), [slots], ops.full(slots.shape, 1, INT64), 0, "add")
-    plan = Plan(Graph((slots,), (counts,)), [], limits)
+    plan = graphs.plan_of(Graph((slots,), (counts,)), limits)
     assert "atomicAdd" in plan.module.text()
     assert_no_spills(plan, architecture)

@@ -10,13 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cellfuse.base.options import Options
 from cellfuse.errors import BackendError
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
-from cellfuse.runtime.cpu import CpuExecutable, entry
+from cellfuse.runtime.cpu import entry
 from cellfuse.runtime.executable import ExpectedInput
-from tests.support.native import check, compiled, normal, trace
+from tests.support.native import check, compiled, executable_of, normal, trace
 
 X, RATE = normal(3, 400), np.array(16_000)
 
@@ -27,7 +26,7 @@ def centred(x):
 
 @pytest.fixture(scope="module")
 def bound():
-    executable = CpuExecutable(trace(centred, [X])[0], [], Options(threads=1))
+    executable = executable_of(trace(centred, [X])[0])
     expected = [
         ExpectedInput("sr", RATE.dtype, (), None, RATE.tobytes()),
         ExpectedInput("x", X.dtype, X.shape, 0, None),
@@ -87,7 +86,7 @@ def test_a_call_makes_an_arena_if_another_thread_takes_the_last_first():
             self.clear()
             return super().pop()
 
-    executable = CpuExecutable(trace(centred, [X])[0], [], Options(threads=1))
+    executable = executable_of(trace(centred, [X])[0])
     executable.arenas.small = Contested()
     np.testing.assert_array_equal(executable.run([X], {}), executable.run([X], {}))
 
@@ -105,7 +104,7 @@ def test_an_arena_that_cannot_be_had_is_an_error_and_the_model_still_works():
         return ops.sum(ops.cumulative("add", cube, 0))
 
     graph, scope = trace(cubic, [normal(3)], ["n"])
-    executable, (n,) = CpuExecutable(graph, scope.symbols, Options(threads=1)), scope.symbols
+    executable, (n,) = executable_of(graph, scope.symbols), scope.symbols
     for size in (100_000, 3_000_000):  # the second overflows 64 bits
         with pytest.raises(BackendError, match="out of memory"):
             executable.run([np.zeros(size, np.float32)], {n: size})
