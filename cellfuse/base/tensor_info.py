@@ -43,6 +43,10 @@ def dtype_name(array: Any) -> str:
     return dtype.name if isinstance(dtype, np.dtype) else str(dtype).removeprefix("torch.")
 
 
+def dtype_of(array: Any) -> np.dtype:
+    return array.dtype if isinstance(array.dtype, np.dtype) else dtype_named(dtype_name(array))
+
+
 def is_torch(array: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)

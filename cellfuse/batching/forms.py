@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 import numpy as np
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.batching.places import packed
 from cellfuse.dispatch.calling import Caller
 from cellfuse.dispatch.signature import Call
 from cellfuse.dispatch.variants import HostCopies, Variants
@@ -79,7 +78,7 @@ class Stacked:
 
     def __call__(self, call: Call) -> list[Any]:
         repeat = self.caller.repeat
-        return repeat(call.arrays) or repeat(packed(call)) or self.caller.dispatch(call)
+        return repeat(call.arrays) or repeat(call.contiguous()) or self.caller.dispatch(call)
 
     def fill(self, call: Call, into: Mapping[int, Any]) -> list[Any]:
         """The results at the positions in `into` are written to those arrays."""

@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from cellfuse.batching.frames import Stack
-from cellfuse.batching.places import Place, dtype_of, for_caller
 from cellfuse.errors import InputError
+from cellfuse.runtime.arrays import dtype_of
 
 
 class Gathered:
     def __init__(self, stack: Stack, names: Sequence[str]) -> None:
-        self.stack, self.names, self.place = stack, names, Place.of_results(stack.call)
+        self.stack, self.names, self.place = stack, names, stack.call.device
         self.arrays: list[Any] | None = None
 
     def put(self, where: Any, parts: Sequence[Any]) -> None:
@@ -34,4 +34,4 @@ class Gathered:
 
     def results(self) -> list[Any]:
         assert self.arrays is not None
-        return for_caller(self.arrays, self.stack.call)
+        return self.stack.call.for_caller(self.arrays)

@@ -12,12 +12,11 @@ import numpy as np
 
 from cellfuse.batching.forms import LENGTHS, Form, Stacker, grouped
 from cellfuse.batching.frames import kind_of
-from cellfuse.batching.places import Place, copy_of, dtype_of, for_caller
-from cellfuse.dispatch.calling import Caller, place_of
+from cellfuse.dispatch.calling import Caller
 from cellfuse.dispatch.signature import Call, Signature
 from cellfuse.dispatch.variants import Variants
 from cellfuse.errors import InputError
-from cellfuse.runtime.arrays import to_numpy
+from cellfuse.runtime.arrays import copy_of, device_key, device_of, dtype_of, to_numpy
 
 Axis = tuple[str, int]  # of an input
 
@@ -51,7 +50,7 @@ class Batcher:
         requests = [_Request(n, _naming(n, self.signature.check, feed)) for n, feed in enumerate(feeds)]
         for alike in grouped(requests, _types):
             self._pack(alike)
-        return [for_caller(x.results or [], x.call) for x in requests]
+        return [x.call.for_caller(x.results or []) for x in requests]
 
     def _pack(self, requests: list[_Request]) -> None:
         time = _time_axes(requests)
@@ -134,7 +133,7 @@ def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
 def _types(request: _Request) -> Hashable:
     """The dtypes differ only on the target that also takes float64."""
     call = request.call
-    places = tuple(place_of(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
+    places = tuple(device_key(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
     return *call.arrays, *map(len, request.shapes), *map(_DTYPE, call.arrays.values()), call.on_gpu, places
 
 
@@ -190,7 +189,7 @@ def _stacked(requests: Sequence[_Request], form: Form) -> Call:
         if name not in first.on_gpu and requests[-1].call.arrays[name].shape == example.shape:
             arrays[name] = np.array([request.call.arrays[name] for request in requests])
             continue
-        place = Place.of_results(Call({name: example}, (name,) * (name in first.on_gpu), False))
+        place = device_of(example)
         arrays[name] = place.zeros((len(requests), *example.shape), dtype_of(example))
         with place.entered():
             for n, request in enumerate(requests):

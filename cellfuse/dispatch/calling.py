@@ -13,7 +13,8 @@ from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.signature import Call
 from cellfuse.dispatch.variants import HostCopies, Variant, VariantTable, are_short, fingerprint
 from cellfuse.errors import InputError
-from cellfuse.runtime.arrays import check_detached
+from cellfuse.runtime.arrays import device_key
+from cellfuse.runtime.arrays.torch import check_detached
 from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes
 
 if TYPE_CHECKING:
@@ -123,14 +124,15 @@ def check_options(target: str, options: Options) -> None:
 def _key(call: Call, values: HostCopies, read: frozenset[str]) -> tuple[Any, ...]:
     """Calls with equal keys have the same variant and sizes."""
     return tuple(
-        (name, array.shape, array.dtype, place_of(array), fingerprint(values[name]) if name in read else None)
+        (
+            name,
+            array.shape,
+            array.dtype,
+            device_key(array),
+            fingerprint(values[name]) if name in read else None,
+        )
         for name, array in call.arrays.items()
     )
-
-
-def place_of(array: Any) -> tuple[type, Any]:
-    device = getattr(array, "device", None)
-    return type(array), getattr(device, "id", device)  # CuPy's devices are not hashable
 
 
 def _expected(plan: Plan, call: Call, read: frozenset[str]) -> list[ExpectedInput]:
@@ -146,14 +148,14 @@ def _from_same_places(bound: BoundCall, call: Call, names: Collection[str], targ
     """CUDA code takes arrays from anywhere, but where they are decides the target, and what is an error."""
     if target != "cuda":
         return bound
-    places = [(name, place_of(call.arrays[name])) for name in names]
+    places = [(name, device_key(call.arrays[name])) for name in names]
     tensors = [name for name in names if is_torch(call.arrays[name])]
 
     def checked(feed: Any) -> list[Any] | None:
         if type(feed) is not dict:
             return None
         for name, place in places:
-            if place_of(feed.get(name)) != place:
+            if device_key(feed.get(name)) != place:
                 return None
         for name in tensors:
             check_detached(name, feed[name])

@@ -15,15 +15,14 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.tensor_info import is_torch
-from cellfuse.dispatch.calling import place_of
 from cellfuse.dispatch.signature import Call, check_devices
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.frontend.python.trace import SMALLEST_NORMAL, checked_dtype, escaped
-from cellfuse.functions.tensors import readable
-from cellfuse.runtime.arrays import gpu_of, is_recorded, to_numpy, unseen
+from cellfuse.runtime.arrays import concatenated, device_key, gpu_of, to_numpy
+from cellfuse.runtime.arrays.torch import is_recorded, readable, unseen
 
 SEED = "the random seed"  # the name of its parameter
 DENORMAL = "denormal"  # the role of a Python float that float32 data would flush to zero
@@ -50,18 +49,10 @@ class Packed:
 
 
 def packed(arrays: Any) -> Any:
-    """What cannot be joined without changing a type or a device stays as it is, for the trace to judge."""
-    if not isinstance(arrays, list | tuple) or len(set(map(type, arrays))) != 1:
+    """Joins a list of arrays. Anything else stays as it is, for the trace to judge."""
+    if not isinstance(arrays, list | tuple) or (rows := concatenated(arrays)) is None:
         return arrays
-    first = arrays[0]
-    library = np if type(first) is np.ndarray else sys.modules.get(type(first).__module__.partition(".")[0])
-    own_check = library is np or is_torch(first)  # PyTorch refuses mixed devices itself
-    try:
-        if len({x.dtype for x in arrays}) > 1 or (not own_check and len(set(map(place_of, arrays))) > 1):
-            return arrays
-        return Packed(library.concatenate(arrays), np.array([x.shape[0] for x in arrays], np.int64))  # type: ignore[union-attr]
-    except (AttributeError, RuntimeError, ValueError):
-        return arrays
+    return Packed(rows, np.array([x.shape[0] for x in arrays], np.int64))
 
 
 def unpacked(rows: Any, counts: Any) -> list[Any]:
@@ -191,12 +182,12 @@ class Arguments:
             array = np.asarray(array)
         self.arrays.append(array)
         if type(array) is not np.ndarray:
-            return array.dtype, array.ndim, place_of(array)
+            return array.dtype, array.ndim, device_key(array)
         return (array.dtype, 0, np.generic) if is_scalar else (array.dtype, array.ndim)
 
     def _tensor(self, tensor: Any) -> Hashable:
         torch = sys.modules["torch"]
-        if not self.tensors and is_recorded(torch):
+        if not self.tensors and is_recorded():
             raise unseen(self._name())
         if not (tensor.is_cpu or tensor.is_cuda) or tensor.layout != torch.strided:
             raise InputError(

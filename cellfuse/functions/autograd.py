@@ -13,7 +13,7 @@ from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
-from cellfuse.functions.tensors import as_tensor, readable
+from cellfuse.runtime.arrays.torch import as_tensor, readable
 
 RunBackward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 

@@ -11,8 +11,8 @@ from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
-from cellfuse.functions.tensors import as_tensor
 from cellfuse.functions.tracing import Traced
+from cellfuse.runtime.arrays.torch import as_tensor
 from cellfuse.runtime.executable import Sizes
 
 

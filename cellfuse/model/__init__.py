@@ -23,7 +23,7 @@ from cellfuse.model import packing
 from cellfuse.model.saving.folder import is_folder, listed_files, read, write
 from cellfuse.model.saving.manifest import CODE, Description
 from cellfuse.model.saving.sealing import user_secret
-from cellfuse.runtime.arrays import to_torch
+from cellfuse.runtime.arrays.torch import to_torch
 from cellfuse.runtime.capacity import explained
 
 if TYPE_CHECKING:

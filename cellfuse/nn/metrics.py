@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.dispatch.calling import place_of
 from cellfuse.errors import InputError
 from cellfuse.frontend.python.trace import running
 from cellfuse.ir import ops, scope
 from cellfuse.ir.graph import FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import Settings, named, none_of, operation
+from cellfuse.runtime.arrays import device_key
 
 MAX_THRESHOLDS = 1 << 24  # float32 cannot tell more apart
 
@@ -56,7 +56,7 @@ class Auc:
                 "a traced function cannot update an Auc. Fix: return the scores, and update outside."
             )
         counts = _Auc((self.num_thresholds,), scores=scores, labels=labels)
-        if self._total is not None and place_of(counts) != place_of(self._total):
+        if self._total is not None and device_key(counts) != device_key(self._total):
             raise InputError(
                 "Auc: scores is another kind of array, or on another device, than before. Fix: keep to one."
             )

@@ -21,11 +21,10 @@ from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
 from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import MAX_PROGRAMS, Programs
-from cellfuse.functions.tensors import host_views
 from cellfuse.ir import ops
 from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
-from cellfuse.runtime.arrays import to_torch
+from cellfuse.runtime.arrays.torch import host_views, to_torch
 from cellfuse.runtime.executable import BoundCall
 
 Settings = tuple[Any, ...]

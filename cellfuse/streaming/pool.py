@@ -13,8 +13,8 @@ from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.batching.forms import Form, Pairs, grouped
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
-from cellfuse.batching.places import HOST, Place, copy_of, for_caller, packed
 from cellfuse.errors import InputError
+from cellfuse.runtime.arrays import HOST, copy_of
 from cellfuse.streaming.roster import Roster, Streams
 from cellfuse.streaming.sides import State
 from cellfuse.streaming.stateful import Stateful
@@ -87,14 +87,12 @@ class Pool:
         roster.require_names(stateful.state)
         self._stateful, roster.defaults_like = stateful, stateful.defaults_like
         stack = stateful.streams.stack(frames, len(listed))
-        place = Place.of_state(stack.call, stateful.caller.target)
+        place = stack.call.state_device(stateful.caller.target)
         if not listed:
-            return for_caller(
-                stateful.no_results(stack, stateful.initial(stack.example(), place)), stack.call
-            )
+            return stack.call.for_caller(stateful.no_results(stack, stateful.initial(stack.example(), place)))
         bound = roster.bound.get(len(listed))
-        if bound and (results := bound[roster.stage(listed).side](packed(stack.call))) is not None:
-            return for_caller(results, stack.call)
+        if bound and (results := bound[roster.stage(listed).side](stack.call.contiguous())) is not None:
+            return stack.call.for_caller(results)
         is_new = roster.prepare(place, lambda: stateful.initial(stack.item(0), HOST))
         try:
             return stateful.stacker.attempt(
@@ -126,7 +124,7 @@ class Pool:
             results = run.fill(call, {n: following[name] for name, n in stateful.state.items()})
             shown = [results[n] for n in stateful.shown.values()]
             gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
-        if len(groups) == 1 and reads <= stack.shared and sides.place.suits(stack.call):
+        if len(groups) == 1 and reads <= stack.shared and stack.call.takes_results_from(sides.place):
             roster.bound.put(start, sides.bind(run.caller, call, stateful.state, stateful.shown_state, rows))
         return gathered.results()
 

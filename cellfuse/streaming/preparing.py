@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from cellfuse.batching.places import HOST
 from cellfuse.errors import InputError, UnsupportedError
+from cellfuse.runtime.arrays import HOST
 from cellfuse.streaming.stateful import Stateful
 
 if TYPE_CHECKING:

@@ -15,9 +15,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.batching.places import HOST, Place, dtype_of
 from cellfuse.errors import InputError
-from cellfuse.runtime.arrays import to_numpy
+from cellfuse.runtime.arrays import HOST, Device, dtype_of, to_numpy
 from cellfuse.streaming.sides import BoundPair, Sides, State
 
 Streams = tuple[int, ...]
@@ -114,7 +113,7 @@ class Roster:
         self._flush()
         return {name: to_numpy(x[self.rows[stream], ...]).copy() for name, x in self._table.items()}
 
-    def prepare(self, place: Place, example: Callable[[], State]) -> bool:
+    def prepare(self, place: Device, example: Callable[[], State]) -> bool:
         """Has the table in `place`, for states like `example()` if it is new. Says whether it is."""
         is_new = self._table is None
         if self._table is None:
@@ -125,7 +124,7 @@ class Roster:
             for name, default in self.defaults_like(like).items() if self.rows else ():
                 place.put(table[name], ..., default)
             self._table, self._follow = table, place.keeping_order(table)
-        elif place.key != self._place.key:
+        elif place != self._place:
             self._flush()
             self._table = {name: place.take(x) for name, x in self._table.items()}
             self._follow = place.keeping_order(self._table)
@@ -199,5 +198,5 @@ class Roster:
         self._follow = self._place.keeping_order(table)
 
 
-def _zeros(place: Place, count: int, like: State) -> State:
+def _zeros(place: Device, count: int, like: State) -> State:
     return {name: place.zeros((count, *x.shape), dtype_of(x)) for name, x in like.items()}

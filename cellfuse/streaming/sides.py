@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cellfuse.batching.places import Place, copy_of
 from cellfuse.dispatch.calling import Caller, never
 from cellfuse.dispatch.signature import Call
+from cellfuse.runtime.arrays import Device, copy_of
 from cellfuse.runtime.executable import BoundCall
 
 State = dict[str, Any]  # by input
@@ -20,7 +20,7 @@ UNBOUND: BoundPair = never, never
 class Sides:
     """For a pool, the arrays have a first axis over streams, and `rows` picks some."""
 
-    def __init__(self, place: Place, like: Mapping[str, Any], leading: Sequence[int] = ()) -> None:
+    def __init__(self, place: Device, like: Mapping[str, Any], leading: Sequence[int] = ()) -> None:
         self.place, self.side = place, 0
         self._sides = [{name: place.aligned_like(x, leading) for name, x in like.items()} for _ in range(2)]
         self._follow = place.keeping_order(self._sides)

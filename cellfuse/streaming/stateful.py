@@ -11,13 +11,12 @@ import numpy as np
 from cellfuse.base.concurrency import Recent, cached_property
 from cellfuse.batching.forms import Pairs, Stacker, changed_shape, shown_results
 from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
-from cellfuse.batching.places import HOST, Place
 from cellfuse.dispatch.calling import Caller
 from cellfuse.dispatch.signature import Call, Signature, unknown_name
 from cellfuse.dispatch.variants import HostCopies, Variants
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
-from cellfuse.runtime.arrays import to_numpy
+from cellfuse.runtime.arrays import HOST, Device, to_numpy
 from cellfuse.runtime.cache import key_of
 from cellfuse.streaming import finding
 from cellfuse.streaming.sides import State
@@ -154,7 +153,7 @@ class Stateful:
         own = own if len(own) == len(declared) else (1,) * len(declared)
         return [n if isinstance(n, int) else size for n, size in zip(declared, own, strict=True)]
 
-    def initial(self, frame: Call | None, place: Place) -> State:
+    def initial(self, frame: Call | None, place: Device) -> State:
         """The state before the first frame: the file's default where it has one, and otherwise zeros."""
         state = {name: place.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
         for name, default in self.defaults_like(state).items():
@@ -210,6 +209,6 @@ class Stateful:
         from cellfuse.streaming.sizing import import_at
 
         graph = import_at(self.variants, HostCopies(self.call(stack.example(), state))).graph
-        place = Place.of_results(stack.call)
+        place = stack.call.device
         types = [graph.results[position].type for position in self.shown.values()]
         return [place.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]

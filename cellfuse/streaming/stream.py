@@ -12,8 +12,8 @@ from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.batching.forms import Form, Pairs
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
-from cellfuse.batching.places import HOST, Place, for_caller, packed
 from cellfuse.dispatch.signature import Call
+from cellfuse.runtime.arrays import HOST, Device
 from cellfuse.streaming.sides import UNBOUND, BoundPair, Sides, State
 from cellfuse.streaming.stateful import Stateful
 
@@ -96,16 +96,16 @@ class Stream:
         first = frames.get(self._counted) if type(frames) is dict else None
         return self._runs.get(getattr(first, "shape", None)) or UNBOUND
 
-    def _keep(self, state: State, place: Place) -> None:
+    def _keep(self, state: State, place: Device) -> None:
         sides = self._sides
-        if not sides or sides.place.key != place.key or _shapes(sides.current()) != _shapes(state):
+        if not sides or sides.place != place or _shapes(sides.current()) != _shapes(state):
             sides = Sides(place, state)
             self._forget()
         sides.write(state)
         sides.side ^= 1
         self._sides = sides
 
-    def _current(self, frame: Call | None, place: Place) -> State:
+    def _current(self, frame: Call | None, place: Device) -> State:
         if self._sides is None:
             return self._stateful.initial(frame, place)
         return {name: place.take(x) for name, x in self._sides.current().items()}
@@ -122,25 +122,25 @@ class Stream:
 
     def _again(self, bound: BoundPair, frame: Call) -> list[Any] | None:
         """For a frame that had to be converted, but is then just like the last."""
-        if not self._sides or (results := bound[self._sides.side](packed(frame))) is None:
+        if not self._sides or (results := bound[self._sides.side](frame.contiguous())) is None:
             return None
         self._sides.side ^= 1
-        return for_caller(results, frame)
+        return frame.for_caller(results)
 
     def _step(self, feed: Any) -> list[Any]:
         stateful = self._settle(feed)
         frame = stateful.frame.check(feed)
         if (results := self._again(self._steps, frame)) is not None:
             return results
-        place = Place.of_state(frame, stateful.caller.target)
+        place = frame.state_device(stateful.caller.target)
         call = stateful.call(frame, self._current(frame, place))
         results, state = stateful.step(call)
-        shown = for_caller([results[n] for n in stateful.shown.values()], frame)
+        shown = frame.for_caller([results[n] for n in stateful.shown.values()])
         self._keep(state, place)
         read = stateful.caller.variants.read_inputs.difference(frame.on_gpu)
         values = [x.tobytes() for name, x in frame.arrays.items() if name in read]
         last, self._last_frame = self._last_frame, (_shapes(frame.arrays), values)
-        if self._sides and last == self._last_frame and place.suits(frame):
+        if self._sides and last == self._last_frame and frame.takes_results_from(place):
             self._steps = self._sides.bind(stateful.caller, call, stateful.state, stateful.shown_state)
         return shown
 
@@ -149,10 +149,10 @@ class Stream:
         stack = stateful.frames.stack(frames)
         if (results := self._again(self._bound_run(stack.call.arrays), stack.call)) is not None:
             return results
-        place = Place.of_state(stack.call, stateful.caller.target)
+        place = stack.call.state_device(stateful.caller.target)
         state = self._current(stack.example(), place)
         if not stack.count:
-            return for_caller(stateful.no_results(stack, state), stack.call)
+            return stack.call.for_caller(stateful.no_results(stack, state))
         return stateful.stacker.attempt(
             lambda: self._scanned(stack, state, place),
             lambda: self._stepped(stack, state, place),
@@ -160,7 +160,7 @@ class Stream:
             state,
         )
 
-    def _scanned(self, stack: Stack, state: State, place: Place) -> list[Any]:
+    def _scanned(self, stack: Stack, state: State, place: Device) -> list[Any]:
         stateful, gathered = self._stateful, Gathered(stack, self._names)
         reads, item = stateful.stacker.reads.intersection(stack.call.arrays), stack.item(0)
         if stack.shared | reads >= stack.call.arrays.keys():
@@ -176,13 +176,13 @@ class Stream:
         shown, is_first = gathered.results(), self._sides is None
         self._keep(state, place)
         is_one_call = stack.count <= most and reads <= stack.shared
-        if self._sides and not is_first and is_one_call and place.suits(stack.call):
+        if self._sides and not is_first and is_one_call and stack.call.takes_results_from(place):
             self._counted = next(name for name in stack.call.arrays if name not in stack.shared)
             bound = self._sides.bind(run.caller, call, {name: n for n, name in enumerate(state)})
             self._runs.put(call.arrays[self._counted].shape, bound)
         return shown
 
-    def _stepped(self, stack: Stack, state: State, place: Place) -> list[Any]:
+    def _stepped(self, stack: Stack, state: State, place: Device) -> list[Any]:
         stateful, gathered = self._stateful, Gathered(stack, self._names)
         for number in range(stack.count):
             results, state = stateful.step(stateful.call(stack.item(number), state))

@@ -6,7 +6,7 @@ import pytest
 import cellfuse
 from cases.by_hand import compiled_tagger, pick, real, stacked, switched, tagger
 from cellfuse.batching import forms
-from cellfuse.batching.places import Place
+from cellfuse.runtime.arrays import device_of
 from cellfuse.streaming.roster import Roster
 from tests.support import TARGETS, assert_matches
 
@@ -128,7 +128,7 @@ def test_tensors_made_in_inference_mode_can_be_written_outside_it():
     torch, roster = pytest.importorskip("torch"), Roster()
     stream = roster.open({"h": np.ones(3, np.float32)})
     with torch.inference_mode():
-        roster.prepare(Place(torch.zeros(1)), dict)
+        roster.prepare(device_of(torch.zeros(1)), dict)
         sides = roster.stage((stream,))
         sides.write({"h": sides.current()["h"] * 2})
         roster.advance()

@@ -18,7 +18,7 @@ from cellfuse.codegen.cuda.source import Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError
-from cellfuse.runtime.cuda.device import Device, Launcher, StridedMatrix
+from cellfuse.runtime.cuda.device import CudaDevice, Launcher, StridedMatrix
 
 KEPT_SHAPES = 32  # with their graphs, for each stream
 
@@ -40,7 +40,7 @@ class Loaded:
 class Region:
     """Device memory that grows on demand, and loses its contents when it does."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self.device, self.memory, self.address, self.size = device, None, 0, 0
 
     def resize(self, size: int) -> None:
@@ -59,7 +59,7 @@ class Region:
 class Workspace:
     """The memory that the calls on one stream take turns to use."""
 
-    device: Device
+    device: CudaDevice
     plan: LaunchPlan
     constants: int
     arena: Region

@@ -11,7 +11,6 @@ import numpy as np
 
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
-from cellfuse.errors import BackendError
 
 OutputType: TypeAlias = Any  # a tuple of the shape and dtype to allocate, or an array on the device to fill
 Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of blocks, and the packed argument
@@ -34,7 +33,7 @@ class StridedMatrix:
 class Transfer(Protocol):
     """One call's arrays. While it is entered, their device and stream are the current ones."""
 
-    device: Device
+    device: CudaDevice
     stream: Hashable  # equal for the calls that the device runs in order
     queue: Any  # that stream itself
     addresses: list[int]  # on the device: the inputs, then the outputs
@@ -53,7 +52,7 @@ class Transfer(Protocol):
         """The outputs, as the caller's kind of array. Only host arrays are waited for."""
 
 
-class Device(Protocol):
+class CudaDevice(Protocol):
     name: str
     tunes: bool  # whether its times mean anything
 
@@ -99,14 +98,7 @@ class Device(Protocol):
     def seconds(self, work: Callable[[], None]) -> float: ...
 
 
-def missing_cupy(error: ImportError) -> BackendError:
-    return BackendError(
-        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
-        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
-    )
-
-
-def open_device(target: str) -> Device:
+def open_device(target: str) -> CudaDevice:
     """The emulator, or the current GPU. Creates no context. Raises `BackendError` if it cannot run here."""
     if target == "cuda-emulated":
         from cellfuse.runtime.cuda.emulator import emulator

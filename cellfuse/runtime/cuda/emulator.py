@@ -23,7 +23,7 @@ from cellfuse.codegen.cuda.actions import H100, Launch
 from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Module
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.capacity import room_for
-from cellfuse.runtime.cuda.device import Device, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+from cellfuse.runtime.cuda.device import CudaDevice, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 
 HEADER = Path(__file__).with_name("emulator.h")
 POISON = np.uint32(0x7FF7DEAD)
@@ -59,7 +59,7 @@ class _HostTransfer:
     queue, staged_bytes = None, 0
 
     def __init__(self, device: Emulator, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> None:
-        self.device: Device = device
+        self.device: CudaDevice = device
         self.inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
         self.given = outputs
         self.outputs = [

@@ -20,7 +20,7 @@ from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Workspace
-from cellfuse.runtime.cuda.device import Device, OutputType, Transfer, UnfitError
+from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
 from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
 
@@ -46,7 +46,7 @@ def _sources(plan: LaunchPlan) -> dict[str, str]:
 class _Resident:
     """The model on one device."""
 
-    def __init__(self, plan: LaunchPlan, device: Device) -> None:
+    def __init__(self, plan: LaunchPlan, device: CudaDevice) -> None:
         self.plan, self.device, self.tuner = plan, device, Tuner(device)
         try:
             self.loaded = Loaded(plan.module, plan.actions, device.load(plan.module))
@@ -113,10 +113,10 @@ class _Resident:
 
 
 class CudaExecutable(Executable):
-    def __init__(self, program: Program, device: Device) -> None:
+    def __init__(self, program: Program, device: CudaDevice) -> None:
         self.symbols, self.device = program.symbols, device
         self.plan = LaunchPlan(program, H100)  # until a call shows which device it is for
-        self.residents: dict[Device, _Resident] = {}
+        self.residents: dict[CudaDevice, _Resident] = {}
         self.output_types = Recent[list[OutputType]](KEPT_SHAPES)
         self.lock = fork_safe_lock()  # held while a call's work is queued; the stream orders the rest
 

@@ -16,24 +16,10 @@ from cellfuse.base.concurrency import cached_property, once
 from cellfuse.codegen.cuda.actions import Launch, Limits
 from cellfuse.codegen.cuda.source import Module
 from cellfuse.errors import BackendError
+from cellfuse.runtime.arrays.current import CUDA_ERRORS, Owned, cupy, driver, on_gpu
 from cellfuse.runtime.capacity import OutOfMemoryError
-from cellfuse.runtime.cuda.device import (
-    Launcher,
-    OutputType,
-    StridedMatrix,
-    Transfer,
-    UnfitError,
-    missing_cupy,
-)
-
-try:
-    import cupy
-    from cuda.bindings import driver
-
-    from cellfuse.runtime.cuda.current import CUDA_ERRORS, Owned, on_gpu
-    from cellfuse.runtime.cuda.transfers import transfer_for
-except ImportError as error:
-    raise missing_cupy(error) from error
+from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+from cellfuse.runtime.cuda.transfers import transfer_for
 
 TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
 CLUSTER_SIZES = (2, 4, 8, 16)
@@ -53,11 +39,6 @@ def current_gpu() -> Gpu:
 @once
 def gpu(ordinal: int) -> Gpu:
     return Gpu(ordinal)
-
-
-def to_cupy(array: Any) -> Any:
-    """A host array is copied to the current GPU. Any other stays where it is."""
-    return cupy.asarray(array) if isinstance(array, np.ndarray | cupy.ndarray) else cupy.from_dlpack(array)
 
 
 def _allow(kernel: Any, shared_bytes: int, cluster: int) -> None:

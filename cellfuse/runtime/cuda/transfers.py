@@ -3,39 +3,35 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 from typing import Any
 
-import cupy
 import numpy as np
-from cupy.cuda import runtime
 
+from cellfuse.base.tensor_info import is_torch
 from cellfuse.codegen.cuda.source import ALIGNMENT
 from cellfuse.errors import BackendError, InputError
+from cellfuse.runtime.arrays import Device
+from cellfuse.runtime.arrays.cupy import CupyDevice
+from cellfuse.runtime.arrays.current import Owned, cupy, enter_gpu, identity_of, leave_gpu, runtime, wait_for
+from cellfuse.runtime.arrays.torch import TorchDevice
 from cellfuse.runtime.capacity import OutOfMemoryError
-from cellfuse.runtime.cuda.current import Owned, enter_gpu, identity_of, leave_gpu, torch_stream, wait_for
-from cellfuse.runtime.cuda.device import Device, OutputType
+from cellfuse.runtime.cuda.device import CudaDevice, OutputType
 
 
 def transfer_for(
-    inputs: Sequence[Any], outputs: Sequence[OutputType], gpu: Callable[[int], Device]
+    inputs: Sequence[Any], outputs: Sequence[OutputType], gpu: Callable[[int], CudaDevice]
 ) -> _Transfer:
     """The first array that is on a GPU decides the device, the stream and the kind of the results."""
     resident = next((array for array in inputs if not isinstance(array, np.ndarray)), None)
     if resident is None:
-        return _NumpyTransfer(gpu, runtime.getDevice(), None, inputs, outputs)
-    if _is_tensor(resident):
-        ordinal = resident.get_device()
-        return _TorchTransfer(gpu, ordinal, torch_stream(ordinal), inputs, outputs)
-    ordinal = resident.device.id if isinstance(resident, cupy.ndarray) else resident.__dlpack_device__()[1]
-    return _CupyTransfer(gpu, ordinal, None, inputs, outputs)
+        return _StagedTransfer(gpu, CupyDevice.current(), inputs, outputs)
+    adapter = _adapter(resident)
+    return _DirectTransfer(gpu, adapter(adapter.number_of(resident)), inputs, outputs)
 
 
-def _is_tensor(array: Any) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(array, torch.Tensor)
+def _adapter(array: Any) -> type[Device]:
+    return TorchDevice if is_torch(array) else CupyDevice
 
 
 def _pinned(size: int) -> tuple[np.ndarray, int]:
@@ -48,17 +44,17 @@ class _Transfer:
 
     def __init__(
         self,
-        gpu: Callable[[int], Device],
-        ordinal: int,
-        stream: Any,
+        gpu: Callable[[int], CudaDevice],
+        home: Device,
         inputs: Sequence[Any],
         outputs: Sequence[OutputType],
     ) -> None:
-        self.device, self.ordinal, self.given, self.output_types = gpu(ordinal), ordinal, inputs, outputs
-        self.cupy_queue = cupy.cuda.get_current_stream(ordinal)
-        self.queue = self.cupy_queue if stream is None or stream.ptr == self.cupy_queue.ptr else stream
+        self.device, self.home, self.ordinal = gpu(home.gpu), home, home.gpu
+        self.given, self.output_types = inputs, outputs
+        self.cupy_queue, stream = cupy.cuda.get_current_stream(home.gpu), home.current_stream()
+        self.queue = self.cupy_queue if stream.ptr == self.cupy_queue.ptr else stream
         self.stream = identity_of(self.queue)
-        self.lender: Any = None  # the current stream of the other library, if some input is its own
+        self.lender: Any = None  # the other library's current stream, if that differs and it lent an input
         self.addresses: list[int] = []
         self.inputs: list[Any] = []  # kept alive until the work is queued
         self.outputs: list[Any] = []
@@ -78,7 +74,7 @@ class _Transfer:
         try:
             if self.queue is not self.cupy_queue:
                 self.cupy_queue.use()
-            if self.lender is not None and self.lender.ptr != self.queue.ptr:
+            if self.lender is not None:
                 wait_for(self.queue, self.lender)  # before it writes to that input, or reuses its memory
         finally:
             leave_gpu(self.previous_gpu)
@@ -103,56 +99,31 @@ class _Transfer:
     def wait_until(self, mark: Any) -> None:
         self.queue.wait_event(mark.resource)
 
-    def _on_this_gpu(self, ordinal: int) -> None:
-        if ordinal != self.ordinal:
-            raise InputError(
-                f"The inputs are on GPUs {self.ordinal} and {ordinal}. Fix: move them to one GPU."
-            )
-
     def results(self) -> list[Any]:
         return self.outputs
 
 
-class _CupyTransfer(_Transfer):
-    def prepare(self) -> None:
-        for array in self.given:
-            if not isinstance(array, cupy.ndarray):
-                if _is_tensor(array):
-                    self.lender = torch_stream(self.ordinal)
-                array = cupy.asarray(array) if isinstance(array, np.ndarray) else cupy.from_dlpack(array)
-            self._on_this_gpu(array.device.id)
-            usable = array.flags.c_contiguous and array.data.ptr % array.itemsize == 0
-            self.inputs.append(array if usable else array.copy("C"))
-        self.outputs = [cupy.empty(*x) if type(x) is tuple else x for x in self.output_types]
-        self.addresses = [array.data.ptr for array in self.inputs + self.outputs]
-
-
-@cache
-def _torch_dtype(dtype: np.dtype) -> Any:
-    return getattr(sys.modules["torch"], dtype.name)
-
-
-class _TorchTransfer(_Transfer):
-    """Memory comes from PyTorch's allocator, which knows the stream that the work is on."""
+class _DirectTransfer(_Transfer):
+    """Kernels read the caller's arrays on the GPU, and write to new arrays of the same library."""
 
     def prepare(self) -> None:
-        torch = sys.modules["torch"]
-        for array in self.given:
-            if isinstance(array, np.ndarray):
-                array = torch.tensor(array.copy(), device=self.ordinal)
-            elif not isinstance(array, torch.Tensor):
-                array, self.lender = torch.from_dlpack(array), self.cupy_queue
-            self._on_this_gpu(array.get_device())
-            self.inputs.append(array.contiguous())
-        self.outputs = [
-            torch.empty(x[0], dtype=_torch_dtype(x[1]), device=self.ordinal) if type(x) is tuple else x
-            for x in self.output_types
-        ]
-        self.addresses = [array.data_ptr() for array in self.inputs + self.outputs]
+        home = self.home
+        for given in self.given:
+            array = home.adopt(given)
+            if array is not given and not isinstance(given, np.ndarray):
+                stream = _adapter(given)(self.ordinal).current_stream()
+                self.lender = self.lender if stream.ptr == self.queue.ptr else stream
+            if (ordinal := home.number_of(array)) != self.ordinal:
+                raise InputError(
+                    f"The inputs are on GPUs {self.ordinal} and {ordinal}. Fix: move them to one GPU."
+                )
+            self.inputs.append(home.contiguous(array))
+        self.outputs = [home.allocate(*x) if type(x) is tuple else x for x in self.output_types]
+        self.addresses = list(map(home.address_of, self.inputs + self.outputs))
 
 
-class _NumpyTransfer(_Transfer):
-    """All inputs go up in one copy, and all outputs come down in another."""
+class _StagedTransfer(_Transfer):
+    """Host arrays pass through pinned memory: all inputs in one copy, and all outputs in another."""
 
     def prepare(self) -> None:
         types = [*((array.shape, array.dtype) for array in self.given), *self.output_types]

@@ -17,7 +17,7 @@ from cellfuse.codegen.cuda.source import CAP, Module
 from cellfuse.errors import BackendError
 from cellfuse.runtime import cache
 from cellfuse.runtime.cuda.calls import Call, Loaded
-from cellfuse.runtime.cuda.device import Device, UnfitError
+from cellfuse.runtime.cuda.device import CudaDevice, UnfitError
 
 SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
 TRIED = 6  # candidates
@@ -69,7 +69,7 @@ def eligible(choice: Choice, rows: int) -> list[Candidate]:
 class Tuner:
     """A loop keeps its schedule for each power of two of rows, so that equal calls give equal bits."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self.chosen: dict[tuple[Choice, int], Loaded] = {}
         self.by_label: dict[tuple[Choice, str], Loaded] = {}

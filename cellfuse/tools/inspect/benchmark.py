@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.options import Options
-from cellfuse.batching.places import HOST
 from cellfuse.model import Model
+from cellfuse.runtime.arrays import HOST
 from cellfuse.runtime.capacity import room_for
 from cellfuse.streaming import find_pairs
 from cellfuse.streaming.stateful import Stateful

@@ -12,6 +12,7 @@ import cellfuse
 from cases.cells import cell_case
 from cellfuse import runtime
 from cellfuse.base.options import Options
+from cellfuse.runtime.arrays import device_of
 from cellfuse.runtime.cuda import executor, tuning
 from tests.support.cuda_graphs import graph_of, normal
 from tests.support.cupy_stand_in.tensors import Torch
@@ -185,11 +186,12 @@ def test_one_model_serves_gpus_of_two_kinds(stand_in, case):
         check(case, model(X=x))
 
 
-@pytest.mark.parametrize("name", ["cellfuse.runtime.cuda.current", "cellfuse.runtime.cuda.gpu"])
+@pytest.mark.parametrize("name", ["cellfuse.runtime.arrays.current", "cellfuse.runtime.cuda.gpu"])
 def test_either_way_into_the_runtime_says_that_cupy_is_missing(stand_in, name, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setitem(sys.modules, "cupy", None)
-        patch.delitem(sys.modules, name)
+        for loaded in {name, "cellfuse.runtime.arrays.current"}:
+            patch.delitem(sys.modules, loaded)
         with pytest.raises(cellfuse.BackendError, match=r"needs CuPy.*pip install"):
             importlib.import_module(name)
 
@@ -204,7 +206,7 @@ def test_inputs_on_two_gpus_are_refused(stand_in):
 
 @pytest.mark.parametrize("is_torch", [False, True])
 def test_long_lived_arrays_follow_the_current_stream_until_they_are_freed(stand_in, torch, is_torch):
-    from cellfuse.runtime.cuda.current import StreamOrder
+    from cellfuse.runtime.arrays.current import StreamOrder
 
     first, second = (stand_in.cuda.Stream(non_blocking=True) for _ in range(2))
 
@@ -213,7 +215,8 @@ def test_long_lived_arrays_follow_the_current_stream_until_they_are_freed(stand_
 
     switch(first)
     state = stand_in.full(4, 7.0)
-    order, address = StreamOrder(0, state, is_torch), state.data.ptr
+    device = device_of(torch.Tensor(state) if is_torch else state)
+    order, address = StreamOrder(0, state, device.current_stream), state.data.ptr
     order.follow()
     assert not stand_in.machine.counts["event"]
     switch(second)
@@ -227,7 +230,7 @@ def test_long_lived_arrays_follow_the_current_stream_until_they_are_freed(stand_
 
 
 def test_long_lived_arrays_follow_the_default_streams_of_two_threads(stand_in):
-    from cellfuse.runtime.cuda.current import StreamOrder
+    from cellfuse.runtime.arrays.current import StreamOrder
 
     def read():
         with stand_in.cuda.Stream.ptds:
@@ -236,5 +239,5 @@ def test_long_lived_arrays_follow_the_default_streams_of_two_threads(stand_in):
 
     with stand_in.cuda.Stream.ptds:
         state = stand_in.full(4, 7.0)
-        order = StreamOrder(0, state, is_torch=False)
+        order = StreamOrder(0, state, device_of(state).current_stream)
     assert in_a_new_thread(read).tolist() == [7] * 4

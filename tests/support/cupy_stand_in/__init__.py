@@ -5,6 +5,7 @@ three GPUs: two H100s and a T4. Tests get it from the fixtures `cupy` and `stand
 """
 
 import gc
+import importlib
 import sys
 from contextlib import contextmanager
 from types import ModuleType
@@ -13,7 +14,7 @@ import cuda.bindings
 import pytest
 from cuda.bindings import driver
 
-import cellfuse.runtime.cuda
+from cellfuse.runtime.arrays import torch as adapter_of_torch
 from tests.support.cupy_stand_in import arrays, kernels, memory, streams
 from tests.support.cupy_stand_in.machine import (
     CARDS,
@@ -24,7 +25,9 @@ from tests.support.cupy_stand_in.machine import (
     machine,
 )
 
-_USERS = [f"cellfuse.runtime.cuda.{name}" for name in ("current", "transfers", "gpu")]  # that import CuPy
+_USERS = [  # the modules that hold on to CuPy
+    f"cellfuse.runtime.{name}" for name in ("arrays.current", "arrays.cupy", "cuda.transfers", "cuda.gpu")
+]
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
 
@@ -113,7 +116,9 @@ def _reset():
 
 def _forget_users():
     for name in _USERS:
-        vars(cellfuse.runtime.cuda).pop(name.rpartition(".")[2], None)
+        package, _, module = name.rpartition(".")
+        vars(importlib.import_module(package)).pop(module, None)
+    adapter_of_torch._cupy_stream.cache_clear()
     return {name: sys.modules.pop(name) for name in _USERS if name in sys.modules}
 
 

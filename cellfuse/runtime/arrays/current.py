@@ -1,25 +1,29 @@
-"""A thread's current GPU and CUDA stream: changing the GPU without a trace, and ordering two streams."""
+"""A thread's current GPU and CUDA stream: changing the GPU without a trace, and ordering two streams.
+
+This is the one module that imports CuPy, and says what to install if that fails.
+"""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from typing import Any
 
 from cellfuse.base.concurrency import once
 from cellfuse.errors import BackendError
-from cellfuse.runtime.cuda.device import missing_cupy
 
 try:
     import cupy
     from cuda.bindings import driver
     from cupy.cuda import runtime
 except ImportError as error:
-    raise missing_cupy(error) from error
+    raise BackendError(
+        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
+        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
+    ) from error
 
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)
 
@@ -91,15 +95,9 @@ class _StreamHandle:
         return 0, self.pointer
 
 
-@lru_cache(256)
-def _borrowed_stream(pointer: int) -> Any:
+def borrowed_stream(pointer: int) -> Any:
+    """Another library's CUDA stream, as one of CuPy's."""
     return cupy.cuda.Stream.from_external(_StreamHandle(pointer)) if pointer else cupy.cuda.Stream.null
-
-
-def torch_stream(ordinal: int) -> Any:
-    """PyTorch's current stream, as one of CuPy's."""
-    # What PyTorch's own compiler calls; `torch.cuda.current_stream` takes microseconds.
-    return _borrowed_stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(ordinal))
 
 
 def identity_of(stream: Any) -> Hashable:
@@ -121,15 +119,15 @@ class StreamOrder(Owned):
     back to that stream, so it waits for the last one that used the arrays before they go.
     """
 
-    def __init__(self, ordinal: int, arrays: Any, is_torch: bool) -> None:
+    def __init__(self, ordinal: int, arrays: Any, current_stream: Callable[[], Any]) -> None:
         super().__init__(ordinal, arrays)
-        self._current = torch_stream if is_torch else cupy.cuda.get_current_stream
-        self._first = self._last = self._current(ordinal)
+        self._current = current_stream
+        self._first = self._last = current_stream()
         self._first_identity = self._last_identity = identity_of(self._first)
 
     def follow(self) -> None:
         """Call this before each use of the arrays, from one thread at a time."""
-        stream = self._current(self.ordinal)
+        stream = self._current()
         if (identity := identity_of(stream)) != self._last_identity:
             with on_gpu(self.ordinal):
                 wait_for(self._last, stream)

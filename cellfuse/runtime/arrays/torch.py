@@ -1,0 +1,150 @@
+"""PyTorch's tensors. Nothing here imports PyTorch: whoever has a tensor has done so."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from cellfuse.base.tensor_info import is_torch
+from cellfuse.errors import UnsupportedError
+from cellfuse.runtime.arrays.device import Device, explaining_memory
+from cellfuse.runtime.arrays.numpy import to_numpy
+
+
+class TorchDevice(Device):
+    """Memory comes from PyTorch's allocator, which knows the stream that the work is on."""
+
+    @property
+    def _name(self) -> int | str:
+        return self.gpu if self.gpu >= 0 else "cpu"
+
+    def entered(self) -> AbstractContextManager[Any]:
+        # A tensor that is made in inference mode would be read-only outside it.
+        return explaining_memory(sys.modules["torch"].inference_mode(False))
+
+    def take(self, array: Any) -> Any:
+        if is_torch(array) and array.get_device() == self.gpu:
+            return array
+        with self.entered():
+            return to_torch(np.array(to_numpy(array))).to(self._name)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype, function: str = "empty") -> Any:
+        torch = sys.modules["torch"]
+        return getattr(torch, function)(shape, dtype=_torch_dtype(torch, dtype), device=self._name)
+
+    def current_stream(self) -> Any:
+        # What PyTorch's own compiler calls; `torch.cuda.current_stream` takes microseconds.
+        return _cupy_stream(sys.modules["torch"]._C._cuda_getCurrentRawStream(self.gpu))
+
+    def adopt(self, array: Any) -> Any:
+        torch = sys.modules["torch"]
+        if isinstance(array, torch.Tensor):
+            return array
+        if isinstance(array, np.ndarray):
+            return torch.tensor(array.copy(), device=self.gpu)
+        return torch.from_dlpack(array)
+
+    def contiguous(self, array: Any) -> Any:
+        return array.contiguous()
+
+    @staticmethod
+    def number_of(array: Any) -> int:
+        return array.get_device()
+
+    @staticmethod
+    def address_of(array: Any) -> int:
+        return array.data_ptr()
+
+
+@cache
+def _torch_dtype(torch: Any, dtype: np.dtype) -> Any:
+    return getattr(torch, dtype.name)
+
+
+@lru_cache(256)
+def _cupy_stream(pointer: int) -> Any:
+    from cellfuse.runtime.arrays.current import borrowed_stream
+
+    return borrowed_stream(pointer)
+
+
+@cache
+def _recording_test() -> Callable[[], bool]:
+    """Looks PyTorch's names up once, since that takes as long as calling them."""
+    torch = sys.modules["torch"]
+    native, forward_ad = torch._C, torch.autograd.forward_ad
+    is_tracing, in_functorch = native._is_tracing, native._are_functorch_transforms_active
+    mode, proxy = native._get_dispatch_mode, native._TorchDispatchModeKey.PROXY
+    has_key, pre_dispatch = native._dispatch_tls_is_dispatch_key_included, native.DispatchKey.PreDispatch
+    return lambda: (
+        is_tracing()
+        or in_functorch()
+        or forward_ad._current_level >= 0
+        or mode(proxy) is not None
+        or has_key(pre_dispatch)
+    )
+
+
+def is_recorded() -> bool:
+    """Whether PyTorch records every operation, and would take a compiled call's results for constants."""
+    return _recording_test()()
+
+
+def unseen(name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name} comes from PyTorch's tracing, export, forward-mode autograd or torch.func, which cannot see "
+        "into compiled code. Fix: call it eagerly and use backward(), or give those a PyTorch version."
+    )
+
+
+def check_detached(name: str, tensor: Any) -> None:
+    """Refuses a tensor that PyTorch is tracking, since a model's results would not be tracked."""
+    if is_recorded():
+        raise unseen(f"input {name!r}")
+    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+        raise UnsupportedError(
+            f"input {name!r} requires a gradient, but a model's results do not join PyTorch's autograd. "
+            "Fix: give tensor.detach() or call under torch.no_grad(); model.grad computes gradients."
+        )
+
+
+def to_torch(array: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if array.dtype.kind == "V":  # bfloat16, whose name is slow to ask for
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def readable(tensor: Any) -> Any:
+    """Gives a tensor as compiled code takes it: contiguous, and as NumPy's array if it is on the host."""
+    tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
+    return to_numpy(tensor) if tensor.is_cpu else tensor.detach().resolve_neg()
+
+
+def as_tensor(array: Any) -> Any:
+    if type(array) is np.ndarray:
+        return to_torch(array)
+    return array if is_torch(array) else sys.modules["torch"].from_dlpack(array)
+
+
+def host_views(tensors: dict[str, Any]) -> dict[str, np.ndarray] | None:
+    """Views plain host tensors as NumPy's arrays. Gives None if any needs a check or a conversion."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return None
+    views: dict[str, np.ndarray] = {}
+    for name, tensor in tensors.items():
+        if type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.is_cpu:
+            return None
+        if not views and is_recorded():
+            return None
+        try:
+            views[name] = tensor.numpy()
+        except (RuntimeError, TypeError):  # bfloat16, or sparse
+            return None
+    return views
