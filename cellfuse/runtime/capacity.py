@@ -9,18 +9,17 @@ from __future__ import annotations
 import itertools
 import os
 import sys
-import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 from weakref import WeakSet
 
+from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.base.memory_report import MemoryReport, format_bytes
 from cellfuse.errors import BackendError
 
-LARGE = 32 << 20  # bytes, from which asking the system costs little beside touching them
+LARGE = 32 << 20  # bytes. From this size on, asking the system costs little beside using the memory
 
 PROC, CGROUPS = Path("/proc"), Path("/sys/fs/cgroup")
 # For each version of cgroups: the files of the limit and of the use, and what can be reclaimed.
@@ -38,50 +37,64 @@ class OutOfMemoryError(BackendError):
 
     def __str__(self) -> str:
         table = f"\n\n{self.report}" if self.report else ""
-        return f"out of memory: {self.cause}. Fix: use a smaller batch or shorter sequences.{table}"
+        fix = "use a smaller batch or shorter sequences, or make fewer large calls at once"
+        return f"out of memory: {self.cause}. Fix: {fix}.{table}"
 
 
-class Hoarder(Protocol):
+class MemoryCache(Protocol):
     def release_idle_memory(self) -> None: ...
 
 
 class _Ledger:
-    """Memory that calls under way were promised, which looks free until they touch it."""
+    """The memory that the large calls in flight have reserved, which looks free until they touch it.
+
+    What they have touched must not count twice. So reservations are taken from a budget: the memory that
+    would be free without those calls. That is at least what is free, and at most that plus the reservations.
+    """
 
     def __init__(self) -> None:
-        self.changed = threading.Condition()
-        self.promised: Counter[int] = Counter()  # by thread
+        self.lock = fork_safe_lock()  # held for the arithmetic only, and never during a call
+        self.caches: WeakSet[MemoryCache] = WeakSet()
+        self.reserved: dict[object, int] = {}
+        self.budget = 0
+
+    def reserve(self, owner: object, size: int) -> None:
+        with self.lock:
+            reserved, free = sum(self.reserved.copy().values()), available_bytes()
+            self.budget = min(max(self.budget, free), free + reserved)
+            if size + reserved > self.budget:
+                for cache in self.caches:
+                    cache.release_idle_memory()
+                self.budget += available_bytes() - free
+            if size + reserved > self.budget:
+                room = format_bytes(max(self.budget - reserved, 0))
+                others = f" beside the {format_bytes(reserved)} that calls in flight need" * bool(reserved)
+                raise OutOfMemoryError(f"the call needs {format_bytes(size)}, and {room} is free{others}")
+            self.reserved[owner] = size
 
 
 _ledger = _Ledger()
-_hoarders: WeakSet[Hoarder] = WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: _Ledger.__init__(_ledger))
+    os.register_at_fork(after_in_child=_ledger.reserved.clear)
 
 
-def register(hoarder: Hoarder) -> None:
-    """It is asked to let go of what it keeps for later calls, before any request is refused."""
-    with _ledger.changed:
-        _hoarders.add(hoarder)
+def register(cache: MemoryCache) -> None:
+    """Has the cache give up its idle memory before any request is refused."""
+    with _ledger.lock:
+        _ledger.caches.add(cache)
 
 
 @contextmanager
 def room_for(size: int, report: Callable[[], MemoryReport] | None = None) -> Iterator[None]:
-    """Around work that takes `size` more bytes of the host's memory. Raises `OutOfMemoryError`."""
+    """Reserves `size` bytes of host memory for the work inside, or raises `OutOfMemoryError` at once."""
+    owner = object()
     with reporting(report):
-        if size < LARGE:
-            yield
-            return
-        me = threading.get_ident()
-        with _ledger.changed:
-            _wait_for_room(size, may_wait=not _ledger.promised[me])
-            _ledger.promised[me] += size
         try:
+            if size >= LARGE:
+                _ledger.reserve(owner, size)
             yield
         finally:
-            with _ledger.changed:
-                _ledger.promised -= Counter({me: size})
-                _ledger.changed.notify_all()
+            _ledger.reserved.pop(owner, None)
 
 
 @contextmanager
@@ -97,18 +110,6 @@ def explained(error: Exception, report: Callable[[], MemoryReport] | None) -> Ou
     if not isinstance(error, OutOfMemoryError):
         error = OutOfMemoryError(str(error) or "the system refused an allocation")
     return error if error.report or not report else OutOfMemoryError(error.cause, report())
-
-
-def _wait_for_room(size: int, may_wait: bool) -> None:
-    """Calls that fit alone but not together take turns. A thread that holds a promise never waits."""
-    while size + (others := _ledger.promised.total() if may_wait else 0) > available_bytes():
-        for hoarder in _hoarders:
-            hoarder.release_idle_memory()
-        if size + others <= (free := available_bytes()):
-            return
-        if not others:
-            raise OutOfMemoryError(f"the call needs {format_bytes(size)}, and {format_bytes(free)} is free")
-        _ledger.changed.wait()
 
 
 def available_bytes() -> int:

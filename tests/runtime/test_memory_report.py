@@ -3,8 +3,8 @@
 import pickle
 import subprocess
 import sys
-import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import onnx
@@ -224,20 +224,38 @@ def test_threads_stay_within_the_tightest_cpu_quota(system, monkeypatch, groups,
     assert (threads.allowed(None), threads.allowed(8)) == (cores, 8)
 
 
-def test_calls_that_fit_only_alone_take_turns(system):
+def test_a_call_that_fits_only_alone_is_refused_without_waiting(system):
     system(100 * MIB)
-    inside, crowds = set(), []
 
-    def work(number):
-        with capacity.room_for(60 * MIB), capacity.room_for(35 * MIB):
-            inside.add(number)
-            threading.Event().wait(0.002)
-            crowds.append(len(inside))
-            inside.remove(number)
+    def call(size):
+        with capacity.room_for(size * MIB):
+            return size
 
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(work, range(12)))
-    assert crowds == [1] * 12
+    with ThreadPoolExecutor(1) as other_thread:
+        with capacity.room_for(60 * MIB):
+            assert other_thread.submit(call, 40).result(60) == 40
+            with pytest.raises(
+                cellfuse.BackendError, match=r"needs 41.0 MiB, and 40.0 MiB is free beside the 60"
+            ):
+                other_thread.submit(call, 41).result(60)
+        assert other_thread.submit(call, 100).result(60) == 100
+
+
+def test_memory_that_a_call_in_flight_has_touched_counts_once(system):
+    system(100 * MIB)
+    earlier = ExitStack()
+    for _ in range(4):  # each call begins before the last has ended
+        later = ExitStack()
+        later.enter_context(capacity.room_for(45 * MIB))
+        earlier.close()
+        system(55 * MIB)
+        earlier = later
+    with (
+        earlier,
+        pytest.raises(cellfuse.BackendError, match=r"55.0 MiB is free"),
+        capacity.room_for(56 * MIB),
+    ):
+        pass
 
 
 UNDER_A_CAP = """
