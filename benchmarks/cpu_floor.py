@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import cache
 
 from benchmarks.engines import Feed, race
-from cellfuse.codegen.cpu.builder import Function, Val
-from cellfuse.codegen.cpu.maths import fma
+from cellfuse.codegen.cpu.emit.builder import Function, Val
+from cellfuse.codegen.cpu.emit.maths import fma
 from cellfuse.codegen.fusion import Policy
 from cellfuse.codegen.kernels import Kernel, Loop, Step, nested, touched
 from cellfuse.codegen.lower import lower

@@ -10,12 +10,12 @@ from cellfuse.batching.forms import LENGTHS, Form, UnstackableError, changed_sha
 from cellfuse.dispatch.patterns import Free
 from cellfuse.dispatch.variants import HostCopies, Variants, VariantTable
 from cellfuse.ir import closure, ops
+from cellfuse.ir.batch import batch
 from cellfuse.ir.closure import Values
 from cellfuse.ir.folding import mentions
 from cellfuse.ir.graph import INT64, Graph, TensorType, Value
 from cellfuse.ir.scope import Scope, same_shape
 from cellfuse.ir.symbolic import Dim, Symbol, leaves
-from cellfuse.ir.transforms.batch import batch
 from cellfuse.ir.transforms.padding import PaddingMattersError, with_padding
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 
@@ -14,7 +14,6 @@ from cellfuse.errors import CellfuseError, ModelError
 from cellfuse.ir.graph import ShapeError, TensorType, Value
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.onnx.schemas import Schema
     from cellfuse.frontend.table import Lowering
 
 REPAIR = "Fix: export the model again, with another exporter or opset if this one wrote it so."
@@ -33,6 +32,14 @@ Operand: TypeAlias = "Value | TensorList"
 Expansion: TypeAlias = "Callable[[Sequence[Operand | None]], Body]"
 
 
+class TypeRules(Protocol):
+    """What the importer needs of an operator's ONNX schema."""
+
+    output_variables: list[str]
+
+    def bind_types(self, operands: Sequence[Operand | None]) -> dict[str, np.dtype]: ...
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """A node. It has either a lowering, or an expansion that gives the function to inline."""
@@ -42,7 +49,7 @@ class Step:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     attributes: Mapping[str, Any]
-    schema: Schema | None
+    schema: TypeRules | None
     lowering: Lowering | None = None
     expansion: Expansion | None = None
 

@@ -8,7 +8,7 @@ import pytest
 import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen.arena import Arena, Block
-from cellfuse.codegen.cpu.steps import Emitter
+from cellfuse.codegen.cpu.emit.steps import Emitter
 from cellfuse.codegen.cuda.grouping import steps_of
 from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.kernels import Loop, all_steps, nested, touched

@@ -8,9 +8,9 @@ from cellfuse.base.options import Options
 from cellfuse.codegen.kernels import all_steps
 from cellfuse.dispatch.variants import HostCopies
 from cellfuse.ir import closure, ops
+from cellfuse.ir.batch import batch
 from cellfuse.ir.graph import Graph, TensorType
 from cellfuse.ir.scope import Scope
-from cellfuse.ir.transforms.batch import batch
 from cellfuse.runtime import build
 from tests.support import COMPILED_TARGETS, TARGETS, assert_matches, make_model, node, run_onnxruntime
 from tests.support.cuda_graphs import check_graph, graph_of, normal

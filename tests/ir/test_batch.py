@@ -9,10 +9,10 @@ from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
+from cellfuse.ir.batch import batch
 from cellfuse.ir.graph import FLOAT32, INT64, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.scope import Scope
-from cellfuse.ir.transforms.batch import batch
 from tests.support import TARGETS, assert_matches
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from cellfuse.codegen.cpu.builder import BITS, Function, Val
 from cellfuse.codegen.elements import ByteDot
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
@@ -92,17 +91,3 @@ def _words(levels: Value) -> Value:
 def _constant_words(weights: np.ndarray) -> np.ndarray:
     padded = np.pad(weights.T.astype(np.int8), [(0, 0), (0, -len(weights) % 4)])
     return np.ascontiguousarray(padded).view(INT32).T
-
-
-def add_byte_products(f: Function, unsigned: Val, signed: Val, total: Val) -> Val:
-    """One step of a `ByteDot`."""
-    lanes = max(total.lanes, 4)
-    operands = [f.splat(x, lanes if x.lanes == 1 else x.lanes) for x in (total, unsigned, signed)]
-    operands = [
-        x if x.lanes == lanes else f.shuffle(x, [n % x.lanes for n in range(lanes)]) for x in operands
-    ]
-    name = f"llvm.x86.avx512.vpdpbusd.{lanes * BITS['i32']}"
-    result = f.call(name, "i32", *operands, lanes=lanes)
-    if total.lanes == 1:
-        return f.extract(result, 0)
-    return result if total.lanes == lanes else f.shuffle(result, range(total.lanes))

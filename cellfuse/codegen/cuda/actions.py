@@ -5,13 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
+from cellfuse.codegen.cuda.source import Launch, Module
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim
-
-if TYPE_CHECKING:
-    from cellfuse.codegen.cuda.source import Module
 
 
 @dataclass(frozen=True)
@@ -27,20 +25,6 @@ class Limits:
 
 A100 = Limits(108, 163 * 1024)
 H100 = Limits(132, 227 * 1024, ((2, 66), (4, 30), (8, 15), (16, 7)))
-
-
-@dataclass(frozen=True, eq=False)
-class Launch:
-    module: Module
-    name: str
-    blocks: Dim
-    threads: int
-    shared_bytes: int = 0
-    lanes: int = 1  # the grid's second axis: loops that run side by side
-    cluster: int = 1  # blocks in a cluster
-    cooperative: bool = False  # its blocks wait for each other, so all must be resident
-    offsets: tuple[Dim, ...] = ()  # in the arena, of those of its buffers whose place follows from the sizes
-    origins: tuple[str, ...] = ()  # the model's nodes that it computes
 
 
 @dataclass(frozen=True)

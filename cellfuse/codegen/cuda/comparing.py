@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from cellfuse.codegen import scalars as s
-from cellfuse.codegen.cuda.actions import Launch
-from cellfuse.codegen.cuda.source import Addresses, Function, Module
+from cellfuse.codegen.cuda.source import Addresses, Function, Launch, Module
 from cellfuse.codegen.cuda.sweep import swept_kernel
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, is_float

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, format_function, format_literal
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
-from cellfuse.codegen.cuda.source import Function, c_type
+from cellfuse.codegen.cuda.source import Function, Launch, c_type
 from cellfuse.codegen.cuda.sweep import THREADS, WARP, distance, memory_order
 from cellfuse.codegen.kernels import Prefix, Sort
 from cellfuse.ir.functions import identity

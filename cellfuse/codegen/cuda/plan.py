@@ -7,7 +7,7 @@ from functools import cache, partial
 
 from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.cuda import library
-from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Launch, Limits, Select, Steps, Until
+from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
 from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
@@ -15,7 +15,7 @@ from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
 from cellfuse.codegen.cuda.scan.persistent import persistent_actions
 from cellfuse.codegen.cuda.scan.ranking import ranked_geometries
-from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Module
+from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Launch, Module
 from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of

@@ -9,10 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
-from cellfuse.codegen.cuda.source import Function
+from cellfuse.codegen.cuda.source import Function, Launch
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, sweep
 from cellfuse.codegen.kernels import Kernel, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Conditions, Lookup, Substitution

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property
-from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.prelude import prelude_for
 from cellfuse.codegen.kernels import Loop, Program
 from cellfuse.codegen.scalars import Buffer
@@ -90,6 +89,22 @@ class Addresses:
             np.array([(arena, slots + POINTER.itemsize * first, padded[first : first + count])], self.entry)
             for first in range(0, max(len(pointers), 1), count)
         ]
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One kernel of a module, and the grid to run it on."""
+
+    module: Module
+    name: str
+    blocks: Dim
+    threads: int
+    shared_bytes: int = 0
+    lanes: int = 1  # the grid's second axis: loops that run side by side
+    cluster: int = 1  # blocks in a cluster
+    cooperative: bool = False  # its blocks wait for each other, so all must be resident
+    offsets: tuple[Dim, ...] = ()  # in the arena, of those of its buffers whose place follows from the sizes
+    origins: tuple[str, ...] = ()  # the model's nodes that it computes
 
 
 class Module:

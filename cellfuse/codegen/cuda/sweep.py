@@ -7,10 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both, format_function, format_literal
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
-from cellfuse.codegen.cuda.source import Function, c_type
+from cellfuse.codegen.cuda.source import Function, Launch, c_type
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.scalars import Apply, Conditions, Fold, Load, Scalar, Substitution, simplified, walk
 from cellfuse.ir.functions import identity

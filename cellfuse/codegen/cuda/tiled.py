@@ -6,10 +6,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from cellfuse.codegen.cuda.actions import Launch
 from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.sizing import likely
-from cellfuse.codegen.cuda.source import Function
+from cellfuse.codegen.cuda.source import Function, Launch
 from cellfuse.codegen.cuda.sweep import distance, memory_order
 from cellfuse.codegen.kernels import Kernel
 from cellfuse.codegen.scalars import Conditions, Fold, Load, Scalar, walk

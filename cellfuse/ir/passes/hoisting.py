@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from cellfuse.ir import primitives as p
+from cellfuse.ir.batch import batch_nodes, runs_at_once
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Node, Value, all_nodes, reachable
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
-from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
 
 # Pointwise work is left in the body, where it fuses with the gates for nothing.
 _COSTLY = (p.Dot, p.Conv, p.Gather, p.Reduce, p.ReduceWindow, p.Cumulative, p.ArgSort)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cpu.standalone import standalone
+from cellfuse.codegen.cpu.emit.standalone import standalone
 from cellfuse.dispatch.variants import Variants
 from cellfuse.errors import InputError, as_flag, compiling
 from cellfuse.ir.scope import estimate

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from cellfuse.codegen.cpu.standalone import NULL_POINTER, WRONG_PROCESSOR
+from cellfuse.codegen.cpu.emit.standalone import NULL_POINTER, WRONG_PROCESSOR
 from cellfuse.ir.graph import HALVES, TensorType
 from cellfuse.ir.primitives import Bounded
 from cellfuse.ir.symbolic import evaluate

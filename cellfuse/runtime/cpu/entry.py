@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import once
-from cellfuse.codegen.cpu import convention
-from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
+from cellfuse.codegen.cpu.emit import convention
+from cellfuse.codegen.cpu.emit.builder import NULL, Function, Val, constant
 from cellfuse.errors import BackendError
 from cellfuse.runtime.cpu import jit
 from cellfuse.runtime.executable import BoundCall, ExpectedInput

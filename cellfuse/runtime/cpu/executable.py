@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 
 from cellfuse.base.options import Options
+from cellfuse.codegen.cpu.emit.module import generate
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.module import generate
-from cellfuse.codegen.cpu.plan import CYCLE, THREADED_CALL
+from cellfuse.codegen.cpu.schedule.program import CYCLE, THREADED_CALL
 from cellfuse.codegen.kernels import Program, Step
 from cellfuse.runtime.cpu import jit, threads
 from cellfuse.runtime.cpu.native import NativeExecutable, Outline

@@ -14,7 +14,7 @@ from cellfuse.base.concurrency import Recent
 from cellfuse.base.memory_report import MemoryReport
 from cellfuse.base.tensor_info import dtype_named
 from cellfuse.codegen.arena import Arena
-from cellfuse.codegen.cpu import convention
+from cellfuse.codegen.cpu.emit import convention
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import entry, jit, pages, threads

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from cellfuse.base.concurrency import once
-from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
-from cellfuse.codegen.cpu.convention import flushing_denormals
+from cellfuse.codegen.cpu.emit.builder import NULL, Function, Val, constant
+from cellfuse.codegen.cpu.emit.convention import flushing_denormals
 from cellfuse.runtime import capacity
 from cellfuse.runtime.cpu import jit
 

@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Launch, Select, Steps, Until
+from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Select, Steps, Until
 from cellfuse.codegen.cuda.plan import LaunchPlan
-from cellfuse.codegen.cuda.source import Module, pack_frame
+from cellfuse.codegen.cuda.source import Launch, Module, pack_frame
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError

@@ -9,8 +9,8 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
-from cellfuse.codegen.cuda.actions import Launch, Limits
-from cellfuse.codegen.cuda.source import Module
+from cellfuse.codegen.cuda.actions import Limits
+from cellfuse.codegen.cuda.source import Launch, Module
 
 OutputType: TypeAlias = Any  # a tuple of the shape and dtype to allocate, or an array on the device to fill
 Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of blocks, and the packed argument

@@ -19,8 +19,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import hold_during_forks, once
-from cellfuse.codegen.cuda.actions import H100, Launch
-from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Module
+from cellfuse.codegen.cuda.actions import H100
+from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Launch, Module
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.capacity import room_for
 from cellfuse.runtime.cuda.device import CudaDevice, Launcher, OutputType, StridedMatrix, Transfer, UnfitError

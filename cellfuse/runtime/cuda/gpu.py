@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property, once
-from cellfuse.codegen.cuda.actions import Launch, Limits
-from cellfuse.codegen.cuda.source import Module
+from cellfuse.codegen.cuda.actions import Limits
+from cellfuse.codegen.cuda.source import Launch, Module
 from cellfuse.errors import BackendError
 from cellfuse.runtime.arrays.current import CUDA_ERRORS, Owned, cupy, driver, on_gpu
 from cellfuse.runtime.capacity import OutOfMemoryError

@@ -11,8 +11,9 @@ import numpy as np
 
 from cellfuse.base.options import Options
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cuda.actions import H100, Action, Choice, Gemm, Launch, Select, Steps, Until
+from cellfuse.codegen.cuda.actions import H100, Action, Choice, Gemm, Select, Steps, Until
 from cellfuse.codegen.cuda.plan import LaunchPlan
+from cellfuse.codegen.cuda.source import Launch
 from cellfuse.codegen.kernels import Loop, Step, all_steps
 from cellfuse.frontend.onnx import OnnxModel
 from cellfuse.ir.scope import Scope

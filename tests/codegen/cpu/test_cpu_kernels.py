@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cpu import module
+from cellfuse.codegen.cpu.emit import module
 from cellfuse.codegen.cpu.machine import NEON
 from cellfuse.errors import InputError
 from cellfuse.ir import closure, ops

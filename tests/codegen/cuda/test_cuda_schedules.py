@@ -9,8 +9,9 @@ import pytest
 
 import cellfuse
 from cases.cells import cell_case, random_cell_case
-from cellfuse.codegen.cuda.actions import A100, H100, Choice, Launch, Limits
+from cellfuse.codegen.cuda.actions import A100, H100, Choice, Limits
 from cellfuse.codegen.cuda.plan import choices
+from cellfuse.codegen.cuda.source import Launch
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime.cuda import open_device, tuning

@@ -15,6 +15,7 @@ from functools import reduce
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
+from cellfuse.ir.batch import batch_nodes, runs_at_once
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
@@ -22,7 +23,6 @@ from cellfuse.ir.graph import BOOL, Graph, Node, TensorType, Value, reachable
 from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop, inline_single_step
 from cellfuse.ir.passes.rewriting import rewrite
-from cellfuse.ir.transforms.batch import batch_nodes, runs_at_once
 from cellfuse.ir.transforms.grad.backward import Contribution, gradients, influenced, node_rule, pull_back
 from cellfuse.ir.transforms.grad.control import dense_or_zeros, presence, switched
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from cellfuse.codegen.cpu.access import Memory
-from cellfuse.codegen.cpu.builder import Function, Val
-from cellfuse.codegen.cpu.indices import Affine, Indices
+from cellfuse.codegen.cpu.emit.access import Memory
+from cellfuse.codegen.cpu.emit.builder import Function, Val
+from cellfuse.codegen.cpu.emit.indices import Affine, Indices
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64

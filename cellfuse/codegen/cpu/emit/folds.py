@@ -7,13 +7,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cpu import arithmetic
-from cellfuse.codegen.cpu.blocks import Position, cover
-from cellfuse.codegen.cpu.builder import Val
-from cellfuse.codegen.cpu.indices import Affine, combined, difference, fixed
-from cellfuse.codegen.cpu.quantised import add_byte_products
-from cellfuse.codegen.cpu.schedule import Nest, lanes_for, likely
-from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.cpu.emit import arithmetic
+from cellfuse.codegen.cpu.emit.blocks import Position, cover
+from cellfuse.codegen.cpu.emit.builder import Val
+from cellfuse.codegen.cpu.emit.indices import Affine, combined, difference, fixed
+from cellfuse.codegen.cpu.emit.tile import Point, Tile
+from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for, likely
 from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32
@@ -184,9 +183,8 @@ class _Folding:
             if factors := fold.factors:
                 left, right = (tile.value(factor, point) for factor in factors)
                 of_bytes = isinstance(fold.body, Apply) and fold.body.function == MUL_BYTES
-                total = (add_byte_products if of_bytes else arithmetic.multiply_add)(
-                    f, left, right, totals[slot]
-                )
+                add = arithmetic.add_byte_products if of_bytes else arithmetic.multiply_add
+                total = add(f, left, right, totals[slot])
             else:
                 total = arithmetic.apply(
                     f, fold.function, [tile.value(fold.body, point), totals[slot]], fold.dtype

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from cellfuse.codegen.cpu.blocks import Share
-from cellfuse.codegen.cpu.builder import Val, constant
-from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
-from cellfuse.codegen.cpu.indices import Affine, difference, fixed
-from cellfuse.codegen.cpu.loops import PART, PARTS, Rows, late_size
-from cellfuse.codegen.cpu.nests import emit_kernel, emit_prefix
-from cellfuse.codegen.cpu.plan import Plan
-from cellfuse.codegen.cpu.sorting import emit_sort
-from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.cpu.emit.blocks import Share
+from cellfuse.codegen.cpu.emit.builder import Val, constant
+from cellfuse.codegen.cpu.emit.frame import ARGUMENTS, ERRORS, Frame
+from cellfuse.codegen.cpu.emit.indices import Affine, difference, fixed
+from cellfuse.codegen.cpu.emit.nests import emit_kernel, emit_prefix
+from cellfuse.codegen.cpu.emit.sorting import emit_sort
+from cellfuse.codegen.cpu.emit.tile import Point, Tile
+from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, Rows, late_size
+from cellfuse.codegen.cpu.schedule.program import Schedule
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort, Step
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
@@ -28,8 +28,8 @@ _PART, _PARTS = Val("%part", "i64"), Val("%parts", "i64")
 
 
 class Emitter:
-    def __init__(self, plan: Plan, profile: bool) -> None:
-        self.plan, self.machine, self.profile = plan, plan.machine, profile
+    def __init__(self, schedule: Schedule, profile: bool) -> None:
+        self.schedule, self.machine, self.profile = schedule, schedule.machine, profile
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, str] = {}  # from text to name
         self.timed: list[tuple[Step, str]] = []
@@ -53,8 +53,8 @@ class Emitter:
         text = frame.f.text(f"internal void @step({ARGUMENTS}, {_PART}, {_PARTS}) #0")
         function = Val("@" + self.functions.setdefault(text, f"step{len(self.functions)}"), "ptr")
         arguments = caller.f.table([find(caller) for find in frame.captured])
-        if step in self.plan.parts:
-            parts = ix.binary("min", caller.index(self.plan.parts[step]), caller.leaf(THREADS))
+        if step in self.schedule.parts:
+            parts = ix.binary("min", caller.index(self.schedule.parts[step]), caller.leaf(THREADS))
             parts = ix.binary("max", parts, fixed(1))
             caller.f.call(
                 "cellfuse_share", "void", caller.pointer(POOL), function, arguments, ix.value(parts)
@@ -68,7 +68,7 @@ class Emitter:
             yield
             return
         f, position = frame.f, len(self.timed)
-        self.timed.append((step, self.plan.describe(step)))
+        self.timed.append((step, self.schedule.describe(step)))
         clock = "llvm.readcyclecounter" if self.machine.is_x86 else "llvm.readsteadycounter"
         start = f.call(clock, "i64")
         yield
@@ -77,17 +77,17 @@ class Emitter:
 
     def _inline(self, frame: Frame, steps: Sequence[Step], in_loop: bool = False) -> None:
         for step in steps:
-            (self._call if step in self.plan.parts else self._emit)(frame, step, in_loop)
+            (self._call if step in self.schedule.parts else self._emit)(frame, step, in_loop)
 
     def _emit(self, frame: Frame, step: Step, in_loop: bool) -> None:
         match step:
             case Kernel():
                 self._kernel(frame, step, in_loop)
             case Prefix():
-                emit_prefix(frame, step, self.plan.nests[step])
+                emit_prefix(frame, step, self.schedule.nests[step])
             case Sort():
-                emit_sort(frame, step, self.plan.sorted_places.get(step, step.length))
-            case Loop() if step in self.plan.together:
+                emit_sort(frame, step, self.schedule.sorted_counts.get(step, step.length))
+            case Loop() if step in self.schedule.together:
                 for number, loop in enumerate(step.body):
                     turn = difference(frame.index(number % PARTS.expr), frame.leaf(PART))
                     with frame.f.when(frame.f.op("icmp eq", frame.indices.value(turn), 0)):
@@ -98,19 +98,19 @@ class Emitter:
                 self._choose(frame, step, self._inline)
 
     def _load_counts(self, frame: Frame, extents: Sequence[Dim]) -> None:
-        for size, (scalar, _) in self.plan.counts.items():
+        for size, (scalar, _) in self.schedule.counts.items():
             if any(size in leaves(extent) for extent in extents):
                 frame.atoms[size] = frame.indices.of(
                     Tile(frame).value(scalar, Point({})), size.low, size.high
                 )
 
     def _kernel(self, frame: Frame, kernel: Kernel, in_loop: bool) -> None:
-        nest, shared, backwards = self.plan.nests[kernel], None, None
+        nest, shared, backwards = self.schedule.nests[kernel], None, None
         self._load_counts(
             frame, [axis.extent for axes in (kernel.axes, *kernel.fold_groups()) for axis in axes]
         )
-        if kernel in self.plan.split:
-            shared = self.plan.split[kernel], Share(frame.leaf(PART), frame.leaf(PARTS))
+        if kernel in self.schedule.split:
+            shared = self.schedule.split[kernel], Share(frame.leaf(PART), frame.leaf(PARTS))
         # Weights that overflow a cache are swept to and fro, so that their end is still there.
         if in_loop and nest.weight_bytes > self.machine.l1_bytes:
             backwards = frame.f.op("icmp ne", frame.indices.value(frame.leaf(_BACKWARDS)), 0)
@@ -136,7 +136,7 @@ class Emitter:
             region.again = f.op("and", flag(), f.op("icmp eq", f.word(frame.pointer(ERRORS), 0), 0))
 
     def _loop(self, frame: Frame, loop: Loop) -> None:
-        f, ix, rows = frame.f, frame.indices, self.plan.rows.get(loop)
+        f, ix, rows = frame.f, frame.indices, self.schedule.rows.get(loop)
         if rows:
             frame.atoms[rows.active] = frame.index(rows.count)
         self._inline(frame, loop.setup)

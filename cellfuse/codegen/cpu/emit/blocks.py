@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from cellfuse.codegen.cpu.builder import Val
-from cellfuse.codegen.cpu.indices import Affine, Indices, combined, difference, fixed
+from cellfuse.codegen.cpu.emit.builder import Val
+from cellfuse.codegen.cpu.emit.indices import Affine, Indices, combined, difference, fixed
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,14 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from cellfuse.codegen.cpu import loops
-from cellfuse.codegen.cpu.chunks import Chunker
-from cellfuse.codegen.cpu.long_sums import in_pieces
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.packing import pack
-from cellfuse.codegen.cpu.padding import Counts, without_padding
-from cellfuse.codegen.cpu.schedule import Nest, Surroundings, likely
-from cellfuse.codegen.cpu.sorting import places_read
-from cellfuse.codegen.cpu.tiling import schedule
+from cellfuse.codegen.cpu.schedule import loops
+from cellfuse.codegen.cpu.schedule.chunks import Chunker
+from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
+from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, likely
+from cellfuse.codegen.cpu.schedule.packing import pack
+from cellfuse.codegen.cpu.schedule.padding import Counts, without_padding
+from cellfuse.codegen.cpu.schedule.tiling import choose_nest
 from cellfuse.codegen.kernels import (
     Branch,
     Kernel,
@@ -31,7 +30,7 @@ from cellfuse.codegen.kernels import (
 from cellfuse.codegen.memory import buffers_of, in_turn
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.symbolic import Atom, Dim, Var, maximum, minimum, product, substitute, total
+from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, maximum, minimum, product, substitute, total
 
 CYCLE = 256  # units of work, which is counted in integers
 THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
@@ -42,7 +41,9 @@ _ROWS_A_THREAD = 4
 
 
 @dataclass
-class Plan:
+class Schedule:
+    """How a program runs on one machine: each kernel's loop nest, and which steps threads share."""
+
     machine: Machine
     threads: int
     constant_bytes: int  # of the whole program
@@ -52,7 +53,7 @@ class Plan:
     guesses: dict[Atom, Dim] = field(default_factory=lambda: {loops.PART: 0, loops.PARTS: 1})
     parts: dict[Step, Dim] = field(default_factory=dict)  # the most threads that a step can keep busy
     split: dict[Kernel, Var] = field(default_factory=dict)
-    sorted_places: dict[Sort, Dim] = field(default_factory=dict)  # where only the first are read
+    sorted_counts: dict[Sort, Dim] = field(default_factory=dict)  # where only the first are read
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
     rings: set[Buffer] = field(default_factory=set)  # see `Chunker`
 
@@ -60,7 +61,7 @@ class Plan:
         """Threads take part only if `shared`."""
         shared &= self.threads > 1
         sorts = [step for step in all_steps(steps) if is_top and isinstance(step, Sort)]
-        self.sorted_places |= {sort: places_read(sort, steps) for sort in sorts}
+        self.sorted_counts |= {sort: _sorted_count(sort, steps) for sort in sorts}
         steps = without_padding(steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
         chunker = Chunker(steps if is_top else (), self.machine, self.threads)
@@ -104,7 +105,7 @@ class Plan:
                 return self._kernel(step, Surroundings(), _PART if shared else None)
             case Prefix():
                 kernel = replace(step.kernel, serial=(step.along,))
-                self.nests[step] = schedule(kernel, self.machine, Surroundings())
+                self.nests[step] = choose_nest(kernel, self.machine, Surroundings())
             case Loop():
                 return self._loop(step, shared)
             case Branch(flag, if_true, if_false):
@@ -115,7 +116,7 @@ class Plan:
 
     def _kernel(self, kernel: Kernel, around: Surroundings, part: int | None) -> list[Step]:
         """The copies of its operands, then the kernel. `part` is the least work for a thread."""
-        nest, copies = pack(schedule(kernel, self.machine, around), self.machine)
+        nest, copies = pack(choose_nest(kernel, self.machine, around), self.machine)
         rivals = nest.weight_bytes // 2 if around.repeats > 1 else self.constant_bytes  # for the cache
         nest = replace(
             nest,
@@ -239,6 +240,19 @@ class Plan:
         else:
             text = str(self.nests[step]) if isinstance(step, Kernel | Prefix) else type(step).__name__.lower()
         return "shared " * (step in self.parts) + text
+
+
+def _sorted_count(sort: Sort, program: Sequence[Step]) -> Dim:
+    """How many entries at the start of each sorted row are read. For a top-k, they are few."""
+    most = 1
+    for step in all_steps(program):
+        reader = step.kernel if isinstance(step, Prefix) else step
+        if isinstance(reader, Kernel):
+            offsets = [load.offset for load in reader.loads() if load.buffer is sort.order]
+            most = max([most, *(bounds(offset % sort.length)[1] + 1 for offset in offsets)])
+        elif sort.order in (getattr(reader, "keys", None), getattr(reader, "lengths", None)):
+            return sort.length
+    return minimum(most, sort.length) if sort.order.kind == "temporary" else sort.length
 
 
 def _weight_bytes(loop: Loop) -> int:

@@ -2,26 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-from cellfuse.codegen.cpu import arithmetic
-from cellfuse.codegen.cpu.builder import Val, constant
-from cellfuse.codegen.cpu.frame import Frame
-from cellfuse.codegen.kernels import Kernel, Prefix, Sort, Step, all_steps
-from cellfuse.ir.symbolic import Dim, bounds, minimum
-
-
-def places_read(sort: Sort, program: Sequence[Step]) -> Dim:
-    """How many of each row's first places anything reads: for a top-k, few."""
-    most = 1
-    for step in all_steps(program):
-        reader = step.kernel if isinstance(step, Prefix) else step
-        if isinstance(reader, Kernel):
-            offsets = [load.offset for load in reader.loads() if load.buffer is sort.order]
-            most = max([most, *(bounds(offset % sort.length)[1] + 1 for offset in offsets)])
-        elif sort.order in (getattr(reader, "keys", None), getattr(reader, "lengths", None)):
-            return sort.length
-    return minimum(most, sort.length) if sort.order.kind == "temporary" else sort.length
+from cellfuse.codegen.cpu.emit import arithmetic
+from cellfuse.codegen.cpu.emit.builder import Val, constant
+from cellfuse.codegen.cpu.emit.frame import Frame
+from cellfuse.codegen.kernels import Sort
+from cellfuse.ir.symbolic import Dim
 
 
 def emit_sort(frame: Frame, sort: Sort, needed: Dim) -> None:

@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
-from cellfuse.codegen.cpu.loops import is_independent, late_size
-from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.cpu.schedule.loops import is_independent, late_size
+from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Prefix, Step, Store, touched
 from cellfuse.codegen.scalars import Apply, Buffer, Checked, Conditions, Fold, Load, Scalar, Substitution
 from cellfuse.ir.graph import INT64

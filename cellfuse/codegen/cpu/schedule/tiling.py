@@ -9,10 +9,8 @@ from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
-from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE
-from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
-from cellfuse.codegen.cpu.maths import FLOAT32_FUNCTIONS
-from cellfuse.codegen.cpu.schedule import Nest, Surroundings, lanes_for, likely
+from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, VECTOR_FUNCTIONS, Machine
+from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for, likely
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
@@ -26,7 +24,7 @@ _STREAMED_WIDTH = 6
 _COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
-def schedule(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
+def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
     options, kernel = [], _with_folds_apart(kernel)
     for across in (False, True) if kernel.folds() else (False,):
         planner = _Planner(_with_ordered_folds(kernel, across), machine, around)
@@ -357,4 +355,4 @@ def _arithmetic_cycles(x: s.Scalar, lanes: int) -> float:
         return 4 if x.dtype.kind == "f" else 6 * lanes
     if x.function in _ONE_INSTRUCTION or FUNCTIONS[x.function].kinds != FLOATS:
         return 0.4
-    return 7 if x.dtype == FLOAT32 and x.function in FLOAT32_FUNCTIONS else 30 * lanes
+    return 7 if x.dtype == FLOAT32 and x.function in VECTOR_FUNCTIONS else 30 * lanes

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.codegen.cpu.builder import BITS, Function, Val, constant, suffix
-from cellfuse.codegen.cpu.maths import FLOAT32_FUNCTIONS, fma
+from cellfuse.codegen.cpu.emit import maths
+from cellfuse.codegen.cpu.emit.builder import BITS, Function, Val, constant, suffix
+from cellfuse.codegen.cpu.machine import VECTOR_FUNCTIONS
 from cellfuse.ir.graph import BFLOAT16, BOOL, FLOAT32, FLOAT64, HALVES
 
 _FLOAT_OPCODES = {
@@ -44,8 +45,22 @@ def apply(f: Function, function: str, arguments: Sequence[Val], dtype: np.dtype)
 
 def multiply_add(f: Function, a: Val, b: Val, total: Val) -> Val:
     if total.element in ("float", "double"):
-        return fma(f, a, b, total)
+        return maths.fma(f, a, b, total)
     return f.op("add", f.op("mul", a, b), total)
+
+
+def add_byte_products(f: Function, unsigned: Val, signed: Val, total: Val) -> Val:
+    """One step of a `ByteDot`: adds four products of bytes to each lane of `total`."""
+    lanes = max(total.lanes, 4)
+    operands = [f.splat(x, lanes if x.lanes == 1 else x.lanes) for x in (total, unsigned, signed)]
+    operands = [
+        x if x.lanes == lanes else f.shuffle(x, [n % x.lanes for n in range(lanes)]) for x in operands
+    ]
+    name = f"llvm.x86.avx512.vpdpbusd.{lanes * BITS['i32']}"
+    result = f.call(name, "i32", *operands, lanes=lanes)
+    if total.lanes == 1:
+        return f.extract(result, 0)
+    return result if total.lanes == lanes else f.shuffle(result, range(total.lanes))
 
 
 def reduce_lanes(f: Function, function: str, x: Val, dtype: np.dtype) -> Val:
@@ -67,8 +82,8 @@ def _apply_to_floats(f: Function, function: str, arguments: Sequence[Val]) -> Va
         a, b = sorted(arguments, key=lambda value: not value.is_constant)
         picked = f.select(f.op("fcmp ogt" if function == "max" else "fcmp olt", a, b), a, b)  # b, if NaN
         return f.select(f.op("fcmp uno", a, a), a, picked)
-    if x.element == "float" and function in FLOAT32_FUNCTIONS:
-        return FLOAT32_FUNCTIONS[function](f, x)
+    if x.element == "float" and function in VECTOR_FUNCTIONS:
+        return getattr(maths, function)(f, x)
     if function == "sigmoid":
         return f.op("fdiv", 1, f.op("fadd", _apply_to_floats(f, "exp", [f.op("fsub", 0, x)]), 1))
     name, lanes = function + "f" * (x.element == "float"), max(value.lanes for value in arguments)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from cellfuse.codegen.cpu.builder import Function, Region, Val, constant, vector
+from cellfuse.codegen.cpu.emit.builder import Function, Region, Val, constant, vector
 from cellfuse.ir.symbolic import Atom, Binary, Dim
 
 Terms = tuple[tuple[Val, int], ...]

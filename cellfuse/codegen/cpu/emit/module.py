@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from cellfuse.codegen.arena import Arena
-from cellfuse.codegen.cpu.access import ZEROS, ZEROS_BYTES
-from cellfuse.codegen.cpu.builder import Val
-from cellfuse.codegen.cpu.convention import ARENA, CONSTANTS, SLACK, THREAD_COUNT, flushing_denormals
-from cellfuse.codegen.cpu.frame import ARGUMENTS, ERRORS, Frame
-from cellfuse.codegen.cpu.indices import Affine
+from cellfuse.codegen.cpu.emit.access import ZEROS, ZEROS_BYTES
+from cellfuse.codegen.cpu.emit.builder import Val
+from cellfuse.codegen.cpu.emit.convention import ARENA, CONSTANTS, SLACK, THREAD_COUNT, flushing_denormals
+from cellfuse.codegen.cpu.emit.frame import ARGUMENTS, ERRORS, Frame
+from cellfuse.codegen.cpu.emit.indices import Affine
+from cellfuse.codegen.cpu.emit.steps import POOL, THREADS, TICKS, Emitter
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
-from cellfuse.codegen.cpu.plan import THREADED_CALL, Plan
-from cellfuse.codegen.cpu.steps import POOL, THREADS, TICKS, Emitter
+from cellfuse.codegen.cpu.schedule.program import THREADED_CALL, Schedule
 from cellfuse.codegen.kernels import Program, Step, touched
 from cellfuse.codegen.memory import MemoryPlan, plan_memory
 from cellfuse.codegen.scalars import Buffer
@@ -26,7 +26,7 @@ class Module:
     source: str
     arena: Arena  # a call needs its layout's size, and `SLACK`
     takes_offsets: bool  # those of the layout follow the symbols in the argument, as they are not fixed
-    work: Dim  # see `Plan.work`
+    work: Dim  # see `Schedule.work`
     shared_work: Dim
     is_threaded: bool  # whether it calls cellfuse_open, cellfuse_share and cellfuse_close
     timed: tuple[tuple[Step, str], ...]  # when profiling, the steps timed in the global `ticks`, described
@@ -37,13 +37,13 @@ def generate(
 ) -> tuple[Module, np.ndarray]:
     """The module, and the bytes of its constants."""
     constants = [buffer.data for buffer in touched(program.steps)[0] if buffer.data is not None]
-    plan = Plan(machine, threads, sum(data.nbytes for data in constants))
-    steps = plan.steps(program.steps, is_top=True)
-    if plan.parts and bounds(plan.shared_work(steps))[1] < THREADED_CALL:
+    schedule = Schedule(machine, threads, sum(data.nbytes for data in constants))
+    steps = schedule.steps(program.steps, is_top=True)
+    if schedule.parts and bounds(schedule.shared_work(steps))[1] < THREADED_CALL:
         return generate(program, machine, 1, profile)  # fixed sizes make better tiles than shares do
-    is_threaded = bool(plan.parts)
-    emitter = Emitter(plan, profile)
-    top = _Top(program, plan_memory(list(plan.uses(steps)), CACHE_LINE), machine, emitter.declarations)
+    is_threaded = bool(schedule.parts)
+    emitter = Emitter(schedule, profile)
+    top = _Top(program, plan_memory(list(schedule.uses(steps)), CACHE_LINE), machine, emitter.declarations)
     with flushing_denormals(top.f, machine):
         if is_threaded:
             top.pointers[POOL] = top.f.call("cellfuse_open", "ptr", top.argument(THREAD_COUNT, "i64"))
@@ -60,7 +60,7 @@ def generate(
         'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" }\n',
     ]
     memory, timed = top.memory_plan, tuple(emitter.timed)
-    work = plan.work(steps), plan.shared_work(steps)
+    work = schedule.work(steps), schedule.shared_work(steps)
     module = Module("\n".join(parts), memory.arena, bool(memory.symbols), *work, is_threaded, timed)
     return module, top.constants()
 

@@ -7,9 +7,9 @@ from __future__ import annotations
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
-from cellfuse.codegen.cpu.loops import over_pieces
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.cpu.schedule.loops import over_pieces
+from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Step, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load, Scalar, Substitution
 from cellfuse.ir.symbolic import Var, ceildiv, maximum, minimum, product, stride

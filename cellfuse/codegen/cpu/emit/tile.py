@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from cellfuse.codegen import scalars as s
-from cellfuse.codegen.cpu import arithmetic, transposes
-from cellfuse.codegen.cpu.access import SHUFFLED_STRIDE, Place
-from cellfuse.codegen.cpu.blocks import Position
-from cellfuse.codegen.cpu.builder import NULL, Val, constant, suffix
-from cellfuse.codegen.cpu.frame import ERRORS, Frame
-from cellfuse.codegen.cpu.indices import Affine, combined
-from cellfuse.codegen.cpu.machine import CACHE_LINE
+from cellfuse.codegen.cpu.emit import arithmetic, transposes
+from cellfuse.codegen.cpu.emit.access import Access
+from cellfuse.codegen.cpu.emit.blocks import Position
+from cellfuse.codegen.cpu.emit.builder import NULL, Val, constant, suffix
+from cellfuse.codegen.cpu.emit.frame import ERRORS, Frame
+from cellfuse.codegen.cpu.emit.indices import Affine, combined
+from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE
 from cellfuse.codegen.kernels import Store
 from cellfuse.ir.graph import BOOL
 from cellfuse.ir.symbolic import Atom, Dim, Var
@@ -91,10 +91,10 @@ class Tile:
         assert isinstance(scalar, s.Checked), scalar
         return self._checked(scalar, point)
 
-    def _place(self, buffer: s.Buffer, offset: Affine, conditions: Sequence[Affine], point: Point) -> Place:
+    def _access(self, buffer: s.Buffer, offset: Affine, conditions: Sequence[Affine], point: Point) -> Access:
         varies = any(index.lanes > 1 for index in (offset, *conditions))
         vector = point.vector if varies and point.vector else Position(offset)
-        return Place(
+        return Access(
             *(self.frame.pointer(buffer), arithmetic.stored_as(buffer.dtype), offset),
             *((*conditions, *vector.inside), vector.index.lanes, vector.count),
             has_slack=buffer.kind in ("constant", "temporary"),
@@ -104,7 +104,7 @@ class Tile:
         conditions = self.conditions(load.mask, point)
         if conditions is None:
             return arithmetic.literal_value(0, load.dtype)
-        key = self._place(load.buffer, self.index(load.offset, point), conditions, point)
+        key = self._access(load.buffer, self.index(load.offset, point), conditions, point)
         if key not in self.known:
             self.known[key] = self.frame.memory.load(key)
         return self.f.op("icmp ne", self.known[key], 0) if load.dtype == BOOL else self.known[key]
@@ -112,8 +112,10 @@ class Tile:
     def load_blocks(self, loads: Iterable[s.Load], points: Sequence[Point]) -> None:
         """Loads ahead whatever is cheaper to load for several points at once."""
         for load in loads:
-            places = (self._place(load.buffer, self.index(load.offset, point), (), point) for point in points)
-            for run in transposes.blocks(self.frame.memory, places, SHUFFLED_STRIDE):
+            accesses = (
+                self._access(load.buffer, self.index(load.offset, point), (), point) for point in points
+            )
+            for run in transposes.blocks(self.frame.memory, accesses, SHUFFLED_STRIDE):
                 self.known.update(zip(run, transposes.load_block(self.frame.memory, run), strict=True))
 
     def prefetch(self, buffer: s.Buffer, offset: Dim, point: Point, ahead: int = 0) -> None:
@@ -123,7 +125,7 @@ class Tile:
         line = (buffer, index.terms, index.constant * size // CACHE_LINE)
         if line not in self.known:
             self.known[line] = NULL
-            self.frame.memory.prefetch(self._place(buffer, index, (), point))
+            self.frame.memory.prefetch(self._access(buffer, index, (), point))
 
     def in_use(self, vector: Position) -> Val:
         """The lanes that are not padding."""
@@ -154,22 +156,22 @@ class Tile:
 
     def store(self, writes: Iterable[tuple[Store, Point, Val]]) -> None:
         """Stores that depend on the same conditions share one branch."""
-        groups: dict[tuple[Affine, ...], dict[Place, Val]] = {(): {}}
+        groups: dict[tuple[Affine, ...], dict[Access, Val]] = {(): {}}
         for store, point, value in writes:
             conditions = self.conditions(store.when, point)
             if conditions is not None:
                 varying = [condition for condition in conditions if condition.lanes > 1]
-                place = self._place(store.buffer, self.index(store.offset, point), varying, point)
+                access = self._access(store.buffer, self.index(store.offset, point), varying, point)
                 value = self.f.convert("zext", value, "i8") if store.buffer.dtype == BOOL else value
-                groups.setdefault(tuple(c for c in conditions if c.lanes == 1), {})[place] = value
+                groups.setdefault(tuple(c for c in conditions if c.lanes == 1), {})[access] = value
         self._store_all(groups.pop(()))
         for conditions, group in groups.items():
             with self.f.when(self.indices.holds(conditions)):
                 self._store_all(group)
 
-    def _store_all(self, values: dict[Place, Val]) -> None:
+    def _store_all(self, values: dict[Access, Val]) -> None:
         memory = self.frame.memory
         for run in transposes.blocks(memory, values, 1):
-            transposes.store_block(memory, run, [values.pop(place) for place in run])
-        for place, value in values.items():
-            memory.store(place, value)
+            transposes.store_block(memory, run, [values.pop(access) for access in run])
+        for access, value in values.items():
+            memory.store(access, value)

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cellfuse.codegen.cpu.builder import NULL, Function, Val, constant
-from cellfuse.codegen.cpu.convention import FIRST_ARRAY, SLACK
+from cellfuse.codegen.cpu.emit.builder import NULL, Function, Val, constant
+from cellfuse.codegen.cpu.emit.convention import FIRST_ARRAY, SLACK
+from cellfuse.codegen.cpu.emit.module import generate
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
-from cellfuse.codegen.cpu.module import generate
 from cellfuse.codegen.kernels import Program
 from cellfuse.ir.symbolic import evaluate
 

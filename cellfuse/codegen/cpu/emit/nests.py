@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from cellfuse.codegen.cpu import arithmetic
-from cellfuse.codegen.cpu.blocks import Position, Share, cover
-from cellfuse.codegen.cpu.builder import Val, constant
-from cellfuse.codegen.cpu.folds import accumulate
-from cellfuse.codegen.cpu.frame import Frame
-from cellfuse.codegen.cpu.indices import Affine, combined, fixed
+from cellfuse.codegen.cpu.emit import arithmetic
+from cellfuse.codegen.cpu.emit.blocks import Position, Share, cover
+from cellfuse.codegen.cpu.emit.builder import Val, constant
+from cellfuse.codegen.cpu.emit.folds import accumulate
+from cellfuse.codegen.cpu.emit.frame import Frame
+from cellfuse.codegen.cpu.emit.indices import Affine, combined, fixed
+from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule import Nest, likely
-from cellfuse.codegen.cpu.tile import Point, Tile
+from cellfuse.codegen.cpu.schedule.nest import Nest, likely
 from cellfuse.codegen.kernels import Prefix
 from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity

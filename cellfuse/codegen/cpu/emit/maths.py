@@ -1,4 +1,4 @@
-"""Vector exp, log, sigmoid, tanh, erf and atan in float32. NaN goes through each of them.
+"""The `VECTOR_FUNCTIONS` in float32, each under its own name. NaN goes through each of them.
 
 The polynomials are minimax fits over the reduced ranges.
 """
@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from cellfuse.codegen.cpu.builder import Function, Operand, Val
+from cellfuse.codegen.cpu.emit.builder import Function, Operand, Val
 
 _LN2 = math.log(2)
 _LN2_HIGH = 0.693359375  # few enough bits that its multiples are exact
@@ -189,9 +189,3 @@ def atan(f: Function, x: Val) -> Val:
     square = f.op("fmul", r, r)
     near = fma(f, f.op("fmul", _horner(f, square, _ATAN), square), r, r)
     return f.intrinsic("copysign", f.select(is_far, f.op("fsub", math.pi / 2, near), near), x)
-
-
-FLOAT32_FUNCTIONS: dict[str, Callable[[Function, Val], Val]] = {
-    function.__name__: function
-    for function in (exp, exp2, expm1, sigmoid, tanh, log, log2, log10, log1p, erf, atan)
-}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from cellfuse.codegen.cpu.builder import Function, constant
+from cellfuse.codegen.cpu.emit.builder import Function, constant
 from cellfuse.codegen.cpu.machine import Machine
 
 # `run` takes a table of words: these, then a pointer for each input and output, then each symbol's value,

@@ -6,34 +6,34 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from cellfuse.codegen.cpu.access import Memory, Place
-from cellfuse.codegen.cpu.builder import Val, zeros
-from cellfuse.codegen.cpu.indices import Affine, combined
+from cellfuse.codegen.cpu.emit.access import Access, Memory
+from cellfuse.codegen.cpu.emit.builder import Val, zeros
+from cellfuse.codegen.cpu.emit.indices import Affine, combined
 
 
-def blocks(memory: Memory, places: Iterable[Place], nearest: int) -> list[list[Place]]:
-    """Runs of two or more places that are one element apart, with lanes more than `nearest` apart."""
-    starts: dict[Place, set[int]] = defaultdict(set)
-    for place in places:
-        stride = memory.indices.stride(place.offset)
-        if stride and (stride.terms or abs(stride.constant) > nearest) and not place.conditions:
-            starts[replace(place, offset=Affine(place.offset.terms, 0))].add(place.offset.constant)
-    runs: list[list[Place]] = []
-    for place, constants in starts.items():
+def blocks(memory: Memory, accesses: Iterable[Access], nearest: int) -> list[list[Access]]:
+    """Runs of two or more accesses that are one element apart, with lanes more than `nearest` apart."""
+    starts: dict[Access, set[int]] = defaultdict(set)
+    for access in accesses:
+        stride = memory.indices.stride(access.offset)
+        if stride and (stride.terms or abs(stride.constant) > nearest) and not access.conditions:
+            starts[replace(access, offset=Affine(access.offset.terms, 0))].add(access.offset.constant)
+    runs: list[list[Access]] = []
+    for access, constants in starts.items():
         for start in sorted(constants):
-            if start - 1 not in constants or len(runs[-1]) == place.lanes:
+            if start - 1 not in constants or len(runs[-1]) == access.lanes:
                 runs.append([])
-            runs[-1].append(replace(place, offset=place.offset.plus(start)))
+            runs[-1].append(replace(access, offset=access.offset.plus(start)))
     return [run for run in runs if len(run) > 1]
 
 
-def _lines(memory: Memory, first: Place) -> tuple[Affine, Val]:
+def _lines(memory: Memory, first: Access) -> tuple[Affine, Val]:
     stride = memory.indices.stride(first.offset)
     assert stride
     return stride, memory.indices.address(first.base, first.offset.uniform, first.element)
 
 
-def load_block(memory: Memory, run: Sequence[Place]) -> list[Val]:
+def load_block(memory: Memory, run: Sequence[Access]) -> list[Val]:
     f, first, size = memory.f, run[0], 1 << (len(run) - 1).bit_length()
     (stride, start), lanes, element = _lines(memory, first), first.lanes, first.element
     pointers = (memory.indices.address(start, combined((stride, n)), element) for n in range(first.count))
@@ -51,7 +51,7 @@ def load_block(memory: Memory, run: Sequence[Place]) -> list[Val]:
     return vectors[: len(run)]
 
 
-def store_block(memory: Memory, run: Sequence[Place], values: Sequence[Val]) -> None:
+def store_block(memory: Memory, run: Sequence[Access], values: Sequence[Val]) -> None:
     f, first, size = memory.f, run[0], 1 << (len(run) - 1).bit_length()
     (stride, start), lanes, element = _lines(memory, first), first.lanes, first.element
     vectors = [f.splat(value, lanes) for value in (*values, *values)][:size]

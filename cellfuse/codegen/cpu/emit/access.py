@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cellfuse.codegen.cpu.builder import BITS, Val, constant, suffix, vector, zeros
-from cellfuse.codegen.cpu.indices import Affine, Indices, combined, fixed
-from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
+from cellfuse.codegen.cpu.emit.builder import BITS, Val, constant, suffix, vector, zeros
+from cellfuse.codegen.cpu.emit.indices import Affine, Indices, combined, fixed
+from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, Machine
 
 ZEROS_BYTES = 1 << 16
 ZEROS = Val("@zeros", "ptr")  # a load whose mask fails reads here instead, so that it needs no branch
-SHUFFLED_STRIDE = 4  # up to here, it is cheaper to load the gaps as well
 
 
 @dataclass(frozen=True)
-class Place:
+class Access:
     """The memory that one vector or scalar is loaded from or stored to."""
 
     base: Val
@@ -31,46 +30,48 @@ class Memory:
     def __init__(self, indices: Indices, machine: Machine) -> None:
         self.f, self.indices, self.machine = indices.f, indices, machine
 
-    def load(self, place: Place) -> Val:
+    def load(self, access: Access) -> Val:
         ix = self.indices
-        stride = ix.stride(place.offset)
-        uniform = [c for c in place.conditions if c.lanes == 1]
-        if stride is None or len(uniform) < len(place.conditions):
-            return self._masked_load(place, stride)
+        stride = ix.stride(access.offset)
+        uniform = [c for c in access.conditions if c.lanes == 1]
+        if stride is None or len(uniform) < len(access.conditions):
+            return self._masked_load(access, stride)
         if not uniform:
             return self._plain_load(
-                place, ix.address(place.base, place.offset.uniform, place.element), stride
+                access, ix.address(access.base, access.offset.uniform, access.element), stride
             )
         valid = ix.holds(uniform)
         if not stride.terms and stride.constant >= 0:
-            start = place.offset.uniform
+            start = access.offset.uniform
             inner = Affine(tuple(term for term in start.terms if term[0].depth > valid.depth), 0)
             low, high = ix.bounds(inner)
-            if (high - low + (stride.constant + 1) * place.lanes) * BITS[place.element] <= ZEROS_BYTES * 8:
+            if (high - low + (stride.constant + 1) * access.lanes) * BITS[access.element] <= ZEROS_BYTES * 8:
                 outer = Affine(start.terms[: len(start.terms) - len(inner.terms)], 0)
-                real = ix.address(place.base, outer, place.element)
-                real = self.f.at(real, constant(start.constant + low), place.element)
-                chosen = ix.address(self.f.select(valid, real, ZEROS), inner.plus(-low), place.element)
-                return self._plain_load(place, chosen, stride)
-        with self.f.when(valid, [zeros(place.element, place.offset.lanes)]) as region:
-            pointer = ix.address(place.base, place.offset.uniform, place.element)
-            region.values = [self._plain_load(place, pointer, stride)]
+                real = ix.address(access.base, outer, access.element)
+                real = self.f.at(real, constant(start.constant + low), access.element)
+                chosen = ix.address(self.f.select(valid, real, ZEROS), inner.plus(-low), access.element)
+                return self._plain_load(access, chosen, stride)
+        with self.f.when(valid, [zeros(access.element, access.offset.lanes)]) as region:
+            pointer = ix.address(access.base, access.offset.uniform, access.element)
+            region.values = [self._plain_load(access, pointer, stride)]
         return region.values[0]
 
-    def _plain_load(self, place: Place, pointer: Val, stride: Affine) -> Val:
-        f, element, count, step = self.f, place.element, place.count, stride.constant
-        if place.offset.lanes == 1:
+    def _plain_load(self, access: Access, pointer: Val, stride: Affine) -> Val:
+        f, element, count, step = self.f, access.element, access.count, stride.constant
+        if access.offset.lanes == 1:
             return f.load(pointer, element)
         if stride.terms or abs(step) > SHUFFLED_STRIDE or count == 1:
             items = [f.load(self._lane(pointer, stride, lane, element), element) for lane in range(count)]
-            return f.gathered(items, place.lanes)
+            return f.gathered(items, access.lanes)
         first = min(0, step * (count - 1))
-        lanes = place.lanes << (abs(step) - 1).bit_length()
-        span = lanes if place.has_slack else abs(step) * (count - 1) + 1
+        lanes = access.lanes << (abs(step) - 1).bit_length()
+        span = lanes if access.has_slack else abs(step) * (count - 1) + 1
         run = self.run(f.at(pointer, first, element), element, span, lanes)
         if step == 1:
             return run
-        return f.shuffle(run, [lane * step - first if lane < count else lanes for lane in range(place.lanes)])
+        return f.shuffle(
+            run, [lane * step - first if lane < count else lanes for lane in range(access.lanes)]
+        )
 
     def _lane(self, pointer: Val, stride: Affine, lane: int, element: str) -> Val:
         return self.indices.address(pointer, combined((stride, lane)), element)
@@ -90,27 +91,29 @@ class Memory:
             return f.shuffle(f.load(pointer, element, count), [min(lane, count) for lane in range(lanes)])
         return self._masked("load", pointer, element, vector([n < count for n in range(lanes)], "i1"))
 
-    def _masked_load(self, place: Place, stride: Affine | None) -> Val:
-        ix, mask = self.indices, self._mask(place)
+    def _masked_load(self, access: Access, stride: Affine | None) -> Val:
+        ix, mask = self.indices, self._mask(access)
         if stride == fixed(1):
             return self._masked(
-                "load", ix.address(place.base, place.offset.uniform, place.element), place.element, mask
+                "load", ix.address(access.base, access.offset.uniform, access.element), access.element, mask
             )
-        return self._masked("gather", self._pointers(place), place.element, mask)
+        return self._masked("gather", self._pointers(access), access.element, mask)
 
-    def _mask(self, place: Place) -> Val:
+    def _mask(self, access: Access) -> Val:
         ix = self.indices
-        padding = [combined((ix.ramp(place.lanes), -1)).plus(place.count - 1)] * (place.count < place.lanes)
-        return self.f.splat(ix.holds([*place.conditions, *padding]), place.lanes)
+        padding = [combined((ix.ramp(access.lanes), -1)).plus(access.count - 1)] * (
+            access.count < access.lanes
+        )
+        return self.f.splat(ix.holds([*access.conditions, *padding]), access.lanes)
 
-    def _pointers(self, place: Place) -> Val:
-        ix, offset = self.indices, place.offset
+    def _pointers(self, access: Access) -> Val:
+        ix, offset = self.indices, access.offset
         varying = Affine(tuple(term for term in offset.terms if term[0].lanes > 1), 0)
-        steps = self.f.splat(ix.value(varying), place.lanes)
+        steps = self.f.splat(ix.value(varying), access.lanes)
         if max(map(abs, ix.bounds(varying))) < 2**31:
             steps = self.f.convert("trunc", steps, "i32")
-        first = ix.address(place.base, offset.uniform, place.element)
-        return self.f.here(f"getelementptr {place.element}, {first}, {steps}", "ptr", place.lanes)
+        first = ix.address(access.base, offset.uniform, access.element)
+        return self.f.here(f"getelementptr {access.element}, {first}, {steps}", "ptr", access.lanes)
 
     def _masked(self, kind: str, pointer: Val, element: str, mask: Val, value: Val | None = None) -> Val:
         name = f"llvm.masked.{kind}.{suffix(element, mask.lanes)}.{suffix('ptr', pointer.lanes)}"
@@ -119,32 +122,32 @@ class Memory:
             return self.f.call(name, "void", value, *operands)
         return self.f.call(name, element, *operands, zeros(element, mask.lanes), lanes=mask.lanes)
 
-    def prefetch(self, place: Place) -> None:
+    def prefetch(self, access: Access) -> None:
         """Asks for the cache lines of an access that is to come. Any address is harmless."""
-        ix, stride = self.indices, self.indices.stride(place.offset)
+        ix, stride = self.indices, self.indices.stride(access.offset)
         if stride is not None:
-            start = ix.address(place.base, place.offset.uniform, place.element)
-            apart = stride.terms or abs(stride.constant) * BITS[place.element] >= CACHE_LINE * 8
-            for lane in range(place.count if apart else 1):
-                pointer = self._lane(start, stride, lane, place.element)
+            start = ix.address(access.base, access.offset.uniform, access.element)
+            apart = stride.terms or abs(stride.constant) * BITS[access.element] >= CACHE_LINE * 8
+            for lane in range(access.count if apart else 1):
+                pointer = self._lane(start, stride, lane, access.element)
                 self.f.call("llvm.prefetch.p0", "void", pointer, *(constant(n, "i32") for n in (0, 3, 1)))
 
-    def store(self, place: Place, value: Val) -> None:
+    def store(self, access: Access, value: Val) -> None:
         """The caller has branched on the conditions that all lanes share."""
-        f, ix, element, count = self.f, self.indices, place.element, place.count
-        stride = ix.stride(place.offset)
-        value = f.splat(value, place.lanes)
-        if stride is None or (place.conditions and stride != fixed(1)):
-            self._masked("scatter", self._pointers(place), element, self._mask(place), value)
+        f, ix, element, count = self.f, self.indices, access.element, access.count
+        stride = ix.stride(access.offset)
+        value = f.splat(value, access.lanes)
+        if stride is None or (access.conditions and stride != fixed(1)):
+            self._masked("scatter", self._pointers(access), element, self._mask(access), value)
             return
-        pointer = ix.address(place.base, place.offset.uniform, element)
-        if place.conditions:
-            self._masked("store", pointer, element, self._mask(place), value)
+        pointer = ix.address(access.base, access.offset.uniform, element)
+        if access.conditions:
+            self._masked("store", pointer, element, self._mask(access), value)
         elif count > 1 and stride in (fixed(1), fixed(-1)):
             first = min(0, stride.constant * (count - 1))
             self.store_run(f.at(pointer, first, element), value, range(count)[:: stride.constant])
         elif count > 2 and stride == fixed(2) and self.machine.has_lane_masks:
-            spread = f.shuffle(value, [lane // 2 for lane in range(2 * place.lanes)])
+            spread = f.shuffle(value, [lane // 2 for lane in range(2 * access.lanes)])
             used = [lane % 2 == 0 and lane < 2 * count for lane in range(spread.lanes)]
             self._masked("store", pointer, element, vector(used, "i1"), spread)
         else:

@@ -9,9 +9,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cpu.loops import PART, PARTS, over_pieces
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, over_pieces
+from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
 from cellfuse.ir.symbolic import Dim, Var, bounds, ceildiv, leaves, minimum, substitute, terms, total

@@ -14,7 +14,7 @@ import numpy as np
 
 from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule import Nest, lanes_for
+from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store, tabulate
 from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
 from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32

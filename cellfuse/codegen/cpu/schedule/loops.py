@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cellfuse.codegen import scalars
-from cellfuse.codegen.cpu.schedule import likely
+from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
 from cellfuse.codegen.scalars import Buffer, Substitution
 from cellfuse.ir.scope import Scope
