@@ -79,13 +79,14 @@ def _recording_test() -> Callable[[], bool]:
     torch = sys.modules["torch"]
     native, forward_ad = torch._C, torch.autograd.forward_ad
     is_tracing, in_functorch = native._is_tracing, native._are_functorch_transforms_active
+    mode_count = native._len_torch_dispatch_stack  # which is quicker to ask for than one mode
     mode, proxy = native._get_dispatch_mode, native._TorchDispatchModeKey.PROXY
     has_key, pre_dispatch = native._dispatch_tls_is_dispatch_key_included, native.DispatchKey.PreDispatch
     return lambda: (
         is_tracing()
         or in_functorch()
         or forward_ad._current_level >= 0
-        or mode(proxy) is not None
+        or (mode_count() > 0 and mode(proxy) is not None)
         or has_key(pre_dispatch)
     )
 
