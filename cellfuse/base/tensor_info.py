@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,18 @@ class TensorInfo:
     @property
     def type(self) -> str:
         return type_string(self.dtype)
+
+    def labels(self, rank: int = 0) -> list[int | str]:
+        """Each axis's fixed size, or its name, which is like "x[1]" if the file gives none.
+
+        `rank` is the number of axes if the file declares no shape.
+        """
+        declared = (None,) * rank if self.shape is None else self.shape
+        return [x if isinstance(x, int) else x or f"{self.name}[{axis}]" for axis, x in enumerate(declared)]
+
+    def named_sizes(self, shape: Sequence[Any]) -> dict[str, Any]:
+        """The sizes that an array of this shape gives to the axes that the file names."""
+        return {x: size for x, size in zip(self.shape or (), shape, strict=False) if isinstance(x, str)}
 
 
 def type_string(dtype: np.dtype) -> str:

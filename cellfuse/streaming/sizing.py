@@ -83,16 +83,13 @@ def _guesses(
     axes: dict[str, Dim] = {
         label: size
         for name, array in frame.items()
-        for label, size in zip(accepted[name].shape or (), array.shape, strict=False)
-        if isinstance(label, str)
+        for label, size in accepted[name].named_sizes(array.shape).items()
     }
     shapes: dict[str, list[Dim]] = {}
     for name, start in starts.items():
-        if (declared := accepted[name].shape) is None and name in variants.signature.optional:
-            declared = (None,) * start.ndim
-        if declared is None:
+        if accepted[name].shape is None and name not in variants.signature.optional:
             raise InputError(f"the file gives no rank for the state {name!r}. Fix: pin it with shapes=.")
-        labels = [f"{name}[{axis}]" if label is None else label for axis, label in enumerate(declared)]
+        labels = accepted[name].labels(start.ndim)
         own = zip(reversed(labels), reversed(start.shape), strict=False)
         axes = {x: size for x, size in own if isinstance(x, str) and size != 1} | axes
         axes |= {x: scope.symbol(x).expr for x in labels if isinstance(x, str) and x not in axes}

@@ -61,10 +61,7 @@ class OnnxModel:
         for info in self.inputs:
             if info.shape is None:
                 return
-            shapes[info.name] = [
-                size if isinstance(size, int) else scope.symbol(size or f"{info.name}[{axis}]").expr
-                for axis, size in enumerate(info.shape)
-            ]
+            shapes[info.name] = [x if isinstance(x, int) else scope.symbol(x).expr for x in info.labels()]
         try:
             with suppress(NeedsCallError, UndecidedError):
                 self._import(scope, shapes, {}, None, None)

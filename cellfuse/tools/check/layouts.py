@@ -65,8 +65,7 @@ class Layouts:
     def _symbolic_shapes(self) -> dict[str, list[Dim]]:
         axes: dict[str, Dim] = {}
         for name, array in self.given.items():
-            labelled = zip(self.signature.accepted[name].shape or (), array.shape, strict=False)
-            axes |= {label: size for label, size in labelled if isinstance(label, str)}
+            axes |= self.signature.accepted[name].named_sizes(array.shape)
         shapes: dict[str, list[Dim]] = {name: list(array.shape) for name, array in self.given.items()}
         for name, info in self.missing.items():
             if info.shape is None:
@@ -74,11 +73,10 @@ class Layouts:
                     f"the file gives no rank for input {name!r}. "
                     f"Fix: pass {as_flag('--shape', name, '1,576')}."
                 )
-            labels = [f"{name}[{axis}]" if label is None else label for axis, label in enumerate(info.shape)]
-            for label in labels:
+            for label in (labels := info.labels()):
                 if isinstance(label, str) and label not in axes:
                     axes[label] = self.scope.symbol(label).expr
-            shapes[name] = [axes[label] if isinstance(label, str) else label for label in labels]
+            shapes[name] = [axes[x] if isinstance(x, str) else x for x in labels]
         return shapes
 
     def _reset(self, sizes: Mapping[Symbol, int]) -> None:

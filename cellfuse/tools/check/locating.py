@@ -241,10 +241,7 @@ class Locator:
     def _batch_and_time(self) -> tuple[int | None, int | None]:
         """Their sizes, by which they are known in any tensor: from the axes' names, or from a cell."""
         labelled = [
-            (label, size)
-            for info in self.model.inputs
-            for label, size in zip(info.shape or (), self.feed[info.name].shape, strict=False)
-            if isinstance(label, str)
+            pair for x in self.model.inputs for pair in x.named_sizes(self.feed[x.name].shape).items()
         ]
         cells = [
             np.moveaxis(np.broadcast_to(0, tap.shape), *_to_time_first(tap.place.step.attributes)).shape
