@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Option
 
+from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
 from cellfuse.cli.tables import duration, kernel_columns, table
 from cellfuse.errors import InputError
@@ -87,7 +88,7 @@ def bench_command(
         if plot:
             from cellfuse.cli.plot import draw
 
-            output.write_files({plot: partial(draw, model.name, races, kernels, plot.suffix[1:].lower())})
+            write_atomically({plot: partial(draw, model.name, races, kernels, plot.suffix[1:].lower())})
         if as_json:
             output.say_json({"ok": True, "model": str(model), **record})
 

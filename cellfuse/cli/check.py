@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
+from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
 
 if TYPE_CHECKING:
@@ -75,7 +76,7 @@ def check_command(
             elif not as_json:
                 output.say(f"{path}: {record['message']}")
         if junit:
-            output.write_files({junit: output.junit(records)})
+            write_atomically({junit: output.junit(records)})
         if as_json:
             output.say_json({"ok": all(record["ok"] for record in records), "models": records})
         elif len(records) > 1:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
 from cellfuse.errors import InputError
 
@@ -60,7 +61,7 @@ def export_command(
                     "Fix: move it away, or give another --name or folder."
                 )
         folder.mkdir(parents=True, exist_ok=True)
-        output.write_files(files)
+        write_atomically(files)
         if as_json:
             output.say_json({"ok": True, "files": list(map(str, files)), "warnings": warnings})
         else:

@@ -1,4 +1,4 @@
-"""What the commands print and write. Text from a model stays text, and no file is left half written."""
+"""What the commands print and write. Text from a model is never taken for control characters or markup."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import os
 import sys
 import traceback
 import xml.etree.ElementTree as xml
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import typer
 
@@ -56,7 +56,9 @@ def explain(error: Exception, debug: bool) -> CellfuseError:
     if isinstance(error, MemoryError):
         return BackendError("out of memory. Fix: use smaller inputs.")
     if isinstance(error, OSError) and error.filename:
-        return InputError(f"cannot use {error.filename!r}: {error.strerror}. Fix: check the path.")
+        return InputError(
+            f"cannot use {error.filename!r}: {error.strerror}. Fix: check the path and the free space."
+        )
     return InternalError(f"a fault in cellfuse: {error!r}. Fix: report it, with the output of --debug.")
 
 
@@ -90,28 +92,6 @@ def check_destination(path: Path, suffix: str, sources: Iterable[str | Path | No
     for source in filter(None, sources):
         if path.exists() and os.path.exists(source) and path.samefile(source):
             raise InputError(f"{str(path)!r} is also an input of this command. Fix: write to another file.")
-
-
-def write_files(files: Mapping[Path, bytes | Callable[[IO[bytes]], None]]) -> None:
-    """From bytes or a writer. All are written in full before any replaces what was there."""
-    drafts = {path: path.with_name(f".{path.name}.{os.getpid()}.tmp") for path in files}
-    try:
-        for path, draft in drafts.items():
-            with draft.open("wb") as file:
-                contents = files[path]
-                if isinstance(contents, bytes):
-                    file.write(contents)
-                else:
-                    contents(file)
-        for path, draft in drafts.items():
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(
-            f"cannot write {str(path)!r}: {error.strerror}. Fix: choose another place."
-        ) from None
-    finally:
-        for draft in drafts.values():
-            draft.unlink(missing_ok=True)
 
 
 def junit(records: Sequence[Mapping[str, Any]]) -> bytes:

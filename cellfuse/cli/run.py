@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
+from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
 from cellfuse.errors import InputError, as_flag
 
@@ -66,7 +67,7 @@ def run_command(
                 )
             results = compiled(feed)
         if destination:
-            output.write_files({destination: partial(npz.write_archive, results)})
+            write_atomically({destination: partial(npz.write_archive, results)})
         if as_json:
             records = {name: output.array_record(x, destination is None) for name, x in results.items()}
             output.say_json({"ok": True, "outputs": records})

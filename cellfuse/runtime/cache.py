@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import hashlib
 import os
-import tempfile
+import re
 from contextlib import suppress
 from pathlib import Path
+
+from cellfuse.base.files import DRAFT_NAME, write_atomically
 
 MAX_BYTES = 1 << 30
 _LEAST_BYTES = 32 << 10  # that a file counts for, which bounds their number too
 _SUFFIX = ".cellfuse"
+_ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.cellfuse")
 _DIGEST = hashlib.sha256().digest_size
 
 _unpruned: dict[Path, int] = {}  # bytes that this process has written since it last pruned each folder
@@ -82,22 +85,15 @@ def write(key: str, data: bytes) -> None:
         if _unpruned[where] > MAX_BYTES // 16:
             _prune(where, MAX_BYTES - MAX_BYTES // 16 - len(data))
             _unpruned[where] = 0
-        handle, partial = tempfile.mkstemp(_SUFFIX, "partial-", where)
-        try:
-            with open(handle, "wb") as file:
-                file.writelines([_checksum(key, data), data])
-            os.replace(partial, where / (key + _SUFFIX))
-        finally:
-            Path(partial).unlink(missing_ok=True)
+        files = {where / (key + _SUFFIX): lambda file: file.writelines([_checksum(key, data), data])}
+        write_atomically(files, private=True, durable=False)  # the checksum shows a torn file
 
 
 def _prune(where: Path, room: int) -> None:
     """Leaves alone whatever else the folder holds."""
     files = []
     for entry in os.scandir(where):
-        if entry.name.endswith(_SUFFIX) and (
-            len(entry.name) == 64 + len(_SUFFIX) or entry.name.startswith("partial-")
-        ):
+        if _ENTRY_NAME.fullmatch(entry.name) or DRAFT_NAME.fullmatch(entry.name):
             with suppress(OSError):  # another process got there first
                 files.append((entry.stat().st_mtime, entry.stat().st_size, entry.path))
     for _, size, path in sorted(files, reverse=True):

@@ -7,17 +7,14 @@ folder from the old model to the new in one step, and until a draft has been mov
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from cellfuse.base.files import DRAFT_NAME, write_atomically
 from cellfuse.errors import InputError, ModelError, UnsupportedError
 from cellfuse.model.saving.manifest import CODE, MANIFEST, Description, digest, parse
-
-_DRAFT = re.compile(r"\.cellfuse-[0-9a-f]{64}")
-_UNFINISHED = ".cellfuse-" + "0" * 64
 
 
 def is_folder(source: Any) -> bool:
@@ -27,7 +24,7 @@ def is_folder(source: Any) -> bool:
 def model_and_pins(
     source: Any, shapes: Mapping[str, Any] | None = None, constants: Mapping[str, Any] | None = None
 ) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """For a saved folder, its ONNX model and its pins with these on top. Any other source is passed on."""
+    """Gives a saved folder's ONNX model, and its pins overridden by these. Any other source is passed on."""
     if not is_folder(source):
         return source, {**(shapes or {})}, {**(constants or {})}
     saved, _ = read(Path(source))
@@ -35,7 +32,7 @@ def model_and_pins(
 
 
 def read(folder: Path) -> tuple[Description, bytes | None]:
-    """The model, and its compiled code, which is still to be checked."""
+    """Gives a saved model's description, and its compiled code, whose HMAC is still to be verified."""
     try:
         with _locked(folder, exclusive=False):
             digests = parse(_contents(folder / MANIFEST))["sha256"]
@@ -58,9 +55,9 @@ def read(folder: Path) -> tuple[Description, bytes | None]:
 
 
 def listed_files(folder: Path) -> dict[str, str]:
-    """The digests of what was saved there, by name. Refuses a folder that cellfuse did not write."""
+    """Gives the digest of each saved file, by name. Refuses a folder that cellfuse did not write."""
     try:
-        if not os.path.lexists(folder) or all(_DRAFT.fullmatch(name) for name in os.listdir(folder)):
+        if not os.path.lexists(folder) or all(DRAFT_NAME.fullmatch(name) for name in os.listdir(folder)):
             return {}
         return dict(parse(_contents(folder / MANIFEST))["sha256"])
     except (OSError, ModelError, UnsupportedError):
@@ -71,7 +68,7 @@ def listed_files(folder: Path) -> dict[str, str]:
 
 
 def write(folder: Path, files: Mapping[str, bytes]) -> None:
-    """Replaces the saved model. Files that are not cellfuse's, or that were edited, are never touched."""
+    """Replaces the saved model, but never a file that is not cellfuse's or that was edited."""
     listed_files(folder)
     is_new = not folder.exists()
     try:
@@ -88,7 +85,7 @@ def write(folder: Path, files: Mapping[str, bytes]) -> None:
 
 
 def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
-    _settle(folder)
+    _resolve_drafts(folder)
     listed = listed_files(folder)
     # Names come from the listing, so that no manifest can point outside the folder.
     present = {
@@ -106,29 +103,24 @@ def _replace(folder: Path, files: Mapping[str, bytes]) -> None:
             f"{str(folder / name)!r} is not as cellfuse wrote it. Fix: move it away, or give another folder."
         )
     try:
-        for name, data in files.items():
-            with (folder / _UNFINISHED).open("xb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            (folder / _UNFINISHED).replace(_draft(folder, name, digest(data)))
+        write_atomically({_draft(folder, name, digest(data)): data for name, data in files.items()})
         _draft(folder, MANIFEST, digest(files[MANIFEST])).replace(folder / MANIFEST)
         for stale in ours - files.keys():
             (folder / stale).unlink()
     finally:
-        _settle(folder)
+        _resolve_drafts(folder)
 
 
-def _settle(folder: Path) -> None:
+def _resolve_drafts(folder: Path) -> None:
     """Moves into place the drafts that the manifest lists, and deletes the others."""
-    places = {
+    destinations = {
         _draft(folder, name, checksum): folder / name
         for name, checksum in listed_files(folder).items()
         if name == Path(name).name
     }
-    for path in [path for path in folder.iterdir() if _DRAFT.fullmatch(path.name)]:
-        if path in places:
-            path.replace(places[path])
+    for path in [path for path in folder.iterdir() if DRAFT_NAME.fullmatch(path.name)]:
+        if path in destinations:
+            path.replace(destinations[path])
         else:
             path.unlink()
 

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from cellfuse.base.files import write_atomically
 from cellfuse.tools import npz
 
 
@@ -86,7 +87,7 @@ class Report:
         data = buffer.getvalue()
         path = Path(folder, f"{prefix}-{hashlib.sha256(data).hexdigest()[:10]}.npz")
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        write_atomically({path: data})
         return path
 
     def __bool__(self) -> bool:
