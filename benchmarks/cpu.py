@@ -9,7 +9,6 @@ import argparse
 import fnmatch
 import importlib.util
 import itertools
-import os
 import statistics
 import time
 from collections.abc import Iterator, Sequence
@@ -38,7 +37,7 @@ class Case:
 
 
 def real_models() -> Iterator[Case]:
-    cases = {name: model_case(name) for name in (MODELS if os.environ.get("CELLFUSE_SHARED") else ())}
+    cases = {name: model_case(name) for name in MODELS}
     for group in ("stream", "sequence"):
         for name, case in cases.items():
             if case.kind == group:

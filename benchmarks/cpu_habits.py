@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import statistics
 import subprocess
@@ -67,7 +68,9 @@ def tenfold(case: Case) -> str:
 
 
 def main() -> None:
-    cases = list(real_models())
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="of the cases to run; all by default")
+    names, cases = parser.parse_args().names, list(real_models())
     for cell, hidden, batch, steps in [("LSTM", 32, 1, 200), ("LSTM", 128, 1, 2000), ("GRU", 64, 16, 200)]:
         drawn = cell_case(cell, hidden=hidden, inputs=hidden, steps=steps, batch=batch)
         name = f"{cell}-h{hidden}-b{batch}-t{steps}"
@@ -76,7 +79,7 @@ def main() -> None:
     print("The last three are times over the plain time; two threads are timed after pauses.\n")
     print_row("case", header)
     print_row("-", ["-:"] * len(header))
-    for case in cases:
+    for case in [case for case in cases if case.name in names or not names]:
         one, two = (open_cellfuse(case.model, case.feed, threads) for threads in (1, 2))
         faint = {name: x * np.float32(1e-39) if x.dtype == np.float32 else x for name, x in case.feed.items()}
         times = race({"plain": one, "faint": open_cellfuse(case.model, faint, 1)})

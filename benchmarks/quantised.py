@@ -6,6 +6,7 @@ shows our largest difference from onnxruntime, and how far onnxruntime is from t
 
 from __future__ import annotations
 
+import argparse
 import logging
 import os
 import tempfile
@@ -48,6 +49,7 @@ def distance(first: Run, second: Run) -> str:
 
 
 if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
     header = ["cellfuse", "onnxruntime", "speed-up", "difference", "quantising"]
     print_row("case", header)
     print_row("-", ["-:"] * len(header))

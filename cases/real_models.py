@@ -1,4 +1,4 @@
-"""Third-party models, found through CELLFUSE_SHARED. Tests that use them are skipped without it."""
+"""Third-party models, found through CELLFUSE_SHARED. Without it, the lists of names are empty."""
 
 import json
 import os
@@ -6,15 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import pytest
 
 _FOLDER = os.environ.get("CELLFUSE_SHARED")
-_REASON = "CELLFUSE_SHARED does not name the folder of real models"
+
+
+class NoSharedFolderError(Exception):
+    """The tests turn this into a skip."""
 
 
 def shared_folder():
     if not _FOLDER:
-        pytest.skip(_REASON)
+        raise NoSharedFolderError("CELLFUSE_SHARED does not name the folder of real models")
     return Path(_FOLDER)
 
 
@@ -23,11 +25,7 @@ def _manifest(kind):
     return {entry["name"]: entry for entry in entries}
 
 
-def _names(kind):
-    return list(_manifest(kind)) if _FOLDER else [pytest.param("", marks=pytest.mark.skip(reason=_REASON))]
-
-
-MODELS, EXPORTS = _names("models"), _names("exports")
+MODELS, EXPORTS = (list(_manifest(kind)) if _FOLDER else [] for kind in ("models", "exports"))
 
 
 @dataclass

@@ -34,6 +34,16 @@ def pytest_runtest_setup(item):
             pytest.skip(reason)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    from cases.real_models import NoSharedFolderError
+
+    try:
+        return (yield)
+    except NoSharedFolderError as error:
+        pytest.skip(str(error))
+
+
 @pytest.fixture(autouse=True)
 def stand_in_for_the_gpu(request):
     if request.config.getoption("--stand-in") and request.node.get_closest_marker("gpu"):

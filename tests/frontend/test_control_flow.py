@@ -9,55 +9,11 @@ from cellfuse.frontend.onnx import load
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.primitives import Bounded, Gather
 from cellfuse.ir.scope import Scope
-from tests.support import TARGETS, make_model, node
-from tests.support.differential import F32, SIZES, check_model, declared, draw, floats, weights
+from tests.support import TARGETS, node
+from tests.support.differential import F32, SIZES, check_model, draw, floats, weights
+from tests.support.loops import INPUTS, body, cell, for_loop, keras_loop, model_of
 
 HOSTS = ["numpy", "cpu"]
-INPUTS = {"x": floats("t", "b", 3), "h0": floats("b", 3)}
-CONSTANTS = {
-    "w": weights(3, 3),
-    "zero": np.int64(0),
-    "one": np.int64(1),
-    "yes": True,
-    "first": [0],
-    "ones": [1],
-}
-STEPS = [node("Shape", "x", "shape"), node("Gather", "shape zero", "steps")]
-TYPES = {"i": TensorProto.INT64, "j": TensorProto.INT64, "go": TensorProto.BOOL, "again": TensorProto.BOOL}
-
-
-def body(inputs, nodes, outputs):
-    def declare(names):
-        return [
-            helper.make_tensor_value_info(x, TYPES[x], [])
-            if x in TYPES
-            else helper.make_empty_tensor_value_info(x)
-            for x in names.split()
-        ]
-
-    return helper.make_graph(nodes, "body", declare(inputs), declare(outputs))
-
-
-def cell(x, h, result):
-    return [
-        node("MatMul", [h, "w"], [f"{result}_product"]),
-        node("Add", [x, f"{result}_product"], [f"{result}_sum"]),
-        node("Tanh", [f"{result}_sum"], [result]),
-    ]
-
-
-def model_of(nodes, outputs, inputs=INPUTS, **constants):
-    return make_model(STEPS + nodes, declared(inputs), outputs.split(), CONSTANTS | constants)
-
-
-def for_loop(nodes, carried="h0", inputs="h", outputs="new y", results="last ys", limit="steps"):
-    """The nodes make `new`. `y` is its copy."""
-    graph = body(
-        f"i go {inputs}",
-        [*nodes, node("Identity", "new", "y"), node("Identity", "go", "again")],
-        f"again {outputs}",
-    )
-    return node("Loop", f"{limit} yes {carried}", results, name="loop", body=graph)
 
 
 def primitives(model, inputs=INPUTS):
@@ -73,29 +29,6 @@ def only_scan(model):
     assert isinstance(scan, Scan)
     assert not any(isinstance(x.op, Gather | Bounded) for x in scan.body.nodes)
     return scan
-
-
-def keras_loop(limit):
-    """An int32 counter, comparisons in float, and weights passed as a carried value."""
-    step = [
-        node("Gather", "x time", "frame"),
-        node("MatMul", "h weights", "product"),
-        node("Add", "frame product", "total"),
-        node("Tanh", "total", "new"),
-        node("Identity", "new", "y"),
-        node("Identity", "weights", "same"),
-        node("Add", "time one32", "next"),
-        node("Cast", "next", "next_float", to=TensorProto.FLOAT),
-        node("Less", "next_float steps_float", "again"),
-    ]
-    graph = body("i go time h weights", step, "again next new same y")
-    nodes = [
-        node("Cast", "steps", "steps_float", to=TensorProto.FLOAT),
-        node("Loop", [limit, "yes", "zero32", "h0", "w"], "count last kept ys", body=graph),
-    ]
-    return model_of(
-        nodes, "count last ys", zero32=np.int32(0), one32=np.int32(1), endless=np.int64(2**63 - 1)
-    )
 
 
 @pytest.mark.parametrize("target", HOSTS)

@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 import cellfuse
 from cellfuse import InputError, ModelError, UnsupportedError
 from cellfuse.frontend.onnx import load
-from tests.frontend.test_control_flow import INPUTS, keras_loop
 from tests.support import assert_matches, make_model, node
 from tests.support.differential import F32, check_model, draw, floats, one_node, weights
+from tests.support.loops import INPUTS, keras_loop
 
 X = {"x": floats("b", 8)}
 W = weights(8, 8)

@@ -1,17 +1,14 @@
 """ONNX's own node tests, through `cellfuse.backend`. Each one passes or is refused as unsupported."""
 
-import warnings
 from functools import cache
 
 import numpy as np
-import onnx
 import pytest
-from onnx.backend.test.loader import load_model_tests
-from packaging.version import Version
 
 import cellfuse
 from cellfuse import backend
 from tests.support import node
+from tests.support.node_cases import all_cases, as_array
 
 SHARDS = 8
 REQUIRED = {"RNN", "GRU", "LSTM", "SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss", "CumSum"}
@@ -20,25 +17,9 @@ REQUIRED = {"RNN", "GRU", "LSTM", "SoftmaxCrossEntropyLoss", "NegativeLogLikelih
 # 2e-7 where the truth is 0, and a softmax summed in float16. Ours must be at least as near to float64.
 NOISY = {"test_dft_inverse", "test_dft_inverse_opset19", "test_attention_4d_causal_fp16_expanded"}
 
-# onnx 1.23 expects other values here than onnx 1.24 and onnxruntime give.
-CORRECTED_IN_1_24 = {f"test_resize_downsample_scales_{mode}_align_corners" for mode in ("linear", "cubic")}
-
-
-@cache
-def all_cases():
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = load_model_tests(kind="node")
-    outdated = CORRECTED_IN_1_24 if Version(onnx.__version__) < Version("1.24") else ()
-    return [case for case in cases if case.name not in outdated]
-
 
 def operators(case):
     return {x.op_type for x in case.model.graph.node}
-
-
-def as_array(x):
-    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
 def passes(case, target):

@@ -9,11 +9,11 @@ import onnx
 import pytest
 
 from cellfuse.runtime.cpu import jit
-from tests.model.c_programs import Calls, build, run_calls, tools_for
-from tests.streaming.test_first_state import product
 from tests.support import assert_matches, make_model, model_case, node, run_onnxruntime, single_node_model
+from tests.support.c_programs import Calls, build, run_calls, tools_for
 from tests.support.commands import cellfuse
 from tests.support.examples import TAGGER, tagger_feed
+from tests.support.stateful import product
 
 HERE = platform.machine()
 ARCHITECTURES = ["x86_64", "aarch64"]

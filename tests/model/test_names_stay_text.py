@@ -10,8 +10,8 @@ import onnx
 import pytest
 
 import cellfuse
-from tests.model.c_programs import Calls, run_calls
 from tests.support import COMPILED_TARGETS, assert_matches, commands, make_model, node
+from tests.support.c_programs import Calls, run_calls
 from tests.support.examples import TAGGER
 
 # Each would end a comment, a string or a line in some language, or lead out of a folder.

@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import cellfuse
-from tests.streaming.test_first_state import product
 from tests.support.networks import F32
+from tests.support.stateful import product
 
 
 def changing_queues(cupy):

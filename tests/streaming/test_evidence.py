@@ -9,47 +9,13 @@ import pytest
 
 import cellfuse
 from cases.by_hand import ByHand
-from tests.support import EXPORTS, MODELS, assert_matches, export_case, make_model, model_case, node
+from tests.support import EXPORTS, MODELS, assert_matches, export_case, model_case, node
 from tests.support.networks import F32, weights
-
-ROW, STEP = (F32, [4]), (F32, [1, 1, 4])
-CONSTANTS = {
-    "half": F32(0.5),
-    "w3": weights(1, 12, 4),
-    "r3": weights(1, 12, 4, seed=1),
-    "w4": weights(1, 16, 4),
-    "r4": weights(1, 16, 4, seed=1),
-    "square": weights(4, 4),
-    "kernel": weights(1, 1, 3),
-    **{f"at{n}": np.int64([n]) for n in (-4, -2, 0, 1, 2)},
-    "end": np.int64([2**63 - 1]),
-}
-
-
-def build(nodes, inputs, outputs, defaults=None):
-    used = {name for each in nodes for name in each.input}
-    constants = {name: x for name, x in CONSTANTS.items() if name in used}
-    return make_model(nodes, inputs, outputs.split(), constants | (defaults or {}))
+from tests.support.stateful import ROW, STEP, build, gru, lstm, needing_a_call, rows, steps
 
 
 def pairs_of(*arguments):
     return cellfuse.compile(build(*arguments), "numpy").stream().pairs
-
-
-def gru(x, h, outputs):
-    return node("GRU", [x, "w3", "r3", "", "", h], outputs, hidden_size=4)
-
-
-def lstm(h, c, outputs):
-    return node("LSTM", ["x", "w4", "r4", "", "", h, c], outputs, hidden_size=4)
-
-
-def steps(names):
-    return dict.fromkeys(names.split(), STEP)
-
-
-def rows(names):
-    return dict.fromkeys(names.split(), ROW)
 
 
 @pytest.mark.parametrize("outputs", ["features carry", "carry features", "carry"])
@@ -217,13 +183,6 @@ def test_an_input_whose_default_may_be_a_first_state_is_not_left_out_silently(na
     nodes = [node("Add", "x h", "h_out"), node("Add", f"h_out {name}", "y")]
     with pytest.raises(cellfuse.InputError, match=f"cannot tell .*'y'.*'{name}'"):
         pairs_of(nodes, rows(f"x h {name}"), "y h_out", {name: default})
-
-
-def needing_a_call(nodes, inputs, outputs, defaults=None):
-    """The axis of a running sum is an input, so the graph is known only in a call."""
-    nodes = [node("CumSum", "raw axis", "x"), *nodes]
-    inputs = {"raw": inputs.pop("x"), "axis": (np.int64, []), **inputs}
-    return build(nodes, inputs, outputs, defaults)
 
 
 def test_pairs_that_need_a_call_need_evidence_too():

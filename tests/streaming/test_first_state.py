@@ -7,16 +7,11 @@ import pytest
 
 import cellfuse
 from cases.by_hand import ByHand
-from tests.streaming.test_evidence import build, lstm, needing_a_call, steps
 from tests.support import TARGETS, assert_matches, node
 from tests.support.networks import F32, weights
+from tests.support.stateful import build, lstm, needing_a_call, product, steps
 
 TWO = {"x": np.array([2], F32)}
-
-
-def product(shape=(1,), default=(1,)):
-    inputs = dict.fromkeys("xh", (F32, list(shape)))
-    return build([node("Mul", "h x", "h_out")], inputs, "h_out", {"h": np.array(default, F32)})
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -4,9 +4,9 @@ import numpy as np
 
 import cellfuse
 from cellfuse.streaming.stateful import Stateful
-from tests.streaming.test_first_state import product
 from tests.support import make_model, node
 from tests.support.networks import F32, subgraph
+from tests.support.stateful import product
 
 
 def test_a_pool_gives_back_the_room_of_closed_streams():

@@ -1,4 +1,4 @@
-"""What the tests share. Cells, with a float64 implementation to compare with, are in `cells`."""
+"""What the tests share. Cells, with a float64 implementation to compare with, are in `cases.cells`."""
 
 from cases.building import make_model, node, single_node_model
 from cases.comparing import assert_matches, run_onnxruntime

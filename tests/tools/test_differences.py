@@ -129,7 +129,8 @@ def test_a_fault_in_the_compiler_is_named_and_the_other_side_is_nearer(monkeypat
 
 def test_every_real_model_passes_with_no_flags():
     names = [(kind, name) for kind, listed in (("models", MODELS), ("exports", EXPORTS)) for name in listed]
-    paths = [shared_folder() / kind / f"{name}.onnx" for kind, name in names]
+    folder = shared_folder()
+    paths = [folder / kind / f"{name}.onnx" for kind, name in names]
     result = commands.cellfuse("check", *paths, "--target", "numpy", "--json")  # other tests compile them
     records = {name: x for (_, name), x in zip(names, json.loads(result.stdout)["models"], strict=True)}
     assert records["keras_lstm_stateful_export"]["inputs"]["x"]["shape"] == [3, 7, 16]

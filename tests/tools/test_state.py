@@ -4,11 +4,10 @@ import json
 
 import pytest
 
-from tests.streaming.test_evidence import build, gru, lstm, needing_a_call, rows, steps
-from tests.streaming.test_first_state import product
 from tests.support import node
 from tests.support.commands import cellfuse
 from tests.support.networks import F32, saved, weights
+from tests.support.stateful import build, gru, lstm, needing_a_call, product, rows, steps
 
 WITH_DEFAULT = build([lstm("h", "c", "y hn cn")], steps("x h c"), "y hn cn", {"c": weights(1, 1, 4)})
 WITHOUT_PORTS = build([gru("x", "", "y")], {"x": (F32, ["time", 1, 4])}, "y")

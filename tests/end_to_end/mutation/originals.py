@@ -6,11 +6,11 @@ import numpy as np
 import onnx
 
 from cases.cells import random_cell_case
-from tests.frontend.test_control_flow import INPUTS, cell, for_loop, keras_loop, model_of
-from tests.frontend.test_node_suite import all_cases, as_array
 from tests.support import EXPORTS, MODELS, export_case, make_model, model_case, node
 from tests.support.differential import draw
 from tests.support.examples import TAGGER, tagger_feed
+from tests.support.loops import INPUTS, cell, for_loop, keras_loop, model_of
+from tests.support.node_cases import all_cases, as_array
 
 
 def _front_end():
