@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.dispatch.calling import Caller
-from cellfuse.dispatch.signature import Call
-from cellfuse.dispatch.variants import HostCopies, Variants
+from cellfuse.dispatch.call import Call, HostCopies
+from cellfuse.dispatch.conditions import Free
+from cellfuse.dispatch.dispatcher import Dispatcher, target_for
+from cellfuse.dispatch.source import ModelSource, Shapes, Source
 from cellfuse.errors import InputError
+from cellfuse.ir.scope import Scope
+
+if TYPE_CHECKING:
+    from cellfuse.frontend.probes import Imported
 
 T = TypeVar("T")
 Pairs = dict[str, str]  # output to input
@@ -67,23 +72,45 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
     return list(groups.values())
 
 
+class StackedSource(Source):
+    """One form of a model. The count of items and the padded length are symbolic from the first call on."""
+
+    def __init__(self, model: ModelSource, form: Form) -> None:
+        self.model, self.form = model, form
+        self.key = repr([model.key, sorted(form.shared), form.state, form.in_turn, sorted(form.padded)])
+
+    def axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
+        if name in self.form.unstacked:
+            return self.model.axes(name, shape, exact)
+        own = () if name == LENGTHS else self.model.axes(name, shape[1:], exact)
+        padded = (
+            Free("padded length", shape[n + 1]) if (name, n) in self.form.padded else x
+            for n, x in enumerate(own)
+        )
+        return Free("stacked items", shape[0]), *padded
+
+    def trace(self, scope: Scope, shapes: Shapes, inputs: Any, run: Any = None) -> Imported:
+        from cellfuse.batching.stacking import stacked_graph
+
+        return stacked_graph(self.model, self.form, scope, shapes, inputs)
+
+
 class Stacked:
-    """One form of a model."""
+    """Runs one form of a model. Its code is kept in the model's own store."""
 
-    def __init__(self, model: Variants, target: str, form: Form) -> None:
-        from cellfuse.batching.stacking import StackedVariants
-
-        self.caller, self.unstacked = Caller(StackedVariants(model, form), target), form.unstacked
+    def __init__(self, model: Dispatcher[ModelSource], form: Form) -> None:
+        self.dispatcher = Dispatcher(StackedSource(model.source, form), model.store, model.target)
+        self.unstacked = form.unstacked
         self._costs: dict[tuple[str, int], tuple[float, int]] = {}
 
     def __call__(self, call: Call) -> list[Any]:
-        repeat = self.caller.repeat
-        return repeat(call.arrays) or repeat(call.contiguous()) or self.caller.dispatch(call)
+        repeat = self.dispatcher.repeat
+        return repeat(call.arrays) or repeat(call.contiguous()) or self.dispatcher.dispatch(call)
 
     def fill(self, call: Call, into: Mapping[int, Any]) -> list[Any]:
         """The results at the positions in `into` are written to those arrays."""
-        plan = self.caller.plan(call, HostCopies(call))
-        return plan.variant.executable.run(list(call.arrays.values()), plan.sizes, into)
+        plan = self.dispatcher.plan(HostCopies(call))
+        return plan.code.executable.run(list(call.arrays.values()), plan.sizes, into)
 
     def most_items(self, item: Call) -> int:
         """How many like this a call should take: enough to share the weights, few enough for the cache."""
@@ -92,7 +119,7 @@ class Stacked:
 
     def bytes_for(self, item: Call) -> tuple[float, int]:
         """What one such item adds to a call, and what a call may take. Measured anew as its size doubles."""
-        target = self.caller.target_for(item)
+        target = target_for(self.dispatcher.target, item)
         size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
         key = target, size.bit_length()
         if key not in self._costs:
@@ -102,9 +129,7 @@ class Stacked:
                 for name, x in arrays.items()
                 if name not in self.unstacked
             }
-            sample = Call(arrays, (), False)
-            variant, sizes = self.caller.variants.select(sample, HostCopies(sample), target)
-            report = variant.executable.memory(sizes)
+            report = self.dispatcher.memory(Call(arrays), target)
             room = GPU_BYTES if target == "cuda" else max(HOST_BYTES, report.weight_bytes)
             self._costs[key] = 1 + (report.arena_bytes + report.output_bytes) / SAMPLE / size, room
         growth, room = self._costs[key]
@@ -114,14 +139,14 @@ class Stacked:
 class Stacker:
     """The forms of a model that have been needed, and what they showed about its items."""
 
-    def __init__(self, model: Variants, target: str) -> None:
-        self.model, self.target = model, target
+    def __init__(self, model: Dispatcher[ModelSource]) -> None:
+        self.model = model
         self.reads: frozenset[str] = frozenset()  # the items of a call must agree in these inputs
         self._refused, self._has_refused = Recent[bool](MAX_REFUSALS), False
         self._forms: dict[Form, Stacked] = {}
 
     def __getitem__(self, form: Form) -> Stacked:
-        return self._forms.get(form) or self._forms.setdefault(form, Stacked(self.model, self.target, form))
+        return self._forms.get(form) or self._forms.setdefault(form, Stacked(self.model, form))
 
     def attempt(
         self,

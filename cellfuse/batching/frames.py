@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.tensor_info import TensorInfo
-from cellfuse.dispatch.signature import Call, Signature, describe
-from cellfuse.dispatch.variants import HostCopies
+from cellfuse.dispatch.call import Call, HostCopies
+from cellfuse.dispatch.signature import Signature, describe
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import to_numpy
 

@@ -12,9 +12,9 @@ import numpy as np
 
 from cellfuse.batching.forms import LENGTHS, Form, Stacker, grouped
 from cellfuse.batching.frames import kind_of
-from cellfuse.dispatch.calling import Caller
-from cellfuse.dispatch.signature import Call, Signature
-from cellfuse.dispatch.variants import Variants
+from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.dispatcher import Dispatcher
+from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import copy_of, device_key, device_of, dtype_of, to_numpy
 
@@ -37,10 +37,11 @@ class _Request:
 
 
 class Batcher:
-    def __init__(self, variants: Variants, caller: Caller) -> None:
-        self.signature: Signature = variants.signature
-        self.caller, self.stacker = caller, Stacker(variants, caller.target)
-        self._packers: dict[frozenset[Axis], Stacker] = defaultdict(partial(Stacker, variants, caller.target))
+    """Groups the requests of `run_batch`, and runs each group as one call."""
+
+    def __init__(self, model: Dispatcher[ModelSource]) -> None:
+        self.model, self.signature, self.stacker = model, model.source.signature, Stacker(model)
+        self._padders: dict[frozenset[Axis], Stacker] = defaultdict(partial(Stacker, model))
 
     def run(self, feeds: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
         if isinstance(feeds, Mapping | str) or not isinstance(feeds, Iterable):
@@ -49,19 +50,19 @@ class Batcher:
             )
         requests = [_Request(n, _naming(n, self.signature.check, feed)) for n, feed in enumerate(feeds)]
         for alike in grouped(requests, _types):
-            self._pack(alike)
+            self._pad(alike)
         return [x.call.for_caller(x.results or []) for x in requests]
 
-    def _pack(self, requests: list[_Request]) -> None:
+    def _pad(self, requests: list[_Request]) -> None:
         time = _time_axes(requests)
         if not time:
             return self._stack(requests)
-        packer, axis = self._packers[time], min(time)
+        padder, axis = self._padders[time], min(time)
         empty = [x for x in requests if not x.size(axis)]
         by_length = sorted((x for x in requests if x.size(axis)), key=lambda x: -x.size(axis))
         self._stack(empty)
-        packer.attempt(
-            lambda: self._in_groups(packer, by_length, time),
+        padder.attempt(
+            lambda: self._in_groups(padder, by_length, time),
             lambda: self._stack(by_length),
             partial(_kinds, by_length),
         )
@@ -76,7 +77,7 @@ class Batcher:
         )
 
     def _alone(self, request: _Request) -> None:
-        request.results = request.results or _naming(request.number, self.caller.dispatch, request.call)
+        request.results = request.results or _naming(request.number, self.model.dispatch, request.call)
 
     def _in_groups(self, stacker: Stacker, requests: list[_Request], time: frozenset[Axis]) -> None:
         """With `time`, the longest request comes first."""

@@ -67,7 +67,7 @@ def bench_command(
         opened = open_any(model, target, Options(threads), flags.parse_shapes(shape, dim))
         if oracle:
             oracle.threads = opened.threads  # a saved folder has its own
-        given = flags.parse_inputs(opened.source, values, archive)
+        given = flags.parse_inputs(opened.file, values, archive)
         try:
             benchmark = Benchmark(opened, given, oracle, settings)
             races = [benchmark.calls(seconds), *([benchmark.streams(streams, seconds)] if streams else [])]

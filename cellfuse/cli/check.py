@@ -61,7 +61,7 @@ def check_command(
             try:
                 model = open_any(path, target, Options(threads), shapes)
                 report = Checker(
-                    model, flags.parse_inputs(model.source, values, archive), oracle, settings
+                    model, flags.parse_inputs(model.file, values, archive), oracle, settings
                 ).run()
                 record = _record(report)
                 if not report.ok:

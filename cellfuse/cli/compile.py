@@ -25,8 +25,8 @@ def compile_command(
     """Saves a model with its pins, its readable source and its compiled code. Needs no GPU."""
     with output.reporting_errors(as_json, debug):
         from cellfuse.base.options import Options
-        from cellfuse.dispatch.stored import open_model
-        from cellfuse.model import Model
+        from cellfuse.model import Model, save_model
+        from cellfuse.model.file import open_file
         from cellfuse.model.saving.folder import is_folder, listed_files, model_and_pins, read
 
         if target not in (None, "auto", "cpu", "cuda", "cuda-emulated"):
@@ -34,16 +34,16 @@ def compile_command(
         if not listed_files(folder) and dump and dump.resolve().is_relative_to(folder.resolve()):
             raise InputError("the dump would leave the folder no longer empty. Fix: give --dump another one.")
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
-        source = open_model(data)
+        source = open_file(data)
         constants |= flags.parse_inputs(source.onnx, values)
         opens_on, options = "auto", Options(threads, dump=dump)
         if is_folder(model):
             saved, _ = read(model)
             opens_on = saved.target if target in (None, saved.target) else "auto"
-            options = Options(saved.threads if threads is None else threads, saved.float64, dump)
+            options = options.over(saved.options)
         # Never a GPU's target, which would need one here.
         compiled = Model(source, "numpy" if opens_on == "numpy" else "auto", options, shapes, constants)
-        names = compiled._save(folder, opens_on, target or opens_on, strict=True)
+        names = save_model(compiled, folder, opens_on, target or opens_on, strict=True)
         files = [str(folder / name) for name in names]
         if as_json:
             output.say_json({"ok": True, "files": files})

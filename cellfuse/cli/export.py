@@ -38,9 +38,9 @@ def export_command(
     """Writes an object file and a header for C programs, for fixed shapes."""
     with output.reporting_errors(as_json, debug):
         from cellfuse.base.options import Options
-        from cellfuse.dispatch.stored import open_model
         from cellfuse.model import Model
         from cellfuse.model import export as exporting
+        from cellfuse.model.file import open_file
         from cellfuse.model.saving.folder import is_folder, model_and_pins
 
         if target not in ("cpu", "auto") or threads != 1:
@@ -48,11 +48,11 @@ def export_command(
         if name is None:
             name = exporting.default_name(model.resolve().name if is_folder(model) else model.stem)
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
-        source = open_model(data)
+        source = open_file(data)
         compiled = Model(
             source, "cpu", Options(1), shapes, constants | flags.parse_inputs(source.onnx, values)
         )
-        exported, warnings = exporting.export(compiled._variants, name, triple, isa)
+        exported, warnings = exporting.export(compiled.dispatcher, name, triple, isa)
         files = {folder / file: contents for file, contents in exported.items()}
         for path in filter(os.path.lexists, files):
             if not exporting.is_replaceable(path):

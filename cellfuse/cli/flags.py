@@ -13,8 +13,8 @@ from typer import Argument, Option
 from cellfuse.errors import InputError
 
 if TYPE_CHECKING:
-    from cellfuse.dispatch.stored import StoredModel
     from cellfuse.frontend.onnx import OnnxModel
+    from cellfuse.model.file import OnnxFile
 
 ModelPath = Annotated[
     Path, Argument(metavar="MODEL", help="An .onnx file, or a saved folder.", readable=False)
@@ -77,7 +77,7 @@ def parse_state(state: list[str] | None) -> dict[str, str] | None:
 
 
 def parse_inputs(
-    model: OnnxModel | StoredModel,
+    model: OnnxModel | OnnxFile,
     inputs: list[str] | None,
     archive: Path | None = None,
     mapped: bool = False,

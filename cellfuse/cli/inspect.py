@@ -42,7 +42,7 @@ def inspect_command(
         if compiled_for is None:
             raise InputError(f"the target {target!r} has no kernels to inspect. Fix: use 'cpu' or 'cuda'.")
         opened = open_any(model, "cpu", Options(threads), flags.parse_shapes(shape, dim))
-        given = flags.parse_inputs(opened.source, values, archive)
+        given = flags.parse_inputs(opened.file, values, archive)
         found = describe(opened, compiled_for, given, seed, ir, strict=ir or memory or kernels)
         if as_json:
             output.say_json({"ok": True, "model": str(model), **asdict(found)})

@@ -22,7 +22,7 @@ def run_recording(
 ) -> dict[str, np.ndarray]:
     """Inputs that are state give its start. The others hold frames, or are scalars."""
     stream = model.stream(pairs)
-    possible = stream._stateful.possible_state
+    possible = stream.stateful.possible_state
     state = {name: feed[name] for name in possible if name in feed and _is_start(stream, name, feed[name])}
     frames = {name: x for name, x in feed.items() if name not in state}
     missing = [name for name in model.signature.inputs if name not in {*feed, *possible}]
@@ -64,7 +64,7 @@ def run_recording(
 
 def _is_start(stream: Stream, name: str, value: Any) -> bool:
     """Before a first frame has settled the pairs, state shows by its lack of an axis over frames."""
-    declared = stream._stateful.signature.accepted[name].shape
+    declared = stream.stateful.signature.accepted[name].shape
     return name in stream.pairs.values() or 0 < len(declared or ()) == np.ndim(value)
 
 

@@ -45,7 +45,7 @@ def run_command(
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
         compiled = open_any(model, target, Options(threads, dump=dump), flags.parse_shapes(shape, dim))
-        given = flags.parse_inputs(compiled.source, values, archive, mapped=stream)
+        given = flags.parse_inputs(compiled.file, values, archive, mapped=stream)
         feed, guessed = compiled.signature.without_pinned(given), {}
         if stream:
             from cellfuse.cli.recording import run_recording
@@ -57,7 +57,7 @@ def run_command(
             if missing and random:
                 from cellfuse.tools.check.guessing import Guesser
 
-                guesser = Guesser(compiled.source.onnx, signature, feed, seed)
+                guesser = Guesser(compiled.file.onnx, signature, feed, seed)
                 guess = guesser.within_domain(compiled, guesser.first())
                 feed, guessed = guess.feed, guess.reasons
             elif missing and feed.keys() <= signature.accepted.keys():

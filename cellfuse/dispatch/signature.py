@@ -4,64 +4,28 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import replace
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from cellfuse.base.tensor_info import TensorInfo, dtype_name, is_torch
+from cellfuse.dispatch.call import Call
 from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import MAX_SIZE
-from cellfuse.runtime.arrays import HOST, Device, device_of, gpu_of, to_numpy
-from cellfuse.runtime.arrays.torch import check_detached, to_torch
-
-if TYPE_CHECKING:
-    from cellfuse.dispatch.stored import StoredModel
-    from cellfuse.frontend.onnx import OnnxModel
+from cellfuse.runtime.arrays import gpu_of, to_numpy
+from cellfuse.runtime.arrays.torch import check_detached
 
 Shapes: TypeAlias = Mapping[str, "Sequence[int | str | None] | int"]
 
 MAX_LISTED_NAMES = 12
 
 
-@dataclass(frozen=True)
-class Call:
-    """A checked feed. Arrays on the host are NumPy's, and those on a GPU are the caller's own."""
+class Declaring(Protocol):
+    """A model, as far as it declares its inputs. `overridable` are those with a default."""
 
-    arrays: dict[str, Any]  # in the model's order
-    on_gpu: tuple[str, ...]
-    from_torch: bool  # the caller gave PyTorch tensors on the host, and expects the same back
-
-    @property
-    def device(self) -> Device:
-        """Where the results go: to the first array that is on a GPU, or else to the host."""
-        return device_of(self.arrays[self.on_gpu[0]]) if self.on_gpu else HOST
-
-    def state_device(self, target: str) -> Device:
-        """Where a stream keeps its state. With the target "cuda" that is a GPU, even for host frames."""
-        if target != "cuda" or self.on_gpu:
-            return self.device
-        from cellfuse.runtime.arrays.cupy import CupyDevice
-
-        return CupyDevice.current()
-
-    def takes_results_from(self, device: Device) -> bool:
-        """Whether results on that device can go to the caller as they are."""
-        return device.is_host != bool(self.on_gpu)
-
-    def contiguous(self) -> dict[str, Any]:
-        """The arrays as a bound call takes them."""
-        return {
-            name: x if name in self.on_gpu or (x.flags.c_contiguous and x.flags.aligned) else x.copy()
-            for name, x in self.arrays.items()
-        }
-
-    def for_caller(self, results: Sequence[Any]) -> list[Any]:
-        """Gives results as the kind of array that the caller fed."""
-        if self.on_gpu:
-            return list(results)
-        arrays = [x if type(x) is np.ndarray else to_numpy(x) for x in results]
-        return list(map(to_torch, arrays)) if self.from_torch else arrays
+    inputs: list[TensorInfo]
+    overridable: list[TensorInfo]
 
 
 class Signature:
@@ -72,7 +36,7 @@ class Signature:
 
     def __init__(
         self,
-        model: OnnxModel | StoredModel,
+        model: Declaring,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
         float64: bool = False,

@@ -43,7 +43,9 @@ class Probe:
     small: bool  # it does little, to small inputs, so the host evaluates it
     guard_count: int  # how many of the scope's guards must hold before it may run
 
-    def bind(self, values: np.ndarray, sizes: dict[Symbol, int]) -> bool:
+    def bind(self, sizes: dict[Symbol, int], arrays: Mapping[str, Any], run: RunGraph | None) -> bool:
+        """Runs the probe, and adds the sizes that it computes. Says whether it gave what was expected."""
+        values = _evaluate(self.graph, self.small, sizes, arrays, run)
         for value, expected in zip(values.tolist(), self.expected, strict=True):
             for symbol in leaves(expected):
                 assert isinstance(symbol, Symbol)
@@ -63,30 +65,13 @@ class Imported:
 
     @property
     def read_inputs(self) -> frozenset[str]:
-        """The small inputs whose values `bind` reads on the host."""
+        """The small inputs whose values are read on the host."""
         return frozenset(name for probe in self.probes if probe.small for name in probe.reads)
 
     @property
     def depends_on_data(self) -> bool:
-        """Whether `bind` is needed for every call. If not, shapes and `read_inputs` settle its answer."""
+        """Whether every call has to be probed. If not, its shapes and `read_inputs` decide."""
         return not all(probe.small for probe in self.probes)
-
-    def bind(
-        self, sizes: Mapping[Symbol, int], arrays: Mapping[str, Any], run: RunGraph | None = None
-    ) -> dict[Symbol, int] | None:
-        """Every symbol's value in a call, given those of the input shapes. None if this variant won't do.
-
-        `arrays` and `run` are as for `OnnxModel.to_graph`. `run` gets the same graph objects each time,
-        and only the symbols bound so far.
-        """
-        bound, checked = dict(sizes), 0
-        for probe in self.probes:
-            if not all(guard.holds(bound) for guard in self.scope.guards[checked : probe.guard_count]):
-                return None
-            checked = probe.guard_count
-            if not probe.bind(_evaluate(probe.graph, probe.small, bound, arrays, run), bound):
-                return None
-        return bound if all(guard.holds(bound) for guard in self.scope.guards[checked:]) else None
 
 
 def _sources(value: Value) -> list[Value]:

@@ -11,7 +11,6 @@ from typing import Any
 
 from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
-from cellfuse.dispatch.calling import check_options
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import calls, transforms
 from cellfuse.frontend.python.array import NeedsContentsError
@@ -20,6 +19,7 @@ from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
 from cellfuse.functions.surroundings import Surroundings
+from cellfuse.runtime.targets import check_options
 
 Function = Callable[..., Any]
 

@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.tensor_info import is_torch
-from cellfuse.dispatch.signature import Call, check_devices
+from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.signature import check_devices
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray

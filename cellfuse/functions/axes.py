@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.dispatch.patterns import Free
+from cellfuse.dispatch.conditions import Free
 from cellfuse.functions.arguments import Arguments, Packed
 
 _KEPT_LENGTHS = 256

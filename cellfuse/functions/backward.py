@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from cellfuse.base.concurrency import Recent, fork_safe_lock
-from cellfuse.dispatch.calling import MAX_PLANS
+from cellfuse.base.concurrency import fork_safe_lock
+from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.dispatcher import Plan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph, reachable
+from cellfuse.ir.scope import Scope
 from cellfuse.ir.transforms.grad import influenced, vjp
 from cellfuse.ir.transforms.grad.absent import without_cotangents
-from cellfuse.runtime.executable import BoundCall, Executable, ExpectedInput, Sizes
+from cellfuse.runtime.store import Code, Store
 
 
 class Backward:
@@ -21,7 +23,8 @@ class Backward:
     `saved` are the positions of those values among its parameters followed by its results.
     """
 
-    def __init__(self, graph: Graph, positions: Sequence[int]) -> None:
+    def __init__(self, graph: Graph, scope: Scope, positions: Sequence[int]) -> None:
+        self._scope = scope
         wrt = [graph.parameters[position] for position in positions]
         varying = influenced(graph.nodes, wrt)
         self.outputs = len(graph.results)  # the function's own
@@ -37,39 +40,26 @@ class Backward:
         self.saved = [places[x] for x in needed]
         used = set(reachable(chosen))
         self._unused = [x.node not in used for x in wrt]
-        self._code: dict[tuple[bool, ...], tuple[Executable, list[bool]]] = {}
-        self._calls, self._lock = Recent[BoundCall](MAX_PLANS), fork_safe_lock()
+        self._code: dict[tuple[bool, ...], tuple[Code, list[bool]]] = {}
+        self._lock = fork_safe_lock()
 
-    def run(
-        self,
-        build: Callable[[Graph], Executable],
-        sizes: Sizes,
-        saved: Sequence[Any],
-        cotangents: Sequence[Any],
-    ) -> list[Any]:
+    def run(self, store: Store, forward: Plan, saved: Sequence[Any], cotangents: Sequence[Any]) -> list[Any]:
         """None is the cotangent of an unused output, and the gradient that no cotangent reaches."""
         absent = tuple([g is None for g in cotangents])
-        code, unreached = self._code.get(absent) or self._compile(build, absent)
+        code, unreached = self._code.get(absent) or self._compile(store, forward.code.target, absent)
         feed = {str(n): array for n, array in enumerate([*saved, *(g for g in cotangents if g is not None)])}
-        key = absent, *sizes.values()
-        if (bound := self._calls.get(key)) is None:
-            expected = [
-                ExpectedInput(name, x.dtype, tuple(x.shape), int(name), None) for name, x in feed.items()
-            ]
-            bound = self._calls.put(key, code.bind(expected, sizes))
-        gradients = bound(feed) or code.run(list(feed.values()), sizes)
+        if (plan := forward.followers.get(absent)) is None:
+            plan = forward.followers[absent] = Plan(code, code.sizes(list(forward.sizes.values())))
+            plan.bind(Call.of(feed))
+        gradients = plan.run(feed)
         return [None if is_unreached else g for g, is_unreached in zip(gradients, unreached, strict=True)]
 
-    def _compile(
-        self, build: Callable[[Graph], Executable], absent: tuple[bool, ...]
-    ) -> tuple[Executable, list[bool]]:
+    def _compile(self, store: Store, target: str, absent: tuple[bool, ...]) -> tuple[Code, list[bool]]:
         with self._lock:
             if absent not in self._code:
                 cotangents = self._graph.parameters[len(self.saved) :]
                 missing = {g for g, is_absent in zip(cotangents, absent, strict=True) if is_absent}
                 graph, unreached = without_cotangents(self._graph, cotangents, missing)
-                self._code[absent] = (
-                    build(graph),
-                    [a or b for a, b in zip(unreached, self._unused, strict=True)],
-                )
+                unreached = [a or b for a, b in zip(unreached, self._unused, strict=True)]
+                self._code[absent] = store.code(graph, self._scope, target), unreached
             return self._code[absent]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cellfuse.base.concurrency import Recent, fork_safe_lock
 from cellfuse.base.options import Options
-from cellfuse.dispatch.calling import Caller
-from cellfuse.dispatch.patterns import Free
-from cellfuse.dispatch.signature import Call
-from cellfuse.dispatch.variants import MAX_VARIANTS, Variant, VariantTable
+from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.conditions import Free
+from cellfuse.dispatch.dispatcher import Dispatcher
+from cellfuse.dispatch.source import Shapes, Source
+from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
@@ -23,9 +25,9 @@ from cellfuse.functions.retracing import Retracer
 from cellfuse.functions.surroundings import Surroundings
 from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
 from cellfuse.ir.scope import Scope, specialise
-from cellfuse.ir.symbolic import Dim
 from cellfuse.runtime.capacity import explained
 from cellfuse.runtime.executable import BoundCall
+from cellfuse.runtime.store import Store
 
 MAX_PROGRAMS = 64  # for one function
 _RECOMPILING = (
@@ -35,24 +37,19 @@ _RECOMPILING = (
 )
 
 
-class _Variants(VariantTable):
-    """The code of a function of its arguments alone. Guards choose among its variants, with no trace."""
+class _FunctionSource(Source):
+    """A function of its arguments alone. The inputs that it is traced with are an `Invocation`."""
 
-    def __init__(self, owner: Programs, axes: Axes, arguments: Arguments, seeded: bool) -> None:
-        super().__init__(owner.options)
-        self.owner, self.axes, self.seeded = weakref.proxy(owner), axes, seeded
-        self.names, self.caller = arguments.names() + [SEED] * seeded, Caller(self, owner.target)
-        call = arguments.as_call(arguments.names())
-        self.on_gpu, self.target = call.on_gpu, self.caller.target_for(call)
-        self.is_plain = not (arguments.needing_gradients or self.on_gpu or seeded)
+    def __init__(self, axes: Axes) -> None:
+        self._axes = axes
 
-    def _axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
-        return self.axes.pattern(name, shape)
+    def axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
+        return self._axes.pattern(name, shape)
 
-    def _import(self, scope: Scope, shapes: Mapping[str, Sequence[Dim]], values: Any, run: Any) -> Traced:
-        symbols, exact = list(scope.symbols), self.axes.has_fixed_batches(values.arguments)
+    def trace(self, scope: Scope, shapes: Shapes, inputs: Any, run: Any = None) -> Traced:
+        symbols, exact = list(scope.symbols), self._axes.has_fixed_batches(inputs.arguments)
         try:
-            traced = values.trace(scope, lambda name, _: shapes[name], exact, run)
+            traced = inputs.trace(scope, lambda name, _: shapes[name], exact, run)
         except (InputError, UnsupportedError, TypeError) as error:
             if not symbols or not may_need_real_numbers(error):
                 raise
@@ -61,50 +58,52 @@ class _Variants(VariantTable):
             scope.symbols[:], scope.guards[:] = symbols, []
             for symbol in symbols:
                 specialise(symbol.expr)
-            traced = values.trace(scope, lambda _, array: array.shape, True, run)
-        return with_backward(traced, values.arguments)
-
-    def _compile(self, call: Call, values: Any, target: str, exact: bool) -> Variant:
-        variant = super()._compile(call, values, target, exact)
-        self.owner.note_compilation(self.compilations)
-        return variant
-
-    def run(self, arguments: Arguments) -> Any:
-        if self.seeded:
-            arguments.extend([arguments.new_seed(())])
-        feed = dict(zip(self.names, arguments.arrays, strict=True))
-        plan, results = self.caller.repeated, None
-        if plan is not None and plan.bound is not None:
-            results = plan.bound(feed)
-        if plan is None or results is None:
-            call = Call(feed, self.on_gpu, bool(arguments.tensors))
-            plan = self.caller.plan(call, Invocation(call, arguments, self.owner.packed))
-            results = plan.run(call)
-        traced: Any = plan.variant.translation.imported  # type: ignore[union-attr]
-        if not arguments.tensors:
-            return traced.nested(results)
-        return returned(traced, results, arguments, plan.sizes, self.target, self.options)
+            traced = inputs.trace(scope, lambda _, array: array.shape, True, run)
+        return with_backward(traced, inputs.arguments)
 
 
 class _Program:
-    """Serves one nest and type of arguments: from `variants` while the function depends on nothing else."""
+    """Serves one nest and type of arguments, by `dispatcher` while the function depends on nothing else."""
 
     def __init__(self, owner: Programs, arguments: Arguments) -> None:
-        self.axes = Axes(arguments.names(), arguments)
-        self.variants: _Variants | None = _Variants(owner, self.axes, arguments, seeded=False)
-        compiled = weakref.WeakMethod(owner.note_compilation)
+        self.owner, self.names = weakref.proxy(owner), arguments.names()
+        self.on_gpu, self.axes = arguments.as_call(self.names).on_gpu, Axes(self.names, arguments)
+        self.dispatcher: Dispatcher[Source] | None = None
+        self.dispatch_with(seed=False)
         self.retracer = Retracer(
-            self.axes,
-            owner.options,
-            self.variants.caller.target_for,
-            lambda count: compiled()(count),  # type: ignore[misc]
+            self.axes, owner.store, owner.target, partial(Programs.count_variant, self.owner)
         )
-        self.has_plain_numbers = False
+        self.has_plain_numbers, self.is_plain = False, not (arguments.needing_gradients or self.on_gpu)
         self.surroundings: Surroundings | None = None
         if owner.kind != "library":
             self.look(arguments)
         if owner.kind == "unjitted":
-            self.surroundings = self.variants = None
+            self.surroundings = self.dispatcher = None
+
+    def dispatch_with(self, seed: bool) -> None:
+        """With `seed`, each call has a random number as a further argument."""
+        self.dispatcher = Dispatcher(_FunctionSource(self.axes), self.owner.store, self.owner.target)
+        self.is_seeded = seed
+
+    def dispatch(self, dispatcher: Dispatcher[Source], arguments: Arguments) -> Any:
+        feed = dict(zip(self.names, arguments.arrays, strict=True))
+        if self.is_seeded:
+            arguments.extend([feed.setdefault(SEED, arguments.new_seed(()))])
+        plan = dispatcher.repeated
+        if plan is None or (results := plan.bound(feed)) is None:
+            made = dispatcher.variants.made
+            plan = dispatcher.plan(Invocation(Call(feed, self.on_gpu), arguments, self.owner.packed))
+            if dispatcher.variants.made != made:
+                self.owner.count_variant(dispatcher.variants.made)
+                if self.surroundings and not self.surroundings.are_unchanged(arguments.roots):
+                    self.dispatcher = None  # it changes its surroundings, so every call has to run it
+            results = plan.run(feed)
+        traced: Any = plan.variant.imported  # type: ignore[union-attr]
+        return (
+            returned(traced, results, arguments, plan, dispatcher.store)
+            if arguments.tensors
+            else traced.nested(results)
+        )
 
     def look(self, arguments: Arguments) -> None:
         found = Surroundings(arguments.roots)
@@ -116,7 +115,7 @@ class _Program:
         if found.asks_types:  # which no stand-in can answer as a number does
             self.retracer.has_real_sizes = self.has_plain_numbers = True
         if found.opaque or found.asks_types or self.surroundings:
-            self.variants = None
+            self.dispatcher = None
         self.surroundings = found
 
 
@@ -128,21 +127,21 @@ class Programs:
     """
 
     def __init__(self, target: str, options: Options, kind: str, packed: Sequence[trees.Path] = ()) -> None:
-        self.target, self.options, self.kind, self.packed = target, options, kind, frozenset(packed)
+        self.target, self.store, self.kind, self.packed = target, Store(options), kind, frozenset(packed)
         self._programs = Recent[_Program](MAX_PROGRAMS)
         self.compilations, self._lock = 0, fork_safe_lock()
         self._last: _Program | None = None
 
-    def note_compilation(self, count: int) -> None:
-        """`count` is that of the program that has compiled."""
+    def count_variant(self, count: int) -> None:
+        """Notes that a program has made a variant, and now has made `count`."""
         self.compilations += 1
         if count == MAX_VARIANTS + 1 and self.kind != "library":  # only a function's author can mend it
             warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
 
     def repeat(self) -> BoundCall | None:
         """For a feed of NumPy arrays, by name, that is just like a recent call's. Gives the flat results."""
-        variants = self._last and self._last.variants
-        return variants.caller.repeat if variants and variants.is_plain else None
+        last = self._last
+        return last.dispatcher.repeat if last and last.dispatcher and last.is_plain else None
 
     @property
     def opaque(self) -> str | None:
@@ -162,14 +161,14 @@ class Programs:
                 surroundings = program.surroundings
                 if surroundings and not surroundings.are_unchanged(given.roots):
                     program.look(given)
-                if (variants := program.variants) and not plain_numbers:
-                    return variants.run(given)
+                if (dispatcher := program.dispatcher) and not plain_numbers:
+                    return program.dispatch(dispatcher, given)
                 if plain_numbers or program.has_plain_numbers:
                     given = Arguments(function, tree, given.any_object, plain_numbers=True)
                 result = program.retracer.call(given, self.packed, program.surroundings)
             except StartAgain as wish:
                 plain_numbers |= wish.plain_numbers
-                self._rearrange(program, Arguments(function, tree, given.any_object), wish)
+                self._rearrange(program, wish)
             except (UnsupportedError, TypeError) as error:
                 if not given.has_numbers or self.kind == "library" or not may_need_real_numbers(error):
                     raise
@@ -178,18 +177,18 @@ class Programs:
                 raise explained(error, None) from None
             else:
                 if plain_numbers:
-                    program.has_plain_numbers, program.variants = True, None
+                    program.has_plain_numbers, program.dispatcher = True, None
                 return result
 
     def _new_program(self, key: Any, arguments: Arguments) -> _Program:
         with self._lock:
             return self._programs.get(key) or self._programs.put(key, _Program(self, arguments))
 
-    def _rearrange(self, program: _Program, arguments: Arguments, wish: StartAgain) -> None:
+    def _rearrange(self, program: _Program, wish: StartAgain) -> None:
         with self._lock:
             if wish.packed:
                 self.packed |= {wish.packed}
             if wish.retraced:
-                program.variants = None
-            if wish.seeded and program.variants and not program.variants.seeded:
-                program.variants = _Variants(self, program.axes, arguments, seeded=True)
+                program.dispatcher = None
+            if wish.seeded and program.dispatcher and not program.is_seeded:
+                program.dispatch_with(seed=True)

@@ -12,8 +12,7 @@ import numpy as np
 
 from cellfuse.base.concurrency import cached_property
 from cellfuse.base.tensor_info import is_torch
-from cellfuse.dispatch.signature import Call
-from cellfuse.dispatch.variants import HostCopies
+from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.probes import Imported, Prober, RunGraph
 from cellfuse.frontend.python import calls, trees
@@ -62,7 +61,7 @@ class Invocation(HostCopies):
 
     def __init__(self, call: Call, arguments: Arguments, packed: frozenset[trees.Path]) -> None:
         super().__init__(call)
-        self.call, self.arguments, self.packed = call, arguments, packed
+        self.arguments, self.packed = arguments, packed
         self.captured: dict[str, Any] = {}  # by the last trace, in the order of their parameters
 
     def trace(

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.ir.graph import Graph, Node, Op, Value
+from cellfuse.ir.graph import Graph, Node, Op, Value, all_nodes
 from cellfuse.ir.primitives import Const, Parameter
 
 MAX_PRINTED_ELEMENTS = 8
@@ -18,6 +18,15 @@ MAX_PRINTED_ELEMENTS = 8
 
 def format_graph(graph: Graph, *, origins: bool = True) -> str:
     return "".join(f"{line}\n" for _, line in graph_lines(graph, origins))
+
+
+def graph_digest(graph: Graph) -> str:
+    """A hash of the graph's text and of every byte of its constants, which the text abridges."""
+    digest = hashlib.sha256(format_graph(graph).encode(errors="surrogatepass"))
+    for node in all_nodes(graph):
+        if isinstance(node.op, Const):
+            digest.update(node.op.array.tobytes())
+    return digest.hexdigest()
 
 
 def graph_lines(graph: Graph, origins: bool = True) -> Iterator[tuple[Node | None, str]]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from cellfuse.ir.symbolic import (
     MAX_SIZE,
+    Atom,
     Dim,
     Symbol,
     Var,
@@ -67,6 +68,20 @@ class Scope:
         if hint is not None:
             self.hints[symbol] = hint
         return symbol
+
+
+def forced_sizes(guards: Iterable[Guard], symbols: Collection[Atom]) -> dict[Atom, Dim]:
+    """Those of `symbols` that the guards tie to a number, or to another of them."""
+    known: dict[Atom, Dim] = {}
+    for guard in guards:
+        solved: dict[Atom, Dim] = {}
+        match terms(substitute(guard.value, known)) if guard.relation == "==" else ():
+            case [((kept,), a), ((merged,), b)] if a == -b and kept in symbols and merged in symbols:
+                solved = {merged: kept.expr}
+            case [((symbol,), a), ((), b)] if symbol in symbols and b % a == 0 and -b // a > 0:
+                solved = {symbol: -b // a}
+        known = {symbol: substitute(value, solved) for symbol, value in known.items()} | solved
+    return known
 
 
 def _symbols(value: Dim) -> list[Symbol]:

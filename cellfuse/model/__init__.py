@@ -9,33 +9,31 @@ from pathlib import Path
 from sys import modules
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from cellfuse import runtime
-from cellfuse.base.concurrency import cached_property
 from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.base.tensor_info import TensorInfo
-from cellfuse.dispatch.calling import Caller, check_options
+from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.signature import Shapes, Signature, unknown_name, with_sizes
-from cellfuse.dispatch.stored import StoredModel, open_model
-from cellfuse.dispatch.variants import Precompiled, Variants
 from cellfuse.errors import InputError
-from cellfuse.model import packing
+from cellfuse.model.file import OnnxFile, open_file
+from cellfuse.model.saving import contents
 from cellfuse.model.saving.folder import is_folder, listed_files, read, write
 from cellfuse.model.saving.manifest import CODE, Description
 from cellfuse.model.saving.sealing import user_secret
+from cellfuse.model.source import FileSource
+from cellfuse.runtime import targets
 from cellfuse.runtime.arrays.torch import to_torch
 from cellfuse.runtime.capacity import explained
+from cellfuse.runtime.store import Store
 
 if TYPE_CHECKING:
     import onnx
 
     from cellfuse.base.memory_report import MemoryReport
-    from cellfuse.batching.requests import Batcher
     from cellfuse.frontend.onnx import OnnxModel
     from cellfuse.streaming import Pool, Stream
-    from cellfuse.streaming.stateful import Stateful
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
+ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
 
 @dataclass(frozen=True)
@@ -48,7 +46,7 @@ class NodeArg:
 
 
 def compile(
-    source: Source,
+    source: ModelLike,
     target: str = "auto",
     threads: int | None = None,
     shapes: Shapes | None = None,
@@ -84,7 +82,7 @@ def _folder_path(folder: Any) -> Path:
 
 
 def open_any(
-    source: Source,
+    source: ModelLike,
     target: str,
     options: Options,
     shapes: Shapes | None = None,
@@ -92,7 +90,7 @@ def open_any(
 ) -> Model:
     """An ONNX model, or a saved folder with these settings on top of its own."""
     if not is_folder(source):
-        return Model(open_model(source), target, options, shapes, constants)
+        return Model(open_file(source), target, options, shapes, constants)
     saved, code = read(Path(cast(str, source)))
     if constants or options.dump:
         saved, code = replace(saved, constants={**saved.constants, **(constants or {})}), None
@@ -108,11 +106,10 @@ def _restored(
     shapes: Shapes | None = None,
 ) -> Model:
     target = saved.target if target is None else target
-    threads = saved.threads if options.threads is None else options.threads
-    options = replace(options, threads=threads, float64=options.float64 or saved.float64)
-    check_options(target, options)
-    source, compiled = packing.unpack(replace(saved, threads=threads), code, secret)
-    return Model(source, target, options, {**saved.shapes, **(shapes or {})}, saved.constants, compiled)
+    saved = replace(saved, options=options.over(saved.options))
+    targets.check_options(target, saved.options)
+    file, entries = contents.opened(saved, code, secret)
+    return Model(file, target, saved.options, {**saved.shapes, **(shapes or {})}, saved.constants, entries)
 
 
 def _unpickled(files: Mapping[str, bytes]) -> Model:
@@ -124,30 +121,31 @@ class Model:
 
     def __init__(
         self,
-        source: OnnxModel | StoredModel,
+        file: OnnxModel | OnnxFile,
         target: str,
         options: Options,
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
-        compiled: Precompiled | None = None,
+        saved: Mapping[str, bytes] | None = None,
     ) -> None:
-        check_options(target, options)
-        source = source if isinstance(source, StoredModel) else StoredModel.of(source)
-        self.source, self.target = source, target
-        self.signature = Signature(source, shapes, constants, options.float64)
-        self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in source.outputs]
-        self._positions = {info.name: position for position, info in enumerate(source.outputs)}
-        self._variants = Variants(source, self.signature, options)
-        if compiled:
-            self._variants.adopt(compiled)
-        else:
-            self._variants.validate()
+        """`saved` are the entries of the store that the model was saved with."""
+        targets.check_options(target, options)
+        self.file = file = file if isinstance(file, OnnxFile) else OnnxFile.of(file)
+        self.target, self.signature = target, Signature(file, shapes, constants, options.float64)
+        self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in file.outputs]
+        self._positions = {info.name: position for position, info in enumerate(file.outputs)}
+        source, store = FileSource(file, self.signature), Store(options, file.key, saved)
+        self.dispatcher = Dispatcher(source, store, target)
+
+        def validate() -> bool:
+            self.dispatcher.variants.spare = source.validate()
+            return True
+
+        store.remembered(source.note_key("valid"), validate)
         if target.startswith("cuda"):
             from cellfuse.runtime.cuda import open_device
 
             open_device(target)
-        self._caller = Caller(self._variants, target)
-        self._stateful: dict[Any, Stateful] = {}  # by the `state` that streams and pools were given
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: None = None
@@ -156,7 +154,7 @@ class Model:
         if DYNAMO in modules and is_watched():
             return unwatched(self.run, output_names, input_feed)
         try:
-            results = self._caller.repeat(input_feed) or self._run(input_feed)
+            results = self.dispatcher.repeat(input_feed) or self._run(input_feed)
         except MemoryError as error:
             raise explained(error, None) from None
         return results if output_names is None else self._select(output_names, results)
@@ -174,7 +172,9 @@ class Model:
         """`run(None, feed)` of each request, whatever their sizes. They share calls where they can."""
         if DYNAMO in modules and is_watched():
             return unwatched(self.run_batch, feeds)
-        return self._batcher.run(feeds)
+        from cellfuse.batching.requests import Batcher
+
+        return self.dispatcher.shared(Batcher, lambda: Batcher(self.dispatcher)).run(feeds)
 
     def stream(self, state: Mapping[str, str] | None = None) -> Stream:
         """A stream that feeds the state back. `state` maps outputs to inputs, if they cannot be found."""
@@ -190,7 +190,7 @@ class Model:
 
     def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""
-        return self._caller.memory(self.signature.check(feed))
+        return self.dispatcher.memory(self.signature.check(feed))
 
     def grad(self, of: str, wrt: str | Iterable[str], *, suffix: str = "_grad") -> Model:
         """This model with one more output for each input or initializer in `wrt`, such as "W_grad".
@@ -199,9 +199,9 @@ class Model:
         """
         from cellfuse.model.gradients import differentiated
 
-        source, options = differentiated(self.source.onnx, of, wrt, suffix), self._variants.options
+        file, options = differentiated(self.file.onnx, of, wrt, suffix), self.dispatcher.store.options
         options = replace(options, dump=options.dump and options.dump / "grad")
-        return Model(source, self.target, options, self.signature.shapes, self.signature.constants)
+        return Model(file, self.target, options, self.signature.shapes, self.signature.constants)
 
     def get_inputs(self) -> list[NodeArg]:
         return _node_args(self.signature.inputs.values())
@@ -216,48 +216,31 @@ class Model:
     @property
     def threads(self) -> int | None:
         """The most CPU threads that a call may use, if there is a limit."""
-        return self._variants.options.threads
+        return self.dispatcher.store.options.threads
 
     @property
     def compilations(self) -> int:
-        """How many variants have been compiled so far."""
-        return self._variants.compilations
+        """How many variants have been compiled so far, those of streams, pools and batches included."""
+        return self.dispatcher.store.compilations
 
     def sources(self, target: str) -> dict[str, str]:
         """The "cpu" or "cuda" source for the declared and pinned shapes, by file name. Needs no GPU."""
         if target not in ("cpu", "cuda", "cuda-emulated"):
             raise InputError(f"the target {target!r} has no source code. Fix: use 'cpu' or 'cuda'.")
-        imported = self._variants.declared()
-        return runtime.sources(imported.graph, imported.scope.symbols, target, self._variants.options)
+        imported = self.dispatcher.source.declared()
+        return targets.sources(imported.graph, imported.scope.symbols, target, self.dispatcher.store.options)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the model, its pins, its source and its CPU code to a new, empty or earlier folder.
 
-        The code is that of the calls so far. If there was none, it is made now, for the declared shapes.
+        The code is that of the calls, streams, pools and batches so far. If the model itself has not been
+        called, its code is made now, for the declared shapes.
         """
-        self._save(_folder_path(folder), self.target, self.target, strict=False)
-
-    def _save(self, folder: Path, target: str, made_for: str, strict: bool) -> list[str]:
-        """Gives the names of the files. The folder opens on `target`, and its source is `made_for` one."""
-        from cellfuse.streaming.preparing import prepare
-
-        listed_files(folder)  # to refuse before the work
-        source_targets = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(made_for, ["cuda"])
-        sources = packing.compiled_sources(self._variants, source_targets, strict)
-        prepare(self)
-        files = packing.pack(self._variants, target, sources, user_secret(create=True))
-        write(folder, files)
-        return list(files)
+        save_model(self, _folder_path(folder), self.target, self.target, strict=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Whoever unpickles already trusts the bytes, so the code needs no secret."""
-        return _unpickled, (packing.pack(self._variants, self.target, {}, b""),)
-
-    @cached_property
-    def _batcher(self) -> Batcher:
-        from cellfuse.batching.requests import Batcher
-
-        return Batcher(self._variants, self._caller)
+        return _unpickled, (contents.files_of(self.dispatcher, self.target, {}, b""),)
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -272,8 +255,20 @@ class Model:
     def _run(self, feed: Mapping[str, Any]) -> list[Any]:
         """Any call that is not just like the last one."""
         call = self.signature.check(feed)
-        results = self._caller.dispatch(call)
+        results = self.dispatcher.dispatch(call)
         return [to_torch(result) for result in results] if call.from_torch else results
+
+
+def save_model(model: Model, folder: Path, target: str, made_for: str, strict: bool) -> list[str]:
+    """Gives the names of the files. The folder opens on `target`, and its source is `made_for` one."""
+    from cellfuse.streaming.preparing import prepare
+
+    listed_files(folder)  # to refuse before the work
+    wanted = {"auto": ["cpu", "cuda"], "cpu": ["cpu"], "numpy": []}.get(made_for, ["cuda"])
+    sources = contents.compiled_sources(model.dispatcher, wanted, strict)
+    prepare(model.dispatcher)
+    write(folder, files := contents.files_of(model.dispatcher, target, sources, user_secret(create=True)))
+    return list(files)
 
 
 def _node_args(infos: Iterable[TensorInfo]) -> list[NodeArg]:

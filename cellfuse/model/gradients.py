@@ -7,16 +7,16 @@ from typing import Any
 
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.signature import unknown_name
-from cellfuse.dispatch.stored import StoredModel, open_model
 from cellfuse.errors import InputError
 from cellfuse.frontend.onnx import OnnxModel
 from cellfuse.frontend.onnx.training import with_gradients
 from cellfuse.ir.graph import is_float
+from cellfuse.model.file import OnnxFile, open_file
 
 _CONTEXT = "cannot differentiate: "
 
 
-def differentiated(model: OnnxModel, of: Any, wrt: Any, suffix: Any) -> StoredModel:
+def differentiated(model: OnnxModel, of: Any, wrt: Any, suffix: Any) -> OnnxFile:
     weights = {name: TensorInfo(name, x.dtype, x.shape) for name, x in model.body.initializers.items()}
     sources = {info.name: info for info in model.inputs} | weights
     outputs, taken = {info.name: info for info in model.outputs}, {*sources, *model.body.producers}
@@ -38,4 +38,4 @@ def differentiated(model: OnnxModel, of: Any, wrt: Any, suffix: Any) -> StoredMo
     for info in filter(None, [outputs.get(of), *infos]):
         if not is_float(info.dtype):
             raise InputError(f"{_CONTEXT}{info.name!r} is {info.dtype}. Fix: name only tensors of floats.")
-    return open_model(with_gradients(model, of, infos, suffix))
+    return open_file(with_gradients(model, of, infos, suffix))

@@ -14,7 +14,6 @@ import numpy as np
 from cellfuse.base.concurrency import Recent
 from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
-from cellfuse.dispatch.calling import never
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of
@@ -25,7 +24,7 @@ from cellfuse.ir import ops
 from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
 from cellfuse.runtime.arrays.torch import host_views, to_torch
-from cellfuse.runtime.executable import BoundCall
+from cellfuse.runtime.executable import BoundCall, never
 
 Settings = tuple[Any, ...]
 

@@ -6,10 +6,14 @@ They hold machine code, so only a folder that belongs to the user, and that nobo
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import os
 import re
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
+
+import numpy as np
 
 from cellfuse.base.files import DRAFT_NAME, write_atomically
 
@@ -33,6 +37,20 @@ def key_of(*parts: bytes | str) -> str:
         digest.update(len(data).to_bytes(8))
         digest.update(data)
     return digest.hexdigest()
+
+
+@cache
+def own_code() -> str:
+    """A key that changes with cellfuse's source."""
+    return key_of(*(path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))))
+
+
+@cache
+def software() -> str:
+    """A key that also changes with the libraries that take part in importing a model."""
+    spec = importlib.util.find_spec("onnx")  # its version is known only by importing it
+    installed = os.stat(spec.origin).st_mtime_ns if spec and spec.origin else None
+    return key_of(own_code(), np.__version__, f"{spec and spec.origin} {installed}")
 
 
 def folder() -> Path | None:

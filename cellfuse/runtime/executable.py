@@ -20,6 +20,11 @@ Into: TypeAlias = "Mapping[int, Any] | None"
 BoundCall: TypeAlias = Callable[[Any], "list[Any] | None"]
 
 
+def never(feed: Any) -> None:
+    """The bound call that no feed suits."""
+    return None
+
+
 @dataclass(frozen=True)
 class ExpectedInput:
     """One entry of a feed, exactly as an earlier call gave it."""

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from copy import copy
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,18 @@ import numpy as np
 
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.batching.forms import Pairs
+from cellfuse.dispatch.call import HostCopies
+from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.signature import unknown_name
-from cellfuse.dispatch.variants import HostCopies, Variants
+from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError
 from cellfuse.streaming.names import named_pairs
 
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Imported
     from cellfuse.ir.graph import Value
-    from cellfuse.model import Model
+
+Model = Dispatcher[ModelSource]
 
 WHOLE_SEQUENCES = (
     "Fix: give the whole sequence to one call of model.run (cellfuse run without --stream), "
@@ -66,21 +68,21 @@ def find_pairs(
 
 def find_state(model: Model, state: Mapping[str, str] | None, feed: Mapping[str, Any] | None) -> Finding:
     """As `find_pairs`, but a doubt is returned rather than raised."""
-    variants = model._variants
+    source = model.source
     if state is not None:
-        return Finding(given_pairs(variants, state))
-    found = declared_finding(variants)
+        return Finding(given_pairs(source, state))
+    found = declared_finding(model)
     if found.is_final or feed is None:
         return found
-    return finding_at(variants, HostCopies(variants.signature.check(feed)))
+    return finding_at(source, HostCopies(source.signature.check(feed)))
 
 
-def given_pairs(variants: Variants, state: Any) -> Pairs:
+def given_pairs(source: ModelSource, state: Any) -> Pairs:
     if not isinstance(state, Mapping):
         raise InputError(
             f"state= is a {type(state).__name__}. Fix: give a dict from output name to input name."
         )
-    inputs, outputs = variants.signature.accepted, {info.name: info for info in variants.model.outputs}
+    inputs, outputs = source.signature.accepted, {info.name: info for info in source.outputs}
     for output, name in state.items():
         if output not in outputs:
             raise unknown_name(output, outputs, "output", "state= maps outputs to inputs, and ")
@@ -96,61 +98,46 @@ def given_pairs(variants: Variants, state: Any) -> Pairs:
     return dict(state)
 
 
-def declared_finding(variants: Variants) -> Finding:
-    """From the model at its declared and pinned shapes."""
+def declared_finding(model: Model) -> Finding:
+    """What the model shows of its state at its declared and pinned shapes."""
+    source = model.source
 
     def find() -> Finding:
         from cellfuse.frontend.probes import NeedsCallError
 
         with suppress(NeedsCallError):
-            imported = variants.declared()
-            if optional := _optional_like_results(variants, imported):
-                imported = requiring(variants, optional).declared()
-            return _weighed(variants, imported, is_whole=True)
-        inputs, first = variants.signature.accepted.values(), next(iter(variants.signature.inputs), None)
-        possible = [(y.name, x.name) for y in variants.model.outputs for x in inputs if may_feed(y, x)]
+            imported = source.declared()
+            if optional := _optional_like_results(source, imported):
+                imported = source.requiring(optional).declared()
+            return _weighed(source, imported, is_whole=True)
+        inputs, first = source.signature.accepted.values(), next(iter(source.signature.inputs), None)
+        possible = [(y.name, x.name) for y in source.outputs for x in inputs if may_feed(y, x)]
         named = {x: y for y, x in named_pairs(possible) if x != first}
         return Finding({y: x for x, y in named.items()}, is_final=False)
 
-    return Finding(*variants.remembered("state", lambda: astuple(find())))
+    return Finding(*model.store.remembered(source.note_key("state"), lambda: astuple(find())))
 
 
-def finding_at(variants: Variants, feed: Mapping[str, np.ndarray]) -> Finding:
-    """From the model as one call takes it."""
-    from cellfuse.streaming.sizing import import_at
-
-    imported = import_at(variants, feed)
-    defaults = {
-        x: default_of(variants, x) for x in _optional_like_results(variants, imported) if x not in feed
-    }
-    return _weighed(variants, import_at(variants, {**feed, **defaults}) if defaults else imported, False)
+def finding_at(source: ModelSource, feed: Mapping[str, np.ndarray]) -> Finding:
+    """What the model shows of its state in one call."""
+    imported = source.at(feed)
+    defaults = {x: source.default(x) for x in _optional_like_results(source, imported) if x not in feed}
+    return _weighed(source, source.at({**feed, **defaults}) if defaults else imported, False)
 
 
-def _weighed(variants: Variants, imported: Imported, is_whole: bool) -> Finding:
+def _weighed(source: ModelSource, imported: Imported, is_whole: bool) -> Finding:
     from cellfuse.ir.primitives import Parameter
     from cellfuse.streaming.pairing import Pairing
 
     inputs = [x.op.name for x in imported.graph.parameters if isinstance(x.op, Parameter)]
-    defaults = {name: default_of(variants, name) for name in inputs if name in variants.signature.optional}
-    return Pairing(imported, inputs, [x.name for x in variants.model.outputs], defaults, is_whole).finding()
+    defaults = {name: source.default(name) for name in inputs if name in source.signature.optional}
+    return Pairing(imported, inputs, [x.name for x in source.outputs], defaults, is_whole).finding()
 
 
-def _optional_like_results(variants: Variants, imported: Imported) -> list[str]:
+def _optional_like_results(source: ModelSource, imported: Imported) -> list[str]:
     """The inputs with a default that an output could feed. All others stay constants."""
     results = list(map(declared, imported.graph.results))
-    return [name for name, x in variants.signature.optional.items() if any(may_feed(y, x) for y in results)]
-
-
-def requiring(variants: Variants, optional: Collection[str]) -> Variants:
-    """The same model, in which those of these inputs that have a default must be fed, after the others."""
-    signature = copy(variants.signature)
-    signature.inputs = signature.inputs | {n: x for n, x in signature.optional.items() if n in optional}
-    return Variants(variants.model, signature, variants.options)
-
-
-def default_of(variants: Variants, name: str) -> np.ndarray:
-    """The file's value for an input that need not be fed."""
-    return variants.model.onnx.body.initializers[name]
+    return [name for name, x in source.signature.optional.items() if any(may_feed(y, x) for y in results)]
 
 
 def declared(value: Value) -> TensorInfo:

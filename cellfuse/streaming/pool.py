@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from sys import modules
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,15 +19,12 @@ from cellfuse.streaming.roster import Roster, Streams
 from cellfuse.streaming.sides import State
 from cellfuse.streaming.stateful import Stateful
 
-if TYPE_CHECKING:
-    from cellfuse.model import Model
-
 
 class Pool:
     """Streams of one model. Those left out of a step keep their state, as all do if the step raises."""
 
-    def __init__(self, model: Model, state: Mapping[str, str] | None = None) -> None:
-        self._stateful, self._lock = Stateful.of(model, state), fork_safe_lock()
+    def __init__(self, model: Any, state: Mapping[str, str] | None = None) -> None:
+        self._stateful, self._lock = Stateful.of(model.dispatcher, state), fork_safe_lock()
         self._roster = Roster(self._stateful.defaults_like)
 
     @property
@@ -87,7 +84,7 @@ class Pool:
         roster.require_names(stateful.state)
         self._stateful, roster.defaults_like = stateful, stateful.defaults_like
         stack = stateful.streams.stack(frames, len(listed))
-        place = stack.call.state_device(stateful.caller.target)
+        place = stack.call.state_device(stateful.model.target)
         if not listed:
             return stack.call.for_caller(stateful.no_results(stack, stateful.initial(stack.example(), place)))
         bound = roster.bound.get(len(listed))
@@ -125,7 +122,9 @@ class Pool:
             shown = [results[n] for n in stateful.shown.values()]
             gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
         if len(groups) == 1 and reads <= stack.shared and stack.call.takes_results_from(sides.place):
-            roster.bound.put(start, sides.bind(run.caller, call, stateful.state, stateful.shown_state, rows))
+            roster.bound.put(
+                start, sides.bind(run.dispatcher, call, stateful.state, stateful.shown_state, rows)
+            )
         return gathered.results()
 
     def _singly(self, listed: Streams, stack: Stack) -> list[Any]:

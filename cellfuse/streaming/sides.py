@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from cellfuse.dispatch.calling import Caller, never
-from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.runtime.arrays import Device, copy_of
-from cellfuse.runtime.executable import BoundCall
+from cellfuse.runtime.executable import BoundCall, never
 
 State = dict[str, Any]  # by input
 BoundPair = tuple[BoundCall, BoundCall]  # for when each side is the current one
@@ -41,7 +41,7 @@ class Sides:
 
     def bind(
         self,
-        caller: Caller,
+        dispatcher: Dispatcher[Any],
         call: Call,
         results: Mapping[str, int],
         shown: Sequence[str] = (),
@@ -54,7 +54,10 @@ class Sides:
 
         def bound(source: State, destination: State) -> BoundCall:
             ends = ([side[name][rows] for name in results] for side in (source, destination))
-            step, copied = caller.bind_carrying(call, results, *ends), [destination[x][rows] for x in shown]
+            step, copied = (
+                dispatcher.bind_carrying(call, results, *ends),
+                [destination[x][rows] for x in shown],
+            )
             if not self.place.is_host:
                 step = partial(_in_order, self._follow, step)
             return (

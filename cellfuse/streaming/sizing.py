@@ -7,21 +7,16 @@ from contextlib import suppress
 
 import numpy as np
 
-from cellfuse.dispatch.variants import Variants, forced_sizes
+from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import Graph
-from cellfuse.ir.scope import Scope
+from cellfuse.ir.scope import Scope, forced_sizes
 from cellfuse.ir.symbolic import Dim, evaluate
-from cellfuse.streaming.finding import WHOLE_SEQUENCES, default_of, repeated
+from cellfuse.streaming.finding import WHOLE_SEQUENCES, repeated
 from cellfuse.streaming.structure import one_step_cells
 
 Shapes = dict[str, tuple[int, ...]]
-
-
-def import_at(variants: Variants, feed: Mapping[str, np.ndarray]) -> Imported:
-    """The model for exactly this feed, with parameters in its order."""
-    return variants.imported(Scope(), {name: array.shape for name, array in feed.items()}, feed)
 
 
 def require_memory(imported: Imported) -> None:
@@ -34,22 +29,22 @@ def require_memory(imported: Imported) -> None:
 
 
 def fed_back(
-    variants: Variants, frame: Mapping[str, np.ndarray], feeding: Mapping[str, Sequence[int]]
+    source: ModelSource, frame: Mapping[str, np.ndarray], feeding: Mapping[str, Sequence[int]]
 ) -> tuple[dict[str, np.ndarray], Imported]:
     """The frame with a first state, at the least sizes that come out as they went in, and its import.
 
     `feeding` has each state input, with the positions of the outputs that might feed it.
     """
-    accepted, errors = variants.signature.accepted, []
+    accepted, errors = source.signature.accepted, []
     starts = {
-        x: default_of(variants, x) if x in variants.signature.optional else np.zeros((), accepted[x].dtype)
+        x: source.default(x) if x in source.signature.optional else np.zeros((), accepted[x].dtype)
         for x in feeding
     }
-    for shapes in _guesses(variants, frame, starts):
+    for shapes in _guesses(source, frame, starts):
         try:
             given = {**frame, **{name: repeated(name, x, shapes[name]) for name, x in starts.items()}}
             feed = {name: given[name] for name in accepted if name in given}
-            imported = import_at(variants, feed)
+            imported = source.at(feed)
         except InputError as error:
             errors.append(error)
             continue
@@ -58,17 +53,17 @@ def fed_back(
         unfed = [x for x in feeding if all(graph.results[n].type != types[x] for n in feeding[x])]
         if not unfed:
             return feed, imported
-        errors.append(_not_fed_back(variants, unfed[0], feeding[unfed[0]], graph, feed))
+        errors.append(_not_fed_back(source, unfed[0], feeding[unfed[0]], graph, feed))
     raise errors[0]
 
 
 def _not_fed_back(
-    variants: Variants, name: str, outputs: Sequence[int], graph: Graph, feed: Mapping[str, np.ndarray]
+    source: ModelSource, name: str, outputs: Sequence[int], graph: Graph, feed: Mapping[str, np.ndarray]
 ) -> InputError:
     given = f"{feed[name].dtype}{list(feed[name].shape)}"
     if len(outputs) > 1:
         return InputError(f"the frame lacks {name!r} ({given}), and no output is like it. Fix: feed it.")
-    output, made = variants.model.outputs[outputs[0]].name, graph.results[outputs[0]].type
+    output, made = source.outputs[outputs[0]].name, graph.results[outputs[0]].type
     return InputError(
         f"output {output!r} is {made}, so it cannot feed input {name!r}, which is {given}. "
         "Fix: pair each state input with the output of its shape. State must keep its shape."
@@ -76,10 +71,10 @@ def _not_fed_back(
 
 
 def _guesses(
-    variants: Variants, frame: Mapping[str, np.ndarray], starts: Mapping[str, np.ndarray]
+    source: ModelSource, frame: Mapping[str, np.ndarray], starts: Mapping[str, np.ndarray]
 ) -> Iterator[Shapes]:
     """Axes take the frame's size of their name, the default's, what the graph forces, or any in the frame."""
-    accepted, scope = variants.signature.accepted, Scope()
+    accepted, scope = source.signature.accepted, Scope()
     axes: dict[str, Dim] = {
         label: size
         for name, array in frame.items()
@@ -87,7 +82,7 @@ def _guesses(
     }
     shapes: dict[str, list[Dim]] = {}
     for name, start in starts.items():
-        if accepted[name].shape is None and name not in variants.signature.optional:
+        if accepted[name].shape is None and name not in source.signature.optional:
             raise InputError(f"the file gives no rank for the state {name!r}. Fix: pin it with shapes=.")
         labels = accepted[name].labels(start.ndim)
         own = zip(reversed(labels), reversed(start.shape), strict=False)
@@ -97,7 +92,7 @@ def _guesses(
     symbols = list(scope.symbols)
     if symbols:
         with suppress(InputError):  # the guards up to a decision that needs a size are still of use
-            variants.imported(scope, {**{name: x.shape for name, x in frame.items()}, **shapes}, frame)
+            source.trace(scope, {**{name: x.shape for name, x in frame.items()}, **shapes}, frame)
     forced = forced_sizes(scope.guards, symbols)
     seen: list[Shapes] = []
     for known in (forced, {}):

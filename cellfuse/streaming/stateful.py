@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from cellfuse.base.concurrency import Recent, cached_property
 from cellfuse.batching.forms import Pairs, Stacker, changed_shape, shown_results
 from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
-from cellfuse.dispatch.calling import Caller
-from cellfuse.dispatch.signature import Call, Signature, unknown_name
-from cellfuse.dispatch.variants import HostCopies, Variants
+from cellfuse.dispatch.call import Call, HostCopies
+from cellfuse.dispatch.signature import unknown_name
 from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
 from cellfuse.runtime.arrays import HOST, Device, to_numpy
@@ -21,20 +20,16 @@ from cellfuse.runtime.cache import key_of
 from cellfuse.streaming import finding
 from cellfuse.streaming.sides import State
 
-if TYPE_CHECKING:
-    from cellfuse.model import Model
-
-
 MAX_REMEMBERED_FRAMES = 64
 
 
 class Stateful:
     """A model with its pairs. Where they need a call, `settled` gives the one for a stream's first frame."""
 
-    def __init__(self, variants: Variants, caller: Caller, pairs: Pairs, is_final: bool = True) -> None:
-        self.variants, self.caller, self.pairs, self.is_final = variants, caller, pairs, is_final
-        self.signature: Signature = variants.signature
-        outputs = [info.name for info in variants.model.outputs]
+    def __init__(self, model: finding.Model, pairs: Pairs, is_final: bool = True) -> None:
+        self.model, self.source, self.pairs, self.is_final = model, model.source, pairs, is_final
+        self.signature = model.source.signature
+        outputs = [info.name for info in model.source.outputs]
         feeding = {name: outputs.index(output) for output, name in pairs.items()}
         self.state = {name: feeding[name] for name in self.signature.accepted if name in feeding}
         self.shown = {outputs[n]: n for n in shown_results(len(outputs), feeding.values())}
@@ -46,27 +41,27 @@ class Stateful:
         )
         declared = [self.signature.accepted[name].shape for name in self.state]
         self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
-        self.stacker = Stacker(variants, caller.target)
-        self._settled: dict[tuple[tuple[str, str], ...], Stateful] = {}
+        self.stacker = Stacker(model)
         self._facts: Recent[Any] = Recent(MAX_REMEMBERED_FRAMES)
 
     @classmethod
-    def of(cls, model: Model, state: Mapping[str, str] | None) -> Stateful:
-        """One for each `state`, so that a model's streams share their code."""
-        variants = model._variants
-        key = None if state is None else frozenset(finding.given_pairs(variants, state).items())
-        if key not in model._stateful:
+    def of(cls, model: finding.Model, state: Mapping[str, str] | None) -> Stateful:
+        """There is one for each `state`, so that a model's streams share their code."""
+
+        def make() -> Stateful:
             found = finding.find_state(model, state, None)
-            pairs = found.stream_pairs() if state is None else found.pairs
-            model._stateful.setdefault(key, cls(variants, model._caller, pairs, found.is_final))
-        return model._stateful[key]
+            return cls(model, found.stream_pairs() if state is None else found.pairs, found.is_final)
+
+        return model.shared(
+            None if state is None else frozenset(finding.given_pairs(model.source, state).items()), make
+        )
 
     @cached_property
     def possible_state(self) -> list[str]:
         """The inputs that are state, or that a first frame may yet show to be."""
         if self.is_final:
             return list(self.state)
-        outputs, first = self.variants.model.outputs, next(iter(self.signature.inputs), None)
+        outputs, first = self.source.outputs, next(iter(self.signature.inputs), None)
         inputs = [x for x in self.signature.accepted.values() if x.name != first]
         return [x.name for x in inputs if any(finding.may_feed(y, x) for y in outputs)]
 
@@ -85,14 +80,12 @@ class Stateful:
         def find() -> tuple[Any, Collection[str]]:
             from cellfuse.streaming.sizing import fed_back
 
-            everything = range(len(self.variants.model.outputs))
-            fed, imported = fed_back(self.variants, HostCopies(frame), dict.fromkeys(names, everything))
-            return astuple(finding.finding_at(self.variants, fed)), imported.read_inputs
+            everything = range(len(self.source.outputs))
+            fed, imported = fed_back(self.source, HostCopies(frame), dict.fromkeys(names, everything))
+            return astuple(finding.finding_at(self.source, fed)), imported.read_inputs
 
         pairs = finding.Finding(*self._remembered("pairs", frame, find)).stream_pairs()
-        if (key := tuple(pairs.items())) not in self._settled:
-            self._settled.setdefault(key, Stateful(self.variants, self.caller, pairs))
-        return self._settled[key]
+        return Stateful.of(self.model, pairs)
 
     def _remembered(self, label: str, frame: Call, find: Callable[[], tuple[Any, Collection[str]]]) -> Any:
         """A fact for frames of these shapes. `find` gives it, with the inputs whose values it depends on."""
@@ -107,7 +100,9 @@ class Stateful:
         label += repr([(name, tuple(x.shape)) for name, x in frame.arrays.items()])
         while True:
             known = self._facts.get(label)
-            fact, read = known or self._facts.put(label, self.variants.remembered(label, with_digests))
+            fact, read = known or self._facts.put(
+                label, self.model.store.remembered(self.source.note_key(label), with_digests)
+            )
             if (own := digests(read)) == read:
                 return fact
             label += repr(own)
@@ -122,10 +117,10 @@ class Stateful:
 
         def default(name: str) -> np.ndarray:
             def find() -> tuple[Sequence[int], str]:
-                array = finding.default_of(self.variants, name)
+                array = self.source.default(name)
                 return array.shape, array.tobytes().hex()
 
-            shape, digits = self.variants.remembered(f"default {name}", find)
+            shape, digits = self.model.store.remembered(self.source.note_key(f"default {name}"), find)
             return np.frombuffer(bytes.fromhex(digits), self.signature.optional[name].dtype).reshape(shape)
 
         return {name: default(name) for name in self.state if name in self.signature.optional}
@@ -139,7 +134,7 @@ class Stateful:
             from cellfuse.streaming.sizing import fed_back, require_memory
 
             feeding = {name: [position] for name, position in self.state.items()}
-            feed, imported = fed_back(self.variants, HostCopies(frame), feeding)
+            feed, imported = fed_back(self.source, HostCopies(frame), feeding)
             if not self.state:
                 require_memory(imported)
             return {name: feed[name].shape for name in self.state}, imported.read_inputs
@@ -193,12 +188,11 @@ class Stateful:
     def call(self, frame: Call, state: State) -> Call:
         """The whole call, with its arrays in the model's order."""
         given = frame.arrays | state
-        arrays = {name: given[name] for name in self.signature.accepted if name in given}
-        return Call(arrays, tuple(name for name, x in arrays.items() if type(x) is not np.ndarray), False)
+        return Call.of({name: given[name] for name in self.signature.accepted if name in given})
 
     def step(self, call: Call) -> tuple[list[Any], State]:
         """All results, and the next state among them."""
-        results = self.caller.dispatch(call)
+        results = self.model.dispatch(call)
         for name, position in self.state.items():
             if results[position].shape != call.arrays[name].shape:
                 raise changed_shape(name, call.arrays[name].shape)
@@ -206,9 +200,7 @@ class Stateful:
 
     def no_results(self, stack: Stack, state: State) -> list[Any]:
         """For a stack of no items."""
-        from cellfuse.streaming.sizing import import_at
-
-        graph = import_at(self.variants, HostCopies(self.call(stack.example(), state))).graph
+        graph = self.source.at(HostCopies(self.call(stack.example(), state))).graph
         place = stack.call.device
         types = [graph.results[position].type for position in self.shown.values()]
         return [place.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]

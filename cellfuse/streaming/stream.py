@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from sys import modules
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from cellfuse.base.concurrency import Recent, fork_safe_lock
 from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.batching.forms import Form, Pairs
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
-from cellfuse.dispatch.signature import Call
+from cellfuse.dispatch.call import Call
 from cellfuse.runtime.arrays import HOST, Device
 from cellfuse.streaming.sides import UNBOUND, BoundPair, Sides, State
 from cellfuse.streaming.stateful import Stateful
-
-if TYPE_CHECKING:
-    from cellfuse.model import Model
 
 # Of one call, whatever the target could take: seconds of a recording, so memory does not grow with hours.
 MAX_FRAMES, MAX_FRAME_BYTES = 1024, 2 << 20
@@ -28,15 +25,15 @@ MAX_BOUND_RUNS = 32
 class Stream:
     """Feeds a model's state back from frame to frame. A call that raises leaves the state as it was."""
 
-    def __init__(self, model: Model, state: Mapping[str, str] | None = None) -> None:
-        self._model, self._stateful = model, Stateful.of(model, state)
+    def __init__(self, model: Any, state: Mapping[str, str] | None = None) -> None:
+        self._model, self.stateful = model, Stateful.of(model.dispatcher, state)
         self._lock = fork_safe_lock()
         self._forget()
 
     @property
     def pairs(self) -> Pairs:
         """Each state output, with the input that it feeds."""
-        return dict(self._stateful.pairs)
+        return dict(self.stateful.pairs)
 
     @property
     def state(self) -> State:
@@ -47,7 +44,7 @@ class Stream:
     @state.setter
     def state(self, state: Mapping[str, Any]) -> None:
         with self._lock:
-            if (checked := self._stateful.checked(state)) is None:
+            if (checked := self.stateful.checked(state)) is None:
                 self._forget()
             else:
                 self._keep(checked, HOST if self._sides is None else self._sides.place)
@@ -82,12 +79,12 @@ class Stream:
         return dict(zip(self._names, results, strict=True))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        pairs = self.pairs if self._stateful.is_final else None
+        pairs = self.pairs if self.stateful.is_final else None
         return Stream, (self._model, pairs), None if self._sides is None else (None, {"state": self.state})
 
     def _forget(self) -> None:
         self._sides: Sides | None = None
-        self._names, self._steps = list(self._stateful.shown), UNBOUND
+        self._names, self._steps = list(self.stateful.shown), UNBOUND
         self._last_frame: Any = None  # its shapes, and the values that decide the code
         self._runs: Recent[BoundPair] = Recent(MAX_BOUND_RUNS)  # by the shape of the input `_counted`
         self._counted = ""
@@ -107,18 +104,18 @@ class Stream:
 
     def _current(self, frame: Call | None, place: Device) -> State:
         if self._sides is None:
-            return self._stateful.initial(frame, place)
+            return self.stateful.initial(frame, place)
         return {name: place.take(x) for name, x in self._sides.current().items()}
 
     def _settle(self, feed: Any, axis: str | None = None) -> Stateful:
-        if not self._stateful.is_final:
-            stateful = self._stateful.settled(feed, axis)
+        if not self.stateful.is_final:
+            stateful = self.stateful.settled(feed, axis)
             assigned = self._sides and stateful.checked(self._sides.current())
-            self._stateful = stateful
+            self.stateful = stateful
             self._forget()
             if assigned:
                 self._keep(assigned, HOST)
-        return self._stateful
+        return self.stateful
 
     def _again(self, bound: BoundPair, frame: Call) -> list[Any] | None:
         """For a frame that had to be converted, but is then just like the last."""
@@ -132,16 +129,16 @@ class Stream:
         frame = stateful.frame.check(feed)
         if (results := self._again(self._steps, frame)) is not None:
             return results
-        place = frame.state_device(stateful.caller.target)
+        place = frame.state_device(stateful.model.target)
         call = stateful.call(frame, self._current(frame, place))
         results, state = stateful.step(call)
         shown = frame.for_caller([results[n] for n in stateful.shown.values()])
         self._keep(state, place)
-        read = stateful.caller.variants.read_inputs.difference(frame.on_gpu)
+        read = stateful.model.variants.read_inputs.difference(frame.on_gpu)
         values = [x.tobytes() for name, x in frame.arrays.items() if name in read]
         last, self._last_frame = self._last_frame, (_shapes(frame.arrays), values)
         if self._sides and last == self._last_frame and frame.takes_results_from(place):
-            self._steps = self._sides.bind(stateful.caller, call, stateful.state, stateful.shown_state)
+            self._steps = self._sides.bind(stateful.model, call, stateful.state, stateful.shown_state)
         return shown
 
     def _run(self, frames: Any) -> list[Any]:
@@ -149,7 +146,7 @@ class Stream:
         stack = stateful.frames.stack(frames)
         if (results := self._again(self._bound_run(stack.call.arrays), stack.call)) is not None:
             return results
-        place = stack.call.state_device(stateful.caller.target)
+        place = stack.call.state_device(stateful.model.target)
         state = self._current(stack.example(), place)
         if not stack.count:
             return stack.call.for_caller(stateful.no_results(stack, state))
@@ -161,7 +158,7 @@ class Stream:
         )
 
     def _scanned(self, stack: Stack, state: State, place: Device) -> list[Any]:
-        stateful, gathered = self._stateful, Gathered(stack, self._names)
+        stateful, gathered = self.stateful, Gathered(stack, self._names)
         reads, item = stateful.stacker.reads.intersection(stack.call.arrays), stack.item(0)
         if stack.shared | reads >= stack.call.arrays.keys():
             return self._stepped(stack, state, place)
@@ -178,12 +175,12 @@ class Stream:
         is_one_call = stack.count <= most and reads <= stack.shared
         if self._sides and not is_first and is_one_call and stack.call.takes_results_from(place):
             self._counted = next(name for name in stack.call.arrays if name not in stack.shared)
-            bound = self._sides.bind(run.caller, call, {name: n for n, name in enumerate(state)})
+            bound = self._sides.bind(run.dispatcher, call, {name: n for n, name in enumerate(state)})
             self._runs.put(call.arrays[self._counted].shape, bound)
         return shown
 
     def _stepped(self, stack: Stack, state: State, place: Device) -> list[Any]:
-        stateful, gathered = self._stateful, Gathered(stack, self._names)
+        stateful, gathered = self.stateful, Gathered(stack, self._names)
         for number in range(stack.count):
             results, state = stateful.step(stateful.call(stack.item(number), state))
             gathered.put(slice(number, number + 1), [results[n][None] for n in stateful.shown.values()])

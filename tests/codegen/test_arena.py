@@ -12,11 +12,11 @@ from cellfuse.codegen.cpu.emit.steps import Emitter
 from cellfuse.codegen.cuda.grouping import steps_of
 from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.kernels import Loop, all_steps, nested, touched
-from cellfuse.dispatch.variants import HostCopies
+from cellfuse.dispatch.call import HostCopies
 from cellfuse.ir import closure, ops
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import evaluate
-from cellfuse.runtime import build
+from cellfuse.runtime.targets import build
 from tests.support import COMPILED_TARGETS, MODELS, model_case
 from tests.support.cuda_graphs import check_graph, graph_of, normal
 
@@ -84,7 +84,7 @@ def test_the_arena_is_within_a_fifth_of_the_live_bytes(target, name, monkeypatch
     for shapes in [None, *OTHER_SIZES.get(name, [])]:
         feed = model_case(name, shapes=shapes).feed
         report, call = model.memory(feed), model.signature.check(feed)
-        _, sizes = model._variants.select(call, HostCopies(call), target)
+        sizes = model.dispatcher.select(HostCopies(call), target).sizes
         live = most_live(uses, sizes)
         assert live <= report.arena_bytes <= 1.2 * live, shapes
     assert model.compilations == 1 + (name in OTHER_SIZES)

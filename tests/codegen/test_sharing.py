@@ -6,12 +6,12 @@ import pytest
 import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen.kernels import all_steps
-from cellfuse.dispatch.variants import HostCopies
+from cellfuse.dispatch.call import HostCopies
 from cellfuse.ir import closure, ops
 from cellfuse.ir.batch import batch
 from cellfuse.ir.graph import Graph, TensorType
 from cellfuse.ir.scope import Scope
-from cellfuse.runtime import build
+from cellfuse.runtime.targets import build
 from tests.support import COMPILED_TARGETS, TARGETS, assert_matches, make_model, node, run_onnxruntime
 from tests.support.cuda_graphs import check_graph, graph_of, normal
 
@@ -58,7 +58,7 @@ def cost_of(target, nodes, weights, feed, output):
     proto = make_model(nodes, feed, [output], AXES | weights)
     model = cellfuse.compile(proto, target, threads=1)
     call = model.signature.check(feed)
-    return cost(model._variants.select(call, HostCopies(call), target)[0].executable), model, proto
+    return cost(model.dispatcher.select(HostCopies(call), target).code.executable), model, proto
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse.dispatch import calling, variants
+from cellfuse.dispatch import dispatcher, variants
 from tests.support import assert_matches, make_model, node, single_node_model
 
 
@@ -42,7 +42,7 @@ def test_calls_are_not_remembered_by_long_inputs(make):
 
 def test_plans_keep_few_of_the_variants_that_were_dropped(monkeypatch):
     monkeypatch.setattr(variants, "MAX_VARIANTS", 2)
-    monkeypatch.setattr(calling, "MAX_DROPPED_BYTES", 10_000)
+    monkeypatch.setattr(dispatcher, "MAX_DROPPED_BYTES", 10_000)
     weights = np.random.default_rng(0).random(10_000, np.float32)
     nodes = [node("Add", "x w", "sum"), node("Slice", "sum start end axis step", "y")]
     inputs = {"x": weights, "step": np.int64([1])}
@@ -51,7 +51,7 @@ def test_plans_keep_few_of_the_variants_that_were_dropped(monkeypatch):
     for step in range(1, 11):
         assert_matches(model(x=weights, step=np.int64([step]))["y"], 2 * weights[::step])
     assert model.compilations == 10
-    assert len({plan.variant for plan in model._caller._plans.values()}) <= 4
+    assert len({plan.variant for plan in model.dispatcher._plans.values()}) <= 4
 
 
 class Heap(ctypes.Structure):

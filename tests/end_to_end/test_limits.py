@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 import cellfuse
 from cellfuse import InputError, UnsupportedError, limits
+from cellfuse.model.saving.contents import compiled_sources
 from tests.support import (
     COMPILED_TARGETS,
     TARGETS,
@@ -220,7 +221,7 @@ TANGLES = {
 def test_long_chains_of_views_make_little_code(name, target):
     compiled = cellfuse.compile(source := TANGLES[name](), target)
     assert_matches(compiled(x=X), run_onnxruntime(source, {"x": X}))
-    assert sum(map(len, compiled._variants.sources(target).values())) < 1 << 20
+    assert sum(map(len, compiled_sources(compiled.dispatcher, [target], strict=True).values())) < 1 << 20
 
 
 def test_the_manual_states_every_limit():

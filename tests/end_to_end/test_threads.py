@@ -190,5 +190,6 @@ for first in sys.argv[1:]:
 
 def test_what_is_loaded_on_first_use_enters_each_package_from_the_top():
     """Python locks a module before its package. If the package needs that module, two threads deadlock."""
-    lazy = "functions nn streaming batching.requests tools.check.checker model.gradients runtime.cpu.executable runtime.cuda"
+    lazy = "functions nn streaming batching.requests tools.check.checker model.gradients"
+    lazy += " runtime.cpu.executable runtime.cuda"
     assert subprocess.check_output([sys.executable, "-c", PARENTS_FIRST, *lazy.split()], text=True) == ""

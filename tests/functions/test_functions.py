@@ -12,7 +12,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import cellfuse
-from cellfuse import InputError, jit, nn, runtime, scan, value_and_grad
+from cellfuse import InputError, jit, nn, scan, value_and_grad
+from cellfuse.runtime import targets
 from tests.support.targets import TARGETS
 
 X = np.array([1, -2, 3], np.float32)
@@ -22,8 +23,8 @@ Pair = namedtuple("Pair", "left right")
 @pytest.fixture
 def builds(monkeypatch):
     """A list that grows with every compilation."""
-    made, build = [], runtime.build
-    monkeypatch.setattr(runtime, "build", lambda *given, **more: made.append(1) or build(*given, **more))
+    made, build = [], targets.build
+    monkeypatch.setattr(targets, "build", lambda *given, **more: made.append(1) or build(*given, **more))
     return made
 
 

@@ -5,7 +5,6 @@ import itertools
 import numpy as np
 import pytest
 
-from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
@@ -13,6 +12,7 @@ from cellfuse.ir.batch import batch
 from cellfuse.ir.graph import FLOAT32, INT64, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.scope import Scope
+from cellfuse.runtime import targets
 from tests.support import TARGETS, assert_matches
 
 
@@ -83,5 +83,5 @@ def test_each_item_gets_its_own_result(name, target):
             interpret(graph, [x[n * flag] for x, flag in zip(arrays, flags, strict=True)], {})
             for n in range(count)
         ]
-        actual = runtime.build(batched, [symbol], target, Options()).run(given, {symbol: count})
+        actual = targets.build(batched, [symbol], target, Options()).run(given, {symbol: count})
         assert_matches(actual, [np.stack(results) for results in zip(*items, strict=True)])

@@ -15,7 +15,7 @@ from cellfuse.ir.passes import optimise
 from cellfuse.ir.primitives import Window
 from cellfuse.ir.transforms.grad import RULES, grad
 from cellfuse.ir.transforms.grad.pointwise import PARTIALS
-from cellfuse.runtime import build
+from cellfuse.runtime.targets import build
 from tests.support import COMPILED_TARGETS, assert_matches
 from tests.support.graphs import census
 from tests.support.native import trace

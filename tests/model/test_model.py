@@ -166,7 +166,9 @@ def test_a_size_computed_from_data_is_found_in_every_call(target):
 
 
 def test_memory_levels_off_however_many_shapes_are_seen(monkeypatch):
-    monkeypatch.setattr("cellfuse.dispatch.calling.MAX_PLANS", 32)  # so that the first round fills the table
+    monkeypatch.setattr(
+        "cellfuse.dispatch.dispatcher.MAX_PLANS", 32
+    )  # so that the first round fills the table
     case = cell_case("GRU", optional=(), outputs=["Y_h"])
     model, held = cellfuse.compile(case.model, target="cpu"), []
     for first in (901, 601, 301, 1):  # the arena is as large as the longest call needs
@@ -201,7 +203,7 @@ def test_sizes_that_must_agree_become_one_symbol(tmp_path):
 def test_variants_are_bounded_and_the_first_is_kept(monkeypatch):
     monkeypatch.setattr(variants, "MAX_VARIANTS", 3)
     model = cellfuse.compile(single_node_model("Neg", {"x": (np.float32, None)}), target="numpy")
-    for rank, size, compilations in [
+    for rank, size, made in [
         (1, 2, 1),
         (2, 2, 2),
         (3, 2, 3),
@@ -212,7 +214,7 @@ def test_variants_are_bounded_and_the_first_is_kept(monkeypatch):
     ]:
         x = np.ones([size] * rank, np.float32)
         assert_matches(model(x=x)["y"], -x)
-        assert model.compilations == compilations
+        assert model.dispatcher.variants.made == made
 
 
 def test_a_tensor_exposed_by_its_bare_name_gets_its_type():

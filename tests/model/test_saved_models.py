@@ -100,19 +100,19 @@ def test_precision_is_kept(tmp_path):
         cellfuse.load(tmp_path, "cpu")
 
 
-def test_code_for_the_values_of_earlier_calls_is_kept_and_serves_no_others(tmp_path):
+def test_code_for_the_values_of_earlier_calls_is_kept_and_serves_only_those_it_suits(tmp_path):
     model = cellfuse.compile(
         make_model([node("Tile", "x times", "y")], ROWS | {"times": np.int64([1, 1])}, ["y"])
     )
     model.save(tmp_path)
-    assert contents(tmp_path).keys() == {"cellfuse.json", "model.onnx"}
+    assert contents(tmp_path).keys() == {"cellfuse.json", "model.onnx", "compiled.bin"}
     model(x=X, times=[2, 3])
     model.save(tmp_path)
     for _ in range(2):
         loaded = cellfuse.load(tmp_path)
         loaded.save(tmp_path)
         assert {"model.ll", "model.cu"} <= contents(tmp_path).keys()
-        for times, compilations in (([2, 3], 0), ([3, 2], 1)):
+        for times, compilations in (([2, 3], 0), ([3, 2], 0), ([0, 2], 1)):
             assert_matches(loaded(x=X, times=times)["y"], np.tile(X, times))
             assert loaded.compilations == compilations
 
@@ -162,7 +162,7 @@ def _with_a_flipped_bit(folder, monkeypatch):
         _with_another_models_code,
         _with_a_flipped_bit,
         lambda folder, monkeypatch: monkeypatch.setattr(
-            "cellfuse.model.packing.own_code", lambda: "a later one"
+            "cellfuse.model.saving.contents.own_code", lambda: "a later one"
         ),
         lambda folder, monkeypatch: monkeypatch.setenv("CELLFUSE_SECRET", "somebody else's"),
         lambda folder, monkeypatch: (folder / "compiled.bin").write_bytes(b"short"),

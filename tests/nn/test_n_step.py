@@ -7,9 +7,10 @@ import pytest
 
 import cellfuse
 from cases.n_step import stack
-from cellfuse import InputError, nn, runtime
+from cellfuse import InputError, nn
 from cellfuse.frontend.python import trees
 from cellfuse.nn import cells
+from cellfuse.runtime import targets
 from tests.support.targets import COMPILED_TARGETS
 
 torch = pytest.importorskip("torch")
@@ -120,7 +121,7 @@ def test_a_closed_over_batch_can_change_without_jit():
     cases = [stack("rnn", [steps, 2]) for steps in range(2, 7)]
     for case in cases[:2]:
         gradient(case)
-    with mock.patch.object(runtime, "build", side_effect=AssertionError):
+    with mock.patch.object(targets, "build", side_effect=AssertionError):
         for case in cases[2:]:
             module, (hx,), packed = case.peer()
             close([gradient(case)], torch.autograd.grad(module(packed, hx)[1].sum(), hx))

@@ -148,7 +148,7 @@ def test_the_copy_of_a_broadcast_input_counts(system):
 
 
 def large_arenas(model):
-    return model._variants._by_target["cpu"][-1].executable.arenas.large
+    return model.dispatcher.variants.of("cpu")[-1].code.executable.arenas.large
 
 
 def test_a_large_arena_is_kept_only_during_a_series_of_large_calls(monkeypatch):
@@ -164,7 +164,7 @@ def test_a_large_arena_is_kept_only_during_a_series_of_large_calls(monkeypatch):
         assert [id(x) for x in large_arenas(model)] == [id(arena)]
     monkeypatch.setattr(cpu_arenas, "LINGERING", 0.01)
     assert_works(model, 3000)
-    model._variants._by_target["cpu"][-1].executable.arenas._expiry.join(60)
+    model.dispatcher.variants.of("cpu")[-1].code.executable.arenas._expiry.join(60)
     assert not large_arenas(model)
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda.actions import H100
@@ -11,6 +10,7 @@ from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import FLOAT32, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
+from cellfuse.runtime import targets
 from tests.support import assert_matches
 
 CUDA_TARGETS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -30,7 +30,7 @@ def check_graph(graph, arrays, target, tolerance=2e-5):
     """Runs three times, since the first call launches directly, the second captures and the third replays."""
     exact = interpret(graph, arrays, {}, float64=True)
     expected = [x.astype(value.dtype) for x, value in zip(exact, graph.results, strict=True)]
-    executable = runtime.build(graph, [], target, Options())
+    executable = targets.build(graph, [], target, Options())
     first = executable.run(arrays, {})
     assert_matches(first, expected, tolerance)
     for _ in range(2):

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.emit.standalone import standalone
-from cellfuse.dispatch.variants import Variants
+from cellfuse.dispatch.dispatcher import Dispatcher
+from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError, as_flag, compiling
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
 from cellfuse.model.export.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
 from cellfuse.model.export.platforms import instruction_set
 from cellfuse.runtime.cpu import jit
-from cellfuse.streaming.finding import declared_finding, default_of, repeated, requiring
+from cellfuse.streaming.finding import declared_finding, repeated
 from cellfuse.streaming.structure import forgetful_cells
 
 __all__ = ["default_name", "export", "is_replaceable"]
@@ -43,23 +44,24 @@ def _check_name(name: str) -> None:
 
 @compiling()
 def export(
-    model: Variants, name: str, triple: str | None = None, isa: str | None = None
+    compiled: Dispatcher[ModelSource], name: str, triple: str | None = None, isa: str | None = None
 ) -> tuple[dict[str, bytes], list[str]]:
     """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default."""
     _check_name(name)
     platform = instruction_set(jit.host().triple if triple is None else triple, isa)
+    model = compiled.source
     # State with a default is a parameter too, or it would restart in every call.
-    state = [x for x in declared_finding(model).pairs.values() if x in model.signature.optional]
-    model = requiring(model, state)
+    state = [x for x in declared_finding(compiled).pairs.values() if x in model.signature.optional]
+    model = model.requiring(state)
     imported = model.declared()
     graph, warnings = imported.graph, forgetful_cells(imported)
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
-    outputs = [(info.name, x.type) for info, x in zip(model.model.outputs, graph.results, strict=True)]
+    outputs = [(info.name, x.type) for info, x in zip(model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
-    program = pipeline.for_cpu(graph, [], platform.machine, model.options.dump).program
+    program = pipeline.for_cpu(graph, [], platform.machine, compiled.store.options.dump).program
     source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
     defaults = {
-        x: repeated(x, default_of(model, x), [estimate(n) for n in type_.shape])
+        x: repeated(x, model.default(x), [estimate(n) for n in type_.shape])
         for x, type_ in inputs
         if x in state
     }

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.options import Options
 from cellfuse.base.tensor_info import dtype_named
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.runtime.cache import digest
@@ -30,8 +31,7 @@ class Description:
     shapes: Mapping[str, Any]
     constants: Mapping[str, np.ndarray]
     target: str
-    threads: int | None
-    float64: bool
+    options: Options
 
     def files(self, derived: Mapping[str, bytes]) -> dict[str, bytes]:
         """By name. `derived` are the source and the compiled code, which the model can do without."""
@@ -41,8 +41,7 @@ class Description:
             "format": FORMAT,
             "format_version": FORMAT_VERSION,
             "target": self.target,
-            "threads": self.threads,
-            "float64": self.float64,
+            **self.options.settings(),
             "shapes": self.shapes,
             "constants": [
                 {"name": name, "dtype": x.dtype.name, "shape": x.shape} for name, x in self.constants.items()
@@ -73,10 +72,10 @@ class Description:
                 )
                 for n, x in enumerate(manifest["constants"])
             }
-            options = (manifest[key] for key in ("target", "threads", "float64"))
-            return cls(
-                intact(MODEL), manifest["sha256"][MODEL], dict(manifest["shapes"]), constants, *options
-            )
+            # An option that is newer than the folder keeps its default.
+            options = Options(**{name: manifest.get(name, x) for name, x in Options().settings().items()})
+            shapes, target = dict(manifest["shapes"]), manifest["target"]
+            return cls(intact(MODEL), manifest["sha256"][MODEL], shapes, constants, target, options)
         except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ModelError(f"its {MANIFEST} is damaged ({error!r}). {_SAVE_AGAIN}.") from None
 

@@ -23,6 +23,7 @@ from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Works
 from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
 from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
+from cellfuse.runtime.notes import Notes
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
 KEPT_STREAMS = 8  # with their arenas
@@ -46,8 +47,8 @@ def _sources(plan: LaunchPlan) -> dict[str, str]:
 class _Resident:
     """The model on one device."""
 
-    def __init__(self, plan: LaunchPlan, device: CudaDevice) -> None:
-        self.plan, self.device, self.tuner = plan, device, Tuner(device)
+    def __init__(self, plan: LaunchPlan, device: CudaDevice, notes: Notes) -> None:
+        self.plan, self.device, self.tuner = plan, device, Tuner(device, notes)
         try:
             self.loaded = Loaded(plan.module, plan.actions, device.load(plan.module))
         except UnfitError as error:
@@ -113,7 +114,8 @@ class _Resident:
 
 
 class CudaExecutable(Executable):
-    def __init__(self, program: Program, device: CudaDevice) -> None:
+    def __init__(self, program: Program, device: CudaDevice, notes: Notes | None = None) -> None:
+        self.notes = notes or Notes()
         self.symbols, self.device = program.symbols, device
         self.plan = LaunchPlan(program, H100)  # until a call shows which device it is for
         self.residents: dict[CudaDevice, _Resident] = {}
@@ -156,7 +158,7 @@ class CudaExecutable(Executable):
             with self.device.transfer(arguments, outputs) as transfer:
                 device = transfer.device
                 if device not in self.residents:
-                    self.residents[device] = _Resident(self._plan_for(device.limits), device)
+                    self.residents[device] = _Resident(self._plan_for(device.limits), device, self.notes)
                 return self.residents[device].run(transfer, sizes, key, perform)
 
     def _plan_for(self, limits: Limits) -> LaunchPlan:

@@ -1,4 +1,4 @@
-"""Picks a schedule for each loop: by the device's limits, then by timing a few, remembered on disk."""
+"""Picks a schedule for each loop: by the device's limits, then by timing a few, and notes the winner."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from cellfuse.codegen.cuda.comparing import Comparison
 from cellfuse.codegen.cuda.sizing import power_of_two_above
 from cellfuse.codegen.cuda.source import CAP, Module
 from cellfuse.errors import BackendError
-from cellfuse.runtime import cache
+from cellfuse.runtime.cache import key_of
 from cellfuse.runtime.cuda.calls import Call, Loaded
 from cellfuse.runtime.cuda.device import CudaDevice, UnfitError
+from cellfuse.runtime.notes import Address, Notes
 
 SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
 TRIED = 6  # candidates
@@ -69,8 +70,8 @@ def eligible(choice: Choice, rows: int) -> list[Candidate]:
 class Tuner:
     """A loop keeps its schedule for each power of two of rows, so that equal calls give equal bits."""
 
-    def __init__(self, device: CudaDevice) -> None:
-        self.device = device
+    def __init__(self, device: CudaDevice, notes: Notes) -> None:
+        self.device, self.notes = device, notes
         self.chosen: dict[tuple[Choice, int], Loaded] = {}
         self.by_label: dict[tuple[Choice, str], Loaded] = {}
 
@@ -113,15 +114,15 @@ class Tuner:
             choice.plain.build(0)[0].text(),
             *(c.label for c in tried),
         ]
-        key = cache.key_of("schedule", *fingerprint)
-        remembered = cache.read(key)
+        address = Address(key_of("schedule", *fingerprint), is_shared=True)
+        remembered = self.notes.read(address)
         for candidate in [*tried, choice.plain]:
             if candidate.label.encode() == remembered and (found := self._load(choice, [candidate])):
                 return found.popitem()
         loaded = self._load(choice, [choice.plain, *tried])
         times = self._trial(choice, loaded, call, time_plain=choice.plain in candidates)
         winner = min(times, key=times.__getitem__)
-        cache.write(key, winner.encode())
+        self.notes.write(address, winner.encode())
         return winner, loaded[winner]
 
     def _trial(

@@ -12,13 +12,13 @@ from cellfuse.tools.check.report import Comparison, Difference, Report
 
 if TYPE_CHECKING:
     from cellfuse.dispatch.signature import Shapes
-    from cellfuse.model import Source
+    from cellfuse.model import ModelLike
 
 __all__ = ["Comparison", "Difference", "Report", "check"]
 
 
 def check(
-    source: Source,
+    source: ModelLike,
     against: str | os.PathLike[str] = "onnxruntime",
     *,
     inputs: Mapping[str, Any] | None = None,

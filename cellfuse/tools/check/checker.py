@@ -80,7 +80,7 @@ class _Call:
 
 class Checker:
     def __init__(self, model: Model, inputs: Mapping[str, Any], oracle: Oracle, settings: Settings) -> None:
-        source = model.source.onnx
+        source = model.file.onnx
         other = OtherSide(settings.against, source, oracle)
         self.source, self.model, self.other, self.state = source, model, other, settings.state
         self.target = "cpu" if model.target == "auto" else model.target
@@ -94,7 +94,9 @@ class Checker:
         first = self.guesser.within_domain(self.model, self.guesser.first())
         self.notes += self.guesser.remarks(first)
         if self.state is not None:
-            find_pairs(self.model, self.state, first.feed)  # so that a wrong pair is not put down to a guess
+            find_pairs(
+                self.model.dispatcher, self.state, first.feed
+            )  # so that a wrong pair is not put down to a guess
         if layout := first.layout:
             traced = [(axis.name, layout.sizes[axis]) for axis in self.guesser.layouts.traced]
             self.notes += [f"axis {name!r} is declared dynamic, but was traced at {n}" for name, n in traced]
@@ -150,7 +152,7 @@ class Checker:
     def _pairs(self, guess: Guess) -> dict[str, str]:
         if guess.layout is None:
             return {}
-        found = find_state(self.model, self.state, guess.feed)
+        found = find_state(self.model.dispatcher, self.state, guess.feed)
         inputs, given = self.model.signature.accepted, self.guesser.given
         # Lengths that go in and come out are alike in type too.
         pairs = {y: x for y, x in found.pairs.items() if self.state or is_float(inputs[x].dtype)}

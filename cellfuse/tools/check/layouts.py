@@ -12,13 +12,12 @@ import numpy as np
 
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.signature import Signature
-from cellfuse.dispatch.variants import forced_sizes
 from cellfuse.errors import InputError, as_flag
 from cellfuse.frontend.onnx import OnnxModel
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import is_float
-from cellfuse.ir.scope import Guard, Scope
+from cellfuse.ir.scope import Guard, Scope, forced_sizes
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, bounds, evaluate, leaves
 from cellfuse.tools.check.sizing import FIRST_SIZE, guards_on, opposite, read_at_fixed_places, solve
 from cellfuse.tools.check.survey import Survey, Uses

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.dispatch.variants import forced_sizes
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Graph, Value
-from cellfuse.ir.scope import Guard
+from cellfuse.ir.scope import Guard, forced_sizes
 from cellfuse.ir.symbolic import Atom, Symbol, evaluate, leaves
 
 FIRST_SIZE = 5  # any dynamic axis may be time, so each gets several steps, and a size of its own

@@ -69,7 +69,7 @@ class Benchmark:
     def __init__(
         self, opened: Model, given: Mapping[str, Any], oracle: Oracle | None, settings: Settings
     ) -> None:
-        self.source, self.signature = opened.source.onnx, opened.signature
+        self.source, self.signature = opened.file.onnx, opened.signature
         self.target = "cpu" if opened.target == "auto" else opened.target
         self.oracle, self.settings = oracle, settings
         self.guesser = Guesser(self.source, self.signature, given, settings.seed)
@@ -91,13 +91,13 @@ class Benchmark:
 
     def streams(self, count: int, seconds: float) -> Race:
         """A pool's step, against a call of onnxruntime for each stream."""
-        pairs = find_pairs(self.model, self.settings.state, self.guess.feed)
+        pairs = find_pairs(self.model.dispatcher, self.settings.state, self.guess.feed)
         layout, feed = self.guess.layout, self.guess.feed
         feeds = [
             self.guesser.draw(layout, self.guess.span).feed if layout else feed
             for _ in range(_DISTINCT_FRAMES)
         ]
-        stateful = Stateful.of(self.model, pairs)
+        stateful = Stateful.of(self.model.dispatcher, pairs)
         frame = {name: x for name, x in feed.items() if name not in stateful.state}
         state = stateful.initial(stateful.frame.check(frame), HOST)
         shared = {name: x for name, x in feed.items() if x.ndim == 0 and name not in state}

@@ -20,8 +20,7 @@ from cellfuse.ir.printer import format_graph
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.model import Model, NodeArg
 from cellfuse.streaming import find_pairs
-from cellfuse.streaming.finding import declared_finding, default_of, finding_at
-from cellfuse.streaming.sizing import import_at
+from cellfuse.streaming.finding import declared_finding, finding_at
 from cellfuse.streaming.structure import forgetful_cells
 from cellfuse.tools.check.guessing import Guesser
 from cellfuse.tools.inspect.kernels import Compilation, KernelRow
@@ -61,7 +60,7 @@ def describe(
     model: Model, target: str, given: Mapping[str, Any], seed: int, ir: bool, strict: bool
 ) -> Description:
     """With `strict`, inputs that cannot be guessed are an error rather than a note."""
-    source, signature = model.source.onnx, model.signature
+    source, signature = model.file.onnx, model.signature
     found = Description(target, model.get_inputs(), model.get_outputs())
     guesser = Guesser(source, signature, given, seed)
     feed = None
@@ -82,7 +81,7 @@ def describe(
             raise
         found.notes.append(f"kernels and memory need a call: {error}")
     try:
-        found.state = find_pairs(model, None, feed)
+        found.state = find_pairs(model.dispatcher, None, feed)
     except InputError as error:
         found.notes.append(str(error))
     if feed is not None:
@@ -98,7 +97,7 @@ def describe(
 
 def _traps(model: Model, guesser: Guesser) -> list[str]:
     """From the file's own shapes, since pinned ones would hide what it does at others."""
-    source, scalars = model.source.onnx, {name: x for name, x in guesser.given.items() if np.ndim(x) == 0}
+    source, scalars = model.file.onnx, {name: x for name, x in guesser.given.items() if np.ndim(x) == 0}
     with suppress(InputError):
         unpinned = Guesser(source, Signature(source, None, model.signature.constants), scalars, 0)
         if layout := unpinned.first().layout:
@@ -108,14 +107,14 @@ def _traps(model: Model, guesser: Guesser) -> list[str]:
 
 def _forgetful_cells(model: Model, feed: Mapping[str, np.ndarray]) -> list[str]:
     """At this feed's shapes, since it is often a pinned length that leaves a cell one step."""
-    variants = model._variants
-    state = finding_at(variants, feed).pairs.values()
-    defaults = {name: default_of(variants, name) for name in state if name not in feed}
-    return forgetful_cells(import_at(variants, {**feed, **defaults}))
+    source = model.dispatcher.source
+    state = finding_at(source, feed).pairs.values()
+    defaults = {name: source.default(name) for name in state if name not in feed}
+    return forgetful_cells(source.at({**feed, **defaults}))
 
 
 def _whole_sequence_cells(model: Model, found: Description) -> list[str]:
-    restarting = declared_finding(model._variants).over_time
+    restarting = declared_finding(model.dispatcher).over_time
     return [
         f"{origin} starts from a constant state in every call, so it needs whole sequences. "
         "Given one step at a time, it forgets every earlier call"

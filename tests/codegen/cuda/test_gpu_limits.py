@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import A100, H100, Limits
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.codegen.cuda.source import PORTABLE_SHARED_BYTES, Module
 from cellfuse.ir import ops
+from cellfuse.runtime import targets
 from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.support import cuda_graphs as graphs
 from tests.support import make_model, node
@@ -86,7 +86,7 @@ def test_a_loops_schedules_suit_other_gpus(architecture):
 def test_more_arrays_than_one_kernel_argument_holds(cupy):
     arrays = [np.float32([n]) for n in range(4200)]
     graph = graph_of(lambda *xs: xs[0] + xs[256] + xs[-1], *arrays)
-    executable = runtime.build(graph, [], "cuda", Options())
+    executable = targets.build(graph, [], "cuda", Options())
     assert executable.run(arrays, {})[0] == 256 + 4199
     assert compile_cubin(Module.text(executable.plan.module), "sm_75")[0]
 

@@ -10,8 +10,8 @@ import pytest
 
 import cellfuse
 from cases.cells import cell_case
-from cellfuse import runtime
 from cellfuse.base.options import Options
+from cellfuse.runtime import targets
 from cellfuse.runtime.arrays import device_of
 from cellfuse.runtime.cuda import executor, tuning
 from tests.support.cuda_graphs import graph_of, normal
@@ -33,7 +33,7 @@ def in_a_new_thread(function):
 
 
 def adder():
-    return runtime.build(graph_of(operator.add, normal(3, 4), normal(3, 4)), [], "cuda", Options())
+    return targets.build(graph_of(operator.add, normal(3, 4), normal(3, 4)), [], "cuda", Options())
 
 
 @pytest.fixture

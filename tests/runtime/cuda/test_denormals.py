@@ -3,17 +3,17 @@
 import numpy as np
 import pytest
 
-from cellfuse import runtime
 from cellfuse.base.options import Options
 from cellfuse.ir import ops
 from cellfuse.ir.graph import BOOL, FLOAT32, FLOAT64
+from cellfuse.runtime import targets
 from tests.support.cuda_graphs import CUDA_TARGETS, graph_of
 
 pytestmark = pytest.mark.parametrize("target", CUDA_TARGETS)
 
 
 def run(target, function, *arrays):
-    return runtime.build(graph_of(function, *arrays), [], target, Options()).run(arrays, {})
+    return targets.build(graph_of(function, *arrays), [], target, Options()).run(arrays, {})
 
 
 def test_float32_is_flushed_unless_it_is_only_moved(target):

@@ -1,59 +1,27 @@
-"""A CPU variant as bytes, for the disk cache and saved models. Only the code that wrote them reads them."""
+"""Records with symbolic sizes as bytes. Only the version of cellfuse that wrote them reads them."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import fields
 from typing import Any
 
 import numpy as np
 
 from cellfuse.base.tensor_info import dtype_named
-from cellfuse.codegen.arena import Arena, Block
-from cellfuse.dispatch.patterns import Free, Pattern, fit
-from cellfuse.ir.scope import Guard, Scope
+from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Binary, Expr, Symbol
-from cellfuse.runtime.executable import Executable
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """The calls that a variant serves, as plain data."""
-
-    pattern: Pattern
-    symbols: Sequence[tuple[Free, Symbol]]
-    guards: Sequence[Guard]
-    values: Mapping[str, np.ndarray]  # of the inputs that it was made for
-    computed: Sequence[tuple[Symbol, int]]  # from those values
-    dtypes: Sequence[str]
-
-    def sizes(self, arrays: Mapping[str, Any], values: Mapping[str, np.ndarray]) -> dict[Symbol, int] | None:
-        """Every symbol's value in a call, or None if the variant does not apply."""
-        sizes = fit(self.pattern, dict(self.symbols), arrays)
-        if sizes is None or any(values[name].tobytes() != x.tobytes() for name, x in self.values.items()):
-            return None
-        sizes.update(self.computed)
-        return sizes if all(guard.holds(sizes) for guard in self.guards) else None
+def freeze(item: Any) -> bytes:
+    """Takes numbers, text, sizes and small arrays, in any nest of sequences, dicts and dataclasses."""
+    return json.dumps(_plain(item)).encode()
 
 
-def freeze(conditions: Conditions, executable: Executable) -> bytes:
-    from cellfuse.runtime.cpu.native import NativeExecutable
-
-    assert isinstance(executable, NativeExecutable)
-    header = json.dumps(_plain((conditions, executable.outline))).encode()
-    return joined([header, executable.code, executable.constants.data])
-
-
-def thaw(data: bytes | memoryview) -> tuple[Conditions, Executable]:
-    """Loads machine code into the process, so the bytes must be known to be ours."""
-    from cellfuse.runtime.cpu.native import NativeExecutable, Outline
-
-    header, code, constants = split(data)
-    conditions, outline = _Reader(Arena, Block, Conditions, Free, Guard, Outline).read(
-        json.loads(bytes(header))
-    )
-    return conditions, NativeExecutable(bytes(code), constants, outline)
+def thaw(data: bytes | memoryview, *records: type) -> Any:
+    """The inverse of `freeze`, given the dataclasses that may occur. Symbols come back as new ones."""
+    return _Reader(*records).read(json.loads(bytes(data)))
 
 
 def joined(parts: Sequence[bytes | memoryview]) -> bytes:
