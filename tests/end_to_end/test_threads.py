@@ -12,7 +12,7 @@ import pytest
 import cellfuse
 from cases.comparing import open_onnxruntime
 from cellfuse.base.concurrency import cached_property, once
-from cellfuse.dispatch import calling, variants
+from cellfuse.dispatch import dispatcher, variants
 from tests.support import TARGETS, assert_matches, make_model, node, run_onnxruntime, single_node_model
 from tests.support.examples import TAGGER, tagger_feed
 
@@ -42,10 +42,10 @@ def together(work):
 
 @every_target
 def test_differing_shapes_and_failing_calls_from_the_first_call_on(target, monkeypatch):
-    monkeypatch.setattr(calling, "MAX_PLANS", 32)
+    monkeypatch.setattr(dispatcher, "MAX_PLANS", 32)
     rng, session = np.random.default_rng(0), open_onnxruntime(TAGGER)
     feeds = [tagger_feed(rng.integers(1, 20, rng.integers(1, 7)), seed) for seed in range(70)]
-    assert len({feed["tokens"].shape for feed in feeds}) > calling.MAX_PLANS
+    assert len({feed["tokens"].shape for feed in feeds}) > dispatcher.MAX_PLANS
     model, calls = cellfuse.compile(TAGGER, target), 400 if target == "cpu" else 8
 
     def work(number):
@@ -70,7 +70,7 @@ def test_differing_shapes_and_failing_calls_from_the_first_call_on(target, monke
 @every_target
 def test_each_thread_gets_the_variant_for_its_own_values_while_variants_are_dropped(target, monkeypatch):
     monkeypatch.setattr(variants, "MAX_VARIANTS", 2 if target in ("numpy", "cpu") else 3)
-    monkeypatch.setattr(calling, "MAX_PLANS", 2)
+    monkeypatch.setattr(dispatcher, "MAX_PLANS", 2)
     x = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
     model = cellfuse.compile(single_node_model("CumSum", {"x": x, "axis": np.array(0)}), target)
 
