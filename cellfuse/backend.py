@@ -35,7 +35,7 @@ class PreparedModel(base.BackendRep):
 class CellfuseBackend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
-        """`target` overrides the device, and `threads` is passed on. Other keywords are the test runner's."""
+        """Compiles a model. Of the keywords, it uses only `threads`, and `target` in place of the device."""
         if device not in _TARGETS:
             raise InputError(f"there is no device {device!r}. Fix: use 'CPU' or 'CUDA'.")
         return PreparedModel(compile(model, kwargs.get("target", _TARGETS[device]), kwargs.get("threads")))
@@ -55,7 +55,7 @@ class CellfuseBackend(base.Backend):
         outputs_info: Sequence[tuple[np.dtype, tuple[int, ...]]] | None = None,
         **kwargs: Any,
     ) -> tuple[Any, ...]:
-        """One array for each of the node's named inputs. `opset_version` defaults to the newest."""
+        """Runs one node on an array for each of its inputs. `opset_version` defaults to the newest."""
         names = [name for name in node.input if name]
         if len(inputs) != len(names):
             raise InputError(f"{len(inputs)} inputs are given. Fix: give one for each of {names}.")

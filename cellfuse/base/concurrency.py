@@ -89,7 +89,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def once(function: Callable[P, T]) -> Callable[P, T]:
-    """`functools.cache` for what a process must have one of. That lets each early caller make its own."""
+    """Like `functools.cache`, but calls the function once even if several threads ask at the same time."""
     cached: Any = functools.cache(function)
     lock = fork_safe_lock()
 
@@ -129,7 +129,7 @@ if TYPE_CHECKING:
 else:
 
     class cached_property:
-        """Takes no lock. Python 3.11's has one for all instances, and two that use each other deadlock."""
+        """A cached property with no lock. Python 3.11's has one for all instances, which can deadlock."""
 
         def __init__(self, function: Callable[[Any], Any]) -> None:
             self.function, self.__doc__ = function, function.__doc__

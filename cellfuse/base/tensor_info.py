@@ -42,7 +42,7 @@ def type_string(dtype: np.dtype) -> str:
 
 
 def dtype_named(name: str) -> np.dtype:
-    """Imports ml_dtypes only for bfloat16: that takes longer than loading a whole model from the cache."""
+    """Gives the dtype of this name. Only bfloat16 imports ml_dtypes, which is slow to load."""
     if name == "bfloat16":
         import ml_dtypes
 

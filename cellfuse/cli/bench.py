@@ -81,16 +81,14 @@ def bench_command(
                 output.say(message)
             raise typer.Exit(1) from None
         kernels = benchmark.kernels(seconds / 4)
-        if as_json:
-            record = _record(benchmark, races, kernels)
-        else:
+        if not as_json:
             output.say("\n".join(_lines(benchmark, races, kernels)))
         if plot:
             from cellfuse.cli.plot import draw
 
             write_atomically({plot: partial(draw, model.name, races, kernels, plot.suffix[1:].lower())})
         if as_json:
-            output.say_json({"ok": True, "model": str(model), **record})
+            output.say_json({"ok": True, "model": str(model), **_record(benchmark, races, kernels)})
 
 
 def _check_flags(against: str, seconds: float, plot: Path | None, sources: list[Path | None]) -> None:

@@ -60,9 +60,8 @@ def check_command(
             start = time.perf_counter()
             try:
                 model = open_any(path, target, Options(threads), shapes)
-                report = Checker(
-                    model, flags.parse_inputs(model.file, values, archive), oracle, settings
-                ).run()
+                given = flags.parse_inputs(model.file, values, archive)
+                report = Checker(model, given, oracle, settings).run()
                 record = _record(report)
                 if not report.ok:
                     record["saved_inputs"], advice = _saved(report, save_inputs, path, repeated)
@@ -104,7 +103,7 @@ def _record(report: "Report") -> dict[str, Any]:
 
 
 def _saved(report: "Report", folder: Path, model: Path, repeated: list[str]) -> tuple[str | None, str]:
-    """The file and how to use it. A folder that cannot be written must not hide the difference."""
+    """Saves the inputs, and gives the file and advice. A failure to write must not hide the difference."""
     try:
         saved = str(report.save_inputs(folder, f"{model.stem[:100]}-inputs"))
     except OSError as error:

@@ -44,8 +44,4 @@ def compile_command(
         # Never a GPU's target, which would need one here.
         compiled = Model(source, "numpy" if opens_on == "numpy" else "auto", options, shapes, constants)
         names = save_model(compiled, folder, opens_on, target or opens_on, strict=True)
-        files = [str(folder / name) for name in names]
-        if as_json:
-            output.say_json({"ok": True, "files": files})
-        else:
-            output.say("\n".join(f"wrote {file}" for file in files))
+        output.say_written([folder / name for name in names], as_json)

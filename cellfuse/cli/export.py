@@ -62,9 +62,6 @@ def export_command(
                 )
         folder.mkdir(parents=True, exist_ok=True)
         write_atomically(files)
-        if as_json:
-            output.say_json({"ok": True, "files": list(map(str, files)), "warnings": warnings})
-        else:
-            output.say("\n".join(f"wrote {path}" for path in files))
-            for warning in warnings:
-                output.say(f"warning: {warning}", error=True)
+        output.say_written(files, as_json, warnings=warnings)
+        for warning in () if as_json else warnings:
+            output.say(f"warning: {warning}", error=True)

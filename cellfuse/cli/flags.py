@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, as_flag
 
 if TYPE_CHECKING:
     from cellfuse.frontend.onnx import OnnxModel
+    from cellfuse.model import Model
     from cellfuse.model.file import OnnxFile
 
 ModelPath = Annotated[
@@ -82,7 +83,7 @@ def parse_inputs(
     archive: Path | None = None,
     mapped: bool = False,
 ) -> dict[str, Any]:
-    """`-i` wins over `--inputs`. One number stands for a vector of one."""
+    """Reads the inputs. `-i` overrides `--inputs`, and one number may stand for a vector of one."""
     from cellfuse.tools.npz import read_array, read_arrays
 
     declared = {info.name: info for info in (*model.inputs, *model.overridable)}
@@ -102,3 +103,13 @@ def parse_inputs(
         is_vector = name in declared and len(declared[name].shape or ()) == 1
         values[name] = [value] if is_vector and isinstance(value, int | float) else value
     return values
+
+
+def require_inputs(model: Model, given: Collection[str], stacked: bool, spared: Collection[str] = ()) -> None:
+    """Names the flags for missing inputs. A name that is misspelt is left for the model to report."""
+    inputs = model.signature.inputs
+    missing = [name for name in inputs if name not in given and name not in spared]
+    if missing and set(given) <= model.signature.accepted.keys():
+        file, others = ("FRAMES.npy", "") if stacked else ("FILE.npy", ", or --inputs FILE.npz, or --random")
+        wanted = (as_flag("-i", name, "VALUE" if inputs[name].shape == () else file) for name in missing)
+        raise InputError(f"inputs are missing. Fix: pass {' '.join(wanted)}{others}.")

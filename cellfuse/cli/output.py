@@ -19,7 +19,7 @@ from cellfuse.errors import BackendError, CellfuseError, InputError, InternalErr
 
 
 def printable(text: str) -> str:
-    """Control characters, which could drive a terminal or break XML, are spelt out."""
+    """Escapes control characters, which could drive a terminal or break XML."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
@@ -33,8 +33,15 @@ def say_json(record: Any) -> None:
     print(json.dumps(finite(record), indent=2, allow_nan=False))
 
 
+def say_written(paths: Iterable[Path], as_json: bool, **more: Any) -> None:
+    if as_json:
+        say_json({"ok": True, "files": list(map(str, paths)), **more})
+    else:
+        say("\n".join(f"wrote {path}" for path in paths))
+
+
 def finite(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they are written as strings."""
+    """Turns NaN and infinities into strings, since JSON has none."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -48,7 +55,7 @@ def array_record(array: Any, with_values: bool = False) -> dict[str, Any]:
 
 
 def explain(error: Exception, debug: bool) -> CellfuseError:
-    """Any failure as one of ours, so that it has a message and an exit code."""
+    """Gives any failure as a `CellfuseError`, so that it has a message and an exit code."""
     if debug:
         traceback.print_exception(error)
     if isinstance(error, CellfuseError):
@@ -95,7 +102,7 @@ def check_destination(path: Path, suffix: str, sources: Iterable[str | Path | No
 
 
 def junit(records: Sequence[Mapping[str, Any]]) -> bytes:
-    """One test case for each model that was checked."""
+    """Gives a JUnit report with a test case for each model that was checked."""
     errors = sum("error" in record for record in records)
     failures = sum(not record["ok"] for record in records) - errors
     counts = {"tests": str(len(records)), "failures": str(failures), "errors": str(errors)}

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.errors import InputError, as_flag
+from cellfuse.cli.flags import require_inputs
+from cellfuse.errors import InputError
 from cellfuse.model import Model
 from cellfuse.runtime.capacity import room_for
 from cellfuse.streaming import Stream
@@ -20,18 +21,12 @@ PIECE_FRAMES, PIECE_BYTES = 2048, 8 << 20
 def run_recording(
     model: Model, feed: dict[str, Any], pairs: Mapping[str, str] | None
 ) -> dict[str, np.ndarray]:
-    """Inputs that are state give its start. The others hold frames, or are scalars."""
+    """Runs a recording. Inputs that are state give its start, and the others hold frames or are scalars."""
     stream = model.stream(pairs)
     possible = stream.stateful.possible_state
     state = {name: feed[name] for name in possible if name in feed and _is_start(stream, name, feed[name])}
     frames = {name: x for name, x in feed.items() if name not in state}
-    missing = [name for name in model.signature.inputs if name not in {*feed, *possible}]
-    if missing and feed.keys() <= model.signature.accepted.keys():
-        wanted = (
-            as_flag("-i", x, "VALUE" if model.signature.inputs[x].shape == () else "FRAMES.npy")
-            for x in missing
-        )
-        raise InputError(f"inputs are missing. Fix: pass {' '.join(wanted)}.")
+    require_inputs(model, feed, stacked=True, spared=possible)
     if state:
         stream.state = state
     stacked = {name: x for name, x in frames.items() if isinstance(x, np.ndarray) and x.ndim}
@@ -63,13 +58,13 @@ def run_recording(
 
 
 def _is_start(stream: Stream, name: str, value: Any) -> bool:
-    """Before a first frame has settled the pairs, state shows by its lack of an axis over frames."""
+    """Whether an input gives the first state: it is in a known pair, or has no axis over frames."""
     declared = stream.stateful.signature.accepted[name].shape
     return name in stream.pairs.values() or 0 < len(declared or ()) == np.ndim(value)
 
 
 def _piece(frames: np.ndarray, start: int, size: int) -> np.ndarray:
-    """From a mapping of its own: the pages of one that is kept would pile up in the process."""
+    """Reads some frames. A file is mapped anew, since the pages of a kept mapping would pile up."""
     if isinstance(frames, np.memmap):
         frames = read_array(str(frames.filename), mapped=True)
     return np.asarray(frames[start : start + size])

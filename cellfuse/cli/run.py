@@ -8,7 +8,7 @@ from typer import Option
 
 from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
-from cellfuse.errors import InputError, as_flag
+from cellfuse.errors import InputError
 
 
 def run_command(
@@ -52,19 +52,13 @@ def run_command(
 
             results = run_recording(compiled, feed, flags.parse_state(state))
         else:
-            signature = compiled.signature
-            missing = [name for name in signature.inputs if name not in feed]
-            if missing and random:
+            if random and not compiled.signature.inputs.keys() <= feed.keys():
                 from cellfuse.tools.check.guessing import Guesser
 
-                guesser = Guesser(compiled.file.onnx, signature, feed, seed)
+                guesser = Guesser(compiled.file.onnx, compiled.signature, feed, seed)
                 guess = guesser.within_domain(compiled, guesser.first())
                 feed, guessed = guess.feed, guess.reasons
-            elif missing and feed.keys() <= signature.accepted.keys():
-                wanted = " ".join(as_flag("-i", name, "FILE.npy") for name in missing)
-                raise InputError(
-                    f"inputs are missing. Fix: pass {wanted}, or --inputs FILE.npz, or --random."
-                )
+            flags.require_inputs(compiled, feed, stacked=False)
             results = compiled(feed)
         if destination:
             write_atomically({destination: partial(npz.write_archive, results)})

@@ -9,7 +9,7 @@ _SCHEDULE_WIDTH = 44
 
 
 def table(rows: Sequence[Sequence[str]], right: Sequence[int] = ()) -> list[str]:
-    """Indented lines. The columns numbered in `right` hold figures."""
+    """Gives a table as indented lines. The columns numbered in `right` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     padded = (
         [x.rjust(n) if k in right else x.ljust(n) for k, (x, n) in enumerate(zip(row, widths, strict=True))]
@@ -28,7 +28,7 @@ def kernel_columns(schedule: str, nodes: Sequence[str]) -> list[str]:
 
 
 def node_list(nodes: Sequence[str]) -> str:
-    """Exporters' names are paths, of which the end tells the most."""
+    """Names the first few nodes. Exporters' names are paths, so a long one keeps its end."""
     parts = [re.split(" node (?:that makes )?", node, maxsplit=1) for node in nodes[:MAX_NAMED_NODES]]
     named = [
         " ".join(x if len(x) <= _NAME_WIDTH else f"'...{x[4 - _NAME_WIDTH :]}" for x in each)

@@ -19,7 +19,7 @@ from cellfuse.model.file import OnnxFile, open_file
 from cellfuse.model.saving import contents
 from cellfuse.model.saving.folder import is_folder, listed_files, read, write
 from cellfuse.model.saving.manifest import CODE, Description
-from cellfuse.model.saving.sealing import user_secret
+from cellfuse.model.saving.signing import user_secret
 from cellfuse.model.source import FileSource
 from cellfuse.runtime import targets
 from cellfuse.runtime.arrays.torch import to_torch

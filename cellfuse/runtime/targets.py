@@ -46,7 +46,8 @@ def build(
 
     executable: Executable
     if target == "cpu":
-        from cellfuse.runtime.cpu import CpuExecutable, jit
+        from cellfuse.runtime.cpu import jit
+        from cellfuse.runtime.cpu.executable import CpuExecutable
 
         executable = CpuExecutable(
             pipeline.for_cpu(graph, symbols, jit.host(), options.dump).program, options

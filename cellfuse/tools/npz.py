@@ -28,7 +28,7 @@ def _read(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray | di
 
 
 def read_array(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray:
-    """With `mapped`, only the parts that are used are read from the disk."""
+    """Reads an .npy file. With `mapped`, only the parts that are used are read from the disk."""
     array = _read(path, mapped)
     if isinstance(array, dict):
         raise InputError(f"{os.fspath(path)!r} is an archive, not one array. Fix: pass it with --inputs.")
@@ -38,7 +38,7 @@ def read_array(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray
 def read_arrays(
     path: str | os.PathLike[str], outputs: Collection[str] = ()
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Inputs and outputs. Keys are "in:NAME", "out:NAME", or plain names: inputs unless in `outputs`."""
+    """Reads inputs and outputs. Keys are "in:NAME", "out:NAME", or a name: an input unless in `outputs`."""
     arrays = _read(path)
     if not isinstance(arrays, dict):
         raise InputError(f"{os.fspath(path)!r} is one array, not an archive. Fix: pass it with -i NAME=FILE.")
@@ -52,7 +52,7 @@ def read_arrays(
 
 
 def write_archive(arrays: Mapping[str, np.ndarray], file: IO[bytes]) -> None:
-    """As `numpy.savez`, which cannot take every name. bfloat16 has no .npy form, and is widened."""
+    """Writes an .npz file, under any names, unlike `numpy.savez`. bfloat16 has no .npy form, so it widens."""
     with zipfile.ZipFile(file, "w") as zipped:
         for name, array in arrays.items():
             with zipped.open(f"{name}.npy", "w", force_zip64=True) as member:

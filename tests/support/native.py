@@ -14,7 +14,8 @@ from cellfuse.ir import ops
 from cellfuse.ir.graph import Graph, TensorType
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.scope import Scope
-from cellfuse.runtime.cpu import CpuExecutable, jit
+from cellfuse.runtime.cpu import jit
+from cellfuse.runtime.cpu.executable import CpuExecutable
 from tests.support import assert_matches
 
 HOST = jit.host()

@@ -1,1 +1,1 @@
-"""What is stored of a model: its description, its folder, and its machine code with the seal on it."""
+"""What is stored of a model: its description, its folder, and its machine code with an HMAC."""

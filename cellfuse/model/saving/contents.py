@@ -12,7 +12,7 @@ from cellfuse.ir.scope import TYPICAL_SIZE, Scope
 from cellfuse.ir.symbolic import leaves
 from cellfuse.model.file import OnnxFile, open_file
 from cellfuse.model.saving.manifest import CODE, Description
-from cellfuse.model.saving.sealing import sealed, unsealed
+from cellfuse.model.saving.signing import signed, verified
 from cellfuse.model.source import FileSource
 from cellfuse.runtime import targets
 from cellfuse.runtime.cache import digest, key_of, own_code
@@ -74,13 +74,13 @@ def files_of(
     derived = {name: text.encode() for name, text in sources.items()}
     if target != "numpy":
         header = json.dumps([file.interface, list(entries)]).encode()
-        derived[CODE] = sealed(secret, _purpose(saved), joined([header, *entries.values()]))
+        derived[CODE] = signed(secret, _purpose(saved), joined([header, *entries.values()]))
     return saved.files(derived)
 
 
 def opened(saved: Description, code: bytes | None, secret: bytes) -> tuple[OnnxFile, dict[str, bytes]]:
     """The file, and its store's entries if they are intact, ours, and made for this machine and version."""
-    contents = unsealed(secret, _purpose(saved), code) if code else None
+    contents = verified(secret, _purpose(saved), code) if code else None
     if contents is None:
         return open_file(saved.onnx), {}
     header, *entries = split(contents)

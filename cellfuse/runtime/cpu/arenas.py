@@ -33,7 +33,7 @@ class IdleArenas:
 
     @contextmanager
     def lending(self, size: int) -> Iterator[None]:
-        """Around a call. One with a small arena may go without."""
+        """Encloses a call, and afterwards drops a large arena unless the call is one of a series."""
         in_series = self._expiry is not None and self._expiry.is_alive()
         try:
             yield
@@ -42,7 +42,7 @@ class IdleArenas:
                 self.large.clear()
 
     def _restart_expiry(self) -> bool:
-        """Returns whether the large arenas will be released once the calls pause."""
+        """Restarts the timer that drops the large arenas, and returns whether that was possible."""
         owner = weakref.ref(self)  # so that the arenas go as soon as the model does
 
         def expire() -> None:

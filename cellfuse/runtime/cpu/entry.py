@@ -6,9 +6,9 @@ A streaming model computes for a few microseconds, which is what Python would sp
 
 from __future__ import annotations
 
-import array as packed
 import ctypes
 import sys
+from array import array as word_array
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -40,8 +40,8 @@ NO_MEMORY = 0  # in place of the number of a failed check: an output could not b
 
 
 @dataclass(frozen=True)
-class Call:
-    """All that is the same from one call to the next."""
+class Binding:
+    """All that stays the same from one call of a compiled model to the next."""
 
     owner: object  # of the code, the constants and any state
     run: int  # the model's address
@@ -55,29 +55,32 @@ class Call:
     releases_gil: bool
 
 
-def bind(call: Call) -> BoundCall:
-    """Gives None for a feed that is not a dict of contiguous, aligned arrays like those expected."""
-    kept: list[Any] = [call]
+def bind(binding: Binding) -> BoundCall:
+    """Makes a bound call. That gives None unless the feed has the expected arrays, contiguous and aligned."""
+    kept: list[Any] = [binding]
 
     def address(item: Any) -> int:
         kept.append(item)
         return id(item)
 
     def words(numbers: Sequence[int]) -> int:
-        kept.append(packed.array("q", numbers))
+        kept.append(word_array("q", numbers))
         return int(kept[-1].buffer_info()[0])
 
     table = [
-        call.run,
-        words(call.words),
-        len(call.words),
-        len(call.inputs),
-        len(call.outputs),
-        call.arena_bytes,
+        binding.run,
+        words(binding.words),
+        len(binding.words),
+        len(binding.inputs),
+        len(binding.outputs),
+        binding.arena_bytes,
     ]
-    table += [*map(address, (call.arenas, call.arenas.pop, call.make_arena, call.fail)), call.releases_gil]
-    for x in call.inputs:
-        slot = len(call.words) if x.parameter is None else convention.FIRST_ARRAY + x.parameter
+    table += [
+        *map(address, (binding.arenas, binding.arenas.pop, binding.make_arena, binding.fail)),
+        binding.releases_gil,
+    ]
+    for x in binding.inputs:
+        slot = len(binding.words) if x.parameter is None else convention.FIRST_ARRAY + x.parameter
         contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value if x.contents else 0
         table += [
             id(x.name),
@@ -88,7 +91,7 @@ def bind(call: Call) -> BoundCall:
             contents or 0,
             len(x.contents or b""),
         ]
-    for slot, dtype, shape in call.outputs:
+    for slot, dtype, shape in binding.outputs:
         table += [0, address(dtype), len(shape), words(shape), slot, 0, 0]
     return _new_function()(_definition(), (np.array(table, np.int64), kept), None)
 
@@ -101,7 +104,7 @@ def _new_function() -> Callable[..., BoundCall]:
 
 @once
 def _definition() -> int:
-    """The address of a PyMethodDef."""
+    """Compiles the entry function, and gives the address of its PyMethodDef."""
     if not _has_known_layouts():
         raise BackendError(
             f"Python {sys.version.split()[0]} with NumPy {np.__version__} lays out its objects in a way that "
@@ -247,7 +250,7 @@ class _Entry:
         return results
 
     def borrow_arena(self, results: Val) -> Val:
-        """An idle one if it is large enough, or else a new one in its place."""
+        """Takes an idle arena if it is large enough, or else makes a new one in its place."""
         f = self.f
         # Testing the list first would let another thread empty it in between.
         arena = f.call("PyObject_CallNoArgs", "ptr", self.object(_TAKE))

@@ -44,31 +44,21 @@ def _target_machine(machine: Machine, effort: int) -> Any:
     return target.create_target_machine(machine.cpu, machine.features, effort, "pic", "small")
 
 
-def _parsed(source: str, machine: Machine) -> Any:
-    # A context never frees its types and constants, so each module has its own.
-    module = llvm.parse_assembly(source, llvm.create_context())
-    module.triple = machine.triple
-    module.verify()
-    return module
-
-
 def object_code(source: str, machine: Machine, effort: int = 2) -> bytes:
     key = disk.key_of(source, compiler_name(machine), str(effort))
     if (code := disk.read(key)) is None:
-        with _parsed(source, machine) as module:
+        # A context never frees its types and constants, so each module has its own.
+        with llvm.parse_assembly(source, llvm.create_context()) as module:
+            module.triple = machine.triple
+            module.verify()
             code = bytes(_target_machine(machine, effort).emit_object(module))
         disk.write(key, code)
     return code
 
 
 def compiler_name(machine: Machine) -> str:
-    """All but the source that decides what object code results."""
+    """Names all that decides what object code results, apart from the source."""
     return f"{machine} {llvmlite.__version__} {llvm.llvm_version_info}"
-
-
-def assembly(source: str, machine: Machine) -> str:
-    with _parsed(source, machine) as module:
-        return str(_target_machine(machine, 2).emit_assembly(module))
 
 
 @lru_cache(1)
@@ -80,7 +70,7 @@ def _linker(generation: int) -> Any:
 
 
 def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
-    """The addresses of the named functions, by name. They are valid while the result is alive."""
+    """Links object code, and gives the addresses of the named functions. They last as long as the result."""
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         library.export_symbol(name)
@@ -91,5 +81,5 @@ def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = 
 
 
 def keep_forever(item: Any) -> None:
-    """For what native code may still use while the interpreter shuts down."""
+    """Keeps an object alive for good, since native code may use it while the interpreter shuts down."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(item))

@@ -26,7 +26,7 @@ KEPT_SETTINGS = 256
 
 @dataclass(frozen=True)
 class Setting:
-    """What follows from a call's sizes, in plain numbers and names."""
+    """An `Outline` at one call's sizes, in plain numbers and names."""
 
     inputs: int
     outputs: Sequence[tuple[str, Sequence[int]]]  # dtypes and shapes
@@ -44,7 +44,7 @@ class Setting:
 
 @dataclass(frozen=True)
 class Outline:
-    """What calls need to know of the code, for any sizes."""
+    """What a call must know of the machine code, with its sizes still symbolic."""
 
     inputs: int
     outputs: Sequence[tuple[str, Sequence[Dim]]]
@@ -116,8 +116,8 @@ class NativeExecutable(Executable):
         setting = self.setting(sizes)
         if setting.call_bytes >= capacity.LARGE:
             return super().bind_carrying(expected, sizes, carried)
-        places = [*(x.parameter or 0 for x in carried.inputs), *(setting.inputs + n for n in carried.results)]
-        held = dict(zip(places, [*carried.source, *carried.destination], strict=True))
+        slots = [*(x.parameter or 0 for x in carried.inputs), *(setting.inputs + n for n in carried.results)]
+        held = dict(zip(slots, [*carried.source, *carried.destination], strict=True))
         return self._bind(expected, setting, sizes, held)
 
     def _bind(
@@ -127,7 +127,7 @@ class NativeExecutable(Executable):
         sizes: Sizes,
         held: Mapping[int, np.ndarray] | None = None,
     ) -> BoundCall:
-        """`held` has the arrays that every call uses, by position among the inputs and then the outputs."""
+        """Makes a bound call. `held` has the arrays of every call, by input and then output position."""
         held = held or {}
 
         def make_arena() -> np.ndarray:
@@ -149,7 +149,7 @@ class NativeExecutable(Executable):
         )
         for position, array in held.items():
             words[convention.FIRST_ARRAY + position] = array.ctypes.data
-        call = entry.Call(
+        binding = entry.Binding(
             owner=(self, held),
             run=self.library["run"],
             words=[*words, *setting.symbols],
@@ -165,4 +165,4 @@ class NativeExecutable(Executable):
             fail=fail,
             releases_gil=setting.releases_gil,
         )
-        return entry.bind(call)
+        return entry.bind(binding)

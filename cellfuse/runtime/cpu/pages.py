@@ -16,7 +16,7 @@ _WORTH_A_HUGE_PAGE = 256 << 10
 
 
 def allocate(size: int) -> np.ndarray:
-    """Aligned bytes. On small pages, which lie anywhere, data that would fit a cache collides in it."""
+    """Gives aligned bytes. Large blocks go on huge pages, since scattered small ones collide in the cache."""
     huge = size >= _WORTH_A_HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE")
     alignment = _HUGE_PAGE if huge else CACHE_LINE
     padded = (-(-size // alignment) + 1) * alignment

@@ -32,7 +32,7 @@ _POOL = Val("@pool", "ptr")
 
 
 def allowed(threads: int | None) -> int:
-    """The user's limit, or the cores that the process may use."""
+    """How many threads a call may use: the user's limit, or else the cores that the process may use."""
     if os.name != "posix":
         return 1
     if threads is None:
@@ -74,7 +74,7 @@ def _publish(f: Function, word: Val, value: int) -> None:
 
 
 def _swap(f: Function, word: Val, old: int, new: int) -> Val:
-    """Whether the word was `old`, and so is now `new`."""
+    """Replaces `old` with `new` atomically, and gives whether the word held `old`."""
     pair = f.here(f"cmpxchg {word}, i64 {old}, i64 {new} acq_rel acquire", "{i64, i1}")
     return f.here(f"extractvalue {pair}, 1", "i1")
 
@@ -116,7 +116,7 @@ def _helper(f: Function) -> None:
 
 
 def _keep_off_this_core(f: Function, thread: Val) -> None:
-    """In a virtual machine Linux wakes a thread on the waker's core, and leaves it there for milliseconds."""
+    """Keeps a helper off the caller's core, where Linux in a virtual machine would leave it for a while."""
     cores, size = f.stack("i64", _MASK_BYTES // 8), constant(_MASK_BYTES)
     with f.when(f.op("icmp eq", f.call("sched_getaffinity", "i32", constant(0, "i32"), size, cores), 0)):
         here = f.op("and", f.convert("zext", f.call("sched_getcpu", "i32"), "i64"), _MASK_BYTES * 8 - 1)

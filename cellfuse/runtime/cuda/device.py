@@ -22,7 +22,7 @@ class UnfitError(Exception):
 
 @dataclass(frozen=True)
 class StridedMatrix:
-    """In bytes, then in elements."""
+    """A matrix in device memory. Its strides count elements."""
 
     address: int
     batch_stride: int
@@ -30,26 +30,31 @@ class StridedMatrix:
     column_stride: int
 
 
-class Transfer(Protocol):
-    """One call's arrays. While it is entered, their device and stream are the current ones."""
+class Transfer:
+    """One call's arrays. While it is entered, their device and stream are the current ones.
+
+    The defaults suit a device that does its work as soon as it is queued.
+    """
 
     device: CudaDevice
-    stream: Hashable  # equal for the calls that the device runs in order
-    queue: Any  # that stream itself
+    stream: Hashable = 0  # equal for the calls that the device runs in order
+    queue: Any = None  # that stream itself
     addresses: list[int]  # on the device: the inputs, then the outputs
-    staged_bytes: int  # the device memory that host arrays pass through. If any, `stage` sets the addresses
+    staged_bytes = 0  # the device memory that host arrays pass through. If any, `stage` sets the addresses
 
     def stage(self, address: int) -> None:
         """Copies the inputs to the device memory that starts there."""
 
     def mark(self) -> Any:
         """Marks the end of the work that is queued so far."""
+        return True
 
     def wait_until(self, mark: Any) -> None:
         """Makes this call's work wait for a mark on another stream."""
 
     def results(self) -> list[Any]:
         """The outputs, as the caller's kind of array. Only host arrays are waited for."""
+        raise NotImplementedError
 
 
 class CudaDevice(Protocol):
@@ -58,7 +63,7 @@ class CudaDevice(Protocol):
 
     @property
     def limits(self) -> Limits:
-        """Asking may create a context on the GPU, so only a call that runs there does."""
+        """What the GPU can hold. Asking may create a context there, so only a call that runs on it asks."""
 
     def accepts(self, array: Any) -> bool: ...
 
@@ -67,13 +72,13 @@ class CudaDevice(Protocol):
     ) -> AbstractContextManager[Transfer]: ...
 
     def allocate(self, size: int) -> tuple[Any, int]:
-        """So many bytes, as their owner and their address. Dropping the owner waits for all streams."""
+        """Gives new memory as its owner and its address. Dropping the owner waits for all streams."""
 
     def upload(self, data: np.ndarray) -> tuple[Any, int]:
-        """Allocates, and has these bytes there when it returns."""
+        """Like `allocate`, for memory that holds this data when the call returns."""
 
     def read(self, address: int, size: int) -> bytes:
-        """Waits for the current stream."""
+        """Copies bytes to the host, once the current stream has done its work."""
 
     def spills(self, module: Module) -> bool:
         """Whether some kernel keeps values in local memory."""
@@ -90,7 +95,7 @@ class CudaDevice(Protocol):
     def gemm(
         self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
     ) -> None:
-        """The third matrix becomes the product of the first two."""
+        """Writes the product of the first two matrices to the third."""
 
     def finish(self) -> None:
         """Waits for the current stream."""

@@ -10,7 +10,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.source import ALIGNMENT, MAX_PARAMETER_BYTES, Launch, Module
 from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.capacity import room_for
-from cellfuse.runtime.cuda.device import CudaDevice, Launcher, OutputType, StridedMatrix, Transfer, UnfitError
+from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 
 HEADER = Path(__file__).with_name("emulator.h")
 POISON = np.uint32(0x7FF7DEAD)
@@ -54,14 +54,10 @@ def _build(source: str, flags: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.C
         return ctypes.CDLL(library, mode)
 
 
-class _HostTransfer:
-    stream: Hashable = 0
-    queue, staged_bytes = None, 0
-
+class _HostTransfer(Transfer):
     def __init__(self, device: Emulator, inputs: Sequence[Any], outputs: Sequence[OutputType]) -> None:
-        self.device: CudaDevice = device
+        self.device, self.given = device, outputs
         self.inputs = [np.require(array, requirements=["C", "A"]) for array in inputs]
-        self.given = outputs
         self.outputs = [
             device.allocate(math.prod(x[0]) * x[1].itemsize)[0].view(x[1]).reshape(x[0])
             if type(x) is tuple
@@ -69,15 +65,6 @@ class _HostTransfer:
             for x in outputs
         ]
         self.addresses = [array.ctypes.data for array in self.inputs + self.outputs]
-
-    def stage(self, address: int) -> None:
-        """Kernels read the arrays where they are."""
-
-    def mark(self) -> Any:
-        return True
-
-    def wait_until(self, mark: Any) -> None:
-        """Work is done as soon as it is queued."""
 
     def results(self) -> list[Any]:
         return [x if x is given else x.copy() for x, given in zip(self.outputs, self.given, strict=True)]
@@ -88,7 +75,7 @@ class _Recording(threading.local):
 
 
 class Emulator:
-    """Poses as an H100, or as whatever `limits` is set to. Memory starts poisoned."""
+    """Poses as an H100, or as whatever `limits` says. New memory holds NaNs, so that a stray read shows."""
 
     name, tunes = "emulator", False
 

@@ -19,8 +19,8 @@ from cellfuse.errors import BackendError, InternalError
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError, explained
-from cellfuse.runtime.cuda.calls import KEPT_SHAPES, Call, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer, UnfitError
+from cellfuse.runtime.cuda.execution import KEPT_SHAPES, Execution, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
 from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
 from cellfuse.runtime.notes import Notes
@@ -28,11 +28,11 @@ from cellfuse.runtime.notes import Notes
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
 KEPT_STREAMS = 8  # with their arenas
 
-Perform = Callable[[Call, Loaded], None]
+Perform = Callable[[Execution, Loaded], None]
 
 
 def sources(program: Program) -> dict[str, str]:
-    """The model's kernels, and the most promising schedule of each loop. Needs no GPU."""
+    """Gives the source of the model's kernels, and of each loop's likeliest schedule. Needs no GPU."""
     return _sources(LaunchPlan(program, H100))
 
 
@@ -45,7 +45,7 @@ def _sources(plan: LaunchPlan) -> dict[str, str]:
 
 
 class _Resident:
-    """The model on one device."""
+    """A model's kernels, constants and workspaces on one GPU."""
 
     def __init__(self, plan: LaunchPlan, device: CudaDevice, notes: Notes) -> None:
         self.plan, self.device, self.tuner = plan, device, Tuner(device, notes)
@@ -63,9 +63,9 @@ class _Resident:
         self.is_crowded = False  # more streams have come than are kept, so each call marks its end
 
     def _workspace_for(self, transfer: Transfer) -> Workspace:
-        """For a stream that has none. Past the limit it takes over the oldest, graphs and all, if it can.
+        """Makes a workspace for a new CUDA stream. Past the limit it takes over the oldest one, if it can.
 
-        Freeing one would wait for the device, and its own stream may have been destroyed since.
+        Freeing the oldest would wait for the GPU, and its stream may have been destroyed since.
         """
         workspace = None
         if len(self.workspaces) >= KEPT_STREAMS:
@@ -82,12 +82,11 @@ class _Resident:
         device, plan = self.device, self.plan
         workspace = self.workspaces.get(transfer.stream) or self._workspace_for(transfer)
         workspace.last_call = None
-        call = workspace.calls.get(key)
-        if call is None:
-            call = Call(workspace, {**sizes, CAP: NO_CAP}, self.tuner.choose)
-            workspace.calls.put(key, call)
-        if call.arena_bytes > workspace.arena.size:
-            workspace.grow(workspace.arena, call.arena_bytes)
+        execution = workspace.executions.get(key) or workspace.executions.put(
+            key, Execution(workspace, {**sizes, CAP: NO_CAP}, self.tuner.choose)
+        )
+        if execution.arena_bytes > workspace.arena.size:
+            workspace.grow(workspace.arena, execution.arena_bytes)
         if transfer.staged_bytes:
             if transfer.staged_bytes > workspace.staging.size:
                 workspace.staging.resize(transfer.staged_bytes)
@@ -98,7 +97,7 @@ class _Resident:
                 self.loaded.launchers[plan.entry](1, entry)
             workspace.table = transfer.addresses
         try:
-            perform(call, self.loaded)
+            perform(execution, self.loaded)
             if plan.program.checks:
                 error_words = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
                 if error_words[0]:
@@ -135,8 +134,8 @@ class CudaExecutable(Executable):
         """The seconds that each of the plan's actions takes, launched on its own rather than in a graph."""
         times: list[float] = []
 
-        def one_by_one(call: Call, loaded: Loaded) -> None:
-            times.extend(call.device.seconds(partial(call.run_once, loaded, [x])) for x in loaded.actions)
+        def one_by_one(run: Execution, loaded: Loaded) -> None:
+            times.extend(run.device.seconds(partial(run.run_once, loaded, [x])) for x in loaded.actions)
 
         self._run(arguments, sizes, None, one_by_one)
         return times
@@ -148,7 +147,7 @@ class CudaExecutable(Executable):
             raise explained(error, partial(self.memory, sizes)) from None
 
     def _run(
-        self, arguments: Sequence[Any], sizes: Sizes, into: Into, perform: Perform = Call.run
+        self, arguments: Sequence[Any], sizes: Sizes, into: Into, perform: Perform = Execution.run
     ) -> list[Any]:
         key = tuple([sizes[symbol] for symbol in self.symbols])
         with self.lock:

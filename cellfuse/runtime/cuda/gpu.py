@@ -42,7 +42,7 @@ def gpu(ordinal: int) -> Gpu:
 
 
 def _allow(kernel: Any, shared_bytes: int, cluster: int) -> None:
-    """Opts in to what a kernel does not get by default."""
+    """Lets a kernel use more shared memory, and larger clusters, than it may by default."""
     kernel.max_dynamic_shared_size_bytes = shared_bytes
     if cluster > 8:
         large_clusters = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
@@ -90,7 +90,7 @@ class Gpu:
         return transfer_for(inputs, outputs, gpu)
 
     def allocate(self, size: int) -> tuple[Any, int]:
-        """From the driver. CuPy's pool would keep each outgrown block, and for one stream only."""
+        """Allocates from the driver. CuPy's pool would keep each outgrown block, and for one stream only."""
         pool = cupy.get_default_memory_pool()
         if 0 < (limit := pool.get_limit()) < pool.used_bytes() + size:
             raise OutOfMemoryError(f"the GPU has no room for {size:,} bytes under CuPy's limit of {limit:,}")
@@ -117,7 +117,7 @@ class Gpu:
 
     @contextmanager
     def _kernels(self, module: Module) -> Iterator[dict[Launch, Any]]:
-        """CuPy keeps what it has compiled, in memory and on disk."""
+        """Compiles the module, with its GPU current. CuPy caches the result, in memory and on disk."""
         with on_gpu(self.ordinal):
             cupy.cuda.runtime.free(0)  # gives a new thread the context that the driver's calls need
             compiled = cupy.RawModule(code=module.text())
@@ -161,7 +161,7 @@ class Gpu:
     def gemm(
         self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
     ) -> None:
-        """cuBLAS is column-major, so it is asked for the transpose: right' @ left'."""
+        """Multiplies with cuBLAS. That is column-major, so it is asked for the transpose: right' @ left'."""
         if not batch * rows * columns:
             return
         cublas = cupy.cuda.cublas

@@ -16,7 +16,7 @@ from cellfuse.runtime.arrays.cupy import CupyDevice
 from cellfuse.runtime.arrays.current import Owned, cupy, enter_gpu, identity_of, leave_gpu, runtime, wait_for
 from cellfuse.runtime.arrays.torch import TorchDevice
 from cellfuse.runtime.capacity import OutOfMemoryError
-from cellfuse.runtime.cuda.device import CudaDevice, OutputType
+from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer
 
 
 def transfer_for(
@@ -39,9 +39,7 @@ def _pinned(size: int) -> tuple[np.ndarray, int]:
     return np.frombuffer(memory, np.uint8, size), memory.ptr
 
 
-class _Transfer:
-    staged_bytes = 0
-
+class _Transfer(Transfer):
     def __init__(
         self,
         gpu: Callable[[int], CudaDevice],
@@ -88,9 +86,6 @@ class _Transfer:
             ) from error
 
     def prepare(self) -> None:
-        raise NotImplementedError
-
-    def stage(self, address: int) -> None:
         raise NotImplementedError
 
     def mark(self) -> Any:

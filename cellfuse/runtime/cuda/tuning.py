@@ -16,8 +16,8 @@ from cellfuse.codegen.cuda.sizing import power_of_two_above
 from cellfuse.codegen.cuda.source import CAP, Module
 from cellfuse.errors import BackendError
 from cellfuse.runtime.cache import key_of
-from cellfuse.runtime.cuda.calls import Call, Loaded
 from cellfuse.runtime.cuda.device import CudaDevice, UnfitError
+from cellfuse.runtime.cuda.execution import Execution, Loaded
 from cellfuse.runtime.notes import Address, Notes
 
 SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
@@ -75,7 +75,7 @@ class Tuner:
         self.chosen: dict[tuple[Choice, int], Loaded] = {}
         self.by_label: dict[tuple[Choice, str], Loaded] = {}
 
-    def choose(self, choice: Choice, call: Call) -> Loaded:
+    def choose(self, choice: Choice, call: Execution) -> Loaded:
         rows = row_bucket(choice, call.number(choice.rows))
         if (choice, rows) not in self.chosen:
             label, loaded = self._pick(choice, rows, call)
@@ -103,7 +103,7 @@ class Tuner:
             results = list(pool.map(load, candidates))
         return {c.label: loaded for c, loaded in zip(candidates, results, strict=True) if loaded}
 
-    def _pick(self, choice: Choice, rows: int, call: Call) -> tuple[str, Loaded]:
+    def _pick(self, choice: Choice, rows: int, call: Execution) -> tuple[str, Loaded]:
         candidates = eligible(choice, rows)
         tried = shortlist(candidates)
         if not self.device.tunes or tried == [choice.plain]:
@@ -126,12 +126,12 @@ class Tuner:
         return winner, loaded[winner]
 
     def _trial(
-        self, choice: Choice, loaded: dict[str, Loaded], call: Call, time_plain: bool
+        self, choice: Choice, loaded: dict[str, Loaded], call: Execution, time_plain: bool
     ) -> dict[str, float]:
         """Times the candidates that agree with the plain schedule, on the call's own data."""
 
-        def capped(steps: int) -> Call:
-            return Call(call.workspace, {**call.sizes, CAP: steps}, call.choose)
+        def capped(steps: int) -> Execution:
+            return Execution(call.workspace, {**call.sizes, CAP: steps}, call.choose)
 
         comparison = Comparison(call.workspace.plan.addresses, choice.writes)
         module, checking = comparison.module, capped(CHECKED_STEPS)

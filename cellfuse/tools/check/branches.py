@@ -1,4 +1,4 @@
-"""Which sides of a model's If nodes a feed takes, and feeds that take the others."""
+"""Which branches of a model's If nodes a feed takes, and feeds that take the others."""
 
 from __future__ import annotations
 
@@ -16,56 +16,56 @@ from cellfuse.model import Model
 from cellfuse.tools.check.drawing import OTHER_SPANS, describe_span
 from cellfuse.tools.check.guessing import Guess, Guesser
 
-SIDES = ("then_branch", "else_branch")
+BRANCHES = ("then_branch", "else_branch")
 _DRAWS = 4  # of each span, for a condition that holds by chance
 
-Side = tuple[Step, str]
+Branch = tuple[Step, str]
 
 
 class Coverage:
     def __init__(self, model: OnnxModel, constants: Mapping[str, Any]) -> None:
-        branches = [x for x in places(model.body, model.body.outputs) if x.step.op_type == "If"]
-        self.taken: set[Side] = set()
+        ifs = [x for x in places(model.body, model.body.outputs) if x.step.op_type == "If"]
+        self.taken: set[Branch] = set()
         self.on_data: set[Step] = set()  # those that depend on more than sizes
-        self.markers: dict[Side, str] = {}
-        if branches:
+        self.markers: dict[Branch, str] = {}
+        if ifs:
             tapped = Tapped(model.proto, keep_outputs=False)
-            self.markers = {(x.step, side): tapped.mark(x, side) for x in branches for side in SIDES}
+            self.markers = {(x.step, branch): tapped.mark(x, branch) for x in ifs for branch in BRANCHES}
             self.marked, self.constants = OnnxModel(tapped.proto), constants
             self.runner: Model | None = None
 
     def add(self, guess: Guess) -> bool:
-        """Whether this feed takes a side that none has before it."""
-        if not self.markers or guess.layout is None:
+        """Notes the branches that this feed takes, and returns whether any is new."""
+        if not self.markers or guess.attempt is None:
             return False
         try:
             self.runner = self.runner or Model(self.marked, "numpy", Options(), None, self.constants)
             marks = self.runner(guess.feed)
         except CellfuseError:
             return False
-        survey = guess.layout.survey
+        survey = guess.attempt.survey
         self.on_data.update(
             step for step, condition in survey.conditions if condition.node in survey.from_data
         )
-        new = {side for side, name in self.markers.items() if np.any(marks[name])} - self.taken
+        new = {branch for branch, name in self.markers.items() if np.any(marks[name])} - self.taken
         self.taken |= new
         return bool(new)
 
-    def missed(self, on_data: bool) -> list[Side]:
-        """The sides not taken of nodes that were reached."""
+    def missed(self, on_data: bool) -> list[Branch]:
+        """Gives the branches not yet taken, of those If nodes that some feed has reached."""
         reached = {step for step, _ in self.taken if (step in self.on_data) == on_data}
-        return [side for side in self.markers if side[0] in reached and side not in self.taken]
+        return [branch for branch in self.markers if branch[0] in reached and branch not in self.taken]
 
     def further(self, guesser: Guesser, guess: Guess) -> Iterator[tuple[str, Guess]]:
-        """Feeds with other values or sizes, each of which takes a new side."""
-        if (layout := guess.layout) is None:
+        """Yields feeds with other values or sizes, each of which takes a new branch."""
+        if (attempt := guess.attempt) is None:
             return
         for span in [guess.span, *OTHER_SPANS] * _DRAWS:
-            if self.missed(on_data=True) and self.add(other := guesser.draw(layout, span)):
+            if self.missed(on_data=True) and self.add(other := guesser.draw(attempt, span)):
                 yield describe_span(span), other
-        for resized in guesser.layouts.neighbours(layout) if self.missed(on_data=False) else ():
+        for resized in guesser.search.neighbours(attempt) if self.missed(on_data=False) else ():
             if self.add(other := guesser.draw(resized, guess.span)):
-                changed = (x for x in guesser.layouts.symbols if resized.sizes[x] != layout.sizes[x])
+                changed = (x for x in guesser.search.symbols if resized.sizes[x] != attempt.sizes[x])
                 yield ", ".join(f"{x.name!r} = {resized.sizes[x]}" for x in changed), other
             if not self.missed(on_data=False):
                 return

@@ -24,8 +24,8 @@ from cellfuse.tools.check.guessing import Guess, Guesser, finite_share, without_
 from cellfuse.tools.check.locating import Locator
 from cellfuse.tools.check.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
 from cellfuse.tools.check.oracle import Oracle
+from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide
 from cellfuse.tools.check.report import Comparison, Difference, Report
-from cellfuse.tools.check.sides import ONNXRUNTIME, OtherSide
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3
@@ -57,7 +57,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class _Call:
+class _Outcome:
+    """One call of both sides, and how their outputs compare."""
+
     guess: Guess
     matcher: Matcher
     ours: dict[str, np.ndarray]
@@ -71,7 +73,7 @@ class _Call:
 
     @property
     def is_telling(self) -> bool:
-        """A length or a mask that matches says nothing for floats that are all NaN."""
+        """Whether a wrong result would have shown. If some outputs are floats, only those count."""
         floats = [
             x for x in self.comparisons if x.output in self.ours and is_float(self.ours[x.output].dtype)
         ]
@@ -86,7 +88,7 @@ class Checker:
         self.target = "cpu" if model.target == "auto" else model.target
         self.atol, self.rtol = settings.tolerances(source)
         self.guesser = Guesser(source, model.signature, other.given(model.signature, inputs), settings.seed)
-        self.calls: list[_Call] = []
+        self.calls: list[_Outcome] = []
         self.labels: list[str] = []
         self.notes: list[str] = []
 
@@ -94,11 +96,10 @@ class Checker:
         first = self.guesser.within_domain(self.model, self.guesser.first())
         self.notes += self.guesser.remarks(first)
         if self.state is not None:
-            find_pairs(
-                self.model.dispatcher, self.state, first.feed
-            )  # so that a wrong pair is not put down to a guess
-        if layout := first.layout:
-            traced = [(axis.name, layout.sizes[axis]) for axis in self.guesser.layouts.traced]
+            # Now, so that a wrong pair is not put down to a guess.
+            find_pairs(self.model.dispatcher, self.state, first.feed)
+        if attempt := first.attempt:
+            traced = [(axis.name, attempt.sizes[axis]) for axis in self.guesser.search.traced]
             self.notes += [f"axis {name!r} is declared dynamic, but was traced at {n}" for name, n in traced]
         for label, guess in self._guesses(first):
             count = len(self.calls)
@@ -107,7 +108,7 @@ class Checker:
                     self._run_frames(guess)
             except InputError as error:
                 if guess is first:
-                    raise self.guesser.refusal(guess.layout, error) if guess.layout else error from None
+                    raise self.guesser.refusal(guess.attempt, error) if guess.attempt else error from None
                 self.notes.append(f"not compared with {label}: {without_fix(error)}")
             if (frames := len(self.calls) - count) > 0:
                 self.labels.append(label + f", {frames} frames with the state fed back" * (frames > 1))
@@ -117,16 +118,16 @@ class Checker:
         return self._report(self.calls[0], None)
 
     def _is_in_domain(self, guess: Guess) -> bool:
-        """Engines differ in what they make of a NaN, which says nothing about the model."""
+        """Whether the outputs are as finite as at first. Engines treat NaN differently, through no fault."""
         usual = finite_share(self.calls[0].ours)
         return (
             finite_share(self.model(guess.feed)) >= usual or finite_share(self._matcher(guess).exact) >= usual
         )
 
     def _guesses(self, first: Guess) -> Iterator[tuple[str, Guess]]:
-        """Lazy, since each depends on what the calls so far have shown."""
-        yield "the given inputs" if first.layout is None else "the first guess", first
-        if first.layout is None:
+        """Yields each feed with its description. It is lazy, since each depends on the calls before it."""
+        yield "the given inputs" if first.attempt is None else "the first guess", first
+        if first.attempt is None:
             return
         coverage = Coverage(self.source, self.model.signature.constants)
         coverage.add(first)
@@ -142,29 +143,32 @@ class Checker:
             diverges = any(x.diverges for call in self.calls for x in call.comparisons)  # as it would again
             is_flat = not any(call.is_telling for call in self.calls)
             if span != first.span and not diverges and (is_foreign or is_flat):
-                yield describe_span(span), self.guesser.draw(first.layout, span)
-        for step, side in coverage.missed(on_data=True)[:_LISTED]:
+                yield describe_span(span), self.guesser.draw(first.attempt, span)
+        for step, branch in coverage.missed(on_data=True)[:_LISTED]:
             self.notes.append(
-                f"no guess takes the {side} of {step.origin}. To compare it, pass inputs that do, "
+                f"no guess takes the {branch} of {step.origin}. To compare it, pass inputs that do, "
                 "with -i, --inputs or --shape"
             )
 
     def _pairs(self, guess: Guess) -> dict[str, str]:
-        if guess.layout is None:
+        if guess.attempt is None:
             return {}
         found = find_state(self.model.dispatcher, self.state, guess.feed)
         inputs, given = self.model.signature.accepted, self.guesser.given
         # Lengths that go in and come out are alike in type too.
         pairs = {y: x for y, x in found.pairs.items() if self.state or is_float(inputs[x].dtype)}
         if found.doubt and pairs:
-            cause = without_fix(InputError(found.doubt))
+            cause = without_fix(found.doubt)
             note = f"no state was fed back: {cause} To feed it back, pass --state OUTPUT=INPUT for each pair"
             self.notes += [note] * (note not in self.notes)
             return {}
         return {y: x for y, x in pairs.items() if x not in given and y in self.other.outputs}
 
     def _run_frames(self, guess: Guess) -> None:
-        """Both sides start each frame from one state, so that one call's inputs reproduce a difference."""
+        """Runs a guess, over several frames if the model has state.
+
+        Both sides start each frame from one state, so that one call's inputs reproduce a difference.
+        """
         pairs = self._pairs(guess)
         for frame in range(FRAMES if pairs else 1):
             call = self._call(guess, frame if pairs else None)
@@ -172,9 +176,9 @@ class Checker:
             if is_extra and not call.difference and not all(x.ok for x in call.comparisons):
                 return  # floats that we chose to be extreme need not be well conditioned
             self.calls.append(call)
-            if call.difference or not pairs or guess.layout is None:
+            if call.difference or not pairs or guess.attempt is None:
                 return
-            fresh = self.guesser.draw(guess.layout, guess.span)
+            fresh = self.guesser.draw(guess.attempt, guess.span)
             state = {name: call.theirs[output] for output, name in pairs.items()}
             reasons = {name: f"state, fed back from {output!r}" for output, name in pairs.items()}
             guess = replace(fresh, feed=fresh.feed | state, reasons=fresh.reasons | reasons)
@@ -183,7 +187,7 @@ class Checker:
         ratio = MAX_ROUNDING_RATIO if self.other.proto is self.source.proto else MAX_FOREIGN_RATIO
         return Matcher(self.source, guess.feed | self.model.signature.constants, self.atol, self.rtol, ratio)
 
-    def _call(self, guess: Guess, frame: int | None) -> _Call:
+    def _call(self, guess: Guess, frame: int | None) -> _Outcome:
         matcher = self._matcher(guess)
         ours, theirs = self.model(guess.feed), self.other.run(matcher.feed)
         comparisons = [matcher.compare(name, ours[name], theirs[name]) for name in ours if name in theirs]
@@ -192,9 +196,9 @@ class Checker:
             for name in theirs
             if name not in ours
         ]
-        return _Call(guess, matcher, ours, theirs, comparisons, frame)
+        return _Outcome(guess, matcher, ours, theirs, comparisons, frame)
 
-    def _locate(self, call: _Call) -> Difference:
+    def _locate(self, call: _Outcome) -> Difference:
         comparison = call.difference
         assert comparison is not None
         if (name := comparison.output) not in call.ours:
@@ -220,7 +224,7 @@ class Checker:
                 "the model, with -i NAME=FILE.npy or --inputs FILE.npz, or a smaller --atol."
             )
 
-    def _report(self, shown: _Call, difference: Difference | None) -> Report:
+    def _report(self, shown: _Outcome, difference: Difference | None) -> Report:
         worst: dict[str, Comparison] = {}
         for comparison in (x for call in ([shown] if difference else self.calls) for x in call.comparisons):
             rivals = comparison, worst.get(comparison.output, comparison)

@@ -11,7 +11,7 @@ import numpy as np
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.errors import as_flag
 from cellfuse.ir.graph import is_float
-from cellfuse.tools.check.layouts import Layout, Shape
+from cellfuse.tools.check.shapes import Attempt, Shape
 from cellfuse.tools.check.survey import Uses
 
 Span = tuple[float, float]
@@ -29,12 +29,12 @@ def describe_span(span: Span) -> str:
 @dataclass(frozen=True)
 class Drawing:
     rng: np.random.Generator
-    layout: Layout
+    attempt: Attempt
     span: Span
 
     def values(self, info: TensorInfo, uses: Uses, longest: int | None) -> tuple[np.ndarray, str]:
-        """And what the input was taken to be. `longest` is set for one that holds lengths."""
-        shape, dtype, number = self.layout.shapes[info.name], info.dtype, self.layout.number
+        """Gives values, and what the input was taken to be. `longest` is set if it holds lengths."""
+        shape, dtype, number = self.attempt.shapes[info.name], info.dtype, self.attempt.number
         if dtype.kind == "b":
             return self._spread(shape, 0, 1), "flags"
         lowest, highest = _limits(dtype)
@@ -77,7 +77,7 @@ class Drawing:
         return True
 
     def _spread(self, shape: Shape, low: int, high: int) -> np.ndarray:
-        """Evenly over the range, with both its ends, in a random order."""
+        """Draws whole numbers evenly over the range, with both its ends, in a random order."""
         count = math.prod(shape)
         if count < 2:
             return self.rng.integers(low, high, shape, endpoint=True)
@@ -85,14 +85,14 @@ class Drawing:
         return self.rng.permutation(values).reshape(shape)
 
     def _ragged(self, shape: Shape, longest: int) -> np.ndarray:
-        """The full length first, since some models take it for the longest, and 1 among the others."""
+        """Draws lengths from the longest down to 1. The longest is first, as some models expect."""
         lengths = np.linspace(longest, 1, math.prod(shape)).round().astype(np.int64)
         self.rng.shuffle(lengths[1:])
         return lengths.reshape(shape)
 
 
 def switch_values(dtype: np.dtype, uses: Uses) -> list[Any]:
-    """For a single number: each value that it is tested for, both sides of each threshold, and one other."""
+    """Gives values for a switch: each that it is tested for, both sides of each threshold, and one other."""
     if dtype.kind == "b":
         return [True, False]
     values = [*uses.equals, *(x + d for x in uses.thresholds for d in (1, -1, 0))]
@@ -103,7 +103,7 @@ def switch_values(dtype: np.dtype, uses: Uses) -> list[Any]:
 
 
 def _limits(dtype: np.dtype) -> tuple[int, int]:
-    """Of the whole numbers that can be drawn for this type."""
+    """Gives the least and the greatest whole number that is drawn for this type."""
     limits = np.iinfo(np.int32 if is_float(dtype) or dtype.itemsize > 4 else dtype)
     return 0 if dtype.kind == "u" else int(limits.min), int(limits.max)
 

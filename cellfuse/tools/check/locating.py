@@ -30,10 +30,10 @@ from cellfuse.ir.graph import BFLOAT16, Value, is_float
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import evaluate, leaves
 from cellfuse.model import Model
-from cellfuse.tools.check.layouts import TIME_LABEL
 from cellfuse.tools.check.matching import Matcher
 from cellfuse.tools.check.oracle import Oracle
 from cellfuse.tools.check.report import Comparison, Difference
+from cellfuse.tools.check.shapes import TIME_LABEL
 from cellfuse.tools.check.survey import Survey
 
 _BATCH_LABEL = re.compile(r"batch|^[bn]$", re.IGNORECASE)
@@ -82,7 +82,7 @@ class _Exposed:
 
 
 class Locator:
-    """For one call. `other` is the model that onnxruntime ran, or None for saved outputs."""
+    """Finds the node at fault in one call. `other` is what onnxruntime ran, or None for saved outputs."""
 
     def __init__(self, matcher: Matcher, target: str, options: Options, oracle: Oracle, other: Any) -> None:
         self.matcher, self.target, self.options, self.oracle = matcher, target, options, oracle
@@ -152,7 +152,7 @@ class Locator:
             return self._against_onnxruntime([tap for tap in self.taps if not tap.place.outer])
 
     def _against_onnxruntime(self, taps: Sequence[Tap]) -> _Finding | None:
-        """Our reference stands in for the target, with which it agrees."""
+        """Compares the taps with onnxruntime's. Our reference stands in for the target, as the two agree."""
         tapped = Tapped(self.other)
         if not (names := tapped.expose(taps)):
             raise CellfuseError("the two files name nothing alike")
@@ -168,7 +168,7 @@ class Locator:
         return found
 
     def _in_compiled_code(self) -> _Finding | None:
-        """Exposing every tensor would undo the fusion that may be at fault, so the model is cut short."""
+        """Bisects by cutting the model short. Exposing every tensor would undo a fusion that is at fault."""
         reference = self._exposing(self.taps).reference()
         top = [tap for tap in self.taps if not tap.place.outer]
         last_use = {name: tap.place.position for tap in top for name in tap.place.step.uses}
@@ -239,7 +239,7 @@ class Locator:
         return found_row, None if time_axis is None else time
 
     def _batch_and_time(self) -> tuple[int | None, int | None]:
-        """Their sizes, by which they are known in any tensor: from the axes' names, or from a cell."""
+        """Gives the sizes by which the batch and time axes are known, from the axes' names or a cell."""
         labelled = [
             pair for x in self.model.inputs for pair in x.named_sizes(self.feed[x.name].shape).items()
         ]
@@ -254,7 +254,7 @@ class Locator:
 
 
 def _is_worth_a_tap(place: Place, dtype: np.dtype) -> bool:
-    """Quantised integers flip at every rounding, and a loop's buffer would be copied whole at each step."""
+    """Rules out quantised integers, which flip at any rounding, and buffers that a loop would copy."""
     op_type = place.step.op_type
     is_quantised = not is_float(dtype) and (
         "Quantize" in op_type or "Integer" in op_type or "QLinear" in op_type
@@ -267,7 +267,7 @@ def _tensor(tap: Tap) -> str:
 
 
 def _order(tap: Tap, iterations: Iterable[int] = ()) -> list[float]:
-    """Sorts as the model runs: by step within a loop, and a node after those inside it."""
+    """A key that sorts taps as the model runs: by step within a loop, and a node after those inside it."""
     steps, key = iter(iterations), list[float]()
     for place in tap.place.path[:-1]:
         key += [place.position, 0 if place.step.op_type == "If" else next(steps, 0)]
@@ -275,7 +275,7 @@ def _order(tap: Tap, iterations: Iterable[int] = ()) -> list[float]:
 
 
 def _iterations(found: _Finding) -> tuple[int, ...]:
-    """The first step at which it differs, of each loop around it."""
+    """Gives, for each loop around the tensor, the first step at which the tensor differs."""
     if found.wrong is None:
         return ()
     first = np.unravel_index(found.wrong.argmax(), found.wrong.shape)
@@ -288,7 +288,7 @@ def _to_time_first(attributes: Mapping[str, Any]) -> tuple[int, int]:
 
 
 def _first_in_time(wrong: np.ndarray, attributes: Mapping[str, Any]) -> tuple[int, int]:
-    """The row and step. A direction that runs backwards goes wrong first at its latest step."""
+    """Gives the row and step where a cell first goes wrong. A reverse direction starts at the last step."""
     by_direction = np.moveaxis(wrong, *_to_time_first(attributes)).max(3).swapaxes(0, 1)
     direction = int(by_direction.any((1, 2)).argmax())
     steps = np.flatnonzero(by_direction[direction].any(1))

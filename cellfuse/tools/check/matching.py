@@ -36,7 +36,7 @@ _KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze
 
 
 def default_tolerance(model: OnnxModel) -> float:
-    """By what the model computes in. Weights that are only stored as halves, and cast up, are exact."""
+    """The tolerance for the types that the model computes in. Weights only stored as halves are exact."""
     nodes = [node for graph in graphs(model.proto.graph) for node in graph.node]
     casts = [node for node in nodes if node.op_type == "Cast"]
     used = {name for node in nodes if node.op_type != "Cast" for name in node.input}
@@ -50,7 +50,7 @@ def default_tolerance(model: OnnxModel) -> float:
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Equal infinities, or two NaNs, are no distance apart. A NaN is infinitely far from a number."""
+    """The absolute difference. It is 0 for equal infinities or two NaNs, and infinite for one NaN."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(invalid="ignore"):
         gap = np.abs(a - b)
@@ -63,7 +63,7 @@ def _peak(array: np.ndarray) -> float:
 
 
 def _slice_maxima(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """For each axis, any of which may be time: the largest element at each of its positions."""
+    """Yields, for each axis that may be time, the largest element at each of its positions."""
     shape = arrays[0].shape
     for axis, size in enumerate(shape):
         if size > 1 and arrays[0].size // size >= _LEAST_SLICE:
@@ -118,11 +118,14 @@ class Matcher:
         )
         if agree.all():
             return found_so_far
-        if is_float(ours.dtype):
+        if not is_float(ours.dtype) and (agree := agree | self._near_ties(name, ours, theirs)).all():
+            judged = replace(found_so_far, summary="only at near-ties")
+        elif not self.exact[name].shape == self.rounded[name].shape == ours.shape:
+            judged = replace(found_so_far, verdict="differs", summary="its shape depends on rounding")
+        elif is_float(ours.dtype):
             judged = self._by_float64(found_so_far, ours, theirs, agree)
         else:
-            agree = agree | self._near_ties(name, ours, theirs)
-            judged = self._as_integers(found_so_far, ours, theirs, agree)
+            judged = self._as_integers(found_so_far, ours, theirs)
         if judged.verdict != "differs":
             return replace(judged, summary=f"{found_so_far.summary}; {judged.summary}")
         index = tuple(int(i) for i in np.unravel_index(agree.argmin(), agree.shape))
@@ -132,14 +135,8 @@ class Matcher:
         )
         return replace(judged, summary=summary, index=index)
 
-    def _as_integers(
-        self, found: Comparison, ours: np.ndarray, theirs: np.ndarray, agree: np.ndarray
-    ) -> Comparison:
-        if agree.all():
-            return replace(found, summary="only at near-ties")
+    def _as_integers(self, found: Comparison, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
         exact, rounded = self.exact[found.output], self.rounded[found.output]
-        if not exact.shape == rounded.shape == ours.shape:
-            return replace(found, verdict="differs", summary="its shape depends on rounding")
         own, other, plain = (int((x != exact).sum()) for x in (ours, theirs, rounded))
         if max(own, other) <= ALLOWED_RATIO * plain:
             return replace(
@@ -154,10 +151,8 @@ class Matcher:
     def _by_float64(
         self, found: Comparison, ours: np.ndarray, theirs: np.ndarray, agree: np.ndarray
     ) -> Comparison:
-        """Long recurrences amplify rounding, so that no two float32 engines agree to a fixed tolerance."""
+        """Judges floats that differ by their distance from float64, since recurrences amplify rounding."""
         exact, rounded = self.exact[found.output], self.rounded[found.output]
-        if not exact.shape == rounded.shape == ours.shape:
-            return replace(found, verdict="differs", summary="its shape depends on rounding")
         errors, peak = _distance(rounded, exact), _peak(exact)
         own, other, plain = (float(_distance(x, exact).max()) for x in (ours, theirs, rounded))
         # What diverges late in a sequence is no excuse for a difference in the steps before.
@@ -183,7 +178,7 @@ class Matcher:
         )
 
     def _near_ties(self, name: str, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        """Where two choices of an ArgMax, ArgMin or TopK have scores that match."""
+        """Marks the indices from an ArgMax, ArgMin or TopK that differ although their scores match."""
         producers = {output: node for node in self.model.proto.graph.node for output in node.output}
         while (node := producers.get(name)) and node.op_type in _KEEPS_VALUES:
             name = node.input[0]

@@ -60,7 +60,7 @@ class Oracle:
         )
 
     def load(self, proto: Any) -> None:
-        """Does not wait for the session, so what is wrong with the model shows in the first call."""
+        """Sends the model without waiting for its session, so a fault in it shows in the first call."""
         with suppress(OracleError):
             self._await_session()  # of a model that was never run
         if not self.process:
@@ -78,7 +78,7 @@ class Oracle:
             self._receive()
 
     def run(self, feed: Mapping[str, np.ndarray]) -> Arrays:
-        """Inputs that the model lacks are left out."""
+        """Runs the model, leaving out any input that it lacks."""
         return self._ask("run", self._taken(feed))
 
     def time(
@@ -87,7 +87,7 @@ class Oracle:
         return self._ask("time", self._taken(feed), seconds=seconds, streams=streams, pairs=pairs)["seconds"]
 
     def first_result_seconds(self) -> float:
-        """What the session and its first call took."""
+        """The seconds that the session and its first call took."""
         return float(self._ask("first_result", {})["seconds"])
 
     def _taken(self, feed: Mapping[str, np.ndarray]) -> Arrays:
@@ -106,12 +106,12 @@ class Oracle:
         try:
             reply, results = oracle_process.receive(self.process.stdout)
         except EOFError:
-            raise _failure(self._epitaph()) from None
+            raise _failure(self._describe_exit()) from None
         if "error" in reply:
             raise _failure(f"cannot run the model: {reply['error'].strip()[:_MESSAGE_LENGTH]}")
         return results
 
-    def _epitaph(self) -> str:
+    def _describe_exit(self) -> str:
         status = self.process.wait()
         self._log.seek(0)
         last = self._log.read().decode(errors="replace").strip()[-_MESSAGE_LENGTH:]

@@ -21,19 +21,19 @@ MAX_TIMED_CALLS = 20_000  # in one burst
 
 
 def send(pipe: IO[bytes], header: Mapping[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-    layout = [(name, x.dtype.str, x.shape) for name, x in arrays.items()]
-    pipe.write(json.dumps([header, layout]).encode() + b"\n")
+    attempt = [(name, x.dtype.str, x.shape) for name, x in arrays.items()]
+    pipe.write(json.dumps([header, attempt]).encode() + b"\n")
     for array in arrays.values():
         pipe.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     pipe.flush()
 
 
 def receive(pipe: Any) -> tuple[dict[str, Any], Arrays]:
-    """Raises `EOFError` if the other end has gone."""
+    """Reads one message. Raises `EOFError` if the other end has gone."""
     if not (line := pipe.readline()).endswith(b"\n"):
         raise EOFError
-    header, layout = json.loads(line)
-    arrays = {name: np.empty(shape, dtype) for name, dtype, shape in layout}
+    header, attempt = json.loads(line)
+    arrays = {name: np.empty(shape, dtype) for name, dtype, shape in attempt}
     for array in arrays.values():
         if pipe.readinto(array.reshape(-1).view(np.uint8)) < array.nbytes:
             raise EOFError
@@ -87,7 +87,7 @@ class _Server:
         }
 
     def time(self, feed: Arrays, seconds: float, streams: int, pairs: Mapping[str, str]) -> Arrays:
-        """With `streams`, a call steps so many, one after another, and feeds each one's state back."""
+        """Times calls. With `streams`, a call steps so many in turn, and feeds each one's state back."""
         run, feeds = self.session.run, [dict(feed) for _ in range(streams)]
         slots = [(self.outputs.index(output), name) for output, name in pairs.items()]
 

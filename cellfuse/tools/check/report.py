@@ -17,7 +17,7 @@ from cellfuse.tools import npz
 
 @dataclass(frozen=True)
 class Comparison:
-    """One output. `index` is its first element that does not match, if the shapes and types agree."""
+    """How one output compares. `index` is its first wrong element, if the shapes and types agree."""
 
     output: str
     verdict: Literal["matches", "differs", "undecided"]
@@ -25,7 +25,7 @@ class Comparison:
     largest_difference: float | None = None
     index: tuple[int, ...] | None = None
     nearer: str | None = None  # to the float64 reference, where they differ: "cellfuse" or "other"
-    diverges: bool = False  # float32 itself does, from float64
+    diverges: bool = False  # plain float32 itself ends up far from float64
     is_near_rounding: bool = False  # it differs, but by little more than float32 does from float64
     telling: bool = True  # a wrong result would have shown
 
@@ -58,7 +58,7 @@ class Difference:
 
 @dataclass(frozen=True)
 class Report:
-    """`inputs` are those of the call that differed, or else of the first. `calls` describes each."""
+    """The result of a check. `inputs` are those of the call that differed, or else of the first call."""
 
     target: str
     against: str

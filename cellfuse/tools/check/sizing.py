@@ -24,14 +24,14 @@ def opposite(guard: Guard) -> Guard:
 
 
 def guards_on(symbols: Collection[Symbol], guards: Sequence[Guard]) -> list[Guard]:
-    """Without those about sizes that are computed from data."""
+    """Gives the guards that concern only these symbols, and so no size that is computed from data."""
     return [guard for guard in guards if leaves(guard.value).issubset(symbols)]
 
 
 def solve(
     symbols: Sequence[Symbol], guards: Sequence[Guard], least: Collection[Symbol] = ()
 ) -> dict[Symbol, int] | None:
-    """Sizes that meet the guards, if changing one at a time finds them. Those in `least` get no room."""
+    """Finds sizes that meet the guards, changing one at a time. Those in `least` get their smallest."""
     forced = forced_sizes(guards, symbols)
     free: dict[Atom, Any] = dict(zip((s for s in symbols if s not in forced), itertools.count(FIRST_SIZE)))
 
@@ -65,8 +65,8 @@ def solve(
     return sizes(free)
 
 
-def read_at_fixed_places(graph: Graph, symbols: Collection[Symbol]) -> list[Symbol]:
-    """The axes of which the graph only ever takes some fixed elements, as a traced Python loop does."""
+def read_at_fixed_positions(graph: Graph, symbols: Collection[Symbol]) -> list[Symbol]:
+    """Gives the axes of which the graph reads only some fixed elements, as a traced Python loop does."""
 
     def sized_by(values: Sequence[Value]) -> set[Atom]:
         return {leaf for x in values for size in x.shape for leaf in leaves(size)}

@@ -1,4 +1,4 @@
-"""What an import shows of a model's nodes: their results, and how they use the inputs."""
+"""What importing a model shows: each node's results, and how the nodes use the inputs."""
 
 from __future__ import annotations
 
@@ -147,7 +147,7 @@ def _note_measure(uses: Uses, trail: _Trail, steps: Dim) -> None:
 
 
 def _counted(value: Value) -> Dim | None:
-    """If the value counts 0, 1, ... along an axis, as in a mask made from lengths: how far."""
+    """Gives how far the value counts, if it counts 0, 1, ... along an axis as in a mask of lengths."""
     while isinstance(value.op, p.View | p.Cast):
         (value,) = value.inputs
     if isinstance(value.op, p.Const) and value.size > 1:  # type: ignore[operator]

@@ -38,7 +38,7 @@ class MismatchError(Exception):
 
 @dataclass(frozen=True)
 class Race:
-    """One kind of call. Both tables are by engine, and in seconds."""
+    """The times of one kind of call. Both tables are by engine, and in seconds."""
 
     streams: int | None
     compile_seconds: dict[str, float]  # up to the first result
@@ -64,7 +64,7 @@ class Race:
 
 
 class Benchmark:
-    """Without an `oracle`, cellfuse is timed alone and nothing is checked."""
+    """Times one model. Without an `oracle`, cellfuse is timed alone and nothing is checked."""
 
     def __init__(
         self, opened: Model, given: Mapping[str, Any], oracle: Oracle | None, settings: Settings
@@ -90,11 +90,11 @@ class Benchmark:
         return Race(None, self.compile_seconds, self._race(call, self.guess.feed, seconds, 0, {}))
 
     def streams(self, count: int, seconds: float) -> Race:
-        """A pool's step, against a call of onnxruntime for each stream."""
+        """Times a pool's step against a call of onnxruntime for each stream."""
         pairs = find_pairs(self.model.dispatcher, self.settings.state, self.guess.feed)
-        layout, feed = self.guess.layout, self.guess.feed
+        attempt, feed = self.guess.attempt, self.guess.feed
         feeds = [
-            self.guesser.draw(layout, self.guess.span).feed if layout else feed
+            self.guesser.draw(attempt, self.guess.span).feed if attempt else feed
             for _ in range(_DISTINCT_FRAMES)
         ]
         stateful = Stateful.of(self.model.dispatcher, pairs)
@@ -122,9 +122,8 @@ class Benchmark:
             matcher = Matcher(self.source, feed | self.signature.constants, atol, rtol)
             theirs = self.oracle.run(matcher.feed)
             for name in ours:
-                if (
-                    found := matcher.compare(name, ours[name][stream, ...], theirs[name])
-                ).verdict == "differs":
+                found = matcher.compare(name, ours[name][stream, ...], theirs[name])
+                if found.verdict == "differs":
                     raise MismatchError(
                         f"in step {number}, stream {stream} DIFFERS from onnxruntime in {found}"
                     )

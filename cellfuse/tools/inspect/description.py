@@ -41,7 +41,7 @@ class Cell:
 
 @dataclass
 class Description:
-    """All from `shapes` on is for one call. It is empty if no inputs could be guessed."""
+    """What `inspect` prints. The fields from `shapes` on are empty if no inputs could be guessed."""
 
     target: str
     inputs: list[NodeArg]
@@ -59,21 +59,17 @@ class Description:
 def describe(
     model: Model, target: str, given: Mapping[str, Any], seed: int, ir: bool, strict: bool
 ) -> Description:
-    """With `strict`, inputs that cannot be guessed are an error rather than a note."""
+    """Describes a model. With `strict`, inputs that cannot be guessed are an error rather than a note."""
     source, signature = model.file.onnx, model.signature
     found = Description(target, model.get_inputs(), model.get_outputs())
     guesser = Guesser(source, signature, given, seed)
     feed = None
     try:
         first = guesser.first()
-        is_as_declared = (
-            first.layout and not signature.shapes and all(x.size == 1 for x in guesser.given.values())
-        )
-        found.traps = (
-            find_traps(guesser.layouts, first.layout)
-            if first.layout and is_as_declared
-            else _traps(model, guesser)
-        )
+        if first.attempt and not signature.shapes and all(x.size == 1 for x in guesser.given.values()):
+            found.traps = find_traps(guesser.search, first.attempt)
+        else:
+            found.traps = _traps(model, guesser)
         guess = guesser.typical(first)
         feed, found.notes = guess.feed, guesser.remarks(guess)
     except InputError as error:
@@ -96,17 +92,17 @@ def describe(
 
 
 def _traps(model: Model, guesser: Guesser) -> list[str]:
-    """From the file's own shapes, since pinned ones would hide what it does at others."""
+    """Finds traps at the file's own shapes, since pinned ones would hide what it does at others."""
     source, scalars = model.file.onnx, {name: x for name, x in guesser.given.items() if np.ndim(x) == 0}
     with suppress(InputError):
         unpinned = Guesser(source, Signature(source, None, model.signature.constants), scalars, 0)
-        if layout := unpinned.first().layout:
-            return find_traps(unpinned.layouts, layout)
+        if attempt := unpinned.first().attempt:
+            return find_traps(unpinned.search, attempt)
     return []
 
 
 def _forgetful_cells(model: Model, feed: Mapping[str, np.ndarray]) -> list[str]:
-    """At this feed's shapes, since it is often a pinned length that leaves a cell one step."""
+    """Finds the cells that take one step from a constant state at this feed's shapes."""
     source = model.dispatcher.source
     state = finding_at(source, feed).pairs.values()
     defaults = {name: source.default(name) for name in state if name not in feed}
@@ -134,11 +130,8 @@ def _cells(compiled: Compilation) -> list[Cell]:
     cells = []
     for origin, nodes in by_origin.items():
         scans = [node.op for node in nodes if isinstance(node.op, Scan)]
-        carries = (
-            nodes[-1].outputs[: scans[-1].carry_count]
-            if isinstance(nodes[-1].op, Scan)
-            else nodes[-1].outputs[2:]
-        )
+        last = nodes[-1]
+        carries = last.outputs[: last.op.carry_count] if isinstance(last.op, Scan) else last.outputs[2:]
         cells.append(
             Cell(
                 origin,

@@ -18,7 +18,8 @@ from cellfuse.codegen.kernels import Loop, Step, all_steps
 from cellfuse.frontend.onnx import OnnxModel
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import evaluate
-from cellfuse.runtime.cpu import CpuExecutable, jit
+from cellfuse.runtime.cpu import jit
+from cellfuse.runtime.cpu.executable import CpuExecutable
 from cellfuse.runtime.cuda import CudaExecutable, open_device
 from cellfuse.runtime.cuda.tuning import eligible, row_bucket
 from cellfuse.runtime.executable import BoundCall, ExpectedInput

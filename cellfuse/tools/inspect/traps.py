@@ -4,40 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from cellfuse.frontend.probes import Imported
 from cellfuse.ir.symbolic import leaves
-from cellfuse.tools.check.layouts import Layout, Layouts
+from cellfuse.tools.check.shapes import Attempt, ShapeSearch
 
 
-def find_traps(layouts: Layouts, layout: Layout) -> list[str]:
-    imported = layout.outcome
-    assert isinstance(imported, Imported)
-    return [
-        *_fixed_axes(layouts, layout),
-        *_wrong_outputs(layouts, layout, imported),
-        *_unused_inputs(layouts),
-    ]
+def find_traps(search: ShapeSearch, attempt: Attempt) -> list[str]:
+    return [*_fixed_axes(search, attempt), *_wrong_outputs(search, attempt), *_unused_inputs(search)]
 
 
-def _fixed_axes(layouts: Layouts, layout: Layout) -> Iterator[str]:
-    for symbol in layouts.symbols:
-        size, declared = layout.sizes[symbol], f"axis {symbol.name!r} is declared dynamic, but"
-        if symbol in layouts.traced:
+def _fixed_axes(search: ShapeSearch, attempt: Attempt) -> Iterator[str]:
+    for symbol in search.symbols:
+        size, declared = attempt.sizes[symbol], f"axis {symbol.name!r} is declared dynamic, but"
+        if symbol in search.traced:
             yield (
                 f"{declared} was traced at the fixed length {size}: of a longer input, only {size} steps are "
                 "read, without an error. Fix: export the loop as a loop (torch.jit.script, or scan)."
             )
-        elif isinstance(layouts.forced(layout).get(symbol), int):
+        elif isinstance(search.forced(attempt).get(symbol), int):
             yield f"{declared} the graph takes only the fixed size {size}. Fix: feed that size."
 
 
-def _wrong_outputs(layouts: Layouts, layout: Layout, imported: Imported) -> Iterator[str]:
-    free = set(layouts.symbols) - layouts.forced(layout).keys()
-    for info, result in zip(layouts.model.outputs, imported.graph.results, strict=True):
+def _wrong_outputs(search: ShapeSearch, attempt: Attempt) -> Iterator[str]:
+    free = set(search.symbols) - search.forced(attempt).keys()
+    for info, result in zip(search.model.outputs, attempt.imported.graph.results, strict=True):
         if info.shape is not None and (
             len(info.shape) != result.rank
             or any(
-                isinstance(declared, int) and (layout.number(size) != declared or free & leaves(size))
+                isinstance(declared, int) and (attempt.number(size) != declared or free & leaves(size))
                 for declared, size in zip(info.shape, result.shape, strict=True)
             )
         ):
@@ -48,9 +41,9 @@ def _wrong_outputs(layouts: Layouts, layout: Layout, imported: Imported) -> Iter
             )
 
 
-def _unused_inputs(layouts: Layouts) -> Iterator[str]:
-    body = layouts.model.body
+def _unused_inputs(search: ShapeSearch) -> Iterator[str]:
+    body = search.model.body
     used = body.needed(body.outputs)[1]
-    for info in layouts.model.inputs:
+    for info in search.model.inputs:
         if info.name not in used:
             yield f"input {info.name!r} reaches no output. Fix: if it should, it was traced as a constant."

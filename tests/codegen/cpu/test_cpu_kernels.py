@@ -1,5 +1,6 @@
 """Each kind of step and schedule against the interpreter, at sizes that no vector divides."""
 
+import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
@@ -297,7 +298,9 @@ def test_branches_and_open_ended_loops():
 def test_neon_code_compiles_to_vector_multiply_adds():
     graph, scope = trace(recurrence(21), [normal(7, 4, 5), normal(4, 21), np.arange(4)], ["tb.", "b.", "b"])
     source = module.generate(pipeline.for_cpu(graph, scope.symbols, NEON).program, NEON)[0].source
-    assert "fmla\tv" in jit.assembly(source, NEON)
+    assert jit.object_code(source, NEON)
+    emitter = llvm.Target.from_triple(NEON.triple).create_target_machine(NEON.cpu, NEON.features)
+    assert "fmla\tv" in emitter.emit_assembly(llvm.parse_assembly(source))
 
 
 @every_machine

@@ -20,11 +20,9 @@ from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import CudaDevice, Launcher, StridedMatrix
 
-KEPT_SHAPES = 32  # with their graphs, for each stream
+KEPT_SHAPES = 32  # the executions that each workspace keeps, with their graphs
 
-Work: TypeAlias = (
-    "tuple[Launch, int] | Callable[[], None]"  # a launch and its tick, or something for the host
-)
+Work: TypeAlias = "tuple[Launch, int] | Callable[[], None]"  # a launch and its step, or work for the host
 
 
 @dataclass
@@ -68,14 +66,14 @@ class Workspace:
     queue: Any = None  # the stream, kept so that CUDA gives its handle to no other
     last_call: Any = None  # a mark of its end, if one was made
     table: list[int] | None = None  # the inputs' and outputs' addresses, as the arena's table holds them
-    calls: Recent[Call] = field(default_factory=lambda: Recent(KEPT_SHAPES))
+    executions: Recent[Execution] = field(default_factory=lambda: Recent(KEPT_SHAPES))
     retired: list[Any] = field(default_factory=list)  # scratch that the graphs of the call under way may use
 
     def forget_graphs(self) -> None:
-        for call in self.calls.values():
-            call.replays.clear()
+        for execution in self.executions.values():
+            execution.replays.clear()
 
-    __del__ = forget_graphs  # a call's replays refer to it, and would keep weights until the next collection
+    __del__ = forget_graphs  # replays form cycles, which would keep weights until the next collection
 
     def grow(self, region: Region, size: int) -> None:
         self.forget_graphs()  # they hold the old address
@@ -86,9 +84,11 @@ class Workspace:
         region.resize(size)
 
 
-class Call:
+class Execution:
+    """A launch plan at one set of sizes, with the CUDA graphs that have been recorded for it."""
+
     def __init__(
-        self, workspace: Workspace, sizes: Mapping[Symbol, int], choose: Callable[[Choice, Call], Loaded]
+        self, workspace: Workspace, sizes: Mapping[Symbol, int], choose: Callable[[Choice, Execution], Loaded]
     ) -> None:
         self._workspace = weakref.ref(workspace)  # it owns this, and its memory should go when it does
         memory = workspace.plan.memory
@@ -125,7 +125,7 @@ class Call:
         self._repeatable(loaded.module, lambda: self._module_work(loaded))
 
     def run_once(self, loaded: Loaded, actions: Sequence[Action] | None = None) -> None:
-        """Launch by launch. `actions` take the place of the module's own."""
+        """Runs a module launch by launch, with no graph. `actions` take the place of its own."""
         self._perform(self._module_work(loaded, actions))
 
     def _perform(self, work: Iterable[Work]) -> None:
@@ -141,7 +141,7 @@ class Call:
             part()
 
     def _record(self, key: Hashable, work: Sequence[Work]) -> list[Callable[[], None]]:
-        """The work as graphs. If a recording breaks, this call goes without, and the next tries again."""
+        """Records the work as graphs. If a recording breaks, this call goes without, and the next retries."""
         parts: list[Any] = []
         for are_launches, run in itertools.groupby(work, key=lambda item: isinstance(item, tuple)):
             items = list(run)
@@ -173,7 +173,7 @@ class Call:
         yield from self._work(loaded.actions if actions is None else actions)
 
     def _work(self, actions: Sequence[Action]) -> Iterator[Work]:
-        """Lazy, since a choice is made on the data that the work before it leaves."""
+        """Yields the work of these actions. It is lazy, since a choice reads what earlier work wrote."""
         for action in actions:
             match action:
                 case Launch():

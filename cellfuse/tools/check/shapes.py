@@ -19,7 +19,7 @@ from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import is_float
 from cellfuse.ir.scope import Guard, Scope, forced_sizes
 from cellfuse.ir.symbolic import Atom, Dim, Symbol, bounds, evaluate, leaves
-from cellfuse.tools.check.sizing import FIRST_SIZE, guards_on, opposite, read_at_fixed_places, solve
+from cellfuse.tools.check.sizing import FIRST_SIZE, guards_on, opposite, read_at_fixed_positions, solve
 from cellfuse.tools.check.survey import Survey, Uses
 
 MAX_ELEMENTS = 1 << 26
@@ -33,8 +33,8 @@ Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Layout:
-    """One attempt: the inputs' shapes, and what the model does with inputs of those shapes."""
+class Attempt:
+    """One choice of the inputs' shapes, and what importing the model at those shapes showed."""
 
     sizes: dict[Symbol, int]  # with those computed from data, as the trial's data gave them
     shapes: dict[str, Shape]
@@ -48,18 +48,29 @@ class Layout:
     def is_valid(self) -> bool:
         return isinstance(self.outcome, Imported)
 
+    @property
+    def imported(self) -> Imported:
+        assert isinstance(self.outcome, Imported)
+        return self.outcome
+
+    @property
+    def scan_lengths(self) -> list[Dim]:
+        return [node.op.steps for node in self.imported.graph.nodes if isinstance(node.op, Scan)]
+
     def number(self, size: Dim) -> int:
         return int(evaluate(size, self.sizes)) if leaves(size).issubset(self.sizes) else bounds(size)[0]
 
 
-class Layouts:
+class ShapeSearch:
+    """Searches for shapes of the inputs that were not given."""
+
     def __init__(self, model: OnnxModel, signature: Signature, given: Feed) -> None:
         self.model, self.signature, self.given, self.scope = model, signature, given, Scope()
         self.missing = {name: info for name, info in signature.inputs.items() if name not in given}
         self.declared = {info.name: info.shape for info in model.inputs}
         self.shapes = self._symbolic_shapes()
         self.symbols = list(self.scope.symbols)
-        self.traced: list[Symbol] = []  # dynamic in the file, but read only at fixed places
+        self.traced: list[Symbol] = []  # dynamic in the file, but read only at fixed positions
 
     def _symbolic_shapes(self) -> dict[str, list[Dim]]:
         axes: dict[str, Dim] = {}
@@ -81,8 +92,8 @@ class Layouts:
     def _reset(self, sizes: Mapping[Symbol, int]) -> None:
         self.scope.symbols, self.scope.hints, self.scope.guards = [*self.symbols], {**sizes}, []
 
-    def find(self, chosen: Feed) -> Layout:
-        """A valid layout for these values of some inputs, or else the first attempt that failed."""
+    def find(self, chosen: Feed) -> Attempt:
+        """Gives a valid attempt with these values of some inputs, or else the first attempt that failed."""
         self._reset({})
         fixed = self.given | chosen
         if self.symbols:
@@ -90,64 +101,57 @@ class Layouts:
             with suppress(InputError):
                 open_shapes = {name: shape for name, shape in self.shapes.items() if name not in fixed}
                 self.model.to_graph(self.scope, open_shapes, self.signature.constants | fixed)
-        pending, failed = [tuple(guards_on(self.symbols, self.scope.guards)), ()], list[Layout]()
+        pending, failed = [tuple(guards_on(self.symbols, self.scope.guards)), ()], list[Attempt]()
         while pending and len(failed) < MAX_ATTEMPTS:
             demands = pending.pop(0)
             sizes = solve(self.symbols, demands)
             if sizes is None or any(sizes.items() <= old.sizes.items() for old in failed):
                 continue
-            layout = self._attempt(sizes, demands, fixed)
-            if layout.is_valid:
-                return self._as_traced(self._with_several_steps(layout))
-            failed.append(layout)
-            doubted = [guard for guard in layout.decisions if guard not in demands][-_DOUBTED_DECISIONS:]
+            attempt = self._try(sizes, demands, fixed)
+            if attempt.is_valid:
+                return self._as_traced(self._with_several_steps(attempt))
+            failed.append(attempt)
+            doubted = [guard for guard in attempt.decisions if guard not in demands][-_DOUBTED_DECISIONS:]
             pending[:0] = [(*demands, opposite(guard)) for guard in reversed(doubted)]
         return failed[0]
 
-    def _with_several_steps(self, layout: Layout) -> Layout:
-        """Strides and windows before a recurrence may leave it one step, which hides its weights."""
-        assert isinstance(layout.outcome, Imported)
-        scans = [node.op for node in layout.outcome.graph.nodes if isinstance(node.op, Scan)]
-        short = [Guard(x.steps - FIRST_SIZE, ">=") for x in scans if layout.number(x.steps) < FIRST_SIZE]
+    def _with_several_steps(self, attempt: Attempt) -> Attempt:
+        """Lengthens axes that strides or windows cut to so few steps that a cell would hide its weights."""
+        short = [Guard(x - FIRST_SIZE, ">=") for x in attempt.scan_lengths if attempt.number(x) < FIRST_SIZE]
         wanted = [guard for guard in guards_on(self.symbols, short) if leaves(guard.value)]
-        return self._improved(layout, wanted) if wanted else layout
+        return self._improved(attempt, wanted) if wanted else attempt
 
-    def _improved(self, layout: Layout, wishes: Sequence[Guard], least: Sequence[Symbol] = ()) -> Layout:
-        demands = (*layout.demands, *wishes)
+    def _improved(self, attempt: Attempt, wishes: Sequence[Guard], least: Sequence[Symbol] = ()) -> Attempt:
+        demands = (*attempt.demands, *wishes)
         sizes = solve(self.symbols, demands, least)
-        better = sizes and self._attempt(sizes, demands, layout.fixed)
-        return better if better and better.is_valid else layout
+        better = sizes and self._try(sizes, demands, attempt.fixed)
+        return better if better and better.is_valid else attempt
 
-    def _as_traced(self, layout: Layout) -> Layout:
-        """An axis that was traced at one length gets that length."""
-        assert isinstance(layout.outcome, Imported)
-        self.traced = read_at_fixed_places(layout.outcome.graph, self.symbols)
-        bounds_on_them = [x for x in guards_on(self.traced, layout.decisions) if x.relation == ">="]
-        return (
-            self._settled(self._improved(layout, bounds_on_them, self.traced), self.traced)
-            if self.traced
-            else layout
-        )
+    def _as_traced(self, attempt: Attempt) -> Attempt:
+        """Gives an axis that the exporter traced at one length that length."""
+        self.traced = read_at_fixed_positions(attempt.imported.graph, self.symbols)
+        bounds_on_them = [x for x in guards_on(self.traced, attempt.decisions) if x.relation == ">="]
+        return self._shortest(attempt, bounds_on_them, self.traced) if self.traced else attempt
 
-    def _settled(self, layout: Layout, symbols: Sequence[Symbol]) -> Layout:
-        """So that later changes leave these sizes alone."""
-        return replace(
-            layout, demands=(*layout.demands, *(Guard(x.expr - layout.sizes[x], "==") for x in symbols))
-        )
+    def _shortest(self, attempt: Attempt, wishes: Sequence[Guard], axes: Sequence[Symbol]) -> Attempt:
+        """Gives these axes the least sizes that meet the wishes, and holds them there in later attempts."""
+        attempt = self._improved(attempt, wishes, axes)
+        held = [Guard(x.expr - attempt.sizes[x], "==") for x in axes]
+        return replace(attempt, demands=(*attempt.demands, *held))
 
-    def neighbours(self, layout: Layout) -> Iterator[Layout]:
-        """Valid layouts in which one decision about sizes goes the other way."""
-        tried = [layout.sizes]
-        for guard in layout.decisions:
-            demands = (*layout.demands, opposite(guard))
-            sizes = None if guard in layout.demands else solve(self.symbols, demands)
+    def neighbours(self, attempt: Attempt) -> Iterator[Attempt]:
+        """Yields valid attempts in which one decision about sizes goes the other way."""
+        tried = [attempt.sizes]
+        for guard in attempt.decisions:
+            demands = (*attempt.demands, opposite(guard))
+            sizes = None if guard in attempt.demands else solve(self.symbols, demands)
             if sizes and len(tried) < MAX_ATTEMPTS and not any(sizes.items() <= x.items() for x in tried):
                 tried.append(sizes)
                 with suppress(InputError):
-                    if (found := self._attempt(sizes, demands, layout.fixed)).is_valid:
+                    if (found := self._try(sizes, demands, attempt.fixed)).is_valid:
                         yield found
 
-    def _attempt(self, sizes: Mapping[Symbol, int], demands: Sequence[Guard], fixed: Feed) -> Layout:
+    def _try(self, sizes: Mapping[Symbol, int], demands: Sequence[Guard], fixed: Feed) -> Attempt:
         shapes = {name: tuple(int(evaluate(x, sizes)) for x in shape) for name, shape in self.shapes.items()}
         trial = {name: self._plain_value(info, shapes) for name, info in self.missing.items()} | fixed
         self._reset(sizes)
@@ -160,40 +164,37 @@ class Layouts:
         except InputError as error:
             outcome = error
         decisions = tuple(guards_on(self.symbols, self.scope.guards))
-        return Layout(self.scope.hints, shapes, fixed, tuple(demands), decisions, survey, outcome)
+        return Attempt(self.scope.hints, shapes, fixed, tuple(demands), decisions, survey, outcome)
 
-    def longest(self, layout: Layout, name: str, uses: Uses) -> int | None:
+    def longest(self, attempt: Attempt, name: str, uses: Uses) -> int | None:
         """For an input that holds lengths, the size of the axis that they measure."""
-        known = [layout.number(size) for size in uses.measures if leaves(size).issubset(self.symbols)]
+        known = [attempt.number(size) for size in uses.measures if leaves(size).issubset(self.symbols)]
         if known or not (uses.leads_to_lengths or _is_named_as_lengths(self.missing[name])):
             return min(known, default=None)
-        return self._time_axis(name, layout.shapes)
+        return self._time_axis(name, attempt.shapes)
 
-    def typical(self, layout: Layout) -> Layout:
-        """A hundred steps, and 1 for any other axis, as far as the model takes that."""
-        assert isinstance(layout.outcome, Imported)
-        steps = [node.op.steps for node in layout.outcome.graph.nodes if isinstance(node.op, Scan)]
+    def typical(self, attempt: Attempt) -> Attempt:
+        """Gives the time axis a hundred steps and any other axis the size 1, as far as the model allows."""
+        steps = attempt.scan_lengths
         for symbol in self.symbols:
-            if symbol in self.forced(layout) or symbol in self.traced:
+            if symbol in self.forced(attempt) or symbol in self.traced:
                 continue
-            lengths = [x for x in steps if leaves(x) == {symbol}] or [symbol.expr] * bool(
-                TIME_LABEL.search(symbol.name)
-            )
-            if lengths:
-                layout = self._improved(layout, [Guard(x - TYPICAL_STEPS, ">=") for x in lengths], [symbol])
-                layout = self._settled(layout, [symbol])
+            lengths = [x for x in steps if leaves(x) == {symbol}]
+            if lengths or TIME_LABEL.search(symbol.name):
+                wishes = [Guard(x - TYPICAL_STEPS, ">=") for x in lengths or [symbol.expr]]
+                attempt = self._shortest(attempt, wishes, [symbol])
             else:
-                layout = self._improved(layout, [Guard(symbol.expr - 1, "==")])
-        return layout
+                attempt = self._improved(attempt, [Guard(symbol.expr - 1, "==")])
+        return attempt
 
-    def forced(self, layout: Layout) -> dict[Atom, Dim]:
-        return forced_sizes(layout.demands, self.symbols)
+    def forced(self, attempt: Attempt) -> dict[Atom, Dim]:
+        return forced_sizes(attempt.demands, self.symbols)
 
-    def remarks(self, layout: Layout) -> Iterator[str]:
-        """On the axes that could not have a small size of their own, unless the graph forces theirs."""
+    def remarks(self, attempt: Attempt) -> Iterator[str]:
+        """Yields a note for each axis that needed an unusual size, unless the graph forces that size."""
         for symbol in self.symbols:
-            size = layout.sizes[symbol]
-            if symbol not in self.forced(layout) and not 0 <= size - FIRST_SIZE < len(self.symbols):
+            size = attempt.sizes[symbol]
+            if symbol not in self.forced(attempt) and not 0 <= size - FIRST_SIZE < len(self.symbols):
                 name = next(name for name, shape in self.shapes.items() if symbol.expr in shape)
                 yield (
                     f"axis {symbol.name!r} has the size {size} only because the graph takes that. "
@@ -201,7 +202,7 @@ class Layouts:
                 )
 
     def _plain_value(self, info: TensorInfo, shapes: Mapping[str, Shape]) -> np.ndarray:
-        """Stands in for an input until its uses are known."""
+        """Makes a value that stands in for an input until its uses are known."""
         shape = shapes[info.name]
         if math.prod(shape) > MAX_ELEMENTS:
             raise InputError(
@@ -212,7 +213,7 @@ class Layouts:
         return np.full(shape, 0.75 if is_float(info.dtype) else longest or 1).astype(info.dtype)
 
     def _time_axis(self, lengths: str, shapes: Mapping[str, Shape]) -> int | None:
-        """In an input with as many rows as there are lengths: the axis beside them, or a dynamic one."""
+        """Guesses the size of the axis that lengths measure, from an input that has a row for each length."""
         for name, shape in shapes.items():
             if len(shapes[lengths]) == 1 and len(shape) > 1 and shapes[lengths][0] in shape[:2]:
                 rows = shape.index(shapes[lengths][0])

@@ -36,10 +36,11 @@ def _hmac(secret: bytes, purpose: str, data: bytes | memoryview) -> bytes:
     return code.digest()
 
 
-def sealed(secret: bytes, purpose: str, data: bytes) -> bytes:
+def signed(secret: bytes, purpose: str, data: bytes) -> bytes:
     return _hmac(secret, purpose, data) + data
 
 
-def unsealed(secret: bytes, purpose: str, data: bytes) -> memoryview | None:
+def verified(secret: bytes, purpose: str, data: bytes) -> memoryview | None:
+    """Gives what was signed, or None unless it was signed with this secret and for this purpose."""
     contents = memoryview(data)[_BYTES:]
     return contents if hmac.compare_digest(data[:_BYTES], _hmac(secret, purpose, contents)) else None

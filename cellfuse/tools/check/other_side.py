@@ -21,7 +21,10 @@ ONNXRUNTIME = "onnxruntime"
 
 
 class OtherSide:
-    """`proto` is the model that onnxruntime runs, if any. `inputs` are those that come with saved outputs."""
+    """The source of the expected outputs.
+
+    `proto` is the model that onnxruntime runs, if any. `inputs` are those that come with saved outputs.
+    """
 
     def __init__(self, against: str | os.PathLike[str], model: OnnxModel, oracle: Oracle) -> None:
         self.name, self.oracle = os.fspath(against), oracle
@@ -60,7 +63,7 @@ class OtherSide:
             oracle.load(self.proto)  # while we compile
 
     def given(self, signature: Signature, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Saved outputs mean something only with the very inputs that gave them."""
+        """Joins the given inputs with the saved ones. Saved outputs need every input that gave them."""
         saved = signature.without_pinned(self.inputs)
         for name in sorted(saved.keys() - signature.accepted.keys()):
             known = [*signature.inputs, *self._model_outputs]
