@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from cellfuse.codegen import elements, scalars
-from cellfuse.codegen.elements import Position
 from cellfuse.codegen.fusion import Fusion, Group
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.layout import Place
@@ -15,25 +14,16 @@ from cellfuse.codegen.scalars import Buffer, Conditions, Scalar
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import INT64, Value
-from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, flatten, total
-
-
-def _ramp(array: np.ndarray) -> Callable[[Position], Dim] | None:
-    """For int64 that rises evenly along each axis, as folded ranges do: its value from the position."""
-    if array.dtype != INT64 or not 0 <= array.min() <= array.max() <= MAX_SIZE:
-        return None
-    rises = [np.diff(array, axis=axis) for axis in range(array.ndim)]
-    steps = [int(rise.flat[0]) if rise.size else 0 for rise in rises]
-    if any((rise != step).any() for rise, step in zip(rises, steps, strict=True)):
-        return None
-    return lambda at: total([int(array.flat[0]), *(i * step for i, step in zip(at, steps, strict=True))])
+from cellfuse.ir.positions import Position, source_position
+from cellfuse.ir.spacing import Spacing, spacing_of
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, flatten
 
 
 class Tables:
     """The constants and checks of one program."""
 
     def __init__(self) -> None:
-        self.constants: dict[p.Const, Buffer | Scalar | Callable[[Position], Dim]] = {}
+        self.constants: dict[p.Const, Buffer | Scalar | Spacing] = {}
         self.checks: dict[p.Bounded, int] = {}
 
     def constant(self, op: p.Const, value: Value, at: Position) -> Buffer | Scalar:
@@ -43,9 +33,10 @@ class Tables:
                 self.constants[op] = scalars.literal(uniform, value.dtype)
             else:
                 stored = Buffer("constant", value.dtype, value.size, np.ravel(op.array))
-                self.constants[op] = _ramp(op.array) or stored
+                is_index = value.dtype == INT64 and 0 <= op.array.min() <= op.array.max() <= MAX_SIZE
+                self.constants[op] = (is_index and spacing_of(value)) or stored
         known = self.constants[op]
-        return known if isinstance(known, Buffer | Scalar) else scalars.index_value(known(at))
+        return known if isinstance(known, Buffer | Scalar) else scalars.index_value(known.at(at))
 
 
 class Assembler:
@@ -57,7 +48,7 @@ class Assembler:
 
     def read(self, value: Value, at: Position, mask: Conditions = ()) -> Scalar:
         while value.size != 0 and (self.fusion.tangles.sees_through(value) or self._copies(value)):
-            (value,), at = value.inputs, elements.source_position(value, at)
+            (value,), at = value.inputs, source_position(value, at)
         zero = scalars.literal(0, value.dtype)
         if value.size == 0 or scalars.simplified(mask) is None:
             return zero

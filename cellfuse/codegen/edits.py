@@ -9,14 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cellfuse.codegen.elements import source_position
 from cellfuse.codegen.fusion import amount
-from cellfuse.codegen.tangles import any_position, is_tangled
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32, HALVES, Node, Value
+from cellfuse.ir.positions import any_position, is_tangled, source_position
 from cellfuse.ir.symbolic import Dim, flatten, leaves, total
 
 _FEW = 16  # times fewer elements than the whole

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -14,9 +14,8 @@ from cellfuse.errors import InternalError
 from cellfuse.ir import primitives as p
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import Value
-from cellfuse.ir.symbolic import Dim, Var, flatten, unflatten
-
-Position: TypeAlias = "tuple[Dim, ...]"
+from cellfuse.ir.positions import Position
+from cellfuse.ir.symbolic import Dim, Var, flatten
 
 FOLDS = (p.Reduce, p.Dot, p.Conv, p.ReduceWindow)
 
@@ -38,40 +37,6 @@ class Reader(Protocol):
     def fold_axes(self, extents: tuple[Dim, ...]) -> tuple[Var, ...]: ...
 
     def check_number(self, check: p.Bounded) -> int: ...
-
-
-def source_position(view: Value, at: Position) -> Position:
-    """Where a view's element lies in its operand."""
-    (x,) = view.inputs
-    match view.op:
-        case p.Reshape():
-            return reshaped(at, view.shape, x.shape)
-        case p.Transpose(order):
-            return tuple(at[order.index(axis)] for axis in range(x.rank))
-        case p.Broadcast():
-            return tuple(
-                0 if size == 1 else i for size, i in zip(x.shape, at[len(at) - x.rank :], strict=True)
-            )
-        case p.Slice(starts, steps):
-            return tuple(start + i * step for start, i, step in zip(starts, at, steps, strict=True))
-    raise InternalError(f"{view} is not a view")
-
-
-def reshaped(at: Position, old: Sequence[Dim], new: Sequence[Dim]) -> Position:
-    """Axes that the shapes share at either end keep their index, so only the rest needs division."""
-    sized = [(i, size) for i, size in zip(at, old, strict=True) if size != 1]
-    wanted = [size for size in new if size != 1]
-    head: list[Dim] = []
-    tail: list[Dim] = []
-    while sized and wanted and sized[0][1] == wanted[0]:
-        head.append(sized.pop(0)[0])
-        wanted.pop(0)
-    while sized and wanted and sized[-1][1] == wanted[-1]:
-        tail.insert(0, sized.pop()[0])
-        wanted.pop()
-    middle = unflatten(flatten([i for i, _ in sized], [size for _, size in sized]), wanted)
-    indices = iter([*head, *middle, *tail])
-    return tuple(0 if size == 1 else next(indices) for size in new)
 
 
 def indexed_position(x: Value, axis: int, indices: Sequence[Value], at: Position, reader: Reader) -> Position:

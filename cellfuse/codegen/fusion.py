@@ -14,15 +14,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen import elements, layout
-from cellfuse.codegen.elements import FOLDS, Position
+from cellfuse.codegen.elements import FOLDS
 from cellfuse.codegen.kernels import Step
 from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer, Conditions, Load, Scalar
-from cellfuse.codegen.tangles import Tangles, any_position, is_tangled
+from cellfuse.codegen.tangles import Tangles
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Shape, Value, reachable
-from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, evaluate, flatten, leaves, product
+from cellfuse.ir.positions import Position, any_position, is_tangled, reshaped, source_position
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, flatten, product
 
 MAX_FOLDS = 8  # in one kernel: each needs its own accumulators
 MAX_DEPTH = 48  # of one scalar expression
@@ -171,7 +173,7 @@ class Fusion:
     def note(self, value: Value, read: Read) -> None:
         """Records a read, of the value behind any views."""
         while value.size != 0 and self.tangles.sees_through(value):
-            at, one_to_one = elements.source_position(value, read.at), isinstance(value.op, ONE_TO_ONE)
+            at, one_to_one = source_position(value, read.at), isinstance(value.op, ONE_TO_ONE)
             (value,), read = value.inputs, replace(read, at=at, one_to_one=read.one_to_one and one_to_one)
         if value.size != 0 and not isinstance(value.op, (p.Parameter, *FREE)):
             key = (read.group, read.at, read.from_memory)
@@ -201,7 +203,7 @@ class Fusion:
     def _copy(self, view: Value, block: Block) -> None:
         group = self.home[view] = self.new_group(view.shape, block)
         group.stores.append((view, group.position, self.places_of(view, block)))
-        self.note(view.inputs[0], Read(group, elements.source_position(view, group.position), view.size))
+        self.note(view.inputs[0], Read(group, source_position(view, group.position), view.size))
 
     def _compute(self, value: Value, block: Block) -> None:
         reads = list(self.reads[value].values())
@@ -297,8 +299,8 @@ def _is_far(place: Place, shape: Shape) -> bool:
 
 
 def amount(count: Dim) -> int:
-    """A count of elements as a number, to compare with others."""
-    return int(evaluate(count, dict.fromkeys(leaves(count), LARGE_SIZE)))
+    """A count of elements with every symbol large, so that fusion does not depend on the call at hand."""
+    return estimate(count, LARGE_SIZE, LARGE_SIZE)
 
 
 def _into_view(view: Value) -> Callable[[Position], Position]:
@@ -306,7 +308,7 @@ def _into_view(view: Value) -> Callable[[Position], Position]:
     op = view.op
     if isinstance(op, p.Transpose):
         return lambda at: tuple(at[axis] for axis in op.order)
-    return lambda at: elements.reshaped(at, view.inputs[0].shape, view.shape)
+    return lambda at: reshaped(at, view.inputs[0].shape, view.shape)
 
 
 def _shifted(axis: int, start: Dim) -> Callable[[Position], Position]:

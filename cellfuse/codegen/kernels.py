@@ -7,7 +7,7 @@ with four folds that share their axis. Loop order, tiling, vectors and threads a
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -27,7 +27,17 @@ from cellfuse.codegen.scalars import (
 )
 from cellfuse.ir.graph import TensorType
 from cellfuse.ir.primitives import Bounded
-from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, leaves, nonnegative, product, stride
+from cellfuse.ir.symbolic import (
+    Dim,
+    Symbol,
+    Var,
+    evaluate,
+    leaves,
+    lies_in,
+    stride,
+    total,
+    volume,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +66,12 @@ class Kernel:
 
     @property
     def points(self) -> Dim:
-        return product(axis.extent for axis in self.axes)
+        return volume(self.axes)
+
+    @property
+    def fold_terms(self) -> Dim:
+        """The terms of all the folds at one point."""
+        return total(volume(fold.axes) for fold in self.folds())
 
     def scalars(self) -> Sequence[Scalar]:
         """Every scalar once, operands first, those inside offsets and conditions included."""
@@ -213,6 +228,13 @@ def nested(step: Step) -> tuple[Step, ...]:
     return ()
 
 
+def with_nested(step: Step, change: Callable[[Sequence[Step]], tuple[Step, ...]]) -> Step:
+    """The step with `change` applied to each side of a branch, or to the body of a repeat."""
+    if isinstance(step, Branch):
+        return Branch(step.flag, change(step.if_true), change(step.if_false))
+    return Repeat(step.flag, change(step.body)) if isinstance(step, Repeat) else step
+
+
 def all_steps(steps: Iterable[Step]) -> Iterator[Step]:
     for step in steps:
         yield step
@@ -239,6 +261,16 @@ def touched(steps: Iterable[Step], inner: bool = True) -> tuple[dict[Buffer, Non
     return dict.fromkeys(reads), dict.fromkeys(writes)
 
 
+def must_follow(later: Iterable[Step], earlier: Iterable[Step]) -> bool:
+    """Whether the order of two groups of steps matters. If not, they may swap places or run side by side.
+
+    Both may write one buffer that is not `overwritten`, since each then writes other elements of it.
+    """
+    (early_reads, early_writes), (late_reads, late_writes) = touched(earlier), touched(later)
+    needs_result = any(x in late_reads or (x.overwritten and x in late_writes) for x in early_writes)
+    return needs_result or any(x in late_writes for x in early_reads)
+
+
 def stays_in_share(buffer: Buffer, offset: Dim, conditions: Conditions, axis: Var) -> bool:
     """Whether each step of the axis touches only its own equal share of the buffer.
 
@@ -250,7 +282,7 @@ def stays_in_share(buffer: Buffer, offset: Dim, conditions: Conditions, axis: Va
         return False
     within = offset - axis.expr * share
     at_every_step = not any(axis in leaves(condition) for condition in conditions)
-    return at_every_step or (nonnegative(within) and nonnegative(share - 1 - within))
+    return at_every_step or lies_in(within, 0, share - 1)
 
 
 def tabulate(load: Load, index: Mapping[Var, np.ndarray]) -> np.ndarray:

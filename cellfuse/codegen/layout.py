@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.elements import Position
 from cellfuse.codegen.scalars import Buffer, Conditions
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Shape, Value
+from cellfuse.ir.positions import Position
 from cellfuse.ir.symbolic import Dim, Var, flatten, stride
 
 

@@ -11,10 +11,9 @@ from dataclasses import replace
 
 from cellfuse.codegen import axes, elements, layout, loops, scalars
 from cellfuse.codegen.assembly import Assembler, Tables
-from cellfuse.codegen.elements import Position
 from cellfuse.codegen.fusion import Block, Fusion, Group, Policy, Read, Recorder
 from cellfuse.codegen.in_place import Updates, edited_operand, plan_updates
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step, with_nested
 from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.errors import InternalError
@@ -22,6 +21,7 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.graph import Graph, Node, Value, originating_from, watermark
+from cellfuse.ir.positions import Position, reshaped
 from cellfuse.ir.symbolic import Dim, Symbol, Var, product
 
 
@@ -285,7 +285,7 @@ class _Lowering:
 
 def _reshaped(place: Place, old: Value, new: Value) -> Place:
     """The place of `old`, for a value with as many elements."""
-    return place.through(lambda at: elements.reshaped(at, new.shape, old.shape))
+    return place.through(lambda at: reshaped(at, new.shape, old.shape))
 
 
 def _row_count(carries: Sequence[Value]) -> Dim:
@@ -295,17 +295,10 @@ def _row_count(carries: Sequence[Value]) -> Dim:
 
 def _normalised(steps: Sequence[Step], row: Var | None = None) -> tuple[Step, ...]:
     def one(step: Step) -> Step:
-        match step:
-            case Kernel():
-                return axes.normalise(step, [row])
-            case Loop():
-                return replace(
-                    step, setup=_normalised(step.setup, step.row), body=_normalised(step.body, step.row)
-                )
-            case Branch(flag, if_true, if_false):
-                return Branch(flag, _normalised(if_true), _normalised(if_false))
-            case Repeat(flag, body):
-                return Repeat(flag, _normalised(body))
-        return step
+        if isinstance(step, Loop):
+            return replace(
+                step, setup=_normalised(step.setup, step.row), body=_normalised(step.body, step.row)
+            )
+        return axes.normalise(step, [row]) if isinstance(step, Kernel) else with_nested(step, _normalised)
 
     return tuple(map(one, steps))

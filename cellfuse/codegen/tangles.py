@@ -2,24 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
-from cellfuse.codegen.elements import source_position
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Value
-from cellfuse.ir.symbolic import Dim, Var, atoms_of
+from cellfuse.ir.positions import any_position, is_tangled, source_position
 
-MAX_INDEX_ATOMS = 64
 _HARMLESS_RESHAPES = 2  # in one chain of views
 _MAX_RESHAPES = 16  # so that following every chain back stays cheap
-
-
-def is_tangled(position: Sequence[Dim]) -> bool:
-    return sum(1 for index in position for _ in atoms_of(index)) > MAX_INDEX_ATOMS
-
-
-def any_position(shape: Sequence[Dim]) -> tuple[Dim, ...]:
-    return tuple(Var("i", size).expr for size in shape)
 
 
 class Tangles:

@@ -131,10 +131,10 @@ def _is_exact(values: Any, dtype: np.dtype) -> bool:
         low = -high
     else:
         low, high = np.iinfo(dtype).min, min(np.iinfo(dtype).max, np.iinfo(INT64).max)
-    return all(_lies_in(size, low, high) for size in np.asarray(values, object).flat)
+    return all(_fits_range(size, low, high) for size in np.asarray(values, object).flat)
 
 
-def _lies_in(size: Dim, low: int, high: int) -> bool:
+def _fits_range(size: Dim, low: int, high: int) -> bool:
     least, most = symbolic.bounds(size)
     counters = scope.counters(size)
     if (low <= least and most <= high) or any(x.extent == symbolic.MAX_SIZE for x in counters):
@@ -211,7 +211,7 @@ def _fold_constants(result: Value) -> Value | None:
         return None
     if isinstance(op, Bounded):
         (x,) = arrays
-        if not x.size or (symbolic.nonnegative(int(x.min()) - op.low) and _at_most(int(x.max()), op.high)):
+        if not x.size or all(symbolic.lies_in(int(n), op.low, op.high) for n in (x.min(), x.max())):
             return result.inputs[0]
         return None  # an error only if the code is reached
     stored = sum(x.op.array.size for x in result.inputs if isinstance(x.op, Const))
@@ -237,10 +237,6 @@ def _is_slow(op: Op, arrays: Sequence[np.ndarray], size: int) -> bool:
     depth = right[1:] if isinstance(op, Conv) else [op.sizes(left, right)[label] for label in op.contracted]
     most = MAX_FOLDED_PRODUCTS if arrays[0].dtype.kind == "f" else MAX_FOLDED_INTEGER_PRODUCTS
     return size * scope.estimate(symbolic.product(depth)) > most
-
-
-def _at_most(value: Dim, limit: Dim) -> bool:
-    return symbolic.nonnegative(limit - value)
 
 
 def _expressions(item: Any) -> Iterator[Expr]:
@@ -285,7 +281,7 @@ def _within(size: Dim, low: Dim, high: Dim) -> bool:
     """An index made of a loop's counter is worth a guard: the loop then reads its input in order."""
     if scope.counters(size):
         return scope.at_least(size, low, assume=True) and scope.at_least(high, size, assume=True)
-    return _at_most(low, size) and _at_most(size, high)
+    return symbolic.lies_in(size, low, high)
 
 
 _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {

@@ -153,6 +153,14 @@ def specialise(value: Dim) -> int:
     return number
 
 
-def estimate(value: Dim) -> int:
-    """A likely value, for choosing between equally correct alternatives. Records no guard."""
-    return int(evaluate(value, {s: s.scope.hints.get(s, TYPICAL_SIZE) for s in _symbols(value)}))
+def estimate(value: Dim, least: int = 0, most: int = 2**63) -> int:
+    """A likely value, for choosing between equally correct alternatives. Records no guard.
+
+    Each symbol counts as its size in the call at hand, kept within `least..most`. A loop index counts as 0.
+    """
+    if isinstance(value, int):
+        return value
+    sizes: dict[Any, int] = {
+        x: min(max(x.scope.hints.get(x, TYPICAL_SIZE), least), most) for x in _symbols(value)
+    }
+    return int(evaluate(value, dict.fromkeys(leaves(value), 0) | sizes))

@@ -250,6 +250,11 @@ def product(values: Iterable[Dim]) -> Dim:
     return result
 
 
+def volume(axes: Iterable[Var]) -> Dim:
+    """How many points the loops over these axes visit."""
+    return product(axis.extent for axis in axes)
+
+
 def map_atoms(value: Dim, replace: Callable[[Atom], Dim]) -> Dim:
     return total(product(map(replace, atoms)) * factor for atoms, factor in terms(value))
 
@@ -283,6 +288,11 @@ def stride(value: Dim, variable: Atom) -> Dim | None:
 def nonnegative(value: Dim) -> bool:
     """Whether `value >= 0` can be proved from the ranges of its atoms."""
     return _proves_nonnegative(value, set())
+
+
+def lies_in(value: Dim, low: Dim, high: Dim) -> bool:
+    """Whether `low <= value <= high` can be proved."""
+    return nonnegative(value - low) and nonnegative(high - value)
 
 
 def _proves_nonnegative(value: Dim, tried: set[Dim]) -> bool:
@@ -333,16 +343,12 @@ def _split_multiples(value: Dim, divisor: Dim) -> tuple[Dim, Dim]:
             return quotient, value
 
 
-def _below(value: Dim, limit: Dim) -> bool:
-    return nonnegative(value) and nonnegative(limit - 1 - value)
-
-
 def _common_factor(value: Dim, divisor: Dim) -> tuple[int, Dim, Dim] | None:
     """Finds `value == high * factor + low`, where `0 <= low < factor` and `factor` divides `divisor`."""
     content = math.gcd(*(factor for _, factor in terms(divisor)))
     for factor in sorted({math.gcd(content, f) for atoms, f in terms(value) if atoms} - {1}, reverse=True):
         high, low = _split_multiples(value, factor)
-        if _below(low, factor):
+        if lies_in(low, 0, factor - 1):
             return factor, high, low
     return None
 
@@ -360,7 +366,7 @@ def floordiv(value: Dim, divisor: Dim) -> Dim:
     if bounds(divisor)[1] < 0:
         return floordiv(-value, -divisor)
     quotient, rest = _split_multiples(value, divisor)
-    if _below(rest, divisor):
+    if lies_in(rest, 0, divisor - 1):
         return quotient
     if common := _common_factor(rest, divisor):
         return quotient + floordiv(common[1], floordiv(divisor, common[0]))
@@ -375,7 +381,7 @@ def mod(value: Dim, divisor: Dim) -> Dim:
     if bounds(divisor)[1] < 0:
         return -mod(-value, -divisor)
     _, rest = _split_multiples(value, divisor)
-    if _below(rest, divisor):
+    if lies_in(rest, 0, divisor - 1):
         return rest
     if common := _common_factor(rest, divisor):
         factor, high, low = common

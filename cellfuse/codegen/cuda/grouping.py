@@ -10,7 +10,7 @@ from typing import TypeAlias
 from cellfuse.codegen.cuda.rows import MAX_KERNELS, RowRun, longest_run
 from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.splitting import spread_out
-from cellfuse.codegen.kernels import Branch, Kernel, Loop, Repeat, Step, touched
+from cellfuse.codegen.kernels import Kernel, Loop, Step, must_follow, with_nested
 
 MAX_LANES = 2
 MAX_WAITING = 16  # steps between two loops that are still paired
@@ -32,13 +32,6 @@ def steps_of(unit: Unit) -> Sequence[Step]:
     return unit.kernels if isinstance(unit, RowRun) else [unit]
 
 
-def _must_follow(later: Sequence[Step], earlier: Sequence[Step]) -> bool:
-    (early_reads, early_writes), (late_reads, late_writes) = touched(earlier), touched(later)
-    return any(b in late_reads or (b.overwritten and b in late_writes) for b in early_writes) or any(
-        buffer in late_writes for buffer in early_reads
-    )
-
-
 def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
     """Holds each loop back, with whatever must follow it, until the next loop shows if it is a partner."""
     units: list[Unit] = []
@@ -52,7 +45,7 @@ def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
 
     for step in steps:
         cell = Cell.of(step) if isinstance(step, Loop) else None
-        depends = bool(held) and _must_follow([step], [*(c.loop for c in held), *waiting])
+        depends = bool(held) and must_follow([step], [*(c.loop for c in held), *waiting])
         if cell is None:
             waiting.append(step) if depends else units.append(step)
         else:
@@ -81,13 +74,4 @@ def group(steps: Sequence[Step]) -> list[Unit]:
 
 def spread(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Splits the very long folds and running sums outside loops."""
-    result: list[Step] = []
-    for step in steps:
-        match step:
-            case Branch(flag, if_true, if_false):
-                result.append(Branch(flag, spread(if_true), spread(if_false)))
-            case Repeat(flag, body):
-                result.append(Repeat(flag, spread(body)))
-            case _:
-                result += spread_out(step)
-    return tuple(result)
+    return tuple(part for step in steps for part in spread_out(with_nested(step, spread)))

@@ -8,12 +8,12 @@ from cellfuse.codegen.cuda.source import Function, Launch, c_type
 from cellfuse.codegen.cuda.sweep import THREADS, WARP, distance, memory_order
 from cellfuse.codegen.kernels import Prefix, Sort
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import ceildiv, product
+from cellfuse.ir.symbolic import ceildiv, volume
 
 
 def prefix_kernel(function: Function, step: Prefix) -> Launch:
     """A thread for each line where lines are many or short, and otherwise a block."""
-    lines, dtype = product(axis.extent for axis in step.axes), step.store.value.dtype
+    lines, dtype = volume(step.axes), step.store.value.dtype
     length, kind = likely(step.along.extent), c_type(dtype)
     by_thread = length <= 16 or (distance(step.store.offset, step.along) != 1 and likely(lines) >= 2048)
     threads = THREADS if by_thread else min(max(power_of_two_above(length), WARP), THREADS)

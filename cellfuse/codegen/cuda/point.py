@@ -11,7 +11,7 @@ from cellfuse.codegen.cuda.source import Function, c_type, format_index
 from cellfuse.codegen.kernels import Store
 from cellfuse.errors import InternalError
 from cellfuse.ir.graph import BOOL, FLOAT32, FLOAT64, HALVES
-from cellfuse.ir.symbolic import Atom, Dim, Var, product
+from cellfuse.ir.symbolic import Atom, Dim, Var, volume
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -104,7 +104,7 @@ class Point:
     def decode(self, position: str, axes: Sequence[Var]) -> None:
         """Binds the axes to the digits of a row-major position."""
         for n, axis in enumerate(axes):
-            below = product(inner.extent for inner in axes[n + 1 :])
+            below = volume(axes[n + 1 :])
             digit = f"(unsigned)({position})" + (f" / {self.index(below)}" if below != 1 else "")
             digit += f" % {self.index(axis.extent)}" if n else ""
             self.bindings[axis] = self.function.define("int", digit, f"{axis.name}_")

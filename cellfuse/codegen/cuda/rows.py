@@ -15,7 +15,7 @@ from cellfuse.codegen.cuda.source import Function, Launch
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, sweep
 from cellfuse.codegen.kernels import Kernel, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Conditions, Lookup, Substitution
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, product
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, map_atoms, volume
 
 MAX_KERNELS = 24
 SMALL_WORK = 8192  # points times fold length that one block gets through in about the time of a launch
@@ -105,7 +105,7 @@ def row_kernel(function: Function, run: RowRun) -> Launch:
             written.clear()
         written.update(writes, (buffer for buffer in reads if buffer.overwritten))
         own = replace(kernel, axes=tuple(axis for axis in kernel.axes if axis is not row))
-        points = block_rows * likely(product(axis.extent for axis in own.axes))
+        points = block_rows * likely(volume(own.axes))
         sharing = choose_sharing(own, points, threads, threads)
         function.shared_bytes = 0  # a sweep is done with its shared memory at its last barrier
         sweep(Point(function), own, threads, sharing, leading=[local], enter=enter)

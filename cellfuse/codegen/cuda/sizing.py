@@ -1,13 +1,12 @@
 """The sizes that CUDA schedules are chosen for."""
 
-from cellfuse.ir.scope import TYPICAL_SIZE
-from cellfuse.ir.symbolic import Dim, Symbol, bounds, evaluate, leaves
+from cellfuse.ir.scope import TYPICAL_SIZE, estimate
+from cellfuse.ir.symbolic import Dim, bounds
 
 
 def likely(size: Dim) -> int:
-    """Takes no symbol to be small: a schedule for large sizes is cheap at small ones, not vice versa."""
-    symbols = [leaf for leaf in leaves(size) if isinstance(leaf, Symbol)]
-    number = int(evaluate(size, {s: max(s.scope.hints.get(s, 0), TYPICAL_SIZE) for s in symbols}))
+    """An estimate that takes no symbol to be small. A schedule for large sizes also suits small ones."""
+    number = estimate(size, least=TYPICAL_SIZE)
     return max(number, 1) if bounds(size)[1] > 0 else number  # the guess may be too small for a crop or split
 
 

@@ -12,7 +12,7 @@ from cellfuse.codegen.cuda.source import Module
 from cellfuse.codegen.cuda.sweep import fold_size, memory_order
 from cellfuse.codegen.kernels import Kernel, Prefix, Step, Store
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import Var, ceildiv, minimum, product, unflatten
+from cellfuse.ir.symbolic import Var, ceildiv, minimum, unflatten, volume
 
 CHUNK = 8192  # elements that one block takes of a long fold or running sum
 FEW_BLOCKS = 128
@@ -24,7 +24,7 @@ def _chunked(
     value: s.Scalar, function: str, axes: tuple[Var, ...]
 ) -> tuple[Var, Var, s.Substitution, s.Scalar]:
     """Recasts `axes` as chunks: gives the two new axes, the change to them, and the padded value."""
-    size = product(axis.extent for axis in axes)
+    size = volume(axes)
     chunk, within = Var("chunk", ceildiv(size, CHUNK)), Var("within", CHUNK)
     position = chunk.expr * CHUNK + within.expr
     old = unflatten(minimum(position, size - 1), [axis.extent for axis in axes])
@@ -35,7 +35,7 @@ def _chunked(
 
 def _partials(axes: tuple[Var, ...], fold: s.Scalar, origins: tuple[str, ...]) -> tuple[Kernel, s.Scalar]:
     """A kernel that stores the fold at every point, and the load of it."""
-    buffer = s.Buffer("temporary", fold.dtype, product(axis.extent for axis in axes))
+    buffer = s.Buffer("temporary", fold.dtype, volume(axes))
     return Kernel(axes, (Store(buffer, row_major(axes), fold),), origins), s.load(buffer, row_major(axes))
 
 
@@ -45,7 +45,7 @@ def spread_out(step: Step) -> list[Step]:
         stages: list[Step] = []
         totals: dict[s.Scalar, s.Scalar] = {}
         for fold in step.folds():
-            if likely(product(axis.extent for axis in fold.axes)) >= 4 * CHUNK:
+            if likely(volume(fold.axes)) >= 4 * CHUNK:
                 chunk, within, _, body = _chunked(fold.body, fold.function, fold.axes)
                 first, part = _partials(
                     (*step.axes, chunk), s.Fold(fold.function, (within,), body), step.origins
@@ -55,7 +55,7 @@ def spread_out(step: Step) -> list[Step]:
         return [*stages, step.rewritten(s.Substitution({}, totals))] if stages else [step]
     if not isinstance(step, Prefix) or likely(step.along.extent) < 4 * CHUNK:
         return [step]
-    if likely(product(axis.extent for axis in step.axes)) >= FEW_BLOCKS:
+    if likely(volume(step.axes)) >= FEW_BLOCKS:
         return [step]
     chunk, within, change, body = _chunked(step.store.value, step.function, (step.along,))
     axes = (*step.axes, chunk)

@@ -14,7 +14,7 @@ from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.scalars import Apply, Conditions, Fold, Load, Scalar, Substitution, simplified, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, minimum, product, stride
+from cellfuse.ir.symbolic import Dim, Symbol, Var, ceildiv, leaves, minimum, product, stride, volume
 
 WARP = 32
 THREADS = 256
@@ -31,7 +31,7 @@ class Sharing:
 
 
 def fold_size(kernel: Kernel) -> int:
-    return max((likely(product(axis.extent for axis in fold.axes)) for fold in kernel.folds()), default=1)
+    return max((likely(volume(fold.axes)) for fold in kernel.folds()), default=1)
 
 
 def distance(offset: Dim, axis: Var) -> int:
@@ -92,7 +92,7 @@ def sweep(
     """
     function, slices = outer.function, sharing.slices
     axes = [*leading, *_thread_order(kernel)]
-    points, width = outer.index(product(axis.extent for axis in axes)), threads // slices
+    points, width = outer.index(volume(axes)), threads // slices
     lane, part = f"(int)threadIdx.x / {slices}", f"(int)threadIdx.x % {slices}"
     if not sharing.adjacent or slices == 1:
         lane, part = f"(int)threadIdx.x % {width}", f"(int)threadIdx.x / {width}"
@@ -141,7 +141,7 @@ def _accumulate(point: Point, folds: Sequence[Fold], part: str, slices: int) -> 
                 loop = function.loop("k", point.index(axis.extent), unroll=4 if axis is axes[-1] else 1)
                 inner.bindings[axis] = stack.enter_context(loop)
         else:
-            size = point.index(product(axis.extent for axis in axes))
+            size = point.index(volume(axes))
             inner.decode(stack.enter_context(function.loop("k", size, part, slices, unroll=4)), axes)
         for fold in folds:
             _update(function, fold, point.known[fold], inner.value(fold.body))

@@ -13,7 +13,7 @@ from cellfuse.codegen.cuda.sweep import distance, memory_order
 from cellfuse.codegen.kernels import Kernel
 from cellfuse.codegen.scalars import Conditions, Fold, Load, Scalar, walk
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, product
+from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, volume
 
 SIDE = 16  # a block is SIDE x SIDE threads
 THREADS = SIDE * SIDE
@@ -32,7 +32,7 @@ class _Side:
 
     @property
     def size(self) -> Dim:
-        return product(axis.extent for axis in self.axes)
+        return volume(self.axes)
 
     @property
     def tile(self) -> int:
@@ -61,7 +61,7 @@ class Tiling:
 
     @property
     def blocks(self) -> Dim:
-        return product(axis.extent for axis in self.batch) * self.down.tiles * self.across.tiles
+        return volume(self.batch) * self.down.tiles * self.across.tiles
 
     @property
     def thin_side(self) -> list[Var]:
@@ -80,7 +80,7 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
     axes = memory_order(kernel.axes, kernel.stores[0].offset)
     down = _Side([a for a in axes if a in left and a not in right], [pair[0] for pair in pairs])
     across = _Side([a for a in axes if a in right and a not in left], [pair[1] for pair in pairs])
-    inner = likely(product(axis.extent for axis in folds[0].axes))
+    inner = likely(volume(folds[0].axes))
     if min(likely(down.size), likely(across.size)) < 2 or inner < 8:
         return None
     if likely(kernel.points) * inner * len(folds) < MIN_WORK:
@@ -117,7 +117,7 @@ def tiled_kernel(function: Function, kernel: Kernel, tiling: Tiling, guard: Cond
         f"{block.bindings[axis]} * {side.tile}" for axis, side in zip(tile_axes, (down, across), strict=True)
     ]
     own = [function.define("int", f"threadIdx.x {operator} {SIDE}", "own") for operator in "/%"]
-    inner = block.index(product(axis.extent for axis in folds[0].axes))
+    inner = block.index(volume(folds[0].axes))
     if guard:
         for side, start in zip((down, across), starts, strict=True):
             _leave_if_idle(block, side, start, tiling.batch, guard)
@@ -209,7 +209,7 @@ class _Stage:
         with function.loop("n", self.count, unroll="") as n:
             k, along = self._slot(n)
             k, along = f"{base} + (int)({k})", f"{self.start} + (int)({along})"
-            inner = block.index(product(axis.extent for axis in self.axes))
+            inner = block.index(volume(self.axes))
             function.line(f"{self.held}[{n}] = 0;")
             with function.block(f"if ({both(f'{k} < {inner}', f'{along} < {block.index(self.side.size)}')})"):
                 point = block.child()

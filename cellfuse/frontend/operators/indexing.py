@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.operators.shapes import checked_shape
 from cellfuse.frontend.probes import Prober
@@ -14,17 +12,8 @@ from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import as_array, as_uniform_size
 from cellfuse.ir.graph import BOOL, INT64, Value
 from cellfuse.ir.primitives import Concat, require
+from cellfuse.ir.spacing import as_run
 from cellfuse.ir.symbolic import Dim
-
-
-def _as_range(index: Value) -> range | None:
-    """Constant indices that are evenly spaced, in row-major order."""
-    known = as_array(index)
-    if known is None or known.size < 2:
-        return None
-    flat = known.reshape(-1)
-    step = int(flat[1] - flat[0])
-    return range(int(flat[0]), int(flat[-1]) + step, step) if step and np.all(np.diff(flat) == step) else None
 
 
 @lowering("Gather", keeps_halves=True)
@@ -40,8 +29,8 @@ def gather(x: Value, indices: Value, *, axis: int = 0) -> Value:
         indices = indices if low >= 0 else ops.where(indices < 0, indices + length, indices)
     else:
         indices = ops.checked_index(indices, length)
-    if run := _as_range(indices):
-        picked = ops.slice_axis(x, axis, run.start, len(run), run.step)
+    if as_array(indices) is not None and (run := as_run(indices)):
+        picked = ops.slice_axis(x, axis, run[0], indices.size, run[1])
         return ops.reshape(picked, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
     return ops.gather(x, [indices], axis)
 

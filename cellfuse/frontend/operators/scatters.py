@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -11,9 +11,10 @@ from cellfuse.frontend.operators.indexing import index_columns
 from cellfuse.frontend.operators.pointwise import modulo
 from cellfuse.frontend.table import lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.folding import as_uniform_size, sizes
+from cellfuse.ir.folding import sizes
 from cellfuse.ir.graph import BOOL, INT32, INT64, Value
-from cellfuse.ir.primitives import Broadcast, Const, Elementwise, Iota, Reshape, Slice, require
+from cellfuse.ir.primitives import require
+from cellfuse.ir.spacing import as_box
 from cellfuse.ir.symbolic import Dim
 
 Combination: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
@@ -47,66 +48,13 @@ def scatter_elements(
     return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
 
 
-class _Ramp(NamedTuple):
-    """An index that goes up by one along `axis`, and is the same along every other."""
-
-    start: Dim
-    axis: int | None
-
-
-def _long_axes(x: Value) -> list[int]:
-    return [axis for axis, size in enumerate(x.shape) if size != 1]
-
-
-def _constant_ramp(array: np.ndarray) -> _Ramp | None:
-    start = int(array.flat[0])
-    for axis, size in enumerate(array.shape):
-        if (np.moveaxis(array, axis, -1) == start + np.arange(size)).all():
-            return _Ramp(start, axis)
-    return _Ramp(start, None) if (array == start).all() else None
-
-
-def _as_ramp(index: Value) -> _Ramp | None:
-    if (size := as_uniform_size(index)) is not None:
-        return _Ramp(size, None)
-    match index:
-        case Value(Iota()):
-            return _Ramp(0, 0)
-        case Value(Const(array)):
-            return _constant_ramp(array)
-        case Value(Elementwise("add"), [x, offset]) if (size := as_uniform_size(offset)) is not None:
-            ramp = _as_ramp(x)
-            return ramp and _Ramp(ramp.start + size, ramp.axis)
-        case Value(Broadcast() | Reshape() | Slice(), [x]) if ramp := _as_ramp(x):
-            return ramp if ramp.axis is None else _seen_through(index, ramp.start, ramp.axis)
-    return None
-
-
-def _seen_through(view: Value, start: Dim, axis: int) -> _Ramp | None:
-    (x,) = view.inputs
-    match view.op:
-        case _ if x.shape[axis] == 1:
-            return _Ramp(start, None)
-        case Broadcast():
-            return _Ramp(start, axis + view.rank - x.rank)
-        case Slice(starts, steps) if steps[axis] == 1:
-            return _Ramp(start + starts[axis], axis)
-        case Reshape() if [x.shape[a] for a in _long_axes(x)] == [view.shape[a] for a in _long_axes(view)]:
-            return _Ramp(start, _long_axes(view)[_long_axes(x).index(axis)])
-    return None
-
-
-def _as_box(columns: Sequence[Value], shape: Sequence[Dim]) -> list[tuple[Dim, Dim]] | None:
-    """The start and size of each side, if the coordinates list a box inside `shape` in row-major order."""
-    ramps = [ramp for column in columns if column.size != 0 and (ramp := _as_ramp(column))]
-    long = _long_axes(columns[0])
-    if len(ramps) < len(columns) or [ramp.axis for ramp in ramps if ramp.axis in long] != long:
-        return None
-    box = [(start, 1 if axis is None else columns[0].shape[axis]) for start, axis in ramps]
+def _box_inside(columns: Sequence[Value], shape: Sequence[Dim]) -> list[tuple[Dim, Dim]] | None:
+    """The box that the coordinates list, if it lies inside `shape`. That may rest on guards."""
+    box = as_box(columns)
+    margins = [
+        x for (at, size), limit in zip(box or (), shape, strict=False) for x in (at, limit - at - size)
+    ]
     try:
-        margins = [
-            x for (start, size), limit in zip(box, shape, strict=False) for x in (start, limit - start - size)
-        ]
         return box if all(scope.at_least(margin, 0, assume=True) for margin in margins) else None
     except scope.VaryingError:
         return None
@@ -131,6 +79,6 @@ def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: Combinati
     rest = x.shape[len(columns) :]
     expected = (*indices.shape[:-1], *rest)
     require(scope.same_shape(updates.shape, expected), f"the updates {updates.type} are not {list(expected)}")
-    if reduction == "none" and (box := _as_box(columns, x.shape)):
+    if reduction == "none" and (box := _box_inside(columns, x.shape)):
         return _replace_box(x, box, ops.reshape(updates, (*(size for _, size in box), *rest)))
     return _scatter(x, list(map(ops.checked_index, columns, x.shape)), updates, reduction)

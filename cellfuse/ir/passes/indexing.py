@@ -8,78 +8,44 @@ import numpy as np
 
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.folding import as_array, as_scalar, as_sizes
+from cellfuse.ir.folding import as_array, as_scalar
 from cellfuse.ir.graph import BOOL, Value
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import Range, take
-from cellfuse.ir.symbolic import Dim, bounds, nonnegative
+from cellfuse.ir.positions import any_position
+from cellfuse.ir.spacing import as_box, as_run, spacing_of
+from cellfuse.ir.symbolic import Dim, lies_in
 
 MAX_RUNS = 3  # as in a reflection at both ends; each run is a copy of its own
 MAX_DEPTH = 8
-
-
-def _progression(x: Value, depth: int = 0) -> tuple[Dim, Dim] | None:
-    """The start and step of an integer tensor whose elements, in row-major order, are evenly spaced."""
-    if x.dtype.kind != "i" or depth > MAX_DEPTH:
-        return None
-    inner = (_progression(operand, depth + 1) for operand in x.inputs)
-    found: tuple[Dim, Dim] | None = None
-    match x.op:
-        case p.Iota():
-            found = 0, 1
-        case p.Const() | p.Sizes() if x.size == 1 and (known := as_sizes(x)) is not None:
-            found = known.flat[0], 0
-        case p.Reshape() | p.Cast():
-            found = next(inner)
-        case p.Broadcast() if x.inputs[0].size == 1 and (a := next(inner)):
-            found = a[0], 0
-        case p.Slice((start,), (step,)) if a := next(inner):
-            found = a[0] + start * a[1], a[1] * step
-        case p.Elementwise("neg") if a := next(inner):
-            found = -a[0], -a[1]
-        case p.Elementwise("add" | "sub" | "mul" as function) if (a := next(inner)) and (b := next(inner)):
-            if function != "mul":
-                sign = 1 if function == "add" else -1
-                found = a[0] + b[0] * sign, a[1] + b[1] * sign
-            elif a[1] == 0 or b[1] == 0:
-                found = a[0] * b[0], a[0] * b[1] + a[1] * b[0]
-    limits = np.iinfo(x.dtype)
-    return found if found and _within(found, x.size, int(limits.min), int(limits.max)) else None
-
-
-def _covers(low: Dim, high: Dim, *numbers: Dim) -> bool:
-    return all(nonnegative(number - low) and nonnegative(high - number) for number in numbers)
-
-
-def _within(progression: tuple[Dim, Dim], count: Dim, low: Dim, high: Dim) -> bool:
-    start, step = progression
-    return _covers(low, high, start, start + step * (count - 1))
 
 
 def _stays_within(x: Value, low: Dim, high: Dim, depth: int = 0) -> bool:
     """Whether every element of an integer tensor can be shown to lie in `low..high`."""
     if x.dtype.kind not in "iu" or depth > MAX_DEPTH:
         return False
+    known: tuple[Dim, ...] = ()
     sources: tuple[Value, ...] = ()
     match x.op:
         case p.Const(array) if array.size:
-            return _covers(low, high, int(array.min()), int(array.max()))
+            known = int(array.min()), int(array.max())
         case p.ArgSort():
-            return _covers(low, high, 0, x.shape[-1] - 1)
+            known = 0, x.shape[-1] - 1
         case p.Bounded():
-            return _covers(low, high, x.op.low, x.op.high)
+            known = x.op.low, x.op.high
         case p.View() | p.Gather():
             sources = x.inputs[:1]
         case p.Scatter(function=None):
             sources = x.inputs[:2]
     if sources and all(_stays_within(source, low, high, depth + 1) for source in sources):
         return True
-    steps = _progression(x)
-    return steps is not None and _within(steps, x.size, low, high)
+    if not known and (spacing := spacing_of(x)):
+        known = (spacing.at(any_position(x.shape)),)
+    return bool(known) and all(lies_in(number, low, high) for number in known)
 
 
 @rule(p.Bounded, p.Elementwise)
-def settle_range(value: Value, uses: Uses) -> Replacement:
+def decide_range_check(value: Value, uses: Uses) -> Replacement:
     """A range check, or a test for a negative index, whose outcome is known."""
     x = value.inputs[0]
     match value.op:
@@ -100,8 +66,8 @@ def _runs(index: Value) -> list[Range] | None:
     """The index, flattened, as a few evenly spaced runs."""
     array = as_array(index)
     if array is None:
-        start, step = _progression(index) or (0, 0)
-        return [Range(start, index.size, step)] if isinstance(step, int) and step else None
+        run = as_run(index)
+        return run and [Range(run[0], index.size, run[1])]
     rest, runs = array.ravel(), []
     while rest.size:
         gaps = np.diff(rest)
@@ -116,16 +82,8 @@ def _runs(index: Value) -> list[Range] | None:
 
 def _box(indices: tuple[Value, ...], axis: int) -> dict[int, Range] | None:
     """The range of each indexed axis, if constant indices visit every point of a box in row-major order."""
-    arrays = [array.ravel() for index in indices if (array := as_array(index)) is not None]
-    if len(arrays) < len(indices) or not arrays[0].size:
-        return None
-    box = {axis + n: Range(int(array[0]), int(array[-1] - array[0]) + 1) for n, array in enumerate(arrays)}
-    sizes = [bounds(part.size)[0] for part in box.values()]
-    if min(sizes) < 1 or np.prod(sizes, dtype=object) != arrays[0].size:
-        return None
-    grid = np.indices(sizes, sparse=True)
-    regular = all((a.reshape(sizes) == line + a[0]).all() for a, line in zip(arrays, grid, strict=True))
-    return box if regular else None
+    box = as_box(indices) if all(as_array(index) is not None for index in indices) else None
+    return {axis + n: Range(*side) for n, side in enumerate(box)} if box else None
 
 
 @rule(p.Gather)
@@ -162,4 +120,4 @@ def scatter_to_concat(value: Value, uses: Uses) -> Replacement:
     return _overwritten(x, box, ops.elementwise(value.op.function, old, new) if value.op.function else new)
 
 
-RULES = [settle_range, sort_of_one, gather_to_slices, scatter_to_concat]
+RULES = [decide_range_check, sort_of_one, gather_to_slices, scatter_to_concat]

@@ -12,11 +12,12 @@ from cellfuse.codegen.cpu.emit.blocks import Position, cover
 from cellfuse.codegen.cpu.emit.builder import Val
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, difference, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
-from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for, likely
+from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
 from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import leaves, product
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import leaves, volume
 
 CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
 LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
@@ -144,9 +145,9 @@ class _Folding:
         may_grow = not isinstance(extent, int)
         if not any(self.across or (may_grow and not x.factors) for x in sums):
             return None
-        inner = max(likely(product(axis.extent for axis in self.axes[level + 1 :])), 1)
+        inner = max(estimate(volume(self.axes[level + 1 :])), 1)
         run = max(RUN // inner // size, 1) * size
-        return run if may_grow or likely(extent) > 2 * run else None
+        return run if may_grow or estimate(extent) > 2 * run else None
 
     def _hoist(self, level: int, tile: Tile, points: list[Point]) -> None:
         steady = [

@@ -15,11 +15,12 @@ from cellfuse.codegen.cpu.emit.frame import Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest, likely
+from cellfuse.codegen.cpu.schedule.nest import Nest
 from cellfuse.codegen.kernels import Prefix
 from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity
-from cellfuse.ir.symbolic import Var, bounds, product, stride
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Var, bounds, stride
 
 Shared = tuple[Var, Share]
 _LONG_LINE = 64  # of a running sum
@@ -55,13 +56,13 @@ def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backward
 
 def _distant(nest: Nest, values: Sequence[Scalar], machine: Machine) -> list[Load]:
     """The loads from large buffers that follow a fold, and can be fetched while that runs."""
-    depth = sum(likely(product(axis.extent for axis in fold.axes)) for fold in nest.kernel.folds())
+    depth = estimate(nest.kernel.fold_terms)
     return [
         x
         for x in values
         if isinstance(x, Load)
         and depth >= _HIDES_A_MISS
-        and likely(x.buffer.size) * x.dtype.itemsize > machine.l2_bytes
+        and estimate(x.buffer.size) * x.dtype.itemsize > machine.l2_bytes
         and not any(isinstance(scalar, Fold | Checked) for scalar in walk([], [x.offset]))
     ]
 

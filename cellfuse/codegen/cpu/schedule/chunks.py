@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, over_pieces
-from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
+from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, Var, bounds, ceildiv, leaves, minimum, substitute, terms, total
 
 _SMALL = 4 << 10  # bytes of results, too few to start a chain
@@ -171,12 +171,12 @@ class Chunker:
             n for n in range(size // 3 + 1, size + size // 2 + 1) if isinstance(units, int) and units % n == 0
         ]
         if (
-            even and likely(units) // even[0] >= 4 * self.threads
+            even and estimate(units) // even[0] >= 4 * self.threads
         ):  # all pieces are alike, and sizes stay fixed
             units, size = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - size))), 1
         size -= size % _WHOLE_TILES if size > _WHOLE_TILES else 0
         threads = self.threads
-        if not isinstance(units, int) and likely(units) < self.enough:
+        if not isinstance(units, int) and estimate(units) < self.enough:
             threads, size = 1, max(size, self.enough)  # too few to deal out, so each kernel is shared instead
         part, parts = (PART.expr, PARTS.expr) if threads > 1 else (0, 1)
         first, stop = units * part // parts, units * (part + 1) // parts

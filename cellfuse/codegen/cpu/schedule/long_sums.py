@@ -9,10 +9,10 @@ from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.loops import over_pieces
-from cellfuse.codegen.cpu.schedule.nest import likely
 from cellfuse.codegen.kernels import Kernel, Step, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load, Scalar, Substitution
-from cellfuse.ir.symbolic import Var, ceildiv, maximum, minimum, product, stride
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import Var, ceildiv, maximum, minimum, product, stride, volume
 
 _PIECE = 128  # terms
 _SHARED_BY = 16  # tiles share enough of an operand only if the other has this many columns
@@ -23,10 +23,10 @@ def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
     folds, groups = kernel.folds(), list(kernel.fold_groups())
     if len(groups) != 1 or kernel.serial:
         return None
-    k = max(groups[0], key=lambda axis: likely(axis.extent))
+    k = max(groups[0], key=lambda axis: estimate(axis.extent))
     if not all(_is_long(fold, k, kernel, machine) for fold in folds):
         return None
-    size = max(_PIECE // max(likely(product(axis.extent for axis in groups[0] if axis is not k)), 1), 1)
+    size = max(_PIECE // max(estimate(product(axis.extent for axis in groups[0] if axis is not k)), 1), 1)
     piece = Var("piece", maximum(ceildiv(k.extent, size), 1))
     term = Var(k.name, minimum(size, k.extent - piece.expr * size))
     change = Substitution({k: piece.expr * size + term.expr})
@@ -50,12 +50,12 @@ def _is_long(fold: Fold, k: Var, kernel: Kernel, machine: Machine) -> bool:
     sides = [{axis for axis in kernel.axes if axis in x.leaves} for x in loads]
     if len(sides) != 2 or sides[0] & sides[1] or any(stride(x.offset, k) == 1 for x in loads):
         return False
-    columns = [product(axis.extent for axis in side) for side in sides]
-    depth = product(axis.extent for axis in fold.axes)
-    if min(map(likely, columns)) < _SHARED_BY or any(x.mask for x in loads):
+    columns = [volume(side) for side in sides]
+    depth = volume(fold.axes)
+    if min(map(estimate, columns)) < _SHARED_BY or any(x.mask for x in loads):
         return False
     if not isinstance(depth, int):
         return True
     # With many more results than terms, as in a convolution, it is the results that must not be read again.
     is_deep = all(isinstance(count, int) and count <= 2 * depth for count in columns)
-    return is_deep and depth * likely(sum(columns)) * fold.dtype.itemsize > machine.l2_bytes // 2
+    return is_deep and depth * estimate(sum(columns)) * fold.dtype.itemsize > machine.l2_bytes // 2

@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from cellfuse.codegen import scalars
-from cellfuse.codegen.cpu.schedule.nest import likely
-from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
+from cellfuse.codegen.kernels import Kernel, Loop, Step, must_follow
 from cellfuse.codegen.scalars import Buffer, Substitution
-from cellfuse.ir.scope import Scope
+from cellfuse.ir.scope import Scope, estimate
 from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, minimum
 
 
@@ -64,7 +63,7 @@ def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]
     def length_at(rank: Dim) -> Dim:
         return loop.length_of(row_at(rank))
 
-    active = late_size("active", -(-likely(loop.rows) // threads), loop.rows)
+    active = late_size("active", -(-estimate(loop.rows) // threads), loop.rows)
     rank = Var("rank", active.expr)
     variables = {row: row_at(rank.expr), **loop.clock(length_at(rank.expr), loop.step.expr)}
     change = _ToRanks(variables, loop.state, row, first + rank.expr)
@@ -76,16 +75,6 @@ def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]
     return replace(loop, setup=setup, body=body), rows
 
 
-def is_independent(earlier: Sequence[Step], later: Step) -> bool:
-    (reads, writes), (later_reads, later_writes) = touched(earlier), touched([later])
-    if isinstance(later, Loop):
-        later_writes = {buffer: None for buffer in later_writes if buffer not in writes}  # other parts of it
-    elif isinstance(later, Kernel):
-        # What depends on a length fills the padding of another loop's part.
-        later_writes = {store.buffer: None for store in later.stores if not scalars.lookups(store.when)}
-    return writes.keys().isdisjoint(later_reads) and later_writes.keys().isdisjoint(reads | writes)
-
-
 def gathered(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -> Iterator[list[Step]]:
     """The steps, each in a list, with a loop put off until it can join later loops that it suits."""
     pending = list(steps)
@@ -93,7 +82,7 @@ def gathered(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -
         step = pending.pop(0)
         group = [step] if isinstance(step, Loop) else []
         position = 0
-        while group and position < len(pending) and is_independent(group, pending[position]):
+        while group and position < len(pending) and not must_follow([pending[position]], group):
             later = pending[position]
             position += 1
             if isinstance(later, Loop):

@@ -9,8 +9,7 @@ import numpy as np
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.kernels import Kernel
-from cellfuse.ir.scope import TYPICAL_SIZE
-from cellfuse.ir.symbolic import Atom, Dim, Symbol, Var, evaluate, leaves
+from cellfuse.ir.symbolic import Atom, Dim, Var
 
 
 @dataclass(frozen=True)
@@ -51,11 +50,6 @@ class Nest:
             "*".join(str(axis.extent) for axis in x.axes) + "v" * self.across for x in self.kernel.folds()
         ]
         return (" x ".join(axes) or "1") + f", folds {' '.join(depths)}" * bool(depths)
-
-
-def likely(value: Dim) -> int:
-    sizes = {x: x.scope.hints.get(x, TYPICAL_SIZE) if isinstance(x, Symbol) else 0 for x in leaves(value)}
-    return int(evaluate(value, sizes))
 
 
 def lanes_for(extent: Dim, dtype: np.dtype, machine: Machine) -> int:

@@ -18,7 +18,7 @@ from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store, tabulate
 from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
 from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32
-from cellfuse.ir.symbolic import Var, ceildiv, product
+from cellfuse.ir.symbolic import Var, ceildiv, volume
 
 
 def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
@@ -98,7 +98,7 @@ def _staged(
     row = width * len(loads)
     if isinstance(row, int) and row % 256 == 0:
         row += lanes  # or all rows would compete for a few sets of the cache
-    buffer = Buffer("temporary", loads[0].dtype, product(axis.extent for axis in axes) * row)
+    buffer = Buffer("temporary", loads[0].dtype, volume(axes) * row)
     stores = [Store(buffer, row_major(axes) * row + n * width + lane.expr, x) for n, x in enumerate(loads)]
     moved |= {store.value: Load(buffer, store.offset, ()) for store in stores}
     return Kernel((*axes, lane), tuple(stores))

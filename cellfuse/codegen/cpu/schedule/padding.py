@@ -8,12 +8,22 @@ from typing import TypeAlias
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
-from cellfuse.codegen.cpu.schedule.loops import is_independent, late_size
-from cellfuse.codegen.cpu.schedule.nest import likely
-from cellfuse.codegen.kernels import Kernel, Loop, Prefix, Step, Store, touched
+from cellfuse.codegen.cpu.schedule.loops import late_size
+from cellfuse.codegen.kernels import Kernel, Loop, Prefix, Step, Store, must_follow, touched
 from cellfuse.codegen.scalars import Apply, Buffer, Checked, Conditions, Fold, Load, Scalar, Substitution
 from cellfuse.ir.graph import INT64
-from cellfuse.ir.symbolic import Dim, Symbol, Var, nonnegative, product, stride, total, unflatten
+from cellfuse.ir.scope import estimate
+from cellfuse.ir.symbolic import (
+    Dim,
+    Symbol,
+    Var,
+    lies_in,
+    nonnegative,
+    stride,
+    total,
+    unflatten,
+    volume,
+)
 
 Counts: TypeAlias = "dict[Symbol, tuple[Scalar, Dim]]"  # sizes in memory, each with a guess
 
@@ -33,7 +43,7 @@ class _Live:
         ranks, live = Buffer("temporary", INT64, size), Buffer("temporary", INT64, size + 1)
         rank = scalars.load(ranks, at.expr)
         listing = Store(live, scalars.as_index(rank, size + 1), scalars.index_value(at.expr), is_live)
-        count = late_size("live", likely(size) // 2 + 1, size)
+        count = late_size("live", estimate(size) // 2 + 1, size)
         counts[count] = scalars.load(live, 0), size // 2
         self.nth = Var("nth", count.expr)
         self.position = scalars.as_index(scalars.load(live, self.nth.expr + 1), size)
@@ -41,14 +51,6 @@ class _Live:
             Prefix((), at, Store(ranks, at.expr, scalars.cast(scalars.holds(is_live), INT64)), "add", False),
             Kernel((at,), (listing, Store(live, 0, rank, (at.expr + 1 - size,))), origins, (at,)),
         ]
-
-
-def _depth(kernel: Kernel) -> int:
-    return likely(total(product(axis.extent for axis in fold.axes) for fold in kernel.folds()))
-
-
-def _is_within(offset: Dim, width: Dim) -> bool:
-    return nonnegative(offset) and nonnegative(width - 1 - offset)
 
 
 def _unread_rows_left_out(steps: Sequence[Step], counts: Counts) -> list[Step]:
@@ -62,7 +64,7 @@ def _unread_rows_left_out(steps: Sequence[Step], counts: Counts) -> list[Step]:
             others = [step for step in steps if step not in (kernel, loop)]
             between = steps[steps.index(kernel) + 1 : steps.index(loop)]
             private = all(buffer not in side for side in touched([*others, *loop.setup]))
-            movable = private and all(is_independent([kernel], step) for step in between)
+            movable = private and not must_follow(between, [kernel])
             if movable and (replacement := _over_live_rows(kernel, loop, counts)):
                 steps.remove(kernel)
                 steps[steps.index(loop) : steps.index(loop)] = replacement
@@ -76,7 +78,7 @@ def _over_live_rows(kernel: Kernel, loop: Loop, counts: Counts) -> list[Step]:
     if (
         not isinstance(width, int)
         or store.buffer.size != size * width
-        or _depth(kernel) * width < _WORTH_LISTING
+        or estimate(kernel.fold_terms) * width < _WORTH_LISTING
     ):
         return []
 
@@ -87,9 +89,9 @@ def _over_live_rows(kernel: Kernel, loop: Loop, counts: Counts) -> list[Step]:
     strides = {axis: stride(store.offset, axis) for axis in kernel.axes}
     outer = {axis: step // width for axis, step in strides.items() if step is not None and step % width == 0}
     if not (
-        all(_is_within(load.offset - start, width) for load in loads)
-        and _is_within(store.offset - total(axis.expr * step * width for axis, step in outer.items()), width)
-        and product(axis.extent for axis in outer) == size
+        all(lies_in(load.offset - start, 0, width - 1) for load in loads)
+        and lies_in(store.offset - total(a.expr * step * width for a, step in outer.items()), 0, width - 1)
+        and volume(outer) == size
         and all(nonnegative(step - 1) for step in outer.values())
         and not any(isinstance(scalar, Checked) for scalar in kernel.scalars())
     ):
@@ -97,7 +99,7 @@ def _over_live_rows(kernel: Kernel, loop: Loop, counts: Counts) -> list[Step]:
 
     at = Var("at", size)
     is_live = loop.length_of(at.expr % loop.rows) - 1 - at.expr // loop.rows
-    live, largest = _Live(at, (is_live,), counts, kernel.origins), max(outer.values(), key=likely)
+    live, largest = _Live(at, (is_live,), counts, kernel.origins), max(outer.values(), key=estimate)
     change = {
         a: live.position // step if step == largest else live.position // step % a.extent
         for a, step in outer.items()
@@ -134,7 +136,7 @@ class _Selects:
             case Apply("where", (mask, _, zero)) if zero is scalars.literal(0, zero.dtype) and not store.when:
                 rows = [axis for axis in kernel.axes if axis in mask.leaves]
                 if 0 < len(rows) < len(kernel.axes) and all(map(_is_plain, scalars.walk([mask]))):
-                    size = product(axis.extent for axis in rows)
+                    size = volume(rows)
                     at = self.positions.setdefault(size, Var("at", size))
                     return rows, at, _spread(at.expr, rows)(mask)
         return None
@@ -143,9 +145,8 @@ class _Selects:
         if (found := self._rows(kernel, store)) and not store.buffer.overwritten:
             rows, at, mask = found
             width = store.buffer.size // at.extent
-            if store.buffer.size == kernel.points and _is_within(
-                store.offset - row_major(rows) * width, width
-            ):
+            within = store.offset - row_major(rows) * width
+            if store.buffer.size == kernel.points and lies_in(within, 0, width - 1):
                 self.selected[store.buffer] = at, mask
 
     def _live(self, at: Var, mask: Scalar, kernel: Kernel) -> _Live:
@@ -157,7 +158,7 @@ class _Selects:
     def _with_short_sums(self, kernel: Kernel) -> Kernel:
         """The gradient of weights: a sum over rows, of two factors that are both zero in the padding."""
         shorter: dict[Scalar, Scalar] = {}
-        for fold in kernel.folds() if likely(kernel.points) >= _WORTH_LISTING else ():
+        for fold in kernel.folds() if estimate(kernel.points) >= _WORTH_LISTING else ():
             buffers = [x.buffer for x in fold.factors or () if isinstance(x, Load)]
             if len(fold.axes) > 1 or sum(x in self.selected or x in self.stacked for x in buffers) < 2:
                 continue
@@ -165,7 +166,7 @@ class _Selects:
                 if isinstance(load, Load) and load.buffer in self.selected:
                     (k,), (at, mask) = fold.axes, self.selected[load.buffer]
                     width = load.buffer.size // at.extent
-                    if k.extent == at.extent and _is_within(load.offset - k.expr * width, width):
+                    if k.extent == at.extent and lies_in(load.offset - k.expr * width, 0, width - 1):
                         live = self._live(at, mask, kernel)
                         shorter[fold] = Fold("add", (live.nth,), Substitution({k: live.position})(fold.body))
                         break
@@ -178,7 +179,7 @@ class _Selects:
             return kernel
         (rows, at, mask), (store,) = found, kernel.stores
         others = [axis for axis in kernel.axes if axis not in rows]
-        if _depth(kernel) * likely(product(axis.extent for axis in others)) < _WORTH_LISTING:
+        if estimate(kernel.fold_terms) * estimate(volume(others)) < _WORTH_LISTING:
             return kernel
         assert isinstance(store.value, Apply)
         (condition, value, zero), live = store.value.arguments, self._live(at, mask, kernel)

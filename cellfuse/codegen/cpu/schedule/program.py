@@ -11,7 +11,7 @@ from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import loops
 from cellfuse.codegen.cpu.schedule.chunks import Chunker
 from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
-from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, likely
+from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings
 from cellfuse.codegen.cpu.schedule.packing import pack
 from cellfuse.codegen.cpu.schedule.padding import Counts, without_padding
 from cellfuse.codegen.cpu.schedule.tiling import choose_nest
@@ -26,10 +26,12 @@ from cellfuse.codegen.kernels import (
     all_steps,
     nested,
     touched,
+    with_nested,
 )
 from cellfuse.codegen.memory import buffers_of, in_turn
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
+from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, maximum, minimum, product, substitute, total
 
 CYCLE = 256  # units of work, which is counted in integers
@@ -108,11 +110,7 @@ class Schedule:
                 self.nests[step] = choose_nest(kernel, self.machine, Surroundings())
             case Loop():
                 return self._loop(step, shared)
-            case Branch(flag, if_true, if_false):
-                return [Branch(flag, self.steps(if_true, shared), self.steps(if_false, shared))]
-            case Repeat(flag, body):
-                return [Repeat(flag, self.steps(body, shared))]
-        return [step]
+        return [with_nested(step, lambda inner: self.steps(inner, shared))]
 
     def _kernel(self, kernel: Kernel, around: Surroundings, part: int | None) -> list[Step]:
         """The copies of its operands, then the kernel. `part` is the least work for a thread."""
@@ -124,7 +122,7 @@ class Schedule:
         )
         self.nests[nest.kernel] = nest
         blocks = {
-            a: likely(a.extent) // sizes[0] for a, sizes in nest.blocks.items() if a not in kernel.serial
+            a: estimate(a.extent) // sizes[0] for a, sizes in nest.blocks.items() if a not in kernel.serial
         }
         if part and blocks:
             enough = (a for a, n in blocks.items() if n % self.threads == 0 < n or n >= 4 * self.threads)
@@ -152,7 +150,7 @@ class Schedule:
             self.guesses[rows.active] = loop.rows
         written = frozenset([*touched([loop])[1], *loop.state])
         clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART])
-        around = Surroundings(max(likely(loop.steps), 2), written, clock)
+        around = Surroundings(max(estimate(loop.steps), 2), written, clock)
         body: list[Step] = []
         for step in _interleaved(loop.body):
             if isinstance(step, Kernel):
@@ -173,7 +171,7 @@ class Schedule:
 
     def _shares_rows(self, loop: Loop) -> bool:
         """Rows need no meeting after each step, but every thread then reads all the weights."""
-        weights, rows = _weight_bytes(loop), likely(loop.rows)
+        weights, rows = _weight_bytes(loop), estimate(loop.rows)
         if not loop.row or (isinstance(loop.rows, int) and rows < 4):
             return False
         many = rows >= _ROWS_A_THREAD * self.threads and weights < self.machine.l2_bytes * 3 // 4
@@ -187,7 +185,7 @@ class Schedule:
             )  # if it runs in pieces
             weights = _weight_bytes(loop)
             by_units = weights > self.machine.l2_bytes * 3 // 4 / (self.threads // 2)
-            if by_units or (self._shares_rows(loop) and likely(loop.rows) >= 2 * _ROWS_A_THREAD):
+            if by_units or (self._shares_rows(loop) and estimate(loop.rows) >= 2 * _ROWS_A_THREAD):
                 return False
         return len(group) <= self.threads
 
@@ -225,11 +223,10 @@ class Schedule:
             case Sort():
                 return step.rows * step.length * 100 * CYCLE
         nest = self.nests[step]
-        depth = total(product(axis.extent for axis in fold.axes) for fold in nest.kernel.folds())
-        size = nest.kernel.points * (depth + 1)
+        size = nest.kernel.points * (nest.kernel.fold_terms + 1)
         if isinstance(size, int):
             return int(nest.cycles * CYCLE)
-        return substitute(size, self.guesses) * math.ceil(nest.cycles * CYCLE / max(likely(size), 1))
+        return substitute(size, self.guesses) * math.ceil(nest.cycles * CYCLE / max(estimate(size), 1))
 
     def describe(self, step: Step) -> str:
         """A step's sizes and schedule in one line."""
@@ -259,7 +256,7 @@ def _weight_bytes(loop: Loop) -> int:
     """Roughly: what the folds of one row read in one step."""
     kernels = [step for step in loop.body if isinstance(step, Kernel)]
     return sum(
-        likely(product(axis.extent for axis in (*kernel.axes, *fold.axes) if axis is not loop.row))
+        estimate(product(axis.extent for axis in (*kernel.axes, *fold.axes) if axis is not loop.row))
         * fold.dtype.itemsize
         for kernel in kernels
         for fold in kernel.folds()
@@ -278,7 +275,7 @@ def _can_interleave(group: Sequence[Loop], new: Loop) -> bool:
     if all(loop.step is new.step for loop in every):  # over the same pieces
         inner = [step for loop in every for step in loop.body if isinstance(step, Loop)]
         return _can_interleave(inner[:-1], inner[-1])
-    return sum(_weight_bytes(loop) * likely(loop.rows) for loop in every) <= 2 * _LATENCY_BOUND and all(
+    return sum(_weight_bytes(loop) * estimate(loop.rows) for loop in every) <= 2 * _LATENCY_BOUND and all(
         loop.steps == new.steps and not loop.lengths and all(isinstance(step, Kernel) for step in loop.body)
         for loop in every
     )

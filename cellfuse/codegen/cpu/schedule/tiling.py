@@ -10,10 +10,11 @@ from dataclasses import dataclass, field, replace
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
 from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, VECTOR_FUNCTIONS, Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for, likely
+from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
+from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, atoms_of, leaves, stride
 
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
@@ -35,7 +36,7 @@ def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
 
 def _distance(offset: Dim, axis: Var) -> float:
     step = stride(offset, axis)
-    return math.inf if step is None else abs(likely(step))
+    return math.inf if step is None else abs(estimate(step))
 
 
 class _Reorder(s.Substitution):
@@ -96,7 +97,7 @@ class _Planner:
         self.kernel, self.machine, self.around = kernel, machine, around
         self.groups = kernel.fold_groups()
         self.fold_axes = {axis for axes in self.groups for axis in axes}
-        self.extents = {axis: max(likely(axis.extent), 1) for axis in (*kernel.axes, *self.fold_axes)}
+        self.extents = {axis: max(estimate(axis.extent), 1) for axis in (*kernel.axes, *self.fold_axes)}
         self.scalars = kernel.scalars()
         computed = [x.dtype for x in self.scalars if x.dtype.kind == "f"] or [
             x.value.dtype for x in kernel.stores

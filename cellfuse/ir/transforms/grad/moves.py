@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import partial
 
-import numpy as np
-
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.folding import as_array
 from cellfuse.ir.graph import BOOL, INT64, Node, Value
-from cellfuse.ir.passes.views import Range, ranges, source_axis, take
+from cellfuse.ir.passes.views import Range, ranges, take
+from cellfuse.ir.spacing import spacing_of
 from cellfuse.ir.symbolic import Dim, product
 from cellfuse.ir.transforms.grad.backward import Contribution, node_rule, operand_rule
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, constant_along, relabelled, varying_axes
@@ -107,11 +105,7 @@ def concat(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -
 
 def _counts_along(index: Value, axis: int) -> bool:
     """Whether the index is `ops.coordinates` of this axis."""
-    while isinstance(index.op, p.View) and (source := source_axis(index, axis)) is not None:
-        index, axis = index.inputs[0], source
-    if (known := as_array(index)) is not None:
-        return bool(np.all(known == np.indices(known.shape, sparse=True)[axis]))
-    return isinstance(index.op, p.Iota)
+    return spacing_of(index) == (0, tuple(int(a == axis and size != 1) for a, size in enumerate(index.shape)))
 
 
 def _kept_axes(x: Value, axis: int, indices: Sequence[Value]) -> list[int]:
