@@ -142,12 +142,9 @@ class _Search:
                     return [*before, _Edit(picked, updates, function if base else "add", distinct)]
             case Value(p.Concat()) if spot.mask and (patch := self.patch(value)):
                 return self.edits(patch.as_scatters(), spot, base)  # its base may be an edited one in turn
-            case Value(p.Concat(axis), pieces):
-                found, start = [], total([])
-                for piece in pieces:
-                    found += self.edits(piece, spot.part(axis, start, piece.shape[axis]), base)
-                    start = start + piece.shape[axis]
-                return found
+            case Value(p.Concat(axis) as op, pieces):
+                parts = [(x, spot.part(axis, start, x.shape[axis])) for x, start in op.starts(pieces)]
+                return [edit for x, part in parts for edit in self.edits(x, part, base)]
             case Value(p.Elementwise("where"), [condition, a, b]):
                 return self.edits(a, spot.where(condition), base) + self.edits(
                     b, spot.where(~condition), base

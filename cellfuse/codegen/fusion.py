@@ -189,10 +189,8 @@ class Fusion:
             places = [whole]
         if is_read:
             places = [replace(place, needed_by=self.step_count) for place in places]
-        start: Dim = 0
-        for piece in value.inputs:
+        for piece, start in op.starts(value.inputs):
             self.store(piece, [place.through(_shifted(op.axis, start)) for place in places], block)
-            start = start + piece.shape[op.axis]
 
     def view_of(self, place: Place, like: Value) -> Value:
         """A value that is whatever `place` holds."""

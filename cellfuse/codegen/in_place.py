@@ -6,17 +6,17 @@ edit it in turn. All versions then share one place, so whatever reads a version 
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
+from graphlib import CycleError
 
 from cellfuse.codegen.edits import find_patch, is_few
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, crossings
 from cellfuse.ir.graph import Node, Value, originating_from, reachable
+from cellfuse.ir.walks import in_order
 
 
 @dataclass
@@ -53,7 +53,7 @@ def plan_updates(results: Sequence[Value], olds: Mapping[int, Value], start: int
         for link, values in zip(links, readers, strict=True):
             stricter[link.node] = stricter[link.node] | {x.node for x in values or ()}
         try:
-            updates.order, needs = list(_in_order(stricter)), stricter
+            updates.order, needs = list(in_order(stricter, lambda node: node.serial)), stricter
         except CycleError:  # something needs an old version together with a newer one
             continue
         updates.links[n] = links
@@ -134,14 +134,3 @@ def _readers(link: Value, users: Mapping[Value, list[Node]], results: Sequence[V
                 else:
                     readers.update(node.outputs)
     return readers
-
-
-def _in_order(needs: Mapping[Node, set[Node]]) -> Iterator[Node]:
-    """Each node after those that it needs, and otherwise oldest first."""
-    sorter, ready = TopologicalSorter(needs), list[tuple[int, Node]]()
-    sorter.prepare()
-    while sorter.is_active():
-        for node in sorter.get_ready():
-            heapq.heappush(ready, (node.serial, node))
-        yield (node := heapq.heappop(ready)[1])
-        sorter.done(node)

@@ -6,7 +6,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
-from cellfuse.codegen.scalars import Buffer, Substitution
+from cellfuse.codegen.scalars import Substitution
 from cellfuse.ir.symbolic import Dim, Var, leaves
 
 
@@ -30,15 +30,6 @@ def with_rows(loop: Loop, rows: Dim) -> Loop | None:
     return replace(loop, row=row, setup=tuple(kernels[:count]), body=tuple(kernels[count:]))
 
 
-class _Rename(Substitution):
-    def __init__(self, old: Buffer, new: Buffer) -> None:
-        super().__init__({})
-        self.old, self.new = old, new
-
-    def access(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
-        return self.new if buffer is self.old else buffer, self.index(offset)
-
-
 def update_in_place(loop: Loop) -> Loop:
     """Gives one buffer to each carry whose element is read only by the point that replaces it."""
     if not all(isinstance(step, Kernel) for step in loop.body):
@@ -51,7 +42,9 @@ def update_in_place(loop: Loop) -> Loop:
         if len(users) == len(offsets) == 1 and leaves(offsets.pop()) >= set(users[0].axes):
             loop = replace(
                 loop,
-                body=tuple(kernel.rewritten(_Rename(following, current)) for kernel in kernels),
+                body=tuple(
+                    kernel.rewritten(Substitution({}, buffers={following: current})) for kernel in kernels
+                ),
                 state=tuple(buffer for buffer in loop.state if buffer is not following),
                 swaps=tuple(pair for pair in loop.swaps if pair[0] is not current),
             )

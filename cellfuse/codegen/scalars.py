@@ -55,10 +55,7 @@ class Scalar(metaclass=_Interned):
     """Fields are given by position, all of them. A half-precision scalar is only moved, selected or cast."""
 
     serial: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        raise NotImplementedError
+    dtype: np.dtype
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
@@ -77,15 +74,11 @@ class Scalar(metaclass=_Interned):
 @dataclass(frozen=True, eq=False)
 class Literal(Scalar):
     bits: bytes
-    type: np.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.type
+    dtype: np.dtype
 
     @property
     def value(self) -> Any:
-        return np.frombuffer(self.bits, self.type)[0]
+        return np.frombuffer(self.bits, self.dtype)[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,10 +86,7 @@ class Index(Scalar):
     """An index expression, as int64 data."""
 
     value: Dim
-
-    @property
-    def dtype(self) -> np.dtype:
-        return INT64
+    dtype = INT64
 
     @property
     def indices(self) -> tuple[Dim, ...]:
@@ -108,10 +98,7 @@ class Holds(Scalar):
     """Whether the conditions hold, as bool data."""
 
     conditions: Conditions
-
-    @property
-    def dtype(self) -> np.dtype:
-        return BOOL
+    dtype = BOOL
 
     @property
     def indices(self) -> tuple[Dim, ...]:
@@ -127,7 +114,7 @@ class Load(Scalar):
     mask: Conditions
 
     @property
-    def dtype(self) -> np.dtype:
+    def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.buffer.dtype
 
     @property
@@ -141,11 +128,7 @@ class Apply(Scalar):
 
     function: str
     arguments: tuple[Scalar, ...]
-    type: np.dtype
-
-    @property
-    def dtype(self) -> np.dtype:
-        return self.type
+    dtype: np.dtype
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
@@ -164,10 +147,7 @@ class Checked(Scalar):
     low: Dim
     high: Dim
     check: int
-
-    @property
-    def dtype(self) -> np.dtype:
-        return INT64
+    dtype = INT64
 
     @property
     def operands(self) -> tuple[Scalar, ...]:
@@ -190,7 +170,7 @@ class Fold(Scalar):
     body: Scalar
 
     @property
-    def dtype(self) -> np.dtype:
+    def dtype(self) -> np.dtype:  # type: ignore[override]
         return self.body.dtype
 
     @property
@@ -303,13 +283,18 @@ def walk(roots: Sequence[Scalar], indices: Sequence[Dim] = (), *, into_folds: bo
 
 
 class Substitution:
-    """Rebuilds scalars with variables replaced by indices, and whole scalars by others.
+    """Rebuilds scalars with variables replaced by indices, and whole scalars and buffers by others.
 
     Subclasses may override `access` to move loads and stores, and `fold_axes` to reshape folds.
     """
 
-    def __init__(self, variables: Mapping[Any, Dim], scalars: Mapping[Any, Scalar] | None = None) -> None:
-        self.variables = variables
+    def __init__(
+        self,
+        variables: Mapping[Any, Dim],
+        scalars: Mapping[Any, Scalar] | None = None,
+        buffers: Mapping[Buffer, Buffer] | None = None,
+    ) -> None:
+        self.variables, self.buffers = variables, buffers or {}
         self.done: dict[Scalar, Scalar] = dict(scalars or {})
 
     def index(self, value: Dim) -> Dim:
@@ -330,7 +315,7 @@ class Substitution:
         return simplified(map(self.index, conditions))
 
     def access(self, buffer: Buffer, offset: Dim) -> tuple[Buffer, Dim]:
-        return buffer, self.index(offset)
+        return self.buffers.get(buffer, buffer), self.index(offset)
 
     def fold_axes(self, axes: tuple[Var, ...]) -> tuple[Var, ...]:
         return axes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from cellfuse.ir import ops
 from cellfuse.ir.control import Cond, Scan, While
@@ -11,16 +11,23 @@ from cellfuse.ir.graph import Graph, Node, TensorType, Value, originating_from, 
 from cellfuse.ir.primitives import Const, Iota, Parameter, Sizes, View
 from cellfuse.ir.scope import VaryingError, counters
 from cellfuse.ir.symbolic import Dim
+from cellfuse.ir.walks import reached_from
 
 Values = Sequence[Value]
 
+FREE = (View, Const, Sizes, Iota)  # these belong inside a body, where kernels can see through them
 
-def rebuild(nodes: Sequence[Node], mapping: dict[Value, Value]) -> dict[Value, Value]:
-    """Applies `nodes` afresh, each to the images of its operands. Extends and returns `mapping`."""
+
+def rebuild(
+    nodes: Iterable[Node],
+    mapping: dict[Value, Value],
+    build: Callable[[Node, list[Value]], Values] = lambda node, operands: apply(node.op, operands),
+) -> dict[Value, Value]:
+    """Builds `nodes` afresh, each on the images of its operands. Extends and returns `mapping`."""
     for node in nodes:
         if not isinstance(node.op, Parameter):
             with originating_from(node.origin):
-                results = apply(node.op, [mapping.get(value, value) for value in node.inputs])
+                results = build(node, [mapping.get(value, value) for value in node.inputs])
             mapping.update(zip(node.outputs, results, strict=True))
     return mapping
 
@@ -31,25 +38,26 @@ def call(graph: Graph, arguments: Values) -> list[Value]:
     return [mapping[value] for value in graph.results]
 
 
+def cut(results: Iterable[Value], stops: Callable[[Value], bool]) -> tuple[list[Node], list[Value]]:
+    """The nodes between `results` and the values at which the search `stops`, and those values, in order."""
+    values = reached_from(results, lambda x: () if stops(x) else x.inputs)
+    ends = set(filter(stops, values))
+    nodes = {value.node for value in values - ends}
+    return sorted(nodes, key=lambda x: x.serial), sorted(ends, key=lambda x: (x.node.serial, x.index))
+
+
 def _close(inside: set[Node], results: Values) -> tuple[list[Value], list[Value], list[Value]]:
     """Cuts the nodes `inside` out: gives the values they use, a parameter for each, and the new results.
 
     Views and constants cost nothing, so they are copied in rather than passed.
     """
-    nodes: set[Node] = set()
-    captured: dict[Value, None] = {}
-    pending = list(results)
-    while pending:
-        value = pending.pop()
-        free = isinstance(value.op, View | Const | Sizes | Iota)
-        if varies(value.op) or not (free or value.node in inside):
-            captured[value] = None
-        elif value.node not in nodes:
-            nodes.add(value.node)
-            pending.extend(value.inputs)
-    outer = sorted(captured, key=lambda value: (value.node.serial, value.index))
+
+    def is_outer(value: Value) -> bool:
+        return varies(value.op) or not (isinstance(value.op, FREE) or value.node in inside)
+
+    nodes, outer = cut(results, is_outer)
     parameters = [ops.parameter(value.type) for value in outer]
-    mapping = rebuild(sorted(nodes, key=lambda node: node.serial), dict(zip(outer, parameters, strict=True)))
+    mapping = rebuild(nodes, dict(zip(outer, parameters, strict=True)))
     return outer, parameters, [mapping.get(value, value) for value in results]
 
 

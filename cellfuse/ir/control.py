@@ -37,7 +37,20 @@ class ScanOperands(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Scan(Op):
+class LoopOp(Op):
+    body: Graph
+    const_count: int
+
+    @property
+    def bodies(self) -> tuple[Graph, ...]:
+        return (self.body,)
+
+    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
+        return replace(self, body=bodies[0])
+
+
+@dataclass(frozen=True)
+class Scan(LoopOp):
     """Runs `body(*consts, *carries, *xs[t]) -> (*carries, *ys[t])` for each of `steps` times.
 
     Gives the final carries, then each y stacked on a new first axis. `reverse` walks time downwards;
@@ -48,8 +61,6 @@ class Scan(Op):
     length, so in reverse it starts at its own end. Its ys are zero past that.
     """
 
-    body: Graph
-    const_count: int
     carry_count: int
     steps: Dim
     reverse: bool = False
@@ -82,13 +93,6 @@ class Scan(Op):
     def _stacked(self, step: TensorType) -> TensorType:
         return TensorType(step.dtype, (self.steps, *step.shape))
 
-    @property
-    def bodies(self) -> tuple[Graph, ...]:
-        return (self.body,)
-
-    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
-        return replace(self, body=bodies[0])
-
 
 @dataclass(frozen=True)
 class Cond(Op):
@@ -113,11 +117,8 @@ class Cond(Op):
 
 
 @dataclass(frozen=True)
-class While(Op):
+class While(LoopOp):
     """Runs `body(*consts, *carries) -> carries` as long as the first carry, a bool scalar, is true."""
-
-    body: Graph
-    const_count: int
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         carries = operands[self.const_count :]
@@ -125,13 +126,6 @@ class While(Op):
         _require_types(carries[:1], [TensorType(BOOL, ())], "the loop's condition")
         _require_types(_types(self.body.results), carries, "the state after a step of the loop")
         return list(carries)
-
-    @property
-    def bodies(self) -> tuple[Graph, ...]:
-        return (self.body,)
-
-    def with_bodies(self, bodies: Sequence[Graph]) -> Op:
-        return replace(self, body=bodies[0])
 
 
 @dataclass(frozen=True)
@@ -150,7 +144,7 @@ def crossings(node: Node) -> list[Crossing]:
     if not bodies:
         return []
     carries = op.carry_count if isinstance(op, Scan) else len(node.outputs) if isinstance(op, While) else 0
-    first_carry = op.const_count if isinstance(op, Scan | While) else 0
+    first_carry = op.const_count if isinstance(op, LoopOp) else 0
     skipped = int(isinstance(op, Cond))  # its condition goes to no parameter
 
     def crossing(parameter: int | None, result: int | None) -> Crossing:

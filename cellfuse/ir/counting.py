@@ -10,7 +10,7 @@ from typing import NamedTuple
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.closure import Values
 from cellfuse.ir.folding import as_sizes, sizes
-from cellfuse.ir.graph import Node, Value, originating_from, reachable, watermark
+from cellfuse.ir.graph import Node, Value, behind, originating_from, reachable, watermark
 from cellfuse.ir.primitives import Elementwise, Gather, Scatter, Sizes, View
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, leaves, maximum, minimum, stride, substitute, terms
 
@@ -155,8 +155,7 @@ def steps_while(condition: Value, counter: Var, as_size: Callable[[Value], Dim |
     """
 
     def count(value: Value, wanted: bool) -> Dim | None:
-        while isinstance(value.op, View):
-            (value,) = value.inputs
+        value = behind(value, View)
         if (known := as_sizes(value)) is not None:
             return counter.extent if known.flat[0] == wanted else 1
         match value:

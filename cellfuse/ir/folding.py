@@ -11,7 +11,7 @@ import numpy as np
 
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value, is_float
+from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value, behind, is_float
 from cellfuse.ir.primitives import (
     Bounded,
     Broadcast,
@@ -73,11 +73,10 @@ def _fits_numpy(shape: Shape) -> bool:
 
 def as_scalar(value: Value) -> Any:
     """The one number that fills the whole tensor, or None."""
-    while isinstance(value.op, View):
-        (value,) = value.inputs
-    if not isinstance(value.op, Const) or not value.op.array.size:
+    op = behind(value, View).op
+    if not isinstance(op, Const) or not op.array.size:
         return None
-    array = value.op.array
+    array = op.array
     first = array.flat[0]
     if array.flat[-1].tobytes() != first.tobytes() or array.tobytes() != first.tobytes() * array.size:
         return None

@@ -100,11 +100,11 @@ class Node:
         self.outputs = tuple(Value(self, index, type_) for index, type_ in enumerate(types))
 
 
-def _operator(function: str, swapped: bool = False) -> Callable[[Value, Operand], Value]:
-    def method(self: Value, other: Operand) -> Value:
+def _operator(function: str, swapped: bool = False) -> Callable[..., Value]:
+    def method(*operands: Operand) -> Value:
         from cellfuse.ir.ops import elementwise
 
-        return elementwise(function, other, self) if swapped else elementwise(function, self, other)
+        return elementwise(function, *operands[:: -1 if swapped else 1])
 
     return method
 
@@ -135,20 +135,19 @@ class Value:
     __le__, __ge__ = _operator("le"), _operator("le", swapped=True)
     __and__, __or__, __xor__ = _operator("and"), _operator("or"), _operator("xor")
 
-    def __neg__(self) -> Value:
-        from cellfuse.ir.ops import elementwise
-
-        return elementwise("neg", self)
-
-    def __invert__(self) -> Value:
-        from cellfuse.ir.ops import elementwise
-
-        return elementwise("not", self)
+    __neg__, __invert__ = _operator("neg"), _operator("not")
 
     def __matmul__(self, other: Value) -> Value:
         from cellfuse.ir.ops import matmul
 
         return matmul(self, other)
+
+
+def behind(value: Value, *skipped: type[Op]) -> Value:
+    """The first value, going back through first operands, whose op is none of `skipped`."""
+    while isinstance(value.op, skipped):
+        value = value.inputs[0]
+    return value
 
 
 def reachable(values: Iterable[Value], after: int = -1) -> list[Node]:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
 
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.graph import FLOAT64, Graph, Node, Op, is_float
-from cellfuse.ir.primitives import Parameter, Window
+from cellfuse.ir.primitives import Parameter, map_attributes
 from cellfuse.ir.symbolic import Expr, Symbol, evaluate
 
 
@@ -49,18 +48,12 @@ class _Interpreter:
     def concrete(self, attribute: Any) -> Any:
         if isinstance(attribute, Expr):
             return int(evaluate(attribute, self.sizes))
-        if isinstance(attribute, np.dtype) and self.float64 and is_float(attribute):
-            return FLOAT64
-        if isinstance(attribute, tuple):
-            return tuple(map(self.concrete, attribute))
-        if isinstance(attribute, Op | Window):
-            record: Any = attribute
-            return replace(record, **{f.name: self.concrete(getattr(record, f.name)) for f in fields(record)})
-        return attribute
+        widens = self.float64 and isinstance(attribute, np.dtype) and is_float(attribute)
+        return FLOAT64 if widens else attribute
 
     def evaluate(self, node: Node, operands: list[np.ndarray]) -> Sequence[np.ndarray]:
         if node not in self.concrete_ops:
-            self.concrete_ops[node] = self.concrete(node.op)
+            self.concrete_ops[node] = map_attributes(node.op, self.concrete)
         match op := self.concrete_ops[node]:
             case Scan():
                 return self.scan(op, node, operands)
@@ -77,7 +70,7 @@ class _Interpreter:
         given = op.roles(operands)
         carries = list(given.carries)
         ys = [
-            self.held(np.zeros(self.concrete(y.shape), y.dtype), y.dtype)
+            self.held(np.zeros(list(map(self.concrete, y.shape)), y.dtype), y.dtype)
             for y in node.outputs[len(carries) :]
         ]
         for time in range(self.concrete(op.steps))[:: -1 if op.reverse else 1]:

@@ -24,6 +24,7 @@ from cellfuse.ir.graph import (
     ShapeError,
     TensorType,
     Value,
+    behind,
     current_origin,
     is_float,
 )
@@ -84,9 +85,7 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
 
 
 def behind_reshapes(value: Value) -> Value:
-    while isinstance(value.op, p.Reshape):
-        (value,) = value.inputs
-    return value
+    return behind(value, p.Reshape)
 
 
 def transpose(x: Value, order: Sequence[int]) -> Value:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import numpy as np
 from cellfuse.base.concurrency import cached_property
 from cellfuse.errors import InputError
 from cellfuse.ir.functions import FUNCTIONS, REDUCERS, identity
-from cellfuse.ir.graph import BOOL, HALVES, INT64, Op, Shape, ShapeError, TensorType
+from cellfuse.ir.graph import BOOL, HALVES, INT64, Op, Shape, ShapeError, TensorType, Value
 from cellfuse.ir.scope import at_least, equal, same_shape
 from cellfuse.ir.symbolic import Dim, product, total
 
@@ -464,6 +464,11 @@ class Concat(Op):
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:
         return np.concatenate(operands, self.axis)
 
+    def starts(self, pieces: Sequence[Value]) -> Iterator[tuple[Value, Dim]]:
+        """Each piece, and where it starts along the axis."""
+        ends = itertools.accumulate(piece.shape[self.axis] for piece in pieces)
+        return zip(pieces, [0, *ends], strict=False)
+
 
 def _indexed_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
     require(
@@ -518,6 +523,16 @@ class Scatter(Op):
         else:
             result[where] = updates
         return result
+
+
+def map_attributes(item: Any, change: Callable[[Any], Any]) -> Any:
+    """An op, a type or a tuple of those, with `change` applied to each size, dtype, body or other leaf."""
+    if isinstance(item, tuple):
+        return tuple(map_attributes(part, change) for part in item)
+    if not isinstance(item, Op | Window | TensorType):
+        return change(item)
+    record: Any = item
+    return replace(record, **{x.name: map_attributes(getattr(item, x.name), change) for x in fields(record)})
 
 
 def _ints(sizes: Sequence[Dim]) -> Ints:

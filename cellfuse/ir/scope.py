@@ -160,7 +160,6 @@ def estimate(value: Dim, least: int = 0, most: int = 2**63) -> int:
     """
     if isinstance(value, int):
         return value
-    sizes: dict[Any, int] = {
-        x: min(max(x.scope.hints.get(x, TYPICAL_SIZE), least), most) for x in _symbols(value)
-    }
+    hints = {x: x.scope.hints.get(x, TYPICAL_SIZE) for x in _symbols(value)}
+    sizes = {x: min(max(hint, least), most) for x, hint in hints.items()}
     return int(evaluate(value, dict.fromkeys(leaves(value), 0) | sizes))

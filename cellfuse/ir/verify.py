@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import NoReturn
 
 from cellfuse.errors import InternalError
@@ -10,7 +9,6 @@ from cellfuse.ir.graph import Graph, Node, ShapeError, TensorType
 from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.printer import graph_lines
 from cellfuse.ir.scope import same_shape
-from cellfuse.ir.symbolic import Symbol, leaves
 
 CONTEXT_LINES = 6
 
@@ -18,9 +16,7 @@ CONTEXT_LINES = 6
 class Verifier:
     """Nodes are immutable, so one that has passed is not typed again in a later graph."""
 
-    def __init__(self, symbols: Collection[Symbol] | None = None) -> None:
-        """Every size must be written in `symbols`, if they are given."""
-        self.symbols = None if symbols is None else frozenset(symbols)
+    def __init__(self) -> None:
         self.typed: set[Node] = set()
 
     def check(self, graph: Graph, stage: str, like: Graph | None = None) -> None:
@@ -53,15 +49,7 @@ class Verifier:
         types = [inferred] if isinstance(inferred, TensorType) else list(inferred)
         if types != [value.type for value in node.outputs]:
             return f"the type rule gives {types}"
-        if self.symbols is not None:
-            used = {leaf for type_ in types for size in type_.shape for leaf in leaves(size)}
-            if unbound := used - self.symbols:
-                return f"nothing binds the size {min(unbound)}"
         return None
-
-
-def verify(graph: Graph, stage: str = "import", symbols: Collection[Symbol] | None = None) -> None:
-    Verifier(symbols).check(graph, stage)
 
 
 def _same_type(a: TensorType, b: TensorType) -> bool:

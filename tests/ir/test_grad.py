@@ -69,7 +69,7 @@ def randoms(*shapes, seed=0, dtype=FLOAT64):
 
 def test_every_primitive_has_a_gradient_or_a_stated_lack_of_one():
     kinds = {x for module in (p, control) for x in vars(module).values() if isinstance(x, type)}
-    assert {x for x in kinds if issubclass(x, Op)} - {Op, p.View} == set(RULES)
+    assert {x for x in kinds if issubclass(x, Op)} - {Op, p.View, control.LoopOp} == set(RULES)
     lacking = {x for x, rule in RULES.items() if rule is None}
     assert lacking == {p.Parameter, p.Const, p.Sizes, p.Iota, p.Bounded, p.ArgSort}
     of_floats = {name for name, f in FUNCTIONS.items() if "f" in f.kinds and not f.compares}

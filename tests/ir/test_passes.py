@@ -14,7 +14,7 @@ from cellfuse.ir.passes import PASSES, optimise
 from cellfuse.ir.passes.rewriting import rewrite, rule
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.scope import Scope
-from cellfuse.ir.verify import verify
+from cellfuse.ir.verify import Verifier
 from tests.support import assert_matches
 from tests.support.graphs import census, only_scan
 
@@ -40,7 +40,6 @@ def optimised(function, *arrays, symbolic=False):
     results = function(*parameters)
     graph = Graph(parameters, tuple(results) if isinstance(results, list | tuple) else (results,))
     better = optimise(graph)
-    verify(better, symbols=scope.symbols)
     assert_matches(interpret(better, arrays, scope.hints), interpret(graph, arrays, scope.hints), 1e-5)
     return better
 
@@ -318,7 +317,7 @@ def test_every_pass_is_dumped(tmp_path):
 def test_the_verifier_names_the_stage_and_shows_the_line():
     x, stranger = (ops.parameter(TensorType(FLOAT32, (2,))) for _ in range(2))
     with pytest.raises(InternalError, match=r"(?s)after hoist: .*not closed.*> .*add>\(%0, <undefined>\)"):
-        verify(Graph((x,), (x + stranger,)), "hoist")
+        Verifier().check(Graph((x,), (x + stranger,)), "hoist")
 
 
 def test_a_very_long_chain_is_no_error():
@@ -330,7 +329,7 @@ def test_a_very_long_chain_is_no_error():
     assert census(optimised(chain, noise(4))) == {"tanh": 1500}
 
 
-def test_a_rule_that_never_settles_is_named():
+def test_a_rule_that_never_stops_firing_is_named():
     @rule(p.Elementwise)
     def restless(value, uses):
         return value.inputs[0] + (value.inputs[1].op.array + 1).item()

@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from cellfuse.frontend.onnx.taps import graphs
+from cellfuse.frontend.onnx.reading import graphs
 from tests.support import make_model, node
 
 F32 = np.float32

@@ -10,7 +10,7 @@ from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load
 from cellfuse.ir.graph import FLOAT32, Value
 from cellfuse.ir.primitives import Dot
-from cellfuse.ir.symbolic import Dim, Symbol, Var, leaves, nonnegative, product, stride, substitute
+from cellfuse.ir.symbolic import Dim, Symbol, Var, leaves, nonnegative, product, stride, substitute, volume
 
 # cuBLAS cannot join a graph or take an epilogue, and a call costs the host about 40 us.
 MIN_WORK = 1 << 29
@@ -40,39 +40,24 @@ def _matrix(buffer: Buffer, offset: Dim, batch: Var | None, rows: Var, columns: 
 
 
 def as_gemm(kernel: Kernel) -> Gemm | None:
+    """The kernel as a call of cuBLAS, if it only stores a large product of two plain matrices."""
     match kernel.stores:
         case [
             Store(target, offset, Fold(axes=[inner], factors=(Load(mask=()) as a, Load(mask=()) as b)), ())
         ]:
-            pass
+            is_large = likely(kernel.points * inner.extent) >= MIN_WORK
         case _:
             return None
-    if (
-        a.dtype != FLOAT32
-        or len(kernel.axes) not in (2, 3)
-        or likely(kernel.points * inner.extent) < MIN_WORK
-    ):
+    if a.dtype != FLOAT32 or len(kernel.axes) not in (2, 3) or not is_large:
         return None
     found = []
-    for (rows, columns, *others), (x, y) in itertools.product(
-        itertools.permutations(kernel.axes), [(a, b), (b, a)]
-    ):
+    for rows, columns, *others in itertools.permutations(kernel.axes):
         batch = others[0] if others else None
-        left, right = (
-            _matrix(x.buffer, x.offset, batch, rows, inner),
-            _matrix(y.buffer, y.offset, batch, inner, columns),
-        )
+        sizes = volume(others), rows.extent, columns.extent, inner.extent
         result = _matrix(target, offset, batch, rows, columns)
-        if left and right and result and result.column_stride == 1:
-            found.append(
-                Gemm(
-                    left,
-                    right,
-                    result,
-                    batch.extent if batch else 1,
-                    rows.extent,
-                    columns.extent,
-                    inner.extent,
-                )
-            )
+        for x, y in ((a, b), (b, a)):
+            left = _matrix(x.buffer, x.offset, batch, rows, inner)
+            right = _matrix(y.buffer, y.offset, batch, inner, columns)
+            if left and right and result and result.column_stride == 1:
+                found.append(Gemm(left, right, result, *sizes))
     return min(found, key=lambda gemm: likely(gemm.batch), default=None)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from graphlib import CycleError
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from cellfuse.frontend.onnx.schemas import Schema, find_schema
 from cellfuse.frontend.table import TABLE, Lowering, TypeCode, find_lowering
 from cellfuse.frontend.tensors import DTYPES, numpy_dtype, to_array
 from cellfuse.ir.graph import TensorType
+from cellfuse.ir.walks import in_order
 from cellfuse.limits import LimitError
 
 
@@ -252,22 +253,9 @@ def _assemble(
 def _in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
     """Makers before users, and otherwise in the file's order. Not every file is sorted."""
     makers = {name: number for number, step in enumerate(steps) for name in step.outputs}
-    waiting = [{makers[name] for name in step.uses if name in makers} for step in steps]
-    users = defaultdict(list)
-    for number, sources in enumerate(waiting):
-        for source in sources:
-            users[source].append(number)
-    ready, order = [number for number, sources in enumerate(waiting) if not sources], []
-    while ready:
-        order.append(done := heapq.heappop(ready))
-        for user in users[done]:
-            waiting[user].remove(done)
-            if not waiting[user]:
-                heapq.heappush(ready, user)
-    if len(order) < len(steps):
-        seen, number = set(), next(number for number, sources in enumerate(waiting) if sources)
-        while number not in seen:
-            seen.add(number)
-            number = min(waiting[number])
-        raise ModelError(f"the graph has a cycle: {steps[number].origin} depends on its own output. {REPAIR}")
-    return tuple(steps[number] for number in order)
+    needs = {n: [makers[name] for name in step.uses if name in makers] for n, step in enumerate(steps)}
+    try:
+        return tuple(steps[number] for number in in_order(needs, int))
+    except CycleError as error:
+        origin = steps[min(error.args[1])].origin
+        raise ModelError(f"the graph has a cycle: {origin} depends on its own output. {REPAIR}") from None

@@ -74,24 +74,24 @@ def _decode(data: bytes, subject: str) -> onnx.ModelProto:
         ) from None
 
 
-def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
-    """Every tensor of a model, graph or function."""
-    if isinstance(message, onnx.ModelProto):
-        for part in (message.graph, *message.functions):
-            yield from _tensors(part)
-        return
-    sparse = list(getattr(message, "sparse_initializer", ()))
-    yield from getattr(message, "initializer", ())
-    for node in message.node:
+def graphs(graph: Any) -> Iterator[Any]:
+    """A graph or function, and all those inside it."""
+    yield graph
+    for node in graph.node:
         for attribute in node.attribute:
-            if attribute.type == attribute.TENSOR:
-                yield attribute.t
-            elif attribute.type == attribute.SPARSE_TENSOR:
-                sparse.append(attribute.sparse_tensor)
-            elif attribute.type == attribute.GRAPH:
-                yield from _tensors(attribute.g)
-    for tensor in sparse:
-        yield from (tensor.values, tensor.indices)
+            if attribute.type == attribute.GRAPH:
+                yield from graphs(attribute.g)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Every tensor of the model, wherever it stands."""
+    for graph in [graph for part in (model.graph, *model.functions) for graph in graphs(part)]:
+        attributes = [x for node in graph.node for x in node.attribute]
+        sparse = [x.sparse_tensor for x in attributes if x.type == x.SPARSE_TENSOR]
+        yield from getattr(graph, "initializer", ())
+        yield from (x.t for x in attributes if x.type == x.TENSOR)
+        for tensor in (*getattr(graph, "sparse_initializer", ()), *sparse):
+            yield from (tensor.values, tensor.indices)
 
 
 def _load_external(tensor: onnx.TensorProto, folder: Path | None) -> None:

@@ -11,6 +11,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from cellfuse.frontend.body import Body, Step
+from cellfuse.frontend.onnx.reading import graphs
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 _LISTED_CHANGES = 5
@@ -160,15 +161,6 @@ class Tapped:
 def _declare(graph: Any, name: str, dtype: np.dtype, rank: int) -> None:
     element = helper.np_dtype_to_tensor_dtype(dtype)
     graph.output.append(helper.make_tensor_value_info(name, element, [None] * rank))
-
-
-def graphs(graph: Any) -> Iterator[Any]:
-    """A graph, and all those inside it."""
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.type == attribute.GRAPH:
-                yield from graphs(attribute.g)
 
 
 def without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:

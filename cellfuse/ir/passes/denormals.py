@@ -26,6 +26,7 @@ from cellfuse.ir.graph import (
     TensorType,
     Value,
     all_nodes,
+    behind,
     is_float,
     originating_from,
 )
@@ -50,9 +51,8 @@ def _constant_floor(array: np.ndarray) -> float | None:
 
 
 def _number(value: Value) -> float | None:
-    while isinstance(value.op, p.View):
-        (value,) = value.inputs
-    return _constant_floor(value.op.array) if isinstance(value.op, p.Const) else None
+    op = behind(value, p.View).op
+    return _constant_floor(op.array) if isinstance(op, p.Const) else None
 
 
 def _floor_of(value: Value, floors: Floors) -> float | None:

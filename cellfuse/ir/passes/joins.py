@@ -38,14 +38,12 @@ def slice_of_concat(value: Value, uses: Uses) -> Replacement:
     axis, parts = whole.op.axis, ranges(value)
     wanted = parts.get(axis, Range(0, whole.shape[axis]))
     kept: list[tuple[Value, Range]] = []
-    offset: Dim = 0
-    for piece in whole.inputs:
+    for piece, offset in whole.op.starts(whole.inputs):
         overlap = _overlap(wanted, offset, piece.shape[axis])
         if overlap is None:
             return None
         if overlap.size != 0:
             kept.append((piece, overlap))
-        offset = offset + piece.shape[axis]
     if not kept or (len(kept) == len(whole.inputs) and uses[whole] > 1):
         return None
     return ops.concat([take(piece, parts | {axis: overlap}) for piece, overlap in kept], axis)

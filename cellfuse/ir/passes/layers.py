@@ -16,6 +16,7 @@ from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import like_view
+from cellfuse.ir.walks import reached_from
 
 MAX_PACKING_OPS = 200  # in one carry's layout
 
@@ -100,7 +101,7 @@ def split_layers(value: Value, uses: Uses) -> Replacement:
     if loop.op.steps == 1 or loop.op.ragged:
         return None
     reads = {old: loop.carries.keys() & loop.frontier([new], ())[1] for old, new in loop.next.items()}
-    for first in sorted((_needed(carry, reads) for carry in loop.carries), key=len):
+    for first in sorted((reached_from([carry], reads.__getitem__) for carry in loop.carries), key=len):
         rest = {old: x for old, x in loop.carries.items() if old not in first}
         early = {x for node in reachable(loop.next[old] for old in first) for x in node.outputs} | first
         early -= loop.invariants()
@@ -114,12 +115,3 @@ def split_layers(value: Value, uses: Uses) -> Replacement:
             others, ys = loop.rebuilt(carries=rest, xs=loop.xs | dict(zip(passed, stacked, strict=True)))
             return [*((finals | others)[old] for old in loop.carries), *ys]
     return None
-
-
-def _needed(carry: Value, reads: dict[Value, set[Value]]) -> set[Value]:
-    found, pending = {carry}, [carry]
-    while pending:
-        more = reads[pending.pop()] - found
-        found |= more
-        pending += more
-    return found

@@ -12,14 +12,20 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan
 from cellfuse.ir.folding import apply, as_array
 from cellfuse.ir.graph import Graph, Node, Value, all_nodes
-from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, count_uses, replace_nodes, rule
+from cellfuse.ir.passes.rewriting import (
+    Image,
+    Replacement,
+    Uses,
+    count_uses,
+    merge_groups,
+    replace_nodes,
+    rule,
+)
 from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import nonnegative
 
 MAX_UNROLLED_STEPS = 2
 MAX_UNROLLED_NODES = 400  # a single step is always unrolled, since that copies nothing
-
-_FREE = (p.View, p.Const, p.Sizes, p.Iota)  # these belong inside a body, where kernels can see through them
 
 
 class Loop:
@@ -47,17 +53,7 @@ class Loop:
     @staticmethod
     def frontier(results: Iterable[Value], given: Collection[Value]) -> tuple[list[Node], list[Value]]:
         """The nodes that compute `results` from `given` and parameters, and which of those they read."""
-        nodes: set[Node] = set()
-        read: set[Value] = set()
-        pending = list(results)
-        while pending:
-            value = pending.pop()
-            if value in given or isinstance(value.op, p.Parameter):
-                read.add(value)
-            elif value.node not in nodes:
-                nodes.add(value.node)
-                pending.extend(value.inputs)
-        return sorted(nodes, key=lambda n: n.serial), sorted(read, key=lambda v: (v.node.serial, v.index))
+        return closure.cut(results, lambda x: x in given or isinstance(x.op, p.Parameter))
 
     def rebuilt(
         self,
@@ -156,21 +152,16 @@ def merge_twins(graph: Graph) -> Graph:
         if isinstance(op := node.op, Scan):
             # Bodies that share their parameters came from one step function.
             groups[op.body.parameters, op.carry_count, op.steps, op.reverse, node.inputs].append(node)
-    twins = {node: group for group in groups.values() if len(group) > 1 for node in group}
 
-    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
-        if node not in twins:
-            return None
-        if node is not twins[node][0]:
-            return {}
-        loop, ys = Loop(node), [y for twin in twins[node] for y in Loop(twin).ys]
-        body = Graph(loop.op.body.parameters, (*loop.next.values(), *ys))
-        results, count = apply(loop.op.with_bodies([body]), list(map(image, node.inputs))), len(loop.next)
-        finals = {x: results[x.index] for twin in twins[node] for x in twin.outputs[:count]}
-        stacks = (x for twin in twins[node] for x in twin.outputs[count:])
+    def merged(twins: list[Node], image: Image) -> Mapping[Value, Value]:
+        loop, ys = Loop(twins[0]), [y for twin in twins for y in Loop(twin).ys]
+        body, count = Graph(loop.op.body.parameters, (*loop.next.values(), *ys)), len(loop.next)
+        results = apply(loop.op.with_bodies([body]), list(map(image, twins[0].inputs)))
+        finals = {x: results[x.index] for twin in twins for x in twin.outputs[:count]}
+        stacks = (x for twin in twins for x in twin.outputs[count:])
         return finals | dict(zip(stacks, results[count:], strict=True))
 
-    return replace_nodes(graph, merged)
+    return merge_groups(graph, groups.values(), merged)
 
 
 def prune(graph: Graph) -> Graph:
@@ -212,8 +203,8 @@ def _pruned_scan(loop: Loop, wanted: Sequence[Value]) -> dict[Value, Value] | No
         live |= more
     invariant = loop.invariants()
     idle = len(live) + len(ys) < len(body.results) or not {*loop.consts, *loop.xs}.issubset(read)
-    misplaced = any(n.outputs[0] in invariant and not isinstance(n.op, _FREE) for n in nodes) or any(
-        isinstance(x.op, _FREE) for x in loop.consts.values()
+    misplaced = any(n.outputs[0] in invariant and not isinstance(n.op, closure.FREE) for n in nodes) or any(
+        isinstance(x.op, closure.FREE) for x in loop.consts.values()
     )
     if not idle and not misplaced:
         return None

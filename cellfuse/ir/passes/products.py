@@ -15,7 +15,7 @@ from cellfuse.ir.closure import dependents
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
 from cellfuse.ir.graph import Graph, Node, Value
-from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, replace_nodes, rule
+from cellfuse.ir.passes.rewriting import Image, Replacement, Uses, merge_groups, replace_nodes, rule
 from cellfuse.ir.passes.views import ranges, take
 from cellfuse.ir.symbolic import Dim
 
@@ -174,52 +174,44 @@ def merge_gate_products(graph: Graph) -> Graph:
     for node in graph.nodes:
         for value in node.inputs:
             readers[value].add(node)
-    groups: dict[Any, list[Value]] = defaultdict(list)
+    groups: dict[Any, list[Node]] = defaultdict(list)
     for value, op in _weighted(graph):
         if len(readers[value]) == 1 and isinstance((scan := min(readers[value], key=id)).op, Scan):
-            groups[op, value.inputs[0], scan].append(value)
-    group_of = {value: group for group in groups.values() if len(group) > 1 for value in group}
+            groups[op, value.inputs[0], scan].append(value.node)
 
-    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
-        group = group_of.get(node.outputs[0]) if node.outputs else None
-        if group is None or not isinstance(node.op, p.Dot):
-            return None
-        if node is not group[0].node:
-            return {}
-        weights = ops.concat([x.inputs[1] for x in group], node.op.right.index(node.op.result[-1]))
-        (wide,) = apply(node.op, [image(node.inputs[0]), weights])
-        return dict(zip(group, ops.split(wide, [x.shape[-1] for x in group], -1), strict=True))
+    def merged(group: list[Node], image: Image) -> Mapping[Value, Value]:
+        op, products = group[0].op, [node.outputs[0] for node in group]
+        assert isinstance(op, p.Dot)
+        weights = ops.concat([x.inputs[1] for x in products], op.right.index(op.result[-1]))
+        (wide,) = apply(op, [image(group[0].inputs[0]), weights])
+        return dict(zip(products, ops.split(wide, [x.shape[-1] for x in products], -1), strict=True))
 
-    return replace_nodes(graph, merged)
+    return merge_groups(graph, groups.values(), merged)
 
 
 def merge_step_products(graph: Graph) -> Graph:
     """Hoisting, for a loop that its exporter unrolled: `x[t] @ w` for every `t` becomes one `x @ w`."""
-    groups: dict[Any, dict[Value, int]] = defaultdict(dict)
+    groups: dict[Any, list[Node]] = defaultdict(list)
+    sources: dict[Node, tuple[Value, int]] = {}  # the sequence, and its time axis
+    times: dict[Node, int] = {}
     for value, op in _weighted(graph):
         step = ops.behind_reshapes(value.inputs[0])
         if isinstance(step.op, p.Slice) and len(parts := ranges(step)) == 1:
             ((axis, part),) = parts.items()
             if part.size == 1 and isinstance(part.start, int):
-                groups[op, value.inputs[0].shape, value.inputs[1], step.inputs[0], axis][value] = part.start
-    plans = {
-        value: (times, sequence, axis)
-        for (*_, sequence, axis), times in groups.items()
-        if len(times) > max(1, max(times.values()) - min(times.values()))
-        for value in times
-    }
+                sources[value.node], times[value.node] = (step.inputs[0], axis), part.start
+                groups[op, value.inputs[0].shape, value.inputs[1], sources[value.node]].append(value.node)
 
-    def merged(node: Node, image: Image) -> Mapping[Value, Value] | None:
-        if not node.outputs or node.outputs[0] not in plans or not isinstance(node.op, p.Dot):
-            return None
-        times, sequence, axis = plans[node.outputs[0]]
-        if node is not next(iter(times)).node:
-            return {}
-        first = min(times.values())
-        count = max(times.values()) - first + 1
-        steps = ops.move_axis(ops.slice_axis(image(sequence), axis, first, count), axis, 0)
-        steps = ops.reshape(steps, (count, *node.inputs[0].shape))
-        whole = ops.dot(steps, [-1, *node.op.left], node.inputs[1], node.op.right, [-1, *node.op.result])
-        return {value: ops.index_axis(whole, 0, time - first) for value, time in times.items()}
+    def span(group: list[Node]) -> range:
+        return range(min(times[x] for x in group), max(times[x] for x in group) + 1)
 
-    return replace_nodes(graph, merged)
+    def merged(group: list[Node], image: Image) -> Mapping[Value, Value]:
+        (sequence, axis), taken = sources[group[0]], span(group)
+        op, (x, weights) = group[0].op, group[0].inputs
+        assert isinstance(op, p.Dot)
+        steps = ops.move_axis(ops.slice_axis(image(sequence), axis, taken.start, len(taken)), axis, 0)
+        steps = ops.reshape(steps, (len(taken), *x.shape))
+        whole = ops.dot(steps, [-1, *op.left], weights, op.right, [-1, *op.result])
+        return {node.outputs[0]: ops.index_axis(whole, 0, times[node] - taken.start) for node in group}
+
+    return merge_groups(graph, [x for x in groups.values() if len(x) >= len(span(x))], merged)

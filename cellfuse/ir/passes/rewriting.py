@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -62,20 +62,32 @@ def replace_nodes(graph: Graph, replace: Callable[[Node, Image], Mapping[Value, 
     return Graph(graph.parameters, tuple(images.get(x, x) for x in graph.results)) if images else graph
 
 
+def merge_groups(
+    graph: Graph, groups: Iterable[list[Node]], merge: Callable[[list[Node], Image], Mapping[Value, Value]]
+) -> Graph:
+    """Replaces each group of several nodes, at its first, by the images that `merge` gives their results."""
+    group_of = {node: group for group in groups if len(group) > 1 for node in group}
+
+    def replace(node: Node, image: Image) -> Mapping[Value, Value] | None:
+        if node not in group_of:
+            return None
+        return merge(group_of[node], image) if node is group_of[node][0] else {}
+
+    return replace_nodes(graph, replace)
+
+
 class _Rewriter:
     def __init__(self, rules: Mapping[type[Op], list[Rule]], uses: Counter[Value]) -> None:
         self.rules, self.uses = rules, uses
         self.images: dict[Value, Value] = {}  # a value that is final is its own image
-        self.firing: list[
-            tuple[Rule, tuple[Value, ...]]
-        ] = []  # the rules whose replacements are being settled
+        self.firing: list[tuple[Rule, tuple[Value, ...]]] = []  # their replacements are being rewritten
         self.seen: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def run(self, graph: Graph) -> Graph:
-        results = tuple(self.settle(graph.results))
+        results = tuple(self.rewritten(graph.results))
         return graph if results == graph.results else Graph(graph.parameters, results)
 
-    def settle(self, values: Sequence[Value]) -> list[Value]:
+    def rewritten(self, values: Sequence[Value]) -> list[Value]:
         images = self.images
         fresh: set[Node] = set()
         pending = list(values)
@@ -105,7 +117,7 @@ class _Rewriter:
                 if inputs == node.inputs:
                     self.seen[key] = self.improve(node)
                 else:
-                    self.seen[key] = self.settle(apply(node.op, inputs))
+                    self.seen[key] = self.rewritten(apply(node.op, inputs))
         return self.seen[key]
 
     def improve(self, node: Node) -> Sequence[Value]:
@@ -115,10 +127,12 @@ class _Rewriter:
                 continue
             if len(self.firing) >= MAX_DEPTH:
                 if (each, node.inputs[:1]) in self.firing:
-                    raise InternalError(f"the rule {each.function.__name__} does not settle at {node.origin}")
+                    raise InternalError(
+                        f"the rule {each.function.__name__} never stops firing at {node.origin}"
+                    )
                 break  # it is working its way up a very long chain, and the rest can stay as it is
             self.firing.append((each, node.inputs[:1]))
-            results = self.settle([replacement] if isinstance(replacement, Value) else replacement)
+            results = self.rewritten([replacement] if isinstance(replacement, Value) else replacement)
             self.firing.pop()
             return results
         return node.outputs

@@ -9,6 +9,7 @@ from cellfuse.ir.control import crossings
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.functions import FUNCTIONS
 from cellfuse.ir.graph import Graph, Node, Value, all_nodes, is_float
+from cellfuse.ir.walks import reached_from
 
 _STEPS = ("floor", "ceil", "round", "rem")
 _KEEP_ZERO = ("neg", "abs", "sqrt", "expm1", "tanh", "add", "sub", "max", "min")
@@ -66,9 +67,4 @@ def feeding_steps(graph: Graph) -> set[Value]:
         for crossing in crossings(node):
             for x in crossing.receivers:
                 sources[x] += crossing.senders
-    found: set[Value] = set()
-    while pending:
-        if (value := pending.pop()) not in found:
-            found.add(value)
-            pending += sources[value]
-    return found
+    return reached_from(pending, sources.__getitem__)

@@ -17,7 +17,7 @@ from cellfuse.ir.control import Scan, While
 from cellfuse.ir.counting import as_data
 from cellfuse.ir.folding import apply, mentions
 from cellfuse.ir.functions import identity
-from cellfuse.ir.graph import INT64, Graph, Node, Shape, TensorType, Value, all_nodes, originating_from
+from cellfuse.ir.graph import INT64, Graph, Node, Shape, TensorType, Value, all_nodes
 from cellfuse.ir.scope import Guard
 from cellfuse.ir.symbolic import Dim, Symbol, product
 
@@ -35,12 +35,7 @@ def with_padding(graph: Graph, time: Symbol) -> Graph:
     padder = _Padder(time, length)
     for guard in time.scope.guards:
         padder.require(guard)
-    images = {x: x for x in graph.parameters}
-    for node in graph.nodes:
-        if not isinstance(node.op, p.Parameter):
-            with originating_from(node.origin):
-                results = padder.apply(node, [images[x] for x in node.inputs])
-            images.update(zip(node.outputs, results, strict=True))
+    images = closure.rebuild(graph.nodes, {x: x for x in graph.parameters}, padder.apply)
     results = [images[x] for x in graph.results]
     # As a result, since a check that nothing reads would be dropped.
     return Graph((*graph.parameters, length), (*results, padder.length))

@@ -11,7 +11,7 @@ import numpy as np
 from cellfuse.base.concurrency import cached_property
 from cellfuse.base.options import Options
 from cellfuse.frontend.onnx import OnnxModel, load
-from cellfuse.frontend.onnx.taps import graphs
+from cellfuse.frontend.onnx.reading import graphs
 from cellfuse.frontend.tensors import DTYPES
 from cellfuse.ir.graph import BFLOAT16, FLOAT16, is_float
 from cellfuse.model import Model

@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, helper, numpy_helper
 
-from cellfuse.frontend.onnx.taps import graphs
+from cellfuse.frontend.onnx.reading import graphs
 
 INTEGERS = [0, 1, 2, 3, 5, 64, 1000, -1, -2, -3, -9, 2**16, 2**31 - 1, 2**31, 2**40, 2**63 - 1, -(2**63)]
 FLOATS = [0.0, -0.0, 0.5, 1.0, -1.0, 3.0, 1e-40, 1e9, 3e38, -3e38, math.inf, -math.inf, math.nan]

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -226,16 +226,12 @@ class Function:
 
     # Control
 
-    @contextmanager
-    def when(self, condition: Val, carried: Sequence[Val] = ()) -> Iterator[Region]:
-        with self._region(list(carried), condition, None) as region:
-            yield region
+    def when(self, condition: Val, carried: Sequence[Val] = ()) -> AbstractContextManager[Region]:
+        return self._region(list(carried), condition, None)
 
-    @contextmanager
-    def repeat(self, carried: Sequence[Val] = (), enter: Val | None = None) -> Iterator[Region]:
+    def repeat(self, carried: Sequence[Val] = (), enter: Val | None = None) -> AbstractContextManager[Region]:
         """Runs the body, if `enter`, and again for as long as it sets `again` to true."""
-        with self._region(list(carried), enter, self.depth + 1) as region:
-            yield region
+        return self._region(list(carried), enter, self.depth + 1)
 
     @contextmanager
     def loop(

@@ -39,15 +39,6 @@ def _distance(offset: Dim, axis: Var) -> float:
     return math.inf if step is None else abs(estimate(step))
 
 
-class _Reorder(s.Substitution):
-    def __init__(self, orders: dict[tuple[Var, ...], tuple[Var, ...]]) -> None:
-        super().__init__({})
-        self.orders = orders
-
-    def fold_axes(self, axes: tuple[Var, ...]) -> tuple[Var, ...]:
-        return self.orders[axes]
-
-
 def _with_folds_apart(kernel: Kernel) -> Kernel:
     """Many folds in one loop leave registers for few rows, so those that share no operand get their own."""
     counts, moved = Counter(fold.axes for fold in kernel.folds()), {}
@@ -74,8 +65,9 @@ def _with_ordered_folds(kernel: Kernel, across: bool) -> Kernel:
         nearest = min((_distance(x.offset, axis) for x in loads if axis in x.leaves), default=math.inf)
         return masked and not across, nearest
 
-    orders = {fold.axes: tuple(sorted(fold.axes, key=rank, reverse=True)) for fold in kernel.folds()}
-    return kernel if all(old == new for old, new in orders.items()) else kernel.rewritten(_Reorder(orders))
+    orders = {fold: tuple(sorted(fold.axes, key=rank, reverse=True)) for fold in kernel.folds()}
+    moved = {x: s.Fold(x.function, axes, x.body) for x, axes in orders.items() if axes != x.axes}
+    return kernel.rewritten(s.Substitution({}, moved)) if moved else kernel
 
 
 @dataclass

@@ -52,7 +52,7 @@ class Phase:
 
 class Cell:
     def __init__(self, loop: Loop, setup: list[Kernel], body: list[Kernel], sizes: dict[Buffer, int]) -> None:
-        self.loop = loop
+        self.loop, self.counters = loop, {loop.row, loop.step, loop.time, loop.remaining}
         self.variables = {buffer: Variable(buffer.dtype, size) for buffer, size in sizes.items()}
         for current, following in loop.swaps:
             self.variables[following] = self.variables[current]
@@ -74,11 +74,7 @@ class Cell:
         setup = [step for step in loop.setup if isinstance(step, Kernel)]
         body = [step for step in loop.body if isinstance(step, Kernel) and not step.serial]
         sizes = {b: size for b in loop.state if isinstance(size := b.size // loop.rows, int)}
-        if (len(setup), len(body), len(sizes)) != (
-            len(loop.setup),
-            len(loop.body),
-            len(loop.state),
-        ) or not body:
+        if not body or len(setup + body) < len(loop.setup + loop.body) or len(sizes) < len(loop.state):
             return None
         if any(store.buffer.overwritten for kernel in body for store in kernel.stores):
             return None
@@ -98,14 +94,14 @@ class Cell:
         return Phase(kernel, (), 0)
 
     def _product(self, fold: Fold) -> Product | None:
-        loop, length = self.loop, fold.axes[0].extent
+        length = fold.axes[0].extent
         if not fold.factors or fold.dtype != FLOAT32 or len(fold.axes) > 1 or not isinstance(length, int):
             return None
         for source, weight in (fold.factors, fold.factors[::-1]):
             if not isinstance(source, Load) or source.mask or source.buffer not in self.variables:
                 continue
             start = self.within_row(source.offset) - fold.axes[0].expr
-            varies = not weight.leaves.isdisjoint({loop.row, loop.step, loop.time, loop.remaining})
+            varies = not weight.leaves.isdisjoint(self.counters)
             unfit = any(isinstance(x, Checked) or self.is_state(x) for x in walk([weight]))
             if isinstance(start, int) and start % 4 == 0 and not varies and not unfit:
                 return Product(fold, weight, source.buffer, start, length)
@@ -152,14 +148,11 @@ class Cell:
 
     def outside_loads(self, phase: Phase) -> tuple[list[Load], list[Load]]:
         """A product phase's plain loads from global memory: those that never change, and those that do."""
-        loop = self.loop
         scalars = walk([store.value for store in phase.kernel.stores], into_folds=False)
         plain = [
             x for x in scalars if isinstance(x, Load) and not self.is_state(x) and not lookups(x.indices)
         ]
-        changing = [
-            x for x in plain if not x.leaves.isdisjoint({loop.row, loop.step, loop.time, loop.remaining})
-        ]
+        changing = [x for x in plain if not x.leaves.isdisjoint(self.counters)]
         return [x for x in plain if x not in changing], changing
 
     @cached_property

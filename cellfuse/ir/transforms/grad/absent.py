@@ -8,11 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from cellfuse.ir import ops
+from cellfuse.ir import closure, ops
 from cellfuse.ir.control import Cond, Scan
 from cellfuse.ir.folding import apply
-from cellfuse.ir.graph import Graph, Node, Value, is_float, originating_from
-from cellfuse.ir.primitives import Parameter
+from cellfuse.ir.graph import Graph, Node, Value, is_float
 
 Flags = Sequence[bool]
 
@@ -70,14 +69,12 @@ def _pruned(graph: Graph, linear: Flags, present: Flags) -> Graph:
         for x in values
         if x in reached and x not in kept and is_float(x.dtype)
     }
-    images = dict(zeros)
-    for node in graph.nodes:
-        if isinstance(op := node.op, Parameter):
-            continue
-        if isinstance(op, Scan | Cond):
+
+    def build(node: Node, operands: list[Value]) -> list[Value]:
+        if isinstance(op := node.op, Scan | Cond):
             flags = _inner_flags(node, reached), _inner_flags(node, kept)
             op = op.with_bodies([_pruned(body, *flags) for body in op.bodies])
-        with originating_from(node.origin):
-            results = apply(op, [images.get(x, x) for x in node.inputs])
-        images.update((y, zeros.get(y, result)) for y, result in zip(node.outputs, results, strict=True))
+        return [zeros.get(y, result) for y, result in zip(node.outputs, apply(op, operands), strict=True)]
+
+    images = closure.rebuild(graph.nodes, dict(zeros), build)
     return Graph(graph.parameters, tuple(images.get(y, y) for y in graph.results))

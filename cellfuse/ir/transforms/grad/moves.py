@@ -10,7 +10,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import BOOL, INT64, Node, Value
 from cellfuse.ir.passes.views import Range, ranges, take
 from cellfuse.ir.spacing import spacing_of
-from cellfuse.ir.symbolic import Dim, product
+from cellfuse.ir.symbolic import product
 from cellfuse.ir.transforms.grad.backward import Contribution, node_rule, operand_rule
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, constant_along, relabelled, varying_axes
 
@@ -94,13 +94,9 @@ def pad(y: Value, g: Cotangent, position: int) -> Contribution:
 @node_rule(p.Concat)
 def concat(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> list[Contribution]:
     assert isinstance(node.op, p.Concat) and gs[0]
-    parts: list[Contribution] = []
-    start: Dim = 0
-    for piece, is_wanted in zip(node.inputs, wanted, strict=True):
-        size = piece.shape[node.op.axis]
-        parts.append(_taken(gs[0], {node.op.axis: Range(start, size)}) if is_wanted else None)
-        start = start + size
-    return parts
+    axis = node.op.axis
+    parts = [{axis: Range(start, piece.shape[axis])} for piece, start in node.op.starts(node.inputs)]
+    return [_taken(gs[0], part) if is_wanted else None for part, is_wanted in zip(parts, wanted, strict=True)]
 
 
 def _counts_along(index: Value, axis: int) -> bool:

@@ -9,7 +9,7 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import Value
+from cellfuse.ir.graph import Value, behind
 from cellfuse.ir.symbolic import product
 from cellfuse.ir.transforms.grad.backward import Contribution, operand_rule
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, constant_along, summing_type
@@ -113,9 +113,7 @@ def _is_sum_of_powers(x: Value, depth: int = 12) -> bool:
 
 def _is_fixed(x: Value) -> bool:
     """Whether it follows from constants and sizes alone, so far as a short look shows."""
-    if isinstance(x.op, p.View | p.Cast):
-        return _is_fixed(x.inputs[0])
-    return isinstance(x.op, p.Const | p.Sizes)
+    return isinstance(behind(x, p.View, p.Cast).op, p.Const | p.Sizes)
 
 
 def _negated(condition: Value) -> Value:

@@ -19,7 +19,7 @@ from cellfuse.ir.batch import batch_nodes, runs_at_once
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import apply, as_scalar
-from cellfuse.ir.graph import BOOL, Graph, Node, TensorType, Value, reachable
+from cellfuse.ir.graph import BOOL, Graph, Node, TensorType, Value, behind, reachable
 from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop, inline_single_step
 from cellfuse.ir.passes.rewriting import rewrite
@@ -27,8 +27,8 @@ from cellfuse.ir.transforms.grad.backward import Contribution, gradients, influe
 from cellfuse.ir.transforms.grad.control import dense_or_zeros, presence, switched
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
 from cellfuse.ir.transforms.grad.unused import partly_unused
+from cellfuse.ir.walks import reached_from
 
-_TRANSPARENT = (p.Broadcast, p.Reshape, p.Transpose, p.ScaleGradient)
 _CHEAP = {p.Elementwise(f) for f in ["add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "not", "where"]}
 
 
@@ -111,13 +111,12 @@ class _Backward:
             if not (more := {x for x in loop.carries if loop.next[x] in varied} - sources):
                 break
             sources |= more
-        useful: set[Value] = set()
-        pending = [*(y for y, _ in self.y_cotangents), *(x for x, g in self.final_cotangents.items() if g)]
-        while pending:
-            if (value := pending.pop()) in varied and value not in useful:
-                useful.add(value)
-                pending += [loop.next[value]] if value in loop.carries else value.inputs
-        return useful
+        seeds = [*(y for y, _ in self.y_cotangents), *(x for x, g in self.final_cotangents.items() if g)]
+
+        def operands(x: Value) -> Values:
+            return () if x not in varied else [loop.next[x]] if x in loop.carries else x.inputs
+
+        return varied & reached_from(seeds, operands)
 
     def keeps_rows_first(self, node: Node) -> bool:
         """Whether each row of the result is on the first axis, and follows from that row's state alone."""
@@ -326,6 +325,4 @@ def _parameter_like(x: Value) -> Value:
 
 
 def _behind_views(x: Value) -> Value:
-    while isinstance(x.op, _TRANSPARENT):
-        (x,) = x.inputs
-    return x
+    return behind(x, p.Broadcast, p.Reshape, p.Transpose, p.ScaleGradient)

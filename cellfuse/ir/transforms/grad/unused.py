@@ -13,6 +13,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import Value
 from cellfuse.ir.passes.loops import Loop
+from cellfuse.ir.walks import reached_from
 
 _MAX_PATTERN = 256  # steps that are followed before every carry counts as used
 _KEEP_ZEROS = {p.Elementwise(function) for function in ("add", "sub", "neg", "where")}
@@ -32,13 +33,7 @@ class Usage(NamedTuple):
 
 
 def _behind(values: Iterable[Value], active: Collection[Value]) -> set[Value]:
-    found: set[Value] = set()
-    pending = list(values)
-    while pending:
-        if (value := pending.pop()) in active and value not in found:
-            found.add(value)
-            pending += value.inputs
-    return found
+    return reached_from(values, lambda x: x.inputs if x in active else ()).intersection(active)
 
 
 def _keeps_zeros(value: Value) -> bool:
