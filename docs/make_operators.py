@@ -57,8 +57,11 @@ BEHAVIOUR = """\
 DFT and STFT compute in float64. Integers wrap, in arithmetic on sizes too, and one that is divided by zero gives 0.
 ReduceMean of integers truncates, and never overflows.
 
-Compiled code flushes float32 denormals to zero, but not a constant that keeps a value from zero, as in `Log(x + 1e-38)`.
-That value and the nodes that read it are computed in float64. A float64 denormal in that role is an `UnsupportedError`.
+Compiled code flushes float32 denormals to zero, except in two places, which it computes in float64 and so more slowly:
+
+- A value that a tiny constant keeps from zero, as in `Log(x + 1e-38)`. A float64 denormal in that role is an `UnsupportedError`.
+- Whatever lies between an exponential and a logarithm, as in `Log(ReduceMean(Softmax(x)))`. That does not apply if an ordinary
+  constant is added on the way, nor to the usual spellings of a log-softmax, a log-sigmoid or a log-sum-exp, which are exact in float32.
 
 A constant scale or shift after a product is folded into its weights, which changes the last bit. That is never done
 before a step function: rounding, a cast to an integer, a comparison, Mod, Sign, ArgMax, TopK or quantisation.
@@ -91,6 +94,7 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 | A log-probability or loss near 0 | rounds to 0 | keeps its relative accuracy |
 | `Log` of `Sigmoid` or of `1 - Sigmoid`, as PyTorch exports BCEWithLogitsLoss | infinite for large logits | finite, as in PyTorch |
 | `Log` of `Softmax` | infinite for logits more than 104 apart | finite, as LogSoftmax is |
+| `Log` of `ReduceSum` of `Exp` | infinite if a term is above 88, or all are below -104 | finite, as ReduceLogSumExp is |
 | An integer ReduceSum or ReduceProd that its type cannot hold | gives the largest value | wraps, as NumPy does |
 | A chain of float16 nodes | may skip the rounding between them | rounds after each node |
 | A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |

@@ -150,6 +150,17 @@ def behind(value: Value, *skipped: type[Op]) -> Value:
     return value
 
 
+def following(values: Iterable[Value], operands: Callable[[Value], Iterable[Value]]) -> list[Value]:
+    """The values and all that `operands` leads to from them, in the order in which they were made."""
+    seen = set(values)
+    pending = list(seen)
+    while pending:
+        new = set(operands(pending.pop())) - seen
+        seen |= new
+        pending += new
+    return sorted(seen, key=lambda x: (x.node.serial, x.index))
+
+
 def reachable(values: Iterable[Value], after: int = -1) -> list[Node]:
     """The nodes behind `values` that are newer than the watermark `after`, operands first."""
     seen: set[Node] = set()

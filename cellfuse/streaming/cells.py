@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan, While
-from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import Graph, Node, Value, is_float, reachable
+from cellfuse.ir.folding import as_scalar, const
+from cellfuse.ir.graph import Graph, Node, Value, behind, following, is_float, reachable
 from cellfuse.ir.symbolic import Dim
-from cellfuse.streaming.copies import behind, copied, originals
+from cellfuse.streaming.copies import copied, is_constant, is_copy_of_inputs, originals
 
 Polynomial = dict[frozenset[Value], int]  # each product of distinct values, with its factor
 
@@ -21,18 +22,21 @@ _MOST_TERMS = 3  # of a GRU's update, multiplied out
 
 @dataclass(frozen=True)
 class Cell:
+    """A recurrence. Its `memory` leaves out the carries that its work ignores, such as counters."""
+
     origin: str
-    carries: tuple[tuple[Value, Value], ...]  # where each starts and ends
-    memory: tuple[Value, ...]  # the starts that the cell's work depends on, unlike a counter's or a record's
+    carries: tuple[tuple[Value, Value], ...]  # the first and the last value of each
+    memory: tuple[Value, ...]  # first values
     steps: Dim | None  # None if data decides, or if the next step is another `Cell`
     is_reversed: bool = False
 
 
 def find_cells(graph: Graph) -> list[Cell]:
-    """In the order in which they run."""
+    """The graph's cells, in the order in which they run."""
     cells = list(_written_out(graph))
     continued = {start for cell in cells for start in cell.memory}
     cells = [replace(x, steps=None) if x.carries[0][1] in continued else x for x in cells]
+    cells += _plain_steps_from_constants(graph)
     cells += [_loop(node, node.op) for node in graph.nodes if isinstance(node.op, Scan | While)]
     cells.sort(key=lambda cell: max((end.node.serial for _, end in cell.carries), default=0))
     branches = [body for node in graph.nodes if isinstance(node.op, Cond) for body in node.op.bodies]
@@ -59,7 +63,7 @@ def _loop(node: Node, op: Scan | While) -> Cell:
 
 
 def _written_out(graph: Graph) -> Iterator[Cell]:
-    """Sums and products are multiplied out, so that any spelling of a cell's update is recognised."""
+    """The GRU and LSTM steps among plain nodes. Multiplying out their updates finds any spelling."""
     known: dict[Value, Polynomial] = {}
     old_c: dict[Value, tuple[Value, Value]] = {}  # by an LSTM's new c: the old one, and the forget gate
     h_of: dict[Value, Value] = {}  # by the c of the same step
@@ -73,10 +77,32 @@ def _written_out(graph: Graph) -> Iterator[Cell]:
             old_c[value] = start
         elif new_c := next((x for x in _squashed(terms) if x in old_c and x not in h_of), None):
             (c, forget), h_of[new_c] = old_c[new_c], value
-            hs = [h_of[c]] if c in h_of else [x for x in _weighed_inputs(forget) if x.size == value.size]
-            yield Cell(node.origin, ((c, new_c), *((h, value) for h in hs)), (c,), 1)
+            weighed = [h_of[c]] if c in h_of else _weighed(forget)
+            hs = [x for x in weighed if c in h_of or (x.size == value.size and is_copy_of_inputs(x))]
+            # Gates weigh the data and h. If they weigh only one thing, h is a constant.
+            has_h = c in h_of or sum(not is_constant(x) for x in {*chain(*map(originals, weighed))}) > 1
+            memory = (c,) if has_h else (c, const(0, c.dtype))
+            yield Cell(node.origin, ((c, new_c), *((h, value) for h in hs)), memory, 1)
         else:
             known[value] = terms
+
+
+def _plain_steps_from_constants(graph: Graph) -> Iterator[Cell]:
+    """The RNN steps `f(x @ W + h @ R)` whose h is a constant. Only `h @ R` tells them from dense layers."""
+    products = {node.origin for node in graph.nodes if isinstance(node.op, p.Dot)}
+
+    def summands(x: Value) -> tuple[Value, ...]:
+        return x.inputs if x.op == p.Elementwise("add") or isinstance(x.op, p.View) else ()
+
+    def is_constant_product(x: Value) -> bool:
+        is_folded = x.node.origin.startswith(("Gemm", "MatMul")) and x.node.origin not in products
+        return (is_folded or isinstance(x.op, p.Dot)) and is_constant(x)
+
+    for node in graph.nodes:
+        is_relu = node.op == p.Elementwise("where") and node.inputs[0].op == p.Elementwise("le")
+        if is_relu or node.op == p.Elementwise("tanh"):
+            for x in filter(is_constant_product, following(node.inputs, summands)):
+                yield Cell(node.origin, (), (x,), None)
 
 
 def _multiplied_out(node: Node, known: dict[Value, Polynomial]) -> Polynomial | None:
@@ -101,13 +127,11 @@ def _multiplied_out(node: Node, known: dict[Value, Polynomial]) -> Polynomial | 
 
 
 def _is(function: str, value: Value) -> bool:
-    while isinstance(value.op, p.View):
-        (value,) = value.inputs
-    return value.op == p.Elementwise(function)
+    return behind(value, p.View).op == p.Elementwise(function)
 
 
 def _gated(product: frozenset[Value]) -> tuple[Value, Value] | None:
-    """The gate of a product of two values, and the other one."""
+    """Splits a product of two values into its sigmoid gate and the other factor."""
     gates, others = ([x for x in product if _is("sigmoid", x) == wanted] for wanted in (True, False))
     return (gates[0], others[0]) if len(gates) == len(others) == 1 else None
 
@@ -127,7 +151,10 @@ def _gru_start(terms: Polynomial) -> Value | None:
         return reachable([value], first.serial - 1)
 
     resets = [x.outputs[0] for x in since_h(candidate) if x.op == p.Elementwise("sigmoid")]
-    return h if first in since_h(gate) and any(first in since_h(x) for x in reversed(resets)) else None
+    if first in since_h(gate) and any(first in since_h(x) for x in reversed(resets)):
+        return h
+    # The products of a constant h have been folded, so its gates no longer lead back to it.
+    return h if any(_is("sigmoid", x) for x in _until_weights(candidate)) and is_constant(h) else None
 
 
 def _lstm_start(terms: Polynomial) -> tuple[Value, Value] | None:
@@ -140,19 +167,17 @@ def _lstm_start(terms: Polynomial) -> tuple[Value, Value] | None:
 def _until_weights(value: Value) -> list[Value]:
     """What the value is computed from since the last product with weights, newest first."""
     is_first = p.Dot | p.Conv | Scan | While | Cond
-    return behind([value], lambda x: () if isinstance(x.op, is_first) else x.inputs)[::-1]
+    return following([value], lambda x: () if isinstance(x.op, is_first) else x.inputs)[::-1]
 
 
 def _squashed(terms: Polynomial) -> list[Value]:
-    """For `o * tanh(x)`, what x comes from, newest first. A norm may lie between an LSTM's c and its h."""
+    """The values that may be c in an LSTM's `h = o * tanh(x)`, newest first. x is c, or a norm of it."""
     gated = _gated(next(iter(terms))) if list(terms.values()) == [1] else None
     return _until_weights(gated[1]) if gated and _is("tanh", gated[1]) else []
 
 
-def _weighed_inputs(gate: Value) -> Iterator[Value]:
-    """The copies of the graph's inputs that a gate multiplies by weights, alone or joined to others."""
+def _weighed(gate: Value) -> list[Value]:
+    """The operands of the products that a gate is made of, and the parts of those that are joins."""
     products = [x for x in _until_weights(gate) if isinstance(x.op, p.Dot | p.Conv)]
     operands = [ops.behind_reshapes(x) for product in products for x in product.inputs]
-    for value in behind(operands, lambda x: copied(x) if isinstance(x.op, p.Concat) else ()):
-        if all(isinstance(x.op, p.Parameter) for x in originals(value)):
-            yield value
+    return following(operands, lambda x: copied(x) if isinstance(x.op, p.Concat) else ())

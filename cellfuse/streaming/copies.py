@@ -7,7 +7,6 @@ original, so two values with equal numbers are the same whatever views and joins
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import INT64, Graph, Node, TensorType, Value
+from cellfuse.ir.graph import INT64, Graph, Node, TensorType, Value, following, reachable
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate, leaves
@@ -24,25 +23,14 @@ from cellfuse.ir.symbolic import Dim, Symbol, evaluate, leaves
 _TRIAL_SIZES = (2, 3, *(1 << n for n in range(2, 17)))
 
 
-def behind(values: Iterable[Value], operands: Callable[[Value], Iterable[Value]]) -> list[Value]:
-    """The values, and all that `operands` leads to from them, oldest first."""
-    seen = set(values)
-    pending = list(seen)
-    while pending:
-        new = set(operands(pending.pop())) - seen
-        seen |= new
-        pending += new
-    return sorted(seen, key=lambda x: (x.node.serial, x.index))
-
-
 def copied(value: Value) -> tuple[Value, ...]:
     """The operands whose elements the value only selects, rearranges or joins."""
     match value.op:
         case p.View() | p.Concat() | p.Pad() | p.Cast() | p.ScaleGradient():
             return value.inputs
-        case p.Gather() if _has_fixed_indices(value) or value.type == value.inputs[0].type:
+        case p.Gather() if is_constant(*_indices(value)) or value.type == value.inputs[0].type:
             return value.inputs[:1]
-        case p.Scatter(function=None) if _has_fixed_indices(value):
+        case p.Scatter(function=None) if is_constant(*_indices(value)):
             return value.inputs[:2]
         case p.Elementwise("where") if _is_end_of_ragged_loop(value):
             return value.inputs[1:2]
@@ -51,20 +39,24 @@ def copied(value: Value) -> tuple[Value, ...]:
 
 def originals(value: Value) -> list[Value]:
     """The inputs, constants and computed values of which this one is made."""
-    return [x for x in behind([value], copied) if not copied(x)]
+    return [x for x in following([value], copied) if not copied(x)]
+
+
+def is_copy_of_inputs(value: Value) -> bool:
+    return all(isinstance(x.op, p.Parameter) for x in originals(value))
+
+
+def is_constant(*values: Value) -> bool:
+    """Whether the values follow from constants and shapes alone."""
+    return not any(isinstance(x.op, p.Parameter) for x in reachable(values))
 
 
 def _indices(value: Value) -> tuple[Value, ...]:
     return value.inputs[1 + isinstance(value.op, p.Scatter) :]
 
 
-def _has_fixed_indices(value: Value) -> bool:
-    """Whether the indices of a gather or a scatter follow from shapes alone."""
-    return not any(isinstance(x.op, p.Parameter) for x in behind(_indices(value), lambda x: x.inputs))
-
-
 def _is_end_of_ragged_loop(value: Value) -> bool:
-    """ONNX's cells end in zeros in a row without steps."""
+    """Whether the value is a ragged loop's final state, in which ONNX puts zeros for rows without steps."""
     _, final, otherwise = value.inputs
     return isinstance(final.op, Scan) and final.op.ragged and as_scalar(otherwise) == 0
 
@@ -81,7 +73,7 @@ class Numbering:
         return int(evaluate(size, self._sizes))
 
     def __getitem__(self, value: Value) -> np.ndarray:
-        for x in behind([value], lambda x: () if x in self._numbers else copied(x)):
+        for x in following([value], lambda x: () if x in self._numbers else copied(x)):
             if x not in self._numbers:
                 self._numbers[x] = self._copy(x) if copied(x) else self._original(x)
         return self._numbers[value]
@@ -101,7 +93,7 @@ class Numbering:
         arrays = [self._numbers[x] for x in copied(value)]
         is_indexed = isinstance(value.op, p.Gather | p.Scatter)
         # A gather by data that keeps the shape sorts rows by length, or puts them back.
-        if isinstance(value.op, p.Cast | p.Elementwise) or (is_indexed and not _has_fixed_indices(value)):
+        if isinstance(value.op, p.Cast | p.Elementwise) or (is_indexed and not is_constant(*_indices(value))):
             return arrays[0]
         operands = tuple(ops.parameter(TensorType(INT64, x.shape)) for x in copied(value))
         node = Node(value.op, [*operands, *(_indices(value) if is_indexed else ())])

@@ -10,9 +10,9 @@ from cellfuse.batching.forms import Pairs
 from cellfuse.errors import as_flag
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import reachable
-from cellfuse.streaming.cells import Cell
+from cellfuse.streaming.copies import is_copy_of_inputs
 from cellfuse.streaming.finding import Finding, declared, may_feed
-from cellfuse.streaming.names import Pair, named_pairs, sounds_like_state
+from cellfuse.streaming.names import Pair, describes_the_input, named_pairs, sounds_like_state
 from cellfuse.streaming.structure import Structure
 
 
@@ -50,13 +50,14 @@ class Pairing:
         built = self._built(named)
         named = [(y, x) for y, x in named if x != self.first]
         outputs, inputs = {y for y, _ in built}, {x for _, x in built}
-        # Names that are merely swapped among the ends of cells do not outweigh them.
+        # Where the structure pairs both the output and the input otherwise, it overrules their names.
         pairs = built + [(y, x) for y, x in named if y not in outputs or x not in inputs]
         pairs = self._without_twins(pairs, named)
         if doubtful := self._doubtful(pairs, built, named):
             ys, xs = (", ".join(map(repr, dict.fromkeys(side))) for side in zip(*doubtful, strict=True))
             guess = self._one_to_one([*pairs, *doubtful], named)
-            example = {y: x for y, x in guess.items() if x in {name for _, name in pairs}} or guess
+            sure = {x for y, x in pairs if (y, x) in built or self._names_suffice(y, x)}
+            example = {y: x for y, x in guess.items() if x in sure} or guess
             rest = {y: x for y, x in guess.items() if y not in example}
             return Finding(
                 guess,
@@ -66,20 +67,12 @@ class Pairing:
                 + f" Add {rest} only if that is state too."
                 * bool(rest),
             )
-        found = self._one_to_one(pairs, named)
-        if found and (cell := self._forgetful(found)):
-            return Finding(
-                found,
-                f"only a part of the model's state comes back as outputs, so {cell.origin} would restart at "
-                "each frame. Fix: export all of its state as inputs and outputs. "
-                f"If it is meant to restart, pass {_spelt(found)}.",
-            )
-        return self._sure(found)
+        return self._with_restarting_cells(self._one_to_one(pairs, named))
 
     def _built(self, named: Sequence[Pair]) -> list[Pair]:
         """The pairs that the structure supports. Where it supports rivals, names choose among them."""
         built = [(y, x) for y, x in self.possible if self.structure.succeeds(self.outputs[y], self.inputs[x])]
-        # An LSTM of plain nodes treats its input and its h alike, and a model's data comes first.
+        # An LSTM of plain nodes treats its data and its h alike. The model's first input is the data.
         built = [x for x in built if x[1] != self.first or x in named or not _rivals(x, built)]
         both = [x for x in built if x in named]
         return [x for x in built if x in both or not _rivals(x, both)]
@@ -88,7 +81,7 @@ class Pairing:
         return self.structure.are_same(self.outputs[a], self.outputs[b])
 
     def _likeliest_first(self, pairs: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
-        """Names come first, then a loop's last state before its record. Exporters list the state last."""
+        """Sorts named pairs first, then final states before records of steps, then later ports first."""
         places = {name: (self.structure.is_record(y), -n) for n, (name, y) in enumerate(self.outputs.items())}
         later = {name: -n for n, name in enumerate(self.inputs)}
         return sorted(pairs, key=lambda pair: (pair not in named, places[pair[0]], later[pair[1]]))
@@ -101,7 +94,7 @@ class Pairing:
         return {y: chosen[y] for y in self.outputs if y in chosen}
 
     def _without_twins(self, pairs: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
-        """Of two outputs with one value, either will do."""
+        """Where several outputs with one value could feed an input, keeps only the likeliest."""
         kept: list[Pair] = []
         for y, x in self._likeliest_first(pairs, named):
             if not any(x == name and self._are_twins(y, output) for output, name in kept):
@@ -110,55 +103,61 @@ class Pairing:
 
     def _doubtful(self, pairs: Sequence[Pair], built: Sequence[Pair], named: Sequence[Pair]) -> list[Pair]:
         """The pairs that the evidence neither establishes nor rules out."""
-        structure, paired = self.structure, {x for _, x in pairs}
+        feeding = {x: y for y, x in pairs}
         spare = {y for y, _ in self.possible if not any(self._are_twins(y, output) for output, _ in pairs)}
-        doubtful = []
-        for y, x in self.possible:
-            parameter = self.inputs[x]
-            follows = parameter in structure.inputs_behind(self.outputs[y])
+
+        def is_doubtful(y: str, x: str) -> bool:
             if (y, x) in pairs:
-                is_denied = (y, x) not in built and not follows and structure.starts_a_cell(parameter)
-                is_doubtful = x == self.first or is_denied or bool(_rivals((y, x), pairs))
-            elif x in paired:  # a cell's state may be changed again on its way out
-                is_named = any(pair in named for pair in pairs if pair[1] == x)
-                has_a_claim = not is_named or sounds_like_state(y) or bool(named_pairs([(y, x)]))
-                is_doubtful = y in spare and follows and has_a_claim
-            else:
-                is_doubtful = y in spare and self._may_be_state(x)
-            doubtful += [(y, x)] * is_doubtful
-        return doubtful
+                has_evidence = (y, x) in built or self._names_suffice(y, x)
+                return x == self.first or not has_evidence or bool(_rivals((y, x), pairs))
+            if y not in spare or x not in feeding:
+                return y in spare and self._may_be_state(y, x)
+            # The spare output may be the real state, changed again on its way out.
+            pair = feeding[x], x
+            has_a_claim = pair not in named or (pair not in built and sounds_like_state(y))
+            return self._depends(y, x) and (has_a_claim or bool(named_pairs([(y, x)])))
 
-    def _may_be_state(self, name: str) -> bool:
-        """Whether an input without a pair is not plainly data, a weight or the target of a loss."""
-        parameter = self.inputs[name]
-        if name in self.defaults:
-            is_cell = self.structure.starts_a_cell(parameter)
-            return is_cell or sounds_like_state(name) or not self.defaults[name].any()
-        wide = reachable(y for y in self.outputs.values() if y.rank)
-        return name != self.first and (parameter.node in wide or not parameter.rank)
+        return [pair for pair in self.possible if is_doubtful(*pair)]
 
-    def _unfed(self, pairs: Pairs) -> list[Cell]:
-        """The cells with memory that starts from neither the state nor the frame's first input."""
-        kept = {self.inputs[name] for name in (*pairs.values(), self.first) if name is not None}
-        return self.structure.restarting(set(self.inputs.values()) - kept)
+    def _depends(self, y: str, x: str) -> bool:
+        return self.inputs[x] in self.structure.inputs_behind(self.outputs[y])
 
-    def _sure(self, pairs: Pairs) -> Finding:
-        cells = {cell.origin: cell for cell in self._unfed(pairs)}
-        constant = {cell.origin: cell for cell in self.structure.restarting()}
-        return Finding(pairs, None, list(cells), [x for x in constant if self._is_over_time(constant[x])])
+    def _names_suffice(self, y: str, x: str) -> bool:
+        """Whether agreeing names establish a pair that is neither a cell's nor a cache's."""
+        if self._depends(y, x):
+            return not (x in self.defaults and describes_the_input(x))
+        # Only a delay, which keeps something of this frame for the next, ignores its old value.
+        is_delay = sounds_like_state(x) or (x not in self.defaults and is_copy_of_inputs(self.outputs[y]))
+        return is_delay and not self.structure.starts_a_cell(self.inputs[x])
 
-    def _is_over_time(self, cell: Cell) -> bool:
-        is_two_way = any(x.is_reversed and x.origin == cell.origin for x in self.structure.cells)
-        return not is_two_way and not isinstance(cell.steps, int | None)
+    def _may_be_state(self, y: str, x: str) -> bool:
+        """Whether an unpaired input of the output's shape is not plainly data, a weight or a label."""
+        parameter = self.inputs[x]
+        if x not in self.defaults:
+            wide = reachable(result for result in self.outputs.values() if result.rank)
+            return x != self.first and (parameter.node in wide or not parameter.rank)
+        sizes = zip(parameter.shape, self.outputs[y].shape, strict=True)
+        is_weight = any(isinstance(a, int) and a not in (1, b) for a, b in sizes)  # the output's is dynamic
+        is_like_state = self.structure.starts_a_cell(parameter) or sounds_like_state(x)
+        return not is_weight or is_like_state or not self.defaults[x].any()
 
-    def _forgetful(self, pairs: Pairs) -> Cell | None:
-        """A cell whose memory is evidently meant to last from frame to frame, but has no pair."""
-        state = {self.inputs[name] for name in pairs.values()}
-        for cell in self._unfed(pairs):
-            is_partly_fed = any(state & self.structure.inputs_behind(x) for x in cell.memory)
-            if cell.steps == 1 or self._is_over_time(cell) or is_partly_fed:
-                return cell
-        return None
+    def _with_restarting_cells(self, pairs: Pairs) -> Finding:
+        """The finding for these pairs. It is in doubt if a cell that they leave out may need a memory."""
+        structure, state = self.structure, {self.inputs[x] for x in pairs.values()}
+        unfed = structure.restarting({x for n, x in self.inputs.items() if n != self.first} - state)
+        two_way = {cell.origin for cell in structure.cells if cell.is_reversed}
+        for cell in unfed if pairs else ():
+            is_partly_fed = any(state & structure.inputs_behind(x) for x in cell.memory)
+            if cell.steps == 1 or is_partly_fed or cell.origin not in two_way:
+                return Finding(
+                    pairs,
+                    f"only a part of the model's state is fed back, so {cell.origin} would restart at "
+                    "each frame. Fix: export all of its state as inputs and outputs. "
+                    f"If it is meant to restart, pass {_spelt(pairs)}.",
+                )
+        over_time = {x.origin: x for x in structure.restarting() if not isinstance(x.steps, int | None)}
+        origins = list(dict.fromkeys(cell.origin for cell in unfed))
+        return Finding(pairs, None, origins, [x for x in over_time if x not in two_way])
 
 
 def _rivals(pair: Pair, among: Sequence[Pair]) -> list[Pair]:

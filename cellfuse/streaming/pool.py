@@ -90,6 +90,7 @@ class Pool:
         bound = roster.bound.get(len(listed))
         if bound and (results := bound[roster.stage(listed).side](stack.call.contiguous())) is not None:
             return stack.call.for_caller(results)
+        stateful.require_memory(stack.item(0))
         is_new = roster.prepare(place, lambda: stateful.initial(stack.item(0), HOST))
         try:
             return stateful.stacker.attempt(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple
+from operator import lt
 from typing import Any
 
 import numpy as np
@@ -42,6 +43,7 @@ class Stateful:
         declared = [self.signature.accepted[name].shape for name in self.state]
         self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
         self.stacker = Stacker(model)
+        self._least_frame: list[int] = []  # the sizes of the last frame that `require_memory` looked into
         self._facts: Recent[Any] = Recent(MAX_REMEMBERED_FRAMES)
 
     @classmethod
@@ -140,6 +142,14 @@ class Stateful:
             return {name: feed[name].shape for name in self.state}, imported.read_inputs
 
         return dict(self._remembered(f"state {self.state}", frame, find))
+
+    def require_memory(self, frame: Call) -> None:
+        """Refuses a frame in which a cell without state takes one step. Larger frames take no fewer."""
+        if not self.state:
+            sizes, least = [n for x in frame.arrays.values() for n in x.shape], self._least_frame
+            if len(least) != len(sizes) or any(map(lt, sizes, least)) or self.model.variants.read_inputs:
+                self.shapes(frame)
+                self._least_frame = sizes if all(sizes) else least
 
     def _least_shape(self, name: str) -> list[int]:
         declared = self.signature.accepted[name].shape

@@ -103,6 +103,8 @@ class Stream:
         self._sides = sides
 
     def _current(self, frame: Call | None, place: Device) -> State:
+        if frame is not None:
+            self.stateful.require_memory(frame)
         if self._sides is None:
             return self.stateful.initial(frame, place)
         return {name: place.take(x) for name, x in self._sides.current().items()}

@@ -10,10 +10,10 @@ from cellfuse.base.concurrency import cached_property
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
-from cellfuse.ir.graph import Value, reachable
+from cellfuse.ir.graph import Value, following, reachable
 from cellfuse.ir.symbolic import Dim
 from cellfuse.streaming.cells import Cell, find_cells
-from cellfuse.streaming.copies import Numbering, behind, copied, originals
+from cellfuse.streaming.copies import Numbering, copied, is_copy_of_inputs, originals
 
 Step = tuple[np.ndarray, np.ndarray]  # numbered elements, and those that succeed them
 
@@ -37,7 +37,7 @@ class Structure:
         return any(parameter in originals(start) for cell in self.cells for start in cell.memory)
 
     def is_record(self, value: Value) -> bool:
-        """Whether the value is taken from what a loop gives for each step."""
+        """Whether the value is taken from a loop's record: an output that it stacks step by step."""
         return any(isinstance(x.op, Scan) and x.index >= x.op.carry_count for x in originals(value))
 
     def succeeds(self, result: Value, parameter: Value) -> bool:
@@ -63,7 +63,7 @@ class Structure:
 
     @cached_property
     def _steps(self) -> list[Step]:
-        """In the order in which they happen, each sorted by the old numbers."""
+        """The updates of all cells and caches in the order in which they run, each sorted by old number."""
         carries = [carry for cell in self.cells for carry in cell.carries]
         steps = [(self._numbers[start], self._numbers[end]) for start, end in carries]
         steps = [(old.ravel(), new.ravel()) for old, new in [*steps, *self._shifts()]]
@@ -71,15 +71,15 @@ class Structure:
         return [(old[order], new[order]) for old, new, order in orders]
 
     def _shifts(self) -> Iterator[Step]:
-        """Caches: an input is joined to newer data, the model computes on that, and the oldest is dropped."""
+        """The updates of caches. A cache is joined to newer data and used, and its oldest part is dropped."""
         readers: dict[Value, list[Value]] = {}
         for value in (x for node in self.graph.nodes for x in node.outputs[:1] if not copied(x)):
-            for joined in behind(value.inputs, copied):
+            for joined in following(value.inputs, copied):
                 if isinstance(joined.op, p.Concat):
                     readers.setdefault(joined, []).append(value)
         for joined, values in readers.items():
             for end in (0, -1):  # where the oldest data is
-                if all(isinstance(x.op, p.Parameter) for x in originals(joined.inputs[end])):
+                if is_copy_of_inputs(joined.inputs[end]):
                     yield from self._shift(joined, end, values)
 
     def _shift(self, joined: Value, end: int, readers: list[Value]) -> Iterator[Step]:
@@ -94,7 +94,7 @@ class Structure:
         is_cut_first = isinstance(cache.op, p.Slice) and cache.inputs[0].type == joined.type
         if is_cut_first and np.array_equal(oldest_first(cache.inputs[0])[added:], old):
             yield oldest_first(cache.inputs[0]), whole
-        # If nothing of the old stays, only a window that looks just that far back tells a cache from data.
+        # A cache that is replaced whole looks like data, unless a window needs exactly its length.
         elif added < len(old) or any(_looks_back(x, joined.shape[axis], len(old)) for x in readers):
             yield old, whole[added:]
 

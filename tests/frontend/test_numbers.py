@@ -7,6 +7,7 @@ from onnx import helper
 import cellfuse
 from cellfuse import UnsupportedError, nn
 from cellfuse.ir.graph import BFLOAT16
+from cellfuse.ir.passes import denormals
 from tests.support import TARGETS, make_model, node
 
 F32 = np.float32
@@ -55,6 +56,66 @@ def test_a_logarithm_undoes_an_exponential_that_underflows(text, expected, targe
         chain(text, Cast_to=code(float)), F32([[-90, 0], [0, -200]]), target, hundred=F32(100), **constants
     )
     np.testing.assert_allclose(y, expected, 1e-6, 1e-30)
+
+
+DETOURS = [
+    "Softmax x -> p; Mul p half -> q",
+    "Softmax x -> p; ReduceMean p -> q",
+    "Exp x -> p; ReduceMean p -> q",
+    "Softmax x -> p; Concat p p -> q",
+    "Softmax x -> p; Less x half -> low; Where low p half -> q",
+    "Softmax x -> p; ReduceMin p -> q",
+    "Softmax x -> p; Mul p onehot -> m; ReduceSum m -> q",
+    "Softmax x -> p; MatMul p onehot -> q",
+    "Softmax x -> p; Add p least -> q",
+    "Softplus x -> q",
+    "Sigmoid x -> p; Exp x -> e; Add p e -> s; Sqrt s -> q",
+    "Exp x -> e; ReduceSum x -> s; Neg s -> n; Div e n -> q",
+]
+
+
+@pytest.mark.parametrize("target", TARGETS[1:])
+@pytest.mark.parametrize("text", DETOURS)
+def test_a_denormal_exponential_reaches_a_logarithm_by_any_way(text, target):
+    """The interpreter flushes nothing, so it is the reference."""
+    nodes = chain(f"{text}; Log q -> y", ReduceMean_axes=[0], Concat_axis=0)
+    constants = {"half": F32(0.5), "onehot": F32([1, 0]), "least": F32(1e-45)}
+    actual, expected = (
+        run(nodes, F32([[-90, 0], [-91, 0]]), each, **constants) for each in (target, "numpy")
+    )
+    assert -100 < expected.min() < -40
+    np.testing.assert_allclose(actual, expected, 1e-5, 1e-6, strict=True)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_a_denormal_exponential_reaches_a_logarithm_through_a_loop(target):
+    def function(xs):
+        total, sums = cellfuse.scan(lambda s, x: (s + np.exp(x),) * 2, xs[0] * 0, xs)
+        return np.log(total), np.log(sums)
+
+    total, sums = cellfuse.jit(function, target=target)(np.full((40, 3), -90, F32))
+    np.testing.assert_allclose([*sums[:, 0], total[0]], np.log([*range(1, 41), 40]) - 90, 1e-6)
+
+
+def test_the_usual_losses_stay_in_float32(monkeypatch):
+    def losses(x, epsilon):
+        peak, labels = x.max(1, keepdims=True), (x > 0).astype(F32)
+        return (
+            np.log(np.exp(x - peak).sum(1, keepdims=True)) + peak,
+            np.log(nn.softmax(x)),
+            np.log(nn.softmax(x) + 1e-9),
+            np.log(np.maximum(nn.sigmoid(x), epsilon)),
+            np.log(1 + np.exp(x)),
+            nn.log_loss(nn.sigmoid(x), labels),
+            nn.log_softmax(x),
+        )
+
+    find, widened = denormals._between_exp_and_log, []
+    monkeypatch.setattr(denormals, "_between_exp_and_log", lambda x: widened.append(find(x)) or widened[-1])
+    x = np.ones((3, 5), F32)
+    cellfuse.jit(losses)(x, 1e-7)
+    run(chain("ReduceLogSumExp x -> a; Softmax x -> p; Log p -> b; Add a b -> y"), x, "cpu")
+    assert widened == [[], []]
 
 
 def test_a_traced_logarithm_undoes_it_as_far_as_numpy_does():

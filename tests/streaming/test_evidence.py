@@ -33,13 +33,14 @@ def test_names_settle_state_that_is_changed_on_its_way_out():
     assert pairs_of(nodes, steps("x h"), "y h_out") == {"h_out": "h"}
 
 
-def test_a_cell_and_names_together_outweigh_a_head_of_the_same_shape():
-    nodes = [gru("x", "h0", "all hn"), node("MatMul", "hn square", "y")]
-    assert pairs_of(nodes, steps("x h0"), "hn y") == {"hn": "h0"}
+@pytest.mark.parametrize("head", ["y", "next_obs", "next_state"])
+def test_a_cell_and_names_together_outweigh_a_head_of_the_same_shape(head):
+    nodes = [gru("x", "h0", "all hn"), node("MatMul", "hn square", head)]
+    assert pairs_of(nodes, steps("x h0"), f"hn {head}") == {"hn": "h0"}
 
 
-@pytest.mark.parametrize("changed", ["carry", "next_state", "hn", "new_h"])
-def test_a_cell_and_names_do_not_decide_beside_an_output_that_is_named_like_state(changed):
+@pytest.mark.parametrize("changed", ["hn", "new_h"])
+def test_a_cell_and_names_do_not_decide_beside_an_output_whose_name_agrees_too(changed):
     nodes = [gru("x", "h", "all h_out"), node("Mul", "h_out half", changed)]
     with pytest.raises(cellfuse.InputError, match=f"cannot tell .*'{changed}'"):
         pairs_of(nodes, steps("x h"), f"h_out {changed}")
@@ -140,6 +141,14 @@ def test_state_that_comes_back_only_in_part_is_refused(nodes, inputs, defaults):
     assert model.stream(state={"hn": "h"}).pairs == {"hn": "h"}
 
 
+@pytest.mark.parametrize("outputs", ["y h_out", "y h_out second"])
+def test_a_second_cell_over_a_frame_of_several_steps_does_not_restart_silently(outputs):
+    nodes = [gru("x", "h", "all h_out"), node("Squeeze", "all at1", "b"), gru("b", "", "y last")]
+    nodes.append(node("Squeeze", "last at0", "second"))
+    with pytest.raises(cellfuse.InputError, match=r"would restart at each frame.* state=\{'h_out': 'h'\}"):
+        pairs_of(nodes, {"x": (F32, [4, 1, 4]), "h": STEP}, outputs)
+
+
 def test_a_first_input_that_a_cell_continues_is_not_left_out_silently():
     with pytest.raises(cellfuse.InputError, match=r"state=\{'hn': 'h', 'cn': 'c'\}"):
         pairs_of([lstm("h", "c", "y hn cn")], steps("c x h"), "y hn cn")
@@ -173,12 +182,50 @@ def test_the_echo_of_a_joined_input_is_no_cache():
         pairs_of(nodes, rows("mic far"), "y echo")
 
 
-def test_a_weight_that_may_be_fed_is_no_state():
-    nodes = [node("Add", "x h", "h_out"), node("Mul", "h_out gain", "y")]
-    assert pairs_of(nodes, rows("x h gain"), "y h_out", {"gain": weights(4)}) == {"h_out": "h"}
+@pytest.mark.parametrize("time", [1, "time"])
+def test_a_weight_that_may_be_fed_is_no_state(time):
+    nodes = [node("Add", "x h", "h_out"), node("MatMul", "h_out w", "y")]
+    inputs = {"x": (F32, [time, 4]), "h": (F32, [time, 4]), "w": (F32, [4, 4])}
+    assert pairs_of(nodes, inputs, "y h_out", {"w": weights(4, 4)}) == {"h_out": "h"}
 
 
-@pytest.mark.parametrize(("name", "default"), [("total", np.zeros(4, F32)), ("old_state", weights(4))])
+@pytest.mark.parametrize(
+    ("name", "output", "made"),
+    [
+        ("input_scale", "output_scale", ("Sigmoid", "x")),
+        ("input_scale", "output_scale", ("Mul", "x input_scale")),
+        ("output_gain", "gain", ("Mul", "x output_gain")),
+        ("out.weight", "weight", ("Sigmoid", "x")),
+        ("scale", "scale_out", ("Identity", "x")),
+    ],
+)
+def test_a_name_alone_never_overwrites_a_weight(name, output, made):
+    nodes = [node("Add", "x h", "h_out"), node("Mul", ["x", name], "y"), node(*made, output)]
+    source = build(nodes, rows(f"x h {name}"), f"y {output} h_out", {name: np.full(4, 3, F32)})
+    model = cellfuse.compile(source, "numpy")
+    with pytest.raises(cellfuse.InputError, match=r"cannot tell .* state=\{'h_out': 'h'\} "):
+        model.stream()
+    assert (model.stream(state={"h_out": "h"}).run({"x": np.full((3, 4), 2, F32)})["y"] == 6).all()
+
+
+@pytest.mark.parametrize(("name", "output"), [("h", "h_prev"), ("h_out", "h"), ("next_h", "h_in")])
+def test_names_that_point_back_in_time_are_no_evidence(name, output):
+    with pytest.raises(cellfuse.InputError, match="cannot tell"):
+        pairs_of([node("Add", ["x", name], output)], rows(f"x {name}"), output)
+
+
+def test_a_named_output_that_ignores_its_input_must_be_a_delay():
+    def pairs(name, making):
+        nodes = [node(making, "x", f"{name}_out"), node("ReduceSum", f"{name}_in", "y", keepdims=0)]
+        return pairs_of(nodes, rows(f"x {name}_in"), f"y {name}_out")
+
+    assert pairs("s", "Identity") == {"s_out": "s_in"}
+    assert pairs("overlap", "Sigmoid") == {"overlap_out": "overlap_in"}
+    with pytest.raises(cellfuse.InputError, match="cannot tell"):
+        pairs("mask", "Sigmoid")
+
+
+@pytest.mark.parametrize(("name", "default"), [("total", np.zeros(4, F32)), ("ema", np.ones(4, F32))])
 def test_an_input_whose_default_may_be_a_first_state_is_not_left_out_silently(name, default):
     nodes = [node("Add", "x h", "h_out"), node("Add", f"h_out {name}", "y")]
     with pytest.raises(cellfuse.InputError, match=f"cannot tell .*'y'.*'{name}'"):
@@ -226,6 +273,21 @@ def test_a_cell_without_state_ports_is_not_streamed_step_by_step():
     assert_matches(model.stream(state={}).step(whole), model(whole))
 
 
+def test_a_frame_of_one_step_is_refused_after_longer_ones_too():
+    model = cellfuse.compile(build([gru("x", "", "y")], {"x": (F32, ["time", 1, 4])}, "y"))
+    stream, pool = model.stream(state={}), model.pool(state={})
+    opened = [pool.open()]
+    for call in (
+        lambda x: stream.step({"x": x}),
+        lambda x: stream.run({"x": x[None]}),
+        lambda x: pool.step(opened, {"x": x[None]}),
+    ):
+        for length in (3, 2, 2, 2):
+            call(weights(length, 1, 4))
+        with pytest.raises(cellfuse.InputError, match="takes one step from a constant state"):
+            call(weights(1, 1, 4))
+
+
 def test_deepfilternet_is_not_streamed_step_by_step():
     case = model_case("dfn3_enc", shapes={"feat_erb": [1, 1, 1, 32], "feat_spec": [1, 2, 1, 96]})
     model = cellfuse.compile(case.path, "numpy")
@@ -247,6 +309,15 @@ def test_real_files_open_a_stream_unaided_if_they_have_state(name):
         with pytest.raises(cellfuse.InputError, match="no state") as refusal:
             model.stream()
         assert "state={}" not in str(refusal.value) or name == "torch_rnn_relu_fixedT_dynamo"
+
+
+def exported(torch, modules, forward, shapes, **options):
+    module, file = torch.nn.Module(), io.BytesIO()
+    module.parts, module.forward = modules, forward
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(module.eval(), tuple(map(torch.ones, shapes)), file, dynamo=False, **options)
+    return file.getvalue()
 
 
 def torch_steps(torch):
@@ -297,16 +368,37 @@ def test_pytorch_exports_pair_under_the_names_that_the_exporter_makes_up(kind):
     modules, kinds = torch_steps(torch)
     shapes, step = kinds[kind]
 
-    class Step(torch.nn.Module):
-        def forward(self, *inputs):
-            state = step(*inputs)
-            return state[-1].sum(-1), *state
+    def forward(*inputs):
+        state = step(*inputs)
+        return state[-1].sum(-1), *state
 
-    module, file = Step(), io.BytesIO()
-    module.parts = modules
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(module.eval(), tuple(map(torch.ones, shapes)), file, dynamo=False)
-    graph = onnx.load_from_string(file.getvalue()).graph
+    file = exported(torch, modules, forward, shapes)
+    graph = onnx.load_from_string(file).graph
     expected = {y.name: x.name for y, x in zip(graph.output[1:], graph.input[1:], strict=True)}
-    assert cellfuse.compile(file.getvalue(), "numpy").stream().pairs == expected
+    assert cellfuse.compile(file, "numpy").stream().pairs == expected
+
+
+@pytest.mark.parametrize("batch", [{}, {"x": {0: "batch"}, "s": {0: "batch"}}], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("kind", ["GRUCell", "LSTMCell", "tanh", "relu", "h"])
+def test_a_pytorch_cell_that_starts_from_zeros_does_not_restart_silently(kind, batch):
+    torch = pytest.importorskip("torch")
+    nn = torch.nn
+    first = nn.LSTMCell(3, 4) if kind == "h" else nn.GRUCell(3, 4)
+    second = nn.RNNCell(4, 5, nonlinearity=kind) if kind in ("tanh", "relu") else None
+    second = second or (nn.Identity() if kind == "h" else getattr(nn, kind)(4, 5))
+
+    def forward(x, s):
+        h, s = first(x, (torch.zeros_like(s), s)) if kind == "h" else (first(x, s),) * 2
+        return second(h)[0].sum(), s
+
+    names = {"input_names": ["x", "s"], "output_names": ["y", "s_out"], "dynamic_axes": batch}
+    file = exported(torch, nn.ModuleList([first, second]), forward, [(1, 3), (1, 4)], **names)
+    with pytest.raises(cellfuse.InputError, match=r"would restart at each frame.* state=\{'s_out': 's'\}"):
+        cellfuse.compile(file, "numpy").stream()
+
+
+def test_a_dense_layer_is_no_cell():
+    nodes = [node("Add", "x h", "h_out"), node("Gemm", "h_out square bias", "a"), node("Tanh", "a", "b")]
+    nodes.append(node("ReduceSum", "b", "y"))
+    inputs = dict.fromkeys("xh", (F32, [1, 4]))
+    assert pairs_of(nodes, inputs, "y h_out", {"bias": weights(4)}) == {"h_out": "h"}

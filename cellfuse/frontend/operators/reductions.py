@@ -21,12 +21,12 @@ Axes = Sequence[int]
 
 
 def _peak(x: Value, axes: Axes) -> Value:
-    """The maximum, as a shift that cancels."""
+    """The maximum, without a gradient, since it is only a shift that cancels out."""
     return ops.stop_gradient(ops.max(x, axes, keepdims=True))
 
 
 def _mean(x: Value, axes: Axes) -> Value:
-    """Integers truncate, and their sum never overflows. The mean of nothing is 0, as in onnxruntime."""
+    """The mean. That of integers truncates and never overflows. That of nothing is 0, as in onnxruntime."""
     if 0 in x.shape:
         return ops.sum(x, axes)
     if x.dtype.kind == "f":
@@ -36,7 +36,7 @@ def _mean(x: Value, axes: Axes) -> Value:
     count = product(x.shape[axis] for axis in axes)
     rests = ops.sum(ops.elementwise("rem", x, count), axes)
     whole, rest = ops.sum(x / count, axes) + rests / count, ops.elementwise("rem", rests, count)
-    # A fraction of the other sign takes it one nearer to zero.
+    # Truncation goes towards zero, so a remainder of the opposite sign takes 1 off the magnitude.
     return whole - ops.cast((whole > 0) & (rest < 0), x.dtype) + ops.cast((whole < 0) & (rest > 0), x.dtype)
 
 
@@ -94,7 +94,7 @@ arg_min = lowering("ArgMin")(_position_of("min"))
 
 @lowering("TopK")
 def top_k(x: Value, k: Size, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """Always sorted, which is one of the orders that `sorted=0` allows."""
+    """The result is always sorted, which `sorted=0` allows too."""
     length = x.shape[ops.axis_index(axis, x.rank)]
     fits = scope.at_least(k, 0, assume=True) and scope.at_least(length, k, assume=True)
     require(fits, f"cannot take {k} elements from an axis of {length}")
@@ -119,7 +119,7 @@ def softmax(x: Value, *, axis: int = -1) -> Value:
 
 
 def _log_total(shifted: Value, axes: Axes) -> Value:
-    """log(sum(exp(shifted))) where the maximum is 0. Its 1 stays out, or a tiny loss would be 0."""
+    """`log(sum(exp(shifted)))` for a maximum of 0. The maximum's term, 1, would round a tiny loss away."""
     peaks = ops.cast(ops.equal(shifted, 0), shifted.dtype)
     return ops.log1p(ops.sum(ops.exp(shifted) - peaks, axes) + (ops.sum(peaks, axes) - 1))
 
@@ -137,18 +137,25 @@ def _behind(x: Value, *skipped: type[Op]) -> Value:
     return x
 
 
+def _summed_exponents(x: Value) -> tuple[Value, Axes] | None:
+    """The `e` and the axes of `sum(exp(e), axes)`."""
+    match _behind(x, Reshape):
+        case Value(Reduce("add", axes), [terms]) if _behind(terms).op == Elementwise("exp"):
+            return _behind(terms).inputs[0], axes
+    return None
+
+
 def _log_of_sum(x: Value) -> Value:
-    """A log-softmax that is spelt out in single operators is as accurate as LogSoftmax."""
-    total = _behind(x, Reshape)
-    if isinstance(total.op, Reduce) and total.op.function == "add":
-        terms = _behind(total.inputs[0])
-        if terms.op == Elementwise("exp") and (shifted := _behind(terms.inputs[0])).op == Elementwise("sub"):
-            scores, peak = _behind(shifted.inputs[0]), _behind(shifted.inputs[1], Reshape, Broadcast)
-            if peak.op == Reduce("max", total.op.axes) and _behind(peak.inputs[0]) is scores:
-                return ops.reshape(_log_total(shifted, total.op.axes), x.shape)
-        elif terms.op == Elementwise("exp"):  # with no shift at all, every term may underflow
-            return ops.reshape(_log_sum_exp(terms.inputs[0], total.op.axes), x.shape)
-    return ops.log(x)
+    """The logarithm. That of a sum of exponentials is as accurate as LogSoftmax, and as fast."""
+    if not (summed := _summed_exponents(x)):
+        return ops.log(x)
+    exponents, axes = summed
+    match _behind(exponents):
+        case Value(Elementwise("sub"), [scores, shift]) as shifted:
+            peak = _behind(shift, Reshape, Broadcast)
+            if peak.op == Reduce("max", tuple(axes)) and _behind(peak.inputs[0]) is _behind(scores):
+                return ops.reshape(_log_total(shifted, axes), x.shape)
+    return ops.reshape(_log_sum_exp(exponents, axes), x.shape)
 
 
 def _log_of_share(x: Value, depth: int = 8) -> Value | None:
@@ -161,25 +168,22 @@ def _log_of_share(x: Value, depth: int = 8) -> Value | None:
             return ops.log(x)
         case Value(Elementwise("div"), [weights, totals]) if _behind(weights).op == Elementwise("exp"):
             total = totals.inputs[0] if isinstance(totals.op, Broadcast) else totals
-            if isinstance(_behind(total, Reshape).op, Reduce):
+            if _summed_exponents(total):
                 return _behind(weights).inputs[0] - ops.broadcast(_log_of_sum(total), x.shape)
     return None
 
 
-def log_of_denormals(x: Value) -> Value:
-    """The logarithm as IEEE arithmetic gives it, even where an exponential before it is flushed to zero."""
-    exact = x.inputs[0] if x.op == Elementwise("exp") else _log_of_share(x)
-    if exact is None:
+def numpy_log(x: Value) -> Value:
+    """The logarithm of a traced array. As in NumPy, a softmax that underflows to 0 gives `-inf`."""
+    if (exact := _log_of_share(x)) is None:
         return ops.elementwise("log", x)
-    limits = np.finfo(x.dtype)
-    is_denormal = (exact > math.log(limits.smallest_subnormal)) & (exact < math.log(2 * limits.tiny))
-    return ops.where(is_denormal, exact, ops.elementwise("log", x))
+    return ops.where(exact < math.log(np.finfo(x.dtype).smallest_subnormal), -math.inf, exact)
 
 
 @lowering("Log")
 def logarithm(x: Value) -> Value:
     """Stays finite for a softmax or a sigmoid that underflows."""
-    return log_of_denormals(x) if x.op == Elementwise("exp") else _log_of_share(x) or _log_of_sum(x)
+    return _log_of_share(x) or _log_of_sum(x)
 
 
 def hardmax(x: Value, *, axis: int = -1) -> Value:

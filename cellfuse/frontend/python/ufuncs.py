@@ -85,7 +85,7 @@ _UFUNCS: dict[str, Callable[..., Value]] = {
     "sign": pointwise.sign,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "log": reductions.log_of_denormals,
+    "log": reductions.numpy_log,
     "logaddexp": _log_add_exp,
     "floor": _rounding(ops.floor),
     "ceil": _rounding(_primitive("ceil")),

@@ -1,13 +1,14 @@
-"""Keeps a tiny constant, like that of `log(x + 1e-38)`, from being flushed to zero.
+"""Keeps the float32 denormals that matter from being flushed to zero, by holding them in float64.
 
-Compiled code flushes float32's denormals, but those are ordinary numbers in float64. So a value that such
-a constant keeps from zero is held in float64, and what reads it computes in float64. Wherever the value is
-no denormal, it is rounded to float32 as before.
+They matter in two places: in a value that a tiny constant keeps from zero, as in `log(x + 1e-38)`, and on the
+way from an exponential to a logarithm. What reads such a value computes in float64 too. Wherever the value is
+no denormal, it is rounded to float32 as usual.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Collection
 
 import numpy as np
@@ -27,6 +28,7 @@ from cellfuse.ir.graph import (
     Value,
     all_nodes,
     behind,
+    following,
     is_float,
     originating_from,
 )
@@ -35,6 +37,9 @@ TINY = 1e-15  # constants below it are followed, since their products and quotie
 _NORMAL = float(np.finfo(np.float32).smallest_normal)
 _LEAST = float(np.finfo(np.float32).smallest_subnormal)
 _MOVES = (p.View, p.Concat, p.Pad, p.Gather)
+_LINEAR = (*_MOVES, p.Cast, p.Dot, p.Conv, p.Scatter, p.Reduce, p.ReduceWindow, p.Cumulative)
+_EXPONENTIALS = [p.Elementwise(name) for name in ("exp", "exp2", "sigmoid")]
+_LOGARITHMS = [p.Elementwise(name) for name in ("log", "log2", "log10")]
 
 Positions = Collection[int | None]
 Floors = dict[Value, float]
@@ -103,6 +108,53 @@ def _floors(nodes: list[Node]) -> Floors:
             return floors
 
 
+def _small_with(value: Value) -> tuple[Value, ...]:
+    """The operands that can make the value a denormal by being one."""
+    match value:
+        case Value(p.Reduce("add")) if _is_shifted_total(value):
+            return ()
+        case Value(p.Elementwise("add" | "sub" | "max"), operands):
+            return () if any(map(_is_offset, operands)) else operands
+        case Value(p.Elementwise("div" | "pow" | "sqrt" | "log1p" | "neg" | "abs"), operands):
+            return operands[:1]
+        case Value(p.Elementwise("mul" | "min" | "where"), operands):
+            return operands
+    return value.inputs if isinstance(value.op, _LINEAR) else ()
+
+
+def _is_offset(value: Value) -> bool:
+    """Whether a term keeps a sum from zero: an ordinary constant, or a number given in the call."""
+    source = behind(value, p.View, p.Cast)
+    if isinstance(source.op, p.Const):
+        return bool((np.abs(source.op.array) > TINY).all())
+    return isinstance(source.op, p.Parameter) and not source.rank and bool(value.rank)
+
+
+def _is_shifted_total(total: Value) -> bool:
+    """Whether it is `sum(exp(x - max(x)))`, which is at least 1."""
+    match behind(total.inputs[0], p.View):
+        case Value(p.Elementwise("exp"), [Value(p.Elementwise("sub"), [_, shift])]):
+            shift = behind(shift, p.View)
+            peak = behind(shift.inputs[1], p.View) if shift.op == p.Elementwise("where") else shift
+            return isinstance(total.op, p.Reduce) and peak.op == p.Reduce("max", total.op.axes)
+    return False
+
+
+def _between_exp_and_log(nodes: list[Node]) -> list[Value]:
+    """The values through which a denormal exponential would reach a logarithm."""
+    crossed = {x: each for node in nodes for each in crossings(node) for x in each.receivers}
+    readers: dict[Value, list[Value]] = defaultdict(list)
+
+    def operands(value: Value) -> list[Value]:
+        found = crossed[value].senders if value in crossed else _small_with(value)
+        for x in found:  # the receivers of a crossing have one type, so they are widened together
+            readers[x] += crossed[value].receivers if value in crossed else [value]
+        return [x for x in found if is_float(x.dtype)]
+
+    before_log = following([node.inputs[0] for node in nodes if node.op in _LOGARITHMS], operands)
+    return following([x for x in before_log if x.op in _EXPONENTIALS], readers.__getitem__)
+
+
 def _refuse_in_float64(node: Node, floors: Floors) -> None:
     if isinstance(node.op, p.Elementwise) and node.op.function in ("add", "sub", "max", "min", "lt", "le"):
         for x in node.inputs:
@@ -114,17 +166,19 @@ def _refuse_in_float64(node: Node, floors: Floors) -> None:
 
 
 def widen_denormals(graph: Graph) -> Graph:
-    """Takes the whole graph, for a constant may be added outside a loop and matter inside it."""
+    """The pass. It enters bodies itself, since a value may be made outside a loop and matter inside it."""
     nodes = list(all_nodes(graph))
     floors = _floors(nodes)
     for node in nodes if floors else ():
         _refuse_in_float64(node, floors)
-    denormal = {x: n for x, n in floors.items() if abs(n) < _NORMAL and x.dtype in (FLOAT32, BFLOAT16)}
+    denormal = dict.fromkeys(_between_exp_and_log(nodes), 0.0)
+    denormal |= {x: n for x, n in floors.items() if abs(n) < _NORMAL}
+    denormal = {x: n for x, n in denormal.items() if x.dtype in (FLOAT32, BFLOAT16)}
     return _Widener(denormal).rebuilt(graph, ()) if denormal else graph
 
 
 class _Widener:
-    """Gives each value an image in its own type, and each of `floors` another in float64."""
+    """Copies a graph. Each value gets an image in its own type, and each of `floors` another in float64."""
 
     def __init__(self, floors: Floors) -> None:
         self.floors = floors
@@ -154,9 +208,8 @@ class _Widener:
     def receive(self, old: Value, new: Value) -> None:
         self.images[old] = ops.cast(new, old.dtype)
         if old in self.floors:
-            # The cast flushes, but a select does not. So an output still shows the constant.
-            floor = self.floors[old]
-            self.images[old] = ops.where(ops.equal(new, floor), floor, self.images[old])
+            if floor := self.floors[old]:  # the cast flushes but a select does not, so an output shows it
+                self.images[old] = ops.where(ops.equal(new, floor), floor, self.images[old])
             self.wide_images[old] = ops.cast(new, FLOAT64)
 
     def visit(self, value: Value) -> None:
@@ -171,8 +224,8 @@ class _Widener:
             operands = list(map(self.wide, value.inputs))
             exact = operands[0] if isinstance(op, p.Cast) else apply(op, operands)[0]
             if is_denormal:
-                rounded = ops.cast(ops.cast(exact, value.dtype), FLOAT64)
-                exact = ops.where(ops.absolute(exact) < _NORMAL, exact, rounded)
+                rounded, size = ops.cast(ops.cast(exact, value.dtype), FLOAT64), ops.absolute(exact)
+                exact = ops.where((size < _NORMAL) & (size > _LEAST / 2), exact, rounded)
             self.receive(value, exact)
         else:
             (self.images[value],) = apply(op, [self.images[x] for x in value.inputs])
