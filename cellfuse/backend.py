@@ -41,12 +41,6 @@ class CellfuseBackend(base.Backend):
         return PreparedModel(compile(model, kwargs.get("target", _TARGETS[device]), kwargs.get("threads")))
 
     @classmethod
-    def run_model(
-        cls, model: onnx.ModelProto, inputs: Any, device: str = "CPU", **kwargs: Any
-    ) -> tuple[Any, ...]:
-        return cls.prepare(model, device, **kwargs).run(inputs)
-
-    @classmethod
     def run_node(
         cls,
         node: onnx.NodeProto,

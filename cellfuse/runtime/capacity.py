@@ -102,7 +102,10 @@ def reporting(report: Callable[[], MemoryReport] | None) -> Iterator[None]:
     """Turns any failure to allocate into an `OutOfMemoryError` with the report."""
     try:
         yield
-    except (MemoryError, OutOfMemoryError) as error:
+    except Exception as error:
+        # CuPy's and PyTorch's errors have the name of ours.
+        if not isinstance(error, MemoryError) and type(error).__name__ != "OutOfMemoryError":
+            raise
         raise explained(error, report) from None
 
 

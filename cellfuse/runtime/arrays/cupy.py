@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from cellfuse.runtime.arrays.current import cupy, on_gpu
-from cellfuse.runtime.arrays.device import Device, explaining_memory
+from cellfuse.runtime.arrays.device import Device
 from cellfuse.runtime.arrays.numpy import to_numpy
 
 
 class CupyDevice(Device):
+    address_of = attrgetter("data.ptr")
+
     @classmethod
     def current(cls) -> CupyDevice:
         return cls(cupy.cuda.runtime.getDevice())
 
-    def entered(self) -> AbstractContextManager[Any]:
-        return explaining_memory(on_gpu(self.gpu))
+    def _context(self) -> AbstractContextManager[Any]:
+        return on_gpu(self.gpu)
 
     def take(self, array: Any) -> Any:
         if isinstance(array, cupy.ndarray) and array.device.id == self.gpu:
@@ -43,7 +46,3 @@ class CupyDevice(Device):
     @staticmethod
     def number_of(array: Any) -> int:
         return array.device.id if isinstance(array, cupy.ndarray) else array.__dlpack_device__()[1]
-
-    @staticmethod
-    def address_of(array: Any) -> int:
-        return array.data.ptr

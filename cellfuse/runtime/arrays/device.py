@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -54,8 +54,13 @@ class Device:
 
         return StreamOrder(self.gpu, arrays, self.current_stream).follow
 
-    def entered(self) -> AbstractContextManager[Any]:
-        """The context for any work on this device's arrays."""
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        """The context for any work on this device's arrays, which reports a lack of memory as ours."""
+        with capacity.reporting(None), self._context():
+            yield
+
+    def _context(self) -> AbstractContextManager[Any]:
         raise NotImplementedError
 
     def take(self, array: Any) -> Any:
@@ -75,26 +80,7 @@ class Device:
         """Gives any array as one of this library's. It is copied only from the host."""
         raise NotImplementedError
 
-    def contiguous(self, array: Any) -> Any:
-        raise NotImplementedError
-
-    @staticmethod
-    def number_of(array: Any) -> int:
-        """The number of the GPU that holds the array."""
-        raise NotImplementedError
-
-    @staticmethod
-    def address_of(array: Any) -> int:
-        raise NotImplementedError
-
-
-@contextmanager
-def explaining_memory(context: AbstractContextManager[Any]) -> Iterator[None]:
-    """Enters the context, and turns CuPy's or PyTorch's `OutOfMemoryError` into cellfuse's."""
-    try:
-        with context:
-            yield
-    except Exception as error:
-        if type(error).__name__ != "OutOfMemoryError":
-            raise
-        raise capacity.explained(error, None) from None
+    # Functions of one of this library's arrays.
+    contiguous: ClassVar[Callable[..., Any]]  # the array itself, or a copy that kernels can read
+    number_of: ClassVar[Callable[..., int]]  # of the GPU that holds it
+    address_of: ClassVar[Callable[..., int]]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -39,7 +39,7 @@ class Host(Device):
     def gather(self, table: Any, rows: np.ndarray, destination: Any) -> None:
         np.take(table, rows, 0, destination, "clip")  # any other mode copies twice
 
-    def entered(self) -> AbstractContextManager[Any]:
+    def entered(self) -> Any:
         return _NOTHING
 
     def take(self, array: Any) -> Any:

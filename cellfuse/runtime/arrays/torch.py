@@ -6,26 +6,29 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache, lru_cache
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
 
 from cellfuse.base.tensor_info import is_torch
 from cellfuse.errors import UnsupportedError
-from cellfuse.runtime.arrays.device import Device, explaining_memory
+from cellfuse.runtime.arrays.device import Device
 from cellfuse.runtime.arrays.numpy import to_numpy
 
 
 class TorchDevice(Device):
     """Memory comes from PyTorch's allocator, which knows the stream that the work is on."""
 
+    contiguous, number_of, address_of = map(methodcaller, ("contiguous", "get_device", "data_ptr"))
+
     @property
     def _name(self) -> int | str:
         return self.gpu if self.gpu >= 0 else "cpu"
 
-    def entered(self) -> AbstractContextManager[Any]:
+    def _context(self) -> AbstractContextManager[Any]:
         # A tensor that is made in inference mode would be read-only outside it.
-        return explaining_memory(sys.modules["torch"].inference_mode(False))
+        return sys.modules["torch"].inference_mode(False)
 
     def take(self, array: Any) -> Any:
         if is_torch(array) and array.get_device() == self.gpu:
@@ -48,17 +51,6 @@ class TorchDevice(Device):
         if isinstance(array, np.ndarray):
             return torch.tensor(array.copy(), device=self.gpu)
         return torch.from_dlpack(array)
-
-    def contiguous(self, array: Any) -> Any:
-        return array.contiguous()
-
-    @staticmethod
-    def number_of(array: Any) -> int:
-        return array.get_device()
-
-    @staticmethod
-    def address_of(array: Any) -> int:
-        return array.data_ptr()
 
 
 @cache
