@@ -48,10 +48,12 @@ class _Printer:
                 yield f"kernel {_ranges(step.axes)}{serial}  # {list(step.origins)}"
                 yield from self.body(step)
             case Prefix():
-                yield f"prefix {step.function} along {_ranges([step.along])} for {_ranges(step.axes)}"
+                kind = "exclusive " * step.exclusive + step.function
+                yield f"prefix {kind} along {_ranges([step.along])} for {_ranges(step.axes)}"
                 yield from self.body(step.kernel)
             case Sort():
-                yield f"{self.name(step.order)} = sort {self.name(step.keys)} [{step.rows}, {step.length}]"
+                keys = "descending " * step.descending + self.name(step.keys)
+                yield f"{self.name(step.order)} = sort {keys} [{step.rows}, {step.length}]"
             case Loop():
                 lengths = f" lengths {self.name(step.lengths)}" if step.lengths else ""
                 swaps = [(self.name(a), self.name(b)) for a, b in step.swaps]

@@ -6,8 +6,10 @@ import pytest
 import cellfuse
 from cellfuse.codegen import lower
 from cellfuse.codegen.kernels import Kernel, all_steps, nested
+from cellfuse.ir import closure, ops
 from cellfuse.ir.symbolic import evaluate, leaves
 from tests.support import COMPILED_TARGETS, assert_matches, make_model, node, run_onnxruntime
+from tests.support.cuda_graphs import check_graph, graph_of
 from tests.support.native import normal
 
 STEPS = 70
@@ -290,3 +292,17 @@ def test_random_edits(seed):
     for steps in (40, 41):
         arguments = normal(steps, 3) / 4, np.arange(steps)
         assert_matches(compiled(*arguments), cellfuse.jit(chosen, target="numpy")(*arguments), 1e-3)
+
+
+@pytest.mark.parametrize("target", COMPILED_TARGETS)
+def test_a_loop_that_only_overwrites_another_loops_result_runs_after_it(target):
+    def two_loops(xs, start, positions):
+        def overwrite(carries, inputs):
+            index = ops.checked_index(inputs[0], 64)
+            return [ops.scatter(carries[0], [index], ops.full([1], 9, start.dtype))], []
+
+        finals, _ = closure.scan(lambda carries, x: ([ops.tanh(carries[0] + x[0])], []), [start], [xs])
+        return closure.scan(overwrite, finals, [positions])[0]
+
+    arrays = [normal(5, 64), normal(64), np.arange(5)[:, None] * 3]
+    check_graph(graph_of(two_loops, *arrays), arrays, target)
