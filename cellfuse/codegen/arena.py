@@ -84,7 +84,7 @@ class Arena:
 
     @cached_property
     def _rivals(self) -> list[list[int]]:
-        """For each block, those that are live with it."""
+        """For each block, the numbers of the blocks that are live at the same time."""
         blocks = self.blocks
         rivals: list[list[int]] = [[] for _ in blocks]
         live: list[int] = []
@@ -104,7 +104,7 @@ class Arena:
         return max(itertools.accumulate(changes))
 
     def _best(self, widths: Sequence[int]) -> Layout:
-        """Largest first. Blocks that stick out go ahead in the next attempt. The last is in order of time."""
+        """The smallest of a few layouts: by size, then with what stuck out first, and last by time."""
         least, order = self._most_live(widths), sorted(range(len(widths)), key=lambda n: -widths[n])
         layouts = [self._lowest_gaps(order, widths)]
         while layouts[-1].size > _GOOD_ENOUGH * least and len(layouts) < _ATTEMPTS:

@@ -39,7 +39,7 @@ def row_major(axes: Sequence[Var]) -> Dim:
 
 
 def split_axis(kernel: Kernel, axis: Var, inner_extent: Dim) -> Kernel:
-    """`axis` may belong to the kernel or to its folds. `inner_extent` must divide its extent."""
+    """The kernel with one of its own or its folds' axes split in two. `inner_extent` must divide it."""
     outer, inner = Var(f"{axis.name}o", axis.extent // inner_extent), Var(f"{axis.name}i", inner_extent)
     return _Reaxis({axis: outer.expr * inner_extent + inner.expr}, {axis: [outer, inner]}).applied(kernel)
 
@@ -77,7 +77,7 @@ def _merge_once(kernel: Kernel, fixed: Sequence[Var | None]) -> Kernel | None:
 
 
 def normalise(kernel: Kernel, fixed: Sequence[Var | None] = ()) -> Kernel:
-    """Leaves the `fixed` and the serial axes alone."""
+    """The kernel with its axes split and merged as far as that helps, but for `fixed` and serial ones."""
     for change in (_split_once, _merge_once):
         while changed := change(kernel, fixed):
             kernel = changed

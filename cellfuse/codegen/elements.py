@@ -22,7 +22,7 @@ FOLDS = (p.Reduce, p.Dot, p.Conv, p.ReduceWindow)
 
 @dataclass(frozen=True)
 class ByteDot(p.Dot):
-    """Of int32 words that each hold four terms as bytes: unsigned on the left, signed on the right."""
+    """A product of int32 words that each hold four bytes: unsigned on the left, signed on the right."""
 
     def evaluate(self, *operands: np.ndarray) -> Any:
         left, right = operands

@@ -98,7 +98,7 @@ class Fusion:
         self.users: Counter[Value] = Counter()
         self.stand_ins: dict[Value, Buffer] = {}
         self.pinned: dict[Value, Place] = {}  # made by editing the version that is in that place already
-        self.punctual: set[Value] = set()  # stored in their turn, since what they read is then overwritten
+        self.stored_early: set[Value] = set()  # never put off, as what they read is then overwritten
         self.read_back: set[Value] = set()  # scatters that a gather reads just where they wrote
         self.tangles = Tangles()
         self.step_count = 0
@@ -205,7 +205,7 @@ class Fusion:
 
     def _compute(self, value: Value, block: Block) -> None:
         reads = list(self.reads[value].values())
-        alone = value in self.punctual or (not block.in_loop and self.policy.stands_alone(value))
+        alone = value in self.stored_early or (not block.in_loop and self.policy.stands_alone(value))
         if alone or self.wanted_in[value] or not self._can_inline(value, reads, block):
             host = None if alone else self._host(value, reads, block)
             if host is None:

@@ -30,7 +30,7 @@ class Updates:
 
 
 def plan_updates(results: Sequence[Value], olds: Mapping[int, Value], start: int) -> Updates:
-    """`olds` has the old version of some results, by position. Nodes up to `start` lie outside the body."""
+    """Finds the results that only edit their version in `olds`. Nodes up to `start` lie outside the body."""
     edited = [n for n, old in olds.items() if _history(results[n], start)[-1] is old]
     updates = Updates(_with_scatters(results, [results[n] for n in edited], start))
     if not edited:

@@ -110,7 +110,7 @@ class _Lowering:
         places |= {n: [replace(place, needed_by=fusion.step_count)] for n, place in following.items()}
         for n, links in updates.links.items():
             fusion.pinned |= {x: _reshaped(replaced[n], updates.results[n], x) for x in links}
-        fusion.punctual |= updates.readers
+        fusion.stored_early |= updates.readers
         fusion.tangles.copied.update(x for x in updates.readers if isinstance(x.op, p.View))
         fusion.fill(
             body, [(x, places.get(n, [])) for n, x in enumerate(updates.results)], start, updates.order

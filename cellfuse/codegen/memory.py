@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """If any size is symbolic, the offsets are `symbols`, whose values the arena's layout gives."""
+    """Where the temporaries lie. If a size is symbolic, the offsets are `symbols`, set from a layout."""
 
     arena: Arena
     offsets: dict[Buffer, Dim]  # in bytes
@@ -46,7 +46,7 @@ def buffers_of(step: Step) -> dict[Buffer, str]:
 
 
 def plan_memory(uses: Sequence[Mapping[Buffer, str]], alignment: int = 64) -> MemoryPlan:
-    """`uses` holds the buffers of each step, `in_turn`. Only temporaries are placed."""
+    """Gives each temporary an offset in the arena. `uses` holds the buffers of each step, in order."""
     blocks: dict[Buffer, Block] = {}
     for time, buffers in enumerate(uses):
         for buffer, node in buffers.items():

@@ -52,7 +52,7 @@ class _Interned(type):
 
 
 class Scalar(metaclass=_Interned):
-    """Fields are given by position, all of them. A half-precision scalar is only moved, selected or cast."""
+    """A value at one point. Pass all its fields, by position. Halves are only moved, selected or cast."""
 
     serial: int
     dtype: np.dtype
@@ -232,7 +232,7 @@ def as_index(scalar: Scalar, size: Dim) -> Dim:
 
 
 def simplified(conditions: Iterable[Dim]) -> Conditions | None:
-    """Without the conditions that always hold. None if one never does."""
+    """The conditions without those that always hold, or None if one never does."""
     kept = tuple(dict.fromkeys(c for c in conditions if not symbolic.nonnegative(c)))
     return None if any(symbolic.bounds(c)[1] < 0 for c in kept) else kept
 

@@ -22,7 +22,7 @@ class Tangles:
         return isinstance(value.op, p.View) and value not in self.copied
 
     def add(self, nodes: Iterable[Node]) -> None:
-        """Takes them operands first."""
+        """Decides which of these nodes' views are copied. Operands must come before their users."""
         for node in nodes:
             if isinstance(node.op, p.View) and (view := node.outputs[0]).size != 0:
                 is_reshape = isinstance(node.op, p.Reshape)

@@ -69,7 +69,7 @@ class Budget:
 
     @contextmanager
     def repeating(self, steps: Dim) -> Iterator[None]:
-        """Around the tracing of a counted loop's body."""
+        """Counts a loop's steps against the limit while its body is traced."""
         outer = self._repeats
         repeats = outer * steps if isinstance(steps, int) else outer
         if repeats > max(limits.MAX_LOOP_STEPS, self.given_elements):
@@ -82,7 +82,7 @@ class Budget:
             self._repeats = outer
 
     def count_weights(self, owner: Body | Step, arrays: Iterable[np.ndarray]) -> None:
-        """Each counts once, however often a loop is traced."""
+        """Adds the weights to the model's size, only once however often a loop is traced."""
         if owner not in self._seen:
             self._seen.add(owner)
             for array in arrays:
@@ -90,7 +90,7 @@ class Budget:
                 self.given_elements += array.size
 
     def _count_constants(self, step: Step, operands: Sequence[Any], results: Sequence[Any]) -> None:
-        """Views of constants are free."""
+        """Counts the bytes of the constants that a node computes. Views of constants are free."""
         given = [x.op.array for x in operands if isinstance(x, Value) and isinstance(x.op, Const)]
         for result in results:
             if isinstance(result, Value) and isinstance(result.op, Const):

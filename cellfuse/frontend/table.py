@@ -81,7 +81,7 @@ class Lowering:
 
     @cached_property
     def input_conversions(self) -> dict[int, FromInput]:
-        """By the input's position."""
+        """The conversion of each input that asks for one, by the input's position."""
         found = (self.conversion(name, FromInput) for name in self.signature.parameters)
         return {position: conversion for position, conversion in enumerate(found) if conversion}
 

@@ -77,10 +77,8 @@ class Scan(LoopOp):
 
     def infer(self, *operands: TensorType) -> list[TensorType]:
         given, inner = self.roles(operands), self.roles(_types(self.body.parameters))
-        carries, ys = (
-            _types(self.body.results[: self.carry_count]),
-            _types(self.body.results[self.carry_count :]),
-        )
+        carries = _types(self.body.results[: self.carry_count])
+        ys = _types(self.body.results[self.carry_count :])
         _require_types(given.consts + given.carries, inner.consts + inner.carries, "the loop's operands")
         _require_types(given.xs, [self._stacked(x) for x in inner.xs], "the loop's sequences")
         _require_types(carries, inner.carries, "the state after a step of the loop")
@@ -96,7 +94,7 @@ class Scan(LoopOp):
 
 @dataclass(frozen=True)
 class Cond(Op):
-    """Operands: a bool scalar, then the arguments of whichever branch it picks."""
+    """Runs one of two branches. Its operands are a bool scalar, then the arguments of the branch."""
 
     if_true: Graph
     if_false: Graph

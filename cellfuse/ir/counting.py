@@ -71,7 +71,7 @@ def _as_fill(old: Value, new: Value, counter: Var) -> _Fill | None:
 
 
 def _as_line(index: Value, counter: Var) -> tuple[Dim, int] | None:
-    """If the index is `first + step * distance`, those two."""
+    """The `first` and `distance` of an index that is `first + step * distance`, or None."""
     if isinstance(index.op, Sizes) and index.size == 1:
         (position,) = index.op.values
         if isinstance(distance := stride(position, counter), int) and distance:
@@ -108,7 +108,7 @@ def _counts(value: Value, counter: Var) -> bool:
 
 
 def _walked(node: Node, counter: Var, moving: set[Node]) -> Value | None:
-    """If the node is `x[first + step * distance]` of a fixed `x`: a view of its value at every step."""
+    """A view of the node's value at every step, if it is `x[first + step * distance]` of a fixed `x`."""
     match node:
         case Node(Gather(axis), [x, index]) if x.node not in moving and (line := _as_line(index, counter)):
             with originating_from(node.origin):
@@ -181,5 +181,5 @@ def steps_while(condition: Value, counter: Var, as_size: Callable[[Value], Dim |
 
 
 def _capped(steps: Dim, limit: Dim) -> Dim:
-    """By a guard rather than `min`, since the result has to equal the length of some input."""
+    """The smaller count, chosen by a guard and not by `min`, as it must equal some input's length."""
     return steps if scope.at_least(limit, steps, assume=True) else limit

@@ -330,7 +330,7 @@ def _fold_quotient(result: Value) -> Value | None:
 
 
 def _fold_sizes(result: Value) -> Value | None:
-    """Shape arithmetic. A comparison that the ranges do not settle is taken from the call, and guarded.
+    """Shape arithmetic. A comparison that the ranges do not decide is taken from the call, and guarded.
 
     What would wrap or round in its type is left to run time, so that it does so in every variant.
     """

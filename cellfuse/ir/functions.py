@@ -23,7 +23,7 @@ def _remainder(a: np.ndarray, b: np.ndarray) -> Any:
 
 
 def _divide(a: np.ndarray, b: np.ndarray) -> Any:
-    """Integers truncate, as in C. An integer divided by zero gives 0, as does its remainder."""
+    """Division, in which integers truncate as in C. An integer divided by zero gives 0, remainder 0."""
     return a / b if a.dtype.kind == "f" else (a - _remainder(a, b)) // b
 
 

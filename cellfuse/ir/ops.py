@@ -234,7 +234,7 @@ maximum, minimum, equal, not_equal, where = map(_named, ["max", "min", "eq", "ne
 
 
 def softplus(x: Value) -> Value:
-    """Never overflows. Each side is smooth through 0, so derivatives of any order are right there."""
+    """`log(1 + exp(x))` without overflow. Each side is smooth through 0, so all derivatives are right."""
     positive = x > 0
     return where(positive, x, 0) + log1p(exp(where(positive, -x, x)))
 
@@ -254,7 +254,7 @@ def _logit(probability: Value, depth: int = 8) -> Value | None:
 
 
 def log(x: Value) -> Value:
-    """`log(sigmoid(x))` and `log(1 - sigmoid(x))`, as BCE is exported, stay finite where the truth is."""
+    """The logarithm. That of `sigmoid(x)` or `1 - sigmoid(x)`, as in an exported BCE, stays finite."""
     return -softplus(-logit) if (logit := _logit(x)) else elementwise("log", x)
 
 
@@ -263,7 +263,7 @@ def clamp(x: Value, low: Operand, high: Operand) -> Value:
 
 
 def scale_gradient(x: Value, scale: float) -> Value:
-    """`x` itself going forward. With a scale of 0 nothing goes back, not even a NaN."""
+    """The identity, with its gradient scaled. With a scale of 0 nothing goes back, not even a NaN."""
     return _one(p.ScaleGradient(float(scale)), x) if is_float(x.dtype) else x
 
 
@@ -345,7 +345,7 @@ def conv(x: Value, weights: Value, windows: Sequence[p.Window], groups: int = 1)
 
 
 def turn_filters(weights: Value, groups: int) -> Value:
-    """Those of the transposed convolution: inputs and outputs trade places, and the taps are reversed."""
+    """The filters of the transposed convolution: inputs and outputs swap, and the taps are reversed."""
     filters, channels, *window = weights.shape
     grouped = move_axis(reshape(weights, (groups, filters // groups, channels, *window)), 1, 2)
     turned = reshape(grouped, (groups * channels, filters // groups, *window))

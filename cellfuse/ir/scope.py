@@ -49,7 +49,7 @@ class Guard:
         return bool(self.satisfied(sizes))
 
     def satisfied(self, sizes: Mapping[Symbol, Any]) -> Any:
-        """Element by element, where some sizes are arrays of candidates."""
+        """Whether the guard holds, element by element where some sizes are arrays of candidates."""
         number = evaluate(self.value, sizes)
         return {"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation]
 
@@ -136,7 +136,7 @@ def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
 
 
 def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:
-    """For shapes that must agree for the model to be valid."""
+    """Whether two shapes are equal. They must be for the model to be valid, so that is assumed."""
     return len(left) == len(right) and all(equal(a, b, assume=True) for a, b in zip(left, right, strict=True))
 
 

@@ -14,7 +14,7 @@ CONTEXT_LINES = 6
 
 
 class Verifier:
-    """Nodes are immutable, so one that has passed is not typed again in a later graph."""
+    """Checks graphs. Nodes are immutable, so one that has passed is not typed again in a later graph."""
 
     def __init__(self) -> None:
         self.typed: set[Node] = set()

@@ -5,7 +5,7 @@ import pytest
 
 from cellfuse.base.options import Options
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cuda.actions import H100
+from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import FLOAT32, Graph, TensorType
@@ -13,6 +13,8 @@ from cellfuse.ir.interpreter import interpret
 from cellfuse.runtime import targets
 from tests.support import assert_matches
 
+A100 = Limits(108, 163 * 1024)
+PORTABLE_SHARED_BYTES = 48 << 10  # what every GPU gives a block
 CUDA_TARGETS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 

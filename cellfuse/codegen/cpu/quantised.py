@@ -11,7 +11,7 @@ from cellfuse.ir.folding import apply, as_array, as_scalar, const
 from cellfuse.ir.graph import FLOAT32, INT32, Value
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rewrite, rule
 
-_DEPTHS = range(16, 2**31 // 255**2)  # enough to pay for the packing, and no sum can overflow
+_DEPTHS = range(16, 2**31 // 255**2)  # long enough to pay for making words, and too short to overflow
 
 
 @rule(p.Dot)

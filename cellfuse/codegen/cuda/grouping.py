@@ -12,34 +12,34 @@ from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.splitting import spread_out
 from cellfuse.codegen.kernels import Kernel, Loop, Step, must_follow, with_nested
 
-MAX_LANES = 2
+MAX_GROUPED_LOOPS = 2
 MAX_WAITING = 16  # steps between two loops that are still paired
 
 
 @dataclass(frozen=True)
-class Lanes:
+class LoopGroup:
     """Loops of one shape that do not depend on each other, such as the directions of a layer."""
 
     cells: tuple[Cell, ...]
 
 
-Unit: TypeAlias = Step | RowRun | Lanes
+Unit: TypeAlias = Step | RowRun | LoopGroup
 
 
 def steps_of(unit: Unit) -> Sequence[Step]:
-    if isinstance(unit, Lanes):
+    if isinstance(unit, LoopGroup):
         return [cell.loop for cell in unit.cells]
     return unit.kernels if isinstance(unit, RowRun) else [unit]
 
 
-def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
+def _with_loop_groups(steps: Sequence[Step]) -> list[Unit]:
     """Holds each loop back, with whatever must follow it, until the next loop shows if it is a partner."""
     units: list[Unit] = []
     held: list[Cell] = []
     waiting: list[Step] = []
 
     def release() -> None:
-        units.extend([Lanes(tuple(held)), *waiting] if held else [])
+        units.extend([LoopGroup(tuple(held)), *waiting] if held else [])
         held.clear()
         waiting.clear()
 
@@ -52,7 +52,7 @@ def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
             if depends or (held and cell.outline != held[0].outline):
                 release()
             held.append(cell)
-        if len(held) == MAX_LANES or len(waiting) == MAX_WAITING:
+        if len(held) == MAX_GROUPED_LOOPS or len(waiting) == MAX_WAITING:
             release()
     release()
     return units
@@ -60,7 +60,7 @@ def _with_lanes(steps: Sequence[Step]) -> list[Unit]:
 
 def group(steps: Sequence[Step]) -> list[Unit]:
     units: list[Unit] = []
-    for _, run in itertools.groupby(_with_lanes(steps), key=type):
+    for _, run in itertools.groupby(_with_loop_groups(steps), key=type):
         pending = list(run)
         kernels = [step for step in pending if isinstance(step, Kernel)]
         if not kernels:

@@ -12,7 +12,7 @@ from cellfuse.ir.symbolic import ceildiv, volume
 
 
 def prefix_kernel(function: Function, step: Prefix) -> Launch:
-    """A thread for each line where lines are many or short, and otherwise a block."""
+    """A running sum, with a thread for each line if lines are many or short, and otherwise a block."""
     lines, dtype = volume(step.axes), step.store.value.dtype
     length, kind = likely(step.along.extent), c_type(dtype)
     by_thread = length <= 16 or (distance(step.store.offset, step.along) != 1 and likely(lines) >= 2048)

@@ -8,7 +8,7 @@ from functools import cache, partial
 from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Limits, Select, Steps, Until
-from cellfuse.codegen.cuda.grouping import Lanes, Unit, group, spread, steps_of
+from cellfuse.codegen.cuda.grouping import LoopGroup, Unit, group, spread, steps_of
 from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
 from cellfuse.codegen.cuda.scan.cell import Cell
@@ -93,7 +93,7 @@ class LaunchPlan:
                     actions.append(Until(unit.flag, nested(unit.body)))
                 case Loop():
                     actions += self._stepwise(module, unit, enclosing, capped=False)
-                case Lanes(cells):
+                case LoopGroup(cells):
                     actions.append(self._choice(cells, enclosing))
         return actions
 
@@ -128,10 +128,8 @@ class LaunchPlan:
             ]
 
         def persistent(geometry: Geometry, margin: int) -> tuple[Module, Sequence[Action]]:
-            module, fits = (
-                Module(self.addresses),
-                [Fit(cell, geometry, self.limits, margin) for cell in cells],
-            )
+            module = Module(self.addresses)
+            fits = [Fit(cell, geometry, self.limits, margin) for cell in cells]
             launches = [fits] if geometry.lanes > 1 else [[fit] for fit in fits]
             return module, [
                 a for together in launches for a in persistent_actions(module, together, enclosing)

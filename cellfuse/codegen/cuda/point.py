@@ -33,7 +33,7 @@ def format_literal(value: object, dtype: np.dtype) -> str:
 
 
 def format_function(function: str, arguments: Sequence[str], dtype: np.dtype) -> str:
-    """`dtype` is that of the last argument."""
+    """One scalar function of the IR in CUDA C. `dtype` is the type of the last argument."""
     listed = ", ".join(arguments)
     if function == "where":
         return "{} ? {} : {}".format(*arguments)

@@ -39,7 +39,7 @@ def _is_small(kernel: Kernel) -> bool:
 
 
 def _stays_in_row(buffer: Buffer, offset: Dim, conditions: Conditions, row: Var) -> bool:
-    """If the rows span the buffer, they are its outermost axis, and what data picks lies within one."""
+    """Whether each row touches only its own share of the buffer. An index from data stays in one row."""
     unpicked = map_atoms(offset, lambda atom: 0 if isinstance(atom, Lookup) else atom.expr)
     return stays_in_share(buffer, unpicked, conditions, row)
 

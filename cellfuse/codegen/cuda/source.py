@@ -28,7 +28,6 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Symbol, ceildiv
 
 ALIGNMENT = 256
 ERROR_BYTES = 16
-PORTABLE_SHARED_BYTES = 48 << 10  # what every GPU gives a block
 MAX_PARAMETER_BYTES = 32764  # of one kernel
 ENTRY_POINTERS = 256  # that one launch of the entry kernel writes to the table
 POINTER = np.dtype(np.uintp)
@@ -52,7 +51,7 @@ def aligned(size: Dim) -> Dim:
 
 
 def _struct(name: str, fields: np.dtype) -> str:
-    """The C declaration of a structured dtype: the host packs arguments from that same dtype."""
+    """The C declaration of a structured dtype: the host builds arguments with the same dtype."""
     members = []
     for field in fields.names or ():
         base, shape = fields[field].subdtype or (fields[field], ())
@@ -120,7 +119,7 @@ class Module:
         self.ends = dict(self.region_bytes)
 
     def buffer(self, region: str, dtype: np.dtype, size: Dim) -> Buffer:
-        """`packed` lasts as long as the module; `scratch` is shared with other modules."""
+        """A new buffer. The region `packed` lasts as long as the module, and modules share `scratch`."""
         buffer = Buffer("temporary", dtype, size)
         self.own[buffer] = region, self.ends[region]
         self.ends[region] += aligned(size * dtype.itemsize)
@@ -128,7 +127,7 @@ class Module:
         return buffer
 
     def reuse_scratch(self) -> None:
-        """For when no launch from here on needs what is in it."""
+        """Frees the scratch region. No later launch may need what is in it."""
         self.ends["scratch"] = 0
 
     def locate(self, buffer: Buffer) -> tuple[str, Dim]:
@@ -237,7 +236,7 @@ class Function:
 
     @contextmanager
     def loop(self, stem: str, end: Any, start: Any = 0, step: Any = 1, unroll: Any = None) -> Iterator[str]:
-        """`unroll` is a count, or "" to unroll fully."""
+        """Writes a `for` loop and gives its index. `unroll` is a count, or "" to unroll fully."""
         name = self.fresh(stem)
         if unroll is not None:
             self.line(f"#pragma unroll {unroll}".rstrip())
@@ -273,7 +272,7 @@ class Function:
         return format_index(value, self.bindings.__getitem__, wide)
 
     def finish(self, blocks: Dim, threads: int, *, resident: int = 0, **how: Any) -> Launch:
-        """`resident=1` lets the compiler spend all of a multiprocessor's registers on one block."""
+        """Adds the kernel to its module. `resident=1` lets one block have a multiprocessor's registers."""
         launch = Launch(
             self.module,
             self.name,
@@ -321,7 +320,7 @@ def format_index(value: Dim, name_of: Any, wide: bool = False) -> str:
     return f"({text})" if " " in text or text.startswith("-") else text
 
 
-def pack_frame(launch: Launch, regions: Sequence[int], tick: int, sizes: Mapping[Symbol, int]) -> Any:
+def frame_argument(launch: Launch, regions: Sequence[int], tick: int, sizes: Mapping[Symbol, int]) -> Any:
     """A kernel's argument: the arena, constants, packed and scratch addresses, then the numbers."""
     module = launch.module
     fields = [*regions, tick, sizes[CAP], *(sizes[symbol] for symbol in module.addresses.symbols)]

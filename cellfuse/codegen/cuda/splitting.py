@@ -40,7 +40,7 @@ def _partials(axes: tuple[Var, ...], fold: s.Scalar, origins: tuple[str, ...]) -
 
 
 def spread_out(step: Step) -> list[Step]:
-    """For very long reductions and running sums. The new temporaries belong in the arena."""
+    """Splits a very long reduction or running sum into stages. Their temporaries go in the arena."""
     if isinstance(step, Kernel) and not step.serial and likely(step.points) < FEW_BLOCKS:
         stages: list[Step] = []
         totals: dict[s.Scalar, s.Scalar] = {}

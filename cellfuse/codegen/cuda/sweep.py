@@ -62,7 +62,7 @@ def _thread_order(kernel: Kernel) -> list[Var]:
 
 
 def choose_sharing(kernel: Kernel, points: int, threads: int, available: int) -> Sharing:
-    """`available` threads, in blocks of `threads`, are there for `points` points."""
+    """How many threads share a point's folds, given `available` threads in blocks of `threads`."""
     size = fold_size(kernel)
     if size < 16 or kernel.serial:
         return Sharing()
@@ -177,7 +177,7 @@ def _combine(point: Point, folds: Sequence[Fold], threads: int, sharing: Sharing
 
 
 def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
-    """Each point does several values of `row`, so that what their folds have in common is loaded once."""
+    """Gives each point several values of `row`, so that what their folds share is loaded once."""
     count = min(likely(row.extent), MAX_ROWS, max(MAX_TOTALS // len(kernel.folds()), 1))
     outer = Var(row.name, ceildiv(row.extent, count))
     stores = []

@@ -43,7 +43,7 @@ class _Side:
         return ceildiv(self.size, self.tile)
 
     def place(self, thread: str, n: str) -> str:
-        """A thread owns every SIDE-th point, so that stores coalesce. In a tile they lie side by side."""
+        """Where a thread's n-th point lies in a tile. It owns every SIDE-th point, so stores coalesce."""
         run = min(self.per_thread, 4)
         return f"({n}) / {run} * {SIDE * run} + ({thread}) * {run} + ({n}) % {run}"
 
@@ -71,7 +71,7 @@ class Tiling:
 
 
 def tiling_of(kernel: Kernel) -> Tiling | None:
-    """None unless the kernel's folds are products of one shape, large enough to gain from reuse."""
+    """The kernel's tiles, or None unless its folds are products of one shape that gain from reuse."""
     folds = kernel.folds()
     pairs = [fold.factors for fold in folds if fold.factors and fold.dtype == FLOAT32]
     if not folds or kernel.serial or len(pairs) < len(folds) or len({fold.axes for fold in folds}) > 1:

@@ -1,4 +1,4 @@
-"""Reads and checks ONNX files. Only this package imports onnx."""
+"""Reads and checks ONNX files."""
 
 from cellfuse.frontend.onnx.model import OnnxModel, load
 

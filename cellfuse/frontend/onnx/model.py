@@ -35,7 +35,7 @@ def load(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> OnnxModel:
 
 
 class OnnxModel:
-    """Immutable, so any number of threads may import from it.
+    """A parsed ONNX model. It is immutable, so any number of threads may import from it.
 
     `inputs` must all be fed or pinned. `overridable` are the initializers that are also inputs, which
     may be. `proto` is self-contained: external data has been read into it.
@@ -132,7 +132,7 @@ class OnnxModel:
 
 
 def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
-    """People expose a tensor by adding its bare name. Inference types it, in `value_info` if it is there."""
+    """The graph's outputs. One that was added by its bare name gets its type from ONNX's inference."""
     if all(value.type.tensor_type.elem_type for value in proto.graph.output):
         return proto.graph.output
     try:

@@ -115,7 +115,7 @@ class _Parser:
         caller: _Frame,
         origin: str,
     ) -> Body:
-        """With only the outputs that the call uses, since ONNX's definitions leave the others unmade."""
+        """A function's body, with only the outputs that the call uses: ONNX's own leave others unmade."""
         if len(call.input) > len(function.input) or any(call.output[len(function.output) :]):
             raise ModelError("it has more inputs or outputs than its function")
         outputs = [name if used else "" for name, used in zip(function.output, call.output, strict=False)]
@@ -174,7 +174,7 @@ class _Parser:
     def definition(
         self, node: NodeProto, given: Mapping[str, AttributeProto], schema: Schema, frame: _Frame, origin: str
     ) -> Expansion:
-        """For an operator that ONNX defines as a function."""
+        """The expansion of an operator that ONNX defines as a function."""
         arguments = {**schema.defaults, **given}
         if not schema.needs_types:
             body = self.function(schema.function(node), node, arguments, frame, origin)
@@ -251,7 +251,7 @@ def _assemble(
 
 
 def _in_order(steps: Sequence[Step]) -> tuple[Step, ...]:
-    """Makers before users, and otherwise in the file's order. Not every file is sorted."""
+    """The steps, each after those that it reads and otherwise in the file's order, which may be unsorted."""
     makers = {name: number for number, step in enumerate(steps) for name in step.outputs}
     needs = {n: [makers[name] for name in step.uses if name in makers] for n, step in enumerate(steps)}
     try:

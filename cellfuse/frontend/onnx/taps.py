@@ -19,69 +19,67 @@ _OTHER_BRANCH = {"then_branch": "else_branch", "else_branch": "then_branch"}
 
 
 @dataclass(frozen=True, eq=False)
-class Place:
-    """Where a node is: in the subgraph `attribute` of the node at `outer`, or else at the top."""
+class Site:
+    """Where a node stands: in the subgraph `attribute` of the node at `outer`, or else at the top."""
 
     step: Step
     position: int
-    outer: Place | None = None
+    outer: Site | None = None
     attribute: str = ""
 
     @property
-    def path(self) -> list[Place]:
+    def path(self) -> list[Site]:
         """The nodes around it, outermost first, and then itself."""
         return [*(self.outer.path if self.outer else ()), self]
 
     @property
-    def loops(self) -> list[Place]:
-        return [place for place in self.path[:-1] if place.step.op_type != "If"]
+    def loops(self) -> list[Site]:
+        return [site for site in self.path[:-1] if site.step.op_type != "If"]
 
 
 @dataclass(frozen=True, eq=False)
 class Tap:
     """A node's result. It comes out with one more axis in front for each loop around it."""
 
-    place: Place
+    site: Site
     output: int
     dtype: np.dtype
     shape: tuple[int, ...]
 
 
-def places(
-    body: Body, wanted: Sequence[str], outer: Place | None = None, within: str = ""
-) -> Iterator[Place]:
+def sites(body: Body, wanted: Sequence[str], outer: Site | None = None, within: str = "") -> Iterator[Site]:
     """The nodes that lead to `wanted`, each after those inside it."""
     for position, step in enumerate(body.needed(wanted)[0]):
-        place = Place(step, position, outer, within)
+        site = Site(step, position, outer, within)
         for attribute, value in step.attributes.items():
             if isinstance(value, Body) and step.op_type in ("If", "Loop", "Scan"):
-                yield from places(value, value.outputs, place, attribute)
-        yield place
+                yield from sites(value, value.outputs, site, attribute)
+        yield site
 
 
 class Nodes:
-    """Finds a place's node in a model, which may be another one that names things alike."""
+    """Finds a site's node in a model, which may be another one that names things alike."""
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.proto = proto
-        self._indices: dict[tuple[Place | None, str], tuple[Any, dict[str, Any]]] = {}
+        self._indices: dict[tuple[Site | None, str], tuple[Any, dict[str, Any]]] = {}
 
-    def _index(self, place: Place) -> tuple[Any, dict[str, Any]]:
+    def _index(self, site: Site) -> tuple[Any, dict[str, Any]]:
         """The graph that it would be in, and that graph's nodes by their results."""
-        key = place.outer, place.attribute
+        key = site.outer, site.attribute
         if key not in self._indices:
-            node = place.outer and self.node(place.outer)
-            graph = node and subgraph(node, place.attribute) if place.outer else self.proto.graph
+            node = site.outer and self.node(site.outer)
+            graph = node and subgraph(node, site.attribute) if site.outer else self.proto.graph
             nodes = graph.node if graph else ()
             self._indices[key] = graph, {name: node for node in nodes for name in node.output if name}
         return self._indices[key]
 
-    def graph(self, place: Place) -> Any:
-        return self._index(place)[0]
+    def graph(self, site: Site) -> Any:
+        return self._index(site)[0]
 
-    def node(self, place: Place) -> Any:
-        """Exporters number their tensors, so a result's name alone does not make a node the same one."""
-        step, makers = place.step, self._index(place)[1]
+    def node(self, site: Site) -> Any:
+        """The matching node, or None. Exporters number tensors, so a result's name alone is no match."""
+        step, makers = site.step, self._index(site)[1]
         namesakes = (makers[name] for name in step.outputs if name in makers)
         return next(
             (x for x in namesakes if x.op_type == step.op_type or step.inputs[:1] == (*x.input[:1],)), None
@@ -110,22 +108,22 @@ class Tapped:
         """The new outputs' names. Taps that this model has no counterpart of are left out."""
         names = {}
         for tap in taps:
-            node = self._nodes.node(tap.place)
+            node = self._nodes.node(tap.site)
             if node is None or tap.output >= len(node.output):
                 continue
             node.output[tap.output] = node.output[tap.output] or self._new_name()
-            graph = self._nodes.graph(tap.place)
+            graph = self._nodes.graph(tap.site)
             name = self._give_out(graph, "Identity", [node.output[tap.output]], tap.dtype, len(tap.shape))
-            names[tap] = self._pass_up(tap.place.outer, tap.place.attribute, name, tap.dtype, tap.shape)
+            names[tap] = self._pass_up(tap.site.outer, tap.site.attribute, name, tap.dtype, tap.shape)
         return names
 
-    def mark(self, place: Place, branch: str) -> str:
+    def mark(self, site: Site, branch: str) -> str:
         """Names a new output that is non-zero wherever this side of an If has run."""
-        dtype, graph = np.dtype(np.float32), subgraph(self._nodes.node(place), branch)
+        dtype, graph = np.dtype(np.float32), subgraph(self._nodes.node(site), branch)
         name = self._give_out(
             graph, "Constant", [], dtype, 0, value=numpy_helper.from_array(np.ones((), dtype))
         )
-        return self._pass_up(place, branch, name, dtype, ())
+        return self._pass_up(site, branch, name, dtype, ())
 
     def _give_out(
         self, graph: Any, op_type: str, inputs: list[str], dtype: np.dtype, rank: int, **attributes: Any
@@ -136,11 +134,11 @@ class Tapped:
         return name
 
     def _pass_up(
-        self, place: Place | None, attribute: str, name: str, dtype: np.dtype, shape: tuple[int, ...]
+        self, site: Site | None, attribute: str, name: str, dtype: np.dtype, shape: tuple[int, ...]
     ) -> str:
         """Carries the last output of a node's subgraph to the top. A branch that is not taken gives zeros."""
-        while place is not None:
-            node = self._nodes.node(place)
+        while site is not None:
+            node = self._nodes.node(site)
             if node.op_type == "If":
                 zeros = numpy_helper.from_array(np.zeros(shape, dtype))
                 other = subgraph(node, _OTHER_BRANCH[attribute])
@@ -153,8 +151,8 @@ class Tapped:
             count = len(subgraph(node, attribute).output) - (node.op_type == "Loop")
             node.output.extend(self._new_name() for _ in range(count - len(node.output)))
             name = node.output[-1]
-            _declare(self._nodes.graph(place), name, dtype, len(shape))
-            attribute, place = place.attribute, place.outer
+            _declare(self._nodes.graph(site), name, dtype, len(shape))
+            attribute, site = site.attribute, site.outer
         return name
 
 
@@ -164,7 +162,7 @@ def _declare(graph: Any, name: str, dtype: np.dtype, rank: int) -> None:
 
 
 def without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:
-    """With the model's own functions inlined, so that the nodes inside them can be tapped."""
+    """The model with its own functions inlined, so that the nodes inside them can be tapped."""
     from onnx import inliner
 
     return inliner.inline_local_functions(proto)
@@ -190,9 +188,9 @@ class Definitions:
                 pending += self.makers[name].input if name in self.makers else ()
         return list(found)[::-1]
 
-    def changes(self, other: Definitions, place: Place) -> list[str]:
-        """How the other model's node at this place differs from ours, or what prepares its weights does."""
-        ours, theirs = self.nodes.node(place), other.nodes.node(place)
+    def changes(self, other: Definitions, site: Site) -> list[str]:
+        """How the other model's node at this site differs from ours, or what prepares its weights does."""
+        ours, theirs = self.nodes.node(site), other.nodes.node(site)
         if ours is None or theirs is None:
             return []
         found = _changed_settings(ours, theirs)

@@ -110,12 +110,12 @@ def _true_count(mask: Value, prober: Prober) -> Dim:
 
 
 def _true_positions(mask: Value, count: Dim) -> Value:
-    """Of a vector. The others go to a spare slot past the end."""
+    """Where a vector's `count` true elements are. The others are written to a spare slot past the end."""
     ones = ops.cast(mask, INT64)
     slots = ops.where(mask, ops.cumulative("add", ones, 0, exclusive=True), count)
     # The clamp keeps the writes safe even if this target counts a borderline element differently.
-    packed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
-    return ops.slice_axis(packed, 0, 0, count)
+    listed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
+    return ops.slice_axis(listed, 0, 0, count)
 
 
 def true_coordinates(mask: Value, count: Dim) -> list[Value]:

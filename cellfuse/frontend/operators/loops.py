@@ -130,7 +130,7 @@ class _Loop:
         return [*self.carried, *(ops.concat(chunks, 0) for chunks in self.chunks)]
 
     def _sample_outputs(self) -> list[Any]:
-        """For the shapes of the scan outputs when there is no step."""
+        """Values with the types of one step's scan outputs, for a loop that takes no step."""
         try:
             return tensors(self._call(const(0, INT64), self.carried, self.emitted))
         except (ShapeError, VaryingError):
@@ -198,7 +198,7 @@ class _Loop:
         return steps
 
     def _as_size(self, value: Value) -> Dim | None:
-        """Sees through the casts to float that Keras puts around its comparisons."""
+        """The integer as a size, even behind the casts to float that Keras puts around comparisons."""
         if (size := as_uniform_size(value)) is not None:
             return size
         while isinstance(value.op, View) or (
@@ -346,7 +346,7 @@ def batched_scan(
     directions: Sequence[int] = (),
     prober: Prober,
 ) -> list[Value]:
-    """Every operand has a batch axis in front."""
+    """The Scan of opset 8, in which every operand has a batch axis in front."""
     if lengths is not None:
         raise UnsupportedError("it has sequence_lens. Fix: export at opset 9 or later")
     _split_operands(operands, num_scan_inputs, body)

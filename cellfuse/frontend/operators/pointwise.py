@@ -55,7 +55,7 @@ def as_one_number(x: Value, name: str) -> Value:
 
 
 def in_floats(function: Callable[[Value], Value], x: Value) -> Value:
-    """For the operators that allow integers although their maths needs floats."""
+    """Applies a function that needs floats. Integers go through float64 and back."""
     return function(x) if x.dtype.kind == "f" else ops.cast(function(ops.cast(x, FLOAT64)), x.dtype)
 
 
@@ -163,7 +163,7 @@ def dropout(x: Value, ratio: Operand = 0.5, training_mode: Int = 0, *, seed: int
 
 @lowering("Relu")
 def relu(x: Value) -> Value:
-    """Not `maximum`, whose gradient at 0 is a half."""
+    """ReLU as a select, since the gradient of `maximum` at 0 would be a half."""
     return ops.where(x <= 0, 0, x)
 
 
@@ -196,7 +196,7 @@ def selu(
 
 @lowering("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    """Not `clamp`, whose gradient at either limit is a half."""
+    """The hard sigmoid as two selects, since the gradient of `clamp` at a limit would be a half."""
     y = relu(alpha * x + beta)
     return ops.where(y >= 1, 1, y)
 

@@ -123,10 +123,8 @@ def integer_conv(
     pads: Numbers = (),
     strides: Numbers = (),
 ) -> Value:
-    x, w = (
-        _centred(x, x_zero and as_one_number(x_zero, "x_zero_point")),
-        _centred(w, w_zero and _spread(w_zero, w, 0)),
-    )
+    x = _centred(x, x_zero and as_one_number(x_zero, "x_zero_point"))
+    w = _centred(w, w_zero and _spread(w_zero, w, 0))
     return conv(
         x,
         w,
@@ -140,7 +138,7 @@ def integer_conv(
 
 
 def _quantised_weights(name: str, weights: Value, scale: Value, zero: Value) -> tuple[Value, Value]:
-    """As LSTM lays them out, [directions, gates, inputs]: whole numbers in float32, and their scales."""
+    """The weights as whole numbers in float32, in LSTM's [directions, gates, inputs], and their scales."""
     fits = weights.rank == 3 and weights.dtype.itemsize == 1 and zero.dtype == weights.dtype
     require(fits, f"{name} must be int8 or uint8 of rank 3, like its zero point, but is {weights.type}")
     directions, _, gates = weights.shape
@@ -183,16 +181,14 @@ def quantised_lstm(
     hidden_size: int | None = None,
     input_forget: Flag = 0,
 ) -> list[Value]:
-    (w, w_scale), (r, r_scale) = (
-        _quantised_weights("W", w, w_scale, w_zero),
-        _quantised_weights("R", r, r_scale, r_zero),
-    )
+    (w, w_scale) = _quantised_weights("W", w, w_scale, w_zero)
+    (r, r_scale) = _quantised_weights("R", r, r_scale, r_zero)
     layer = Layer(x, w, r, bias, 4, direction, hidden_size, 0)
     layer.expect("P", peepholes, (len(layer.reversed), 3 * layer.hidden))
     functions = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta, clip)
 
     def walk(d: int, x: Value, states: Values, lengths: Value | None, reverse: bool) -> tuple[Values, Value]:
-        """The range of h spans the rows, so this scan masks them itself, and starts them together."""
+        """Runs one direction. All rows share h's range, so they start together and are masked here."""
         weights, p = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d)
         x = reverse_rows(x, lengths) if reverse else x
         time = ops.coordinates((layer.steps, 1, 1), 0)

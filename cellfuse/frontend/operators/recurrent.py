@@ -63,7 +63,7 @@ def rnn_cell(x: Value, states: Values, w: Weights, f: Activation) -> Values:
 def gru_cell(
     x: Value, states: Values, w: Weights, f: Activation, g: Activation, linear_before_reset: bool
 ) -> Values:
-    """Gates are packed as update, reset, candidate."""
+    """One step of a GRU, whose gates are in the order update, reset, candidate."""
     (h,) = states
     if linear_before_reset:
         x_z, x_r, x_n = ops.split(_plus(x @ w.input, w.input_bias), 3, -1)
@@ -94,7 +94,7 @@ def lstm_cell(
 def lstm_gates(
     sums: Values, c: Value, peepholes: Value | None, functions: Sequence[Activation], input_forget: bool
 ) -> Values:
-    """Gates come as input, output, forget, candidate, and peepholes are packed as the first three."""
+    """An LSTM's new h and c. Gates come as input, output, forget, candidate; peepholes likewise."""
     f, g, h = functions
     a_i, a_o, a_f, a_c = sums
     p_i, p_o, p_f = (None, None, None) if peepholes is None else ops.split(peepholes, 3, -1)
@@ -155,7 +155,7 @@ class Layer:
         betas: Sequence[float],
         clip: float | None,
     ) -> list[list[Activation]]:
-        """For each direction. `clip` limits gates and candidates, but not LSTM's c: the third's input."""
+        """Each direction's functions. `clip` limits the input of all but the third, which reads LSTM's c."""
         if clip is not None and not clip > 0:
             raise ModelError(f"clip is {clip}, but must be positive")
         needed = len(defaults) * len(self.reversed)
@@ -222,7 +222,7 @@ def _activation(name: str, queues: dict[str, list[float]]) -> Activation:
 def run_cell(
     cell: Cell, x: Value, states: Values, lengths: Value | None, reverse: bool
 ) -> tuple[Values, Value]:
-    """Over time. Gives the last states, and h at every step."""
+    """Runs a cell over time. Gives the last states, and h at every step."""
 
     def step(states: Values, inputs: Values) -> tuple[Values, Values]:
         states = cell(inputs[0], states)

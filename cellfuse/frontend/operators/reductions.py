@@ -182,7 +182,7 @@ def numpy_log(x: Value) -> Value:
 
 @lowering("Log")
 def logarithm(x: Value) -> Value:
-    """Stays finite for a softmax or a sigmoid that underflows."""
+    """The natural logarithm, which stays finite for a softmax or a sigmoid that underflows."""
     return _log_of_share(x) or _log_of_sum(x)
 
 

@@ -34,7 +34,7 @@ _TIE = 1e-6  # onnxruntime takes a coordinate this near to halfway as halfway
 
 @dataclass(frozen=True)
 class _Axis:
-    """Coordinates are float32, as in onnxruntime, so that ties between neighbours fall the same way."""
+    """One resized axis. Coordinates are float32, as in onnxruntime, so that ties fall the same way."""
 
     length: Dim
     resized: Dim
@@ -152,10 +152,8 @@ def resize(
         ]
         if keep_aspect_ratio_policy != "stretch":
             factor = reduce(ops.minimum if keep_aspect_ratio_policy == "not_larger" else ops.maximum, factors)
-            factors, shape = (
-                [factor] * len(axes),
-                prober.dims(ops.cast(factor * sizes(lengths, FLOAT32) + 0.5, INT64)),
-            )
+            factors = [factor] * len(axes)
+            shape = prober.dims(ops.cast(factor * sizes(lengths, FLOAT32) + 0.5, INT64))
     corners = _entries("roi", roi, 2 * len(axes)) if roi and transform == "tf_crop_and_resize" else []
     dtype, outside = x.dtype, None
     x = x if mode == "nearest" or dtype.kind == "f" else ops.cast(x, FLOAT64)
@@ -185,7 +183,7 @@ def upsample(
     mode: Literal["nearest", "linear"] = "nearest",
     prober: Prober,
 ) -> Value:
-    """The old form rounds towards the input's start when it enlarges, and away from it when it shrinks."""
+    """The Resize of early opsets. It rounds positions down when it enlarges, and up when it shrinks."""
     scales = scales if isinstance(scales, Value) else const(scales, FLOAT32)
     for axis, scale in enumerate(_entries("scales", scales, x.rank)):
         shrinks = mode == "nearest" and prober.ints(scale < 1) == [1]

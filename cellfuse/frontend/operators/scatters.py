@@ -32,7 +32,7 @@ def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: Comb
 
 
 def _scattered_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
-    """The old value counts as one of the group. Integers round down."""
+    """The mean of each element and the updates to it. Integers round down."""
     ones = ops.full(x.shape, 1, INT64), ops.full(updates.shape, 1, INT64)
     wide = x.dtype if x.dtype.kind == "f" else np.dtype(f"{x.dtype.kind}8")
     count = ops.cast(_scatter(ones[0], indices, ones[1], "add"), wide)

@@ -121,7 +121,7 @@ def conv_transpose(
 
 
 def _rounded_up(windows: Sequence[Window], ceil_mode: int) -> list[Window]:
-    """With `ceil_mode` a last, partial window counts, unless it would start past the input's end."""
+    """The windows under `ceil_mode`: a last, partial one counts, unless it starts past the input's end."""
     return [
         replace(w, after=minimum(w.after + w.stride - 1, w.reach - 1)) if ceil_mode else w for w in windows
     ]

@@ -32,7 +32,7 @@ simplify = rewrite(
 
 
 def fold_into_weights(graph: Graph) -> Graph:
-    """The folding changes rounding, so it spares whatever feeds a step function."""
+    """Folds scales into weights. That changes rounding, so it spares whatever feeds a step function."""
     spared = feeding_steps(graph)
 
     @rule(*weights.fold_into_weights.op_types)
@@ -50,7 +50,7 @@ PASSES: list[tuple[str, Pass]] = [
     # Early, because exporters put a one-step LSTM node inside a loop, and its input product can be hoisted.
     ("inline-steps", rewrite(loops.inline_single_step)),
     ("simplify", simplify),
-    ("unpack-state", rewrite(layers.unpack_state)),
+    ("split-state", rewrite(layers.split_state)),
     ("simplify", simplify),
     # This and the folding go by counts of uses, which are right only once duplicates have been merged.
     ("narrow", rewrite(products.slice_before_computing)),

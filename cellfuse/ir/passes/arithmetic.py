@@ -18,7 +18,7 @@ _COMMUTATIVE = ("add", "mul", "max", "min", "and", "or")
 
 @rule(p.Elementwise)
 def drop_neutral(value: Value, uses: Uses) -> Replacement:
-    """`x + 0`, `x * 1`, a settled `where` and the like. Exact, but for the sign of a zero."""
+    """Drops `+ 0`, `* 1`, a `where` on a constant and the like. Exact, but for the sign of a zero."""
     match value:
         case Value(p.Elementwise("where"), [condition, a, b]):
             known = as_scalar(condition)

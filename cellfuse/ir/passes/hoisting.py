@@ -32,7 +32,7 @@ def independent(loop: Loop, sources: Collection[Value], nodes: Collection[Node])
 
 @rule(Scan)
 def hoist(value: Value, uses: Uses) -> Replacement:
-    """Costly ops on the per-step inputs alone become new per-step inputs. None is left afterwards."""
+    """Moves costly ops that read only per-step inputs out of the loop, to become per-step inputs."""
     loop = Loop(value.node)
     if loop.op.steps == 1:
         return None

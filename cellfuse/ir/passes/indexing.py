@@ -58,7 +58,7 @@ def decide_range_check(value: Value, uses: Uses) -> Replacement:
 
 @rule(p.ArgSort)
 def sort_of_one(value: Value, uses: Uses) -> Replacement:
-    """Packed sequences are sorted by length, even in a batch of one."""
+    """The order of one element is known. PyTorch's exports sort rows by length even in a batch of one."""
     return ops.full(value.shape, 0, value.dtype) if value.shape[-1] == 1 else None
 
 
@@ -109,7 +109,7 @@ def _overwritten(x: Value, box: Mapping[int, Range], updates: Value) -> Value:
 
 @rule(p.Scatter)
 def scatter_to_concat(value: Value, uses: Uses) -> Replacement:
-    """Assignment to a slice, as in a cache's update. A chain of them then copies nothing twice."""
+    """An assignment to a slice, as in a cache, becomes a concat. A chain of them copies nothing twice."""
     assert isinstance(value.op, p.Scatter)
     x, updates = value.inputs[:2]
     box = _box(value.inputs[2:], value.op.axis)

@@ -31,7 +31,7 @@ def _overlap(part: Range, offset: Dim, size: Dim) -> Range | None:
 
 @rule(p.Slice)
 def slice_of_concat(value: Value, uses: Uses) -> Replacement:
-    """Slices the pieces instead, if that leaves one out or nothing else needs the whole."""
+    """Slices a concat's pieces and not the whole, if that leaves one out or nothing else needs the whole."""
     (whole,) = value.inputs
     if not isinstance(whole.op, p.Concat) or value.size == 0:
         return None

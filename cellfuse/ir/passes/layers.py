@@ -18,7 +18,7 @@ from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import like_view
 from cellfuse.ir.walks import reached_from
 
-MAX_PACKING_OPS = 200  # in one carry's layout
+MAX_JOINING_OPS = 200  # in one carry's layout
 
 _REARRANGING = p.Reshape | p.Transpose
 
@@ -29,74 +29,72 @@ def _parts(state: Value) -> list[Value]:
     A sliding window stays whole: its parts are old state that has only moved.
     """
     parts, pending = [], [state]
-    for _ in range(MAX_PACKING_OPS):
+    for _ in range(MAX_JOINING_OPS):
         value = pending.pop()
         if isinstance(value.op, _REARRANGING | p.Concat):
             pending += reversed(value.inputs)
         else:
             parts.append(value)
         if not pending:
-            is_packed = len(parts) > 1 and not any(isinstance(x.op, p.View | p.Parameter) for x in parts)
-            return parts if is_packed else [state]
+            is_joined = len(parts) > 1 and not any(isinstance(x.op, p.View | p.Parameter) for x in parts)
+            return parts if is_joined else [state]
     return [state]
 
 
-def _unpack(packed: Value, like: Value) -> list[Value]:
-    """The parts of a value that is laid out as `packed` is."""
-    match packed.op:
+def _split(layout: Value, like: Value) -> list[Value]:
+    """The parts of a value that is laid out as `layout` is."""
+    match layout.op:
         case p.Concat(axis):
-            pieces = ops.split(like, [x.shape[axis] for x in packed.inputs], axis)
-            return [
-                part for x, piece in zip(packed.inputs, pieces, strict=True) for part in _unpack(x, piece)
-            ]
+            pieces = ops.split(like, [x.shape[axis] for x in layout.inputs], axis)
+            return [part for x, piece in zip(layout.inputs, pieces, strict=True) for part in _split(x, piece)]
         case p.Reshape():
-            return _unpack(packed.inputs[0], ops.reshape(like, packed.inputs[0].shape))
+            return _split(layout.inputs[0], ops.reshape(like, layout.inputs[0].shape))
         case p.Transpose(order):
-            return _unpack(
-                packed.inputs[0], ops.transpose(like, sorted(range(like.rank), key=order.__getitem__))
+            return _split(
+                layout.inputs[0], ops.transpose(like, sorted(range(like.rank), key=order.__getitem__))
             )
     return [like]
 
 
-def _pack(packed: Value, parts: list[Value]) -> Value:
-    """The inverse of `_unpack`. Takes what it needs from the front of `parts`."""
-    if isinstance(packed.op, p.Concat):
-        return ops.concat([_pack(x, parts) for x in packed.inputs], packed.op.axis)
-    if isinstance(packed.op, _REARRANGING):
-        return like_view(packed, _pack(packed.inputs[0], parts), packed.shape)
+def _join(layout: Value, parts: list[Value]) -> Value:
+    """The inverse of `_split`. Takes what it needs from the front of `parts`."""
+    if isinstance(layout.op, p.Concat):
+        return ops.concat([_join(x, parts) for x in layout.inputs], layout.op.axis)
+    if isinstance(layout.op, _REARRANGING):
+        return like_view(layout, _join(layout.inputs[0], parts), layout.shape)
     return parts.pop(0)
 
 
 @rule(Scan)
-def unpack_state(value: Value, uses: Uses) -> Replacement:
-    """A carry that is joined from parts after every step becomes a carry for each. None is a join."""
+def split_state(value: Value, uses: Uses) -> Replacement:
+    """A carry that is joined from parts after every step becomes a carry for each part."""
     loop = Loop(value.node)
     layouts = {old: new for old, new in loop.next.items() if len(_parts(new)) > 1}
     if loop.op.ragged or not layouts:
         return None
 
-    def unpacked(states: Sequence[Value]) -> list[Value]:
+    def in_parts(states: Sequence[Value]) -> list[Value]:
         pairs = zip(loop.carries, states, strict=True)
-        return [part for old, x in pairs for part in (_unpack(layouts[old], x) if old in layouts else [x])]
+        return [part for old, x in pairs for part in (_split(layouts[old], x) if old in layouts else [x])]
 
-    def packed(parts: Sequence[Value]) -> list[Value]:
+    def joined(parts: Sequence[Value]) -> list[Value]:
         rest = list(parts)
-        return [_pack(layouts[old], rest) if old in layouts else rest.pop(0) for old in loop.carries]
+        return [_join(layouts[old], rest) if old in layouts else rest.pop(0) for old in loop.carries]
 
     def step(now: Values, at: Values) -> tuple[Values, Values]:
-        given = dict(zip(loop.op.body.parameters, [*loop.consts.values(), *packed(now), *at], strict=True))
+        given = dict(zip(loop.op.body.parameters, [*loop.consts.values(), *joined(now), *at], strict=True))
         images = closure.rebuild(loop.op.body.nodes, given)
         parts = [x for new in loop.next.values() for x in _parts(new)]
         return [images[x] for x in parts], [images[y] for y in loop.ys]
 
-    initial, xs = unpacked(list(loop.carries.values())), list(loop.xs.values())
+    initial, xs = in_parts(list(loop.carries.values())), list(loop.xs.values())
     finals, ys = closure.scan(step, initial, xs, steps=loop.op.steps, reverse=loop.op.reverse)
-    return [*packed(finals), *ys]
+    return [*joined(finals), *ys]
 
 
 @rule(Scan)
 def split_layers(value: Value, uses: Uses) -> Replacement:
-    """Carries that need no others run first, if a product then leaves the loop. Each loop has fewer."""
+    """Splits a loop in two, first the carries that need no others, if a product can then be hoisted."""
     loop = Loop(value.node)
     if loop.op.steps == 1 or loop.op.ragged:
         return None

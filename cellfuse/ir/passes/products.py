@@ -40,7 +40,7 @@ def relabel_operands(value: Value, uses: Uses) -> Replacement:
 
 @rule(p.Dot, p.Conv)
 def product_with_zeros(value: Value, uses: Uses) -> Replacement:
-    """A state of zeros times finite weights."""
+    """A product of zeros, such as a first state, with finite weights is zeros."""
     for zeros, weights in (value.inputs, value.inputs[::-1]):
         if isinstance(weights.op, p.Const) and as_scalar(zeros) == 0 and np.isfinite(weights.op.array).all():
             return ops.full(value.shape, 0, value.dtype)

@@ -23,7 +23,7 @@ MAX_DEPTH = 50  # of replacements that are themselves replaced
 
 @dataclass(frozen=True)
 class Rule:
-    """Takes a node's first result and how often each value is used. Gives what replaces the results."""
+    """A local rewrite. Given a node's first result and the counts of uses, it gives the replacement."""
 
     op_types: tuple[type[Op], ...]
     function: Callable[[Value, Uses], Replacement]
@@ -47,7 +47,7 @@ def rewrite(*rules: Rule) -> Pass:
 
 
 def replace_nodes(graph: Graph, replace: Callable[[Node, Image], Mapping[Value, Value] | None]) -> Graph:
-    """For passes that plan on the whole graph. `replace` sees each node, and the images of earlier values.
+    """Rebuilds a graph, asking `replace` about each node. That also gets the images of earlier values.
 
     It may give images for the node's results, and need give none for a result that nothing uses.
     """

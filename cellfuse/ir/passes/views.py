@@ -123,7 +123,7 @@ def slice_first(value: Value, uses: Uses) -> Replacement:
 
 @rule(p.ScaleGradient)
 def drop_gradient_scale(value: Value, uses: Uses) -> Replacement:
-    """Gradients are taken before the passes, so only the identity is left."""
+    """Removes a `ScaleGradient`, which is only the identity once gradients have been taken."""
     return value.inputs[0]
 
 

@@ -12,7 +12,7 @@ from cellfuse.ir.passes.views import like_view, source_axis
 
 
 def _per_channel(x: Value) -> tuple[np.ndarray, int | None] | None:
-    """For a constant that varies along one axis at most: its values in float64, and that axis."""
+    """The values in float64 and the axis of a constant that varies along one axis at most."""
     if (number := as_scalar(x)) is not None:
         return np.array([number], np.float64), None
     stored = x.inputs[0] if isinstance(x.op, p.Broadcast) else x
@@ -45,7 +45,7 @@ def _has_lost_weights(old: np.ndarray, scaled: np.ndarray) -> bool:
 
 
 def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> Value | None:
-    """With scaled weights, unless one would overflow, or become a denormal, which is flushed."""
+    """The product with its weights scaled, or None if one would overflow or become a denormal."""
     if np.all(scale == 1):
         return product
     weights, op = product.inputs[1], product.op
@@ -70,7 +70,7 @@ def _scaled(product: Value, scale: np.ndarray, axis: int | None, uses: Uses) -> 
 @rule(p.Elementwise)
 @np.errstate(all="ignore")
 def fold_into_weights(value: Value, uses: Uses) -> Replacement:
-    """Leaves one product and one bias, so it fires once for each further op. Changes rounding slightly."""
+    """Turns a product and its scales and shifts into one product and one bias. Changes rounding."""
     if value.dtype.kind != "f":
         return None
     scale, shift, axis, steps = np.ones(1), np.zeros(1), None, 0

@@ -67,7 +67,7 @@ class _Padder:
         return found
 
     def filled(self, x: Value, fill: Any, among: Sequence[int] | None = None) -> Value:
-        """With `fill` in the padding of those axes, or of all."""
+        """`x` with `fill` in the padding of the axes `among`, or of all axes."""
         for axis in self.axes(x.shape):
             if among is None or axis in among:
                 x = ops.where(ops.coordinates(x.shape, axis) < self.length, x, fill)
@@ -131,7 +131,7 @@ class _Padder:
         return [product(shape[a + 1 : b]) for a, b in pairwise(ends)]
 
     def slice(self, op: p.Slice, x: Value) -> Value:
-        """Where it starts depends on the length, as for the last step or a reversal, it is a gather."""
+        """The slice, as a gather where its start depends on the length, as that of the last step does."""
         for axis, (start, size, step) in enumerate(zip(op.starts, op.shape, op.steps, strict=True)):
             if self.mentions(start) or (self.mentions(size) and not self.mentions(x.shape[axis])):
                 index = ops.clamp(ops.iota(size) * step + self.true(start), 0, x.shape[axis] - 1)

@@ -41,7 +41,7 @@ def _c_type(dtype: np.dtype) -> str:
 
 
 def _initial(name: str, array: np.ndarray) -> str:
-    """As bytes, which spell every type and value exactly. All the platforms are little-endian."""
+    """A state's first value in C, as little-endian bytes, which spell every type and value exactly."""
     data = array.tobytes()
     lines = textwrap.fill(
         ", ".join(map(str, data or b"\0")), 110, initial_indent="    ", subsequent_indent="    "
@@ -72,7 +72,7 @@ def header(
     defaults: Mapping[str, np.ndarray],
     warnings: Sequence[str],
 ) -> str:
-    """`defaults` has the first value of each state input for which the model gives one."""
+    """The text of NAME.h. `defaults` has the first value of each state input that the model gives one."""
     sizes, parameters = [], ["void *workspace"]
     for prefix, qualifier, tensors in (("in", "const ", inputs), ("out", "", outputs)):
         for parameter, (text, type_) in zip(_parameter_names(prefix, tensors), tensors, strict=True):

@@ -14,7 +14,7 @@ import numpy as np
 from cellfuse.base.concurrency import Recent
 from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Select, Steps, Until
 from cellfuse.codegen.cuda.plan import LaunchPlan
-from cellfuse.codegen.cuda.source import Launch, Module, pack_frame
+from cellfuse.codegen.cuda.source import Launch, Module, frame_argument
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate
 from cellfuse.runtime.capacity import OutOfMemoryError
@@ -156,7 +156,7 @@ class Execution:
         packed = loaded.packed[1] if loaded.packed else 0
         regions = (workspace.arena.address, workspace.constants, packed, workspace.scratch.address)
         if (blocks := self.number(launch.blocks)) > 0:
-            loaded.launchers[launch](blocks, pack_frame(launch, regions, tick, self.sizes))
+            loaded.launchers[launch](blocks, frame_argument(launch, regions, tick, self.sizes))
 
     def _module_work(self, loaded: Loaded, actions: Sequence[Action] | None = None) -> Iterator[Work]:
         module = loaded.module

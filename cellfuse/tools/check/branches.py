@@ -11,7 +11,7 @@ from cellfuse.base.options import Options
 from cellfuse.errors import CellfuseError
 from cellfuse.frontend.body import Step
 from cellfuse.frontend.onnx import OnnxModel
-from cellfuse.frontend.onnx.taps import Tapped, places
+from cellfuse.frontend.onnx.taps import Tapped, sites
 from cellfuse.model import Model
 from cellfuse.tools.check.drawing import OTHER_SPANS, describe_span
 from cellfuse.tools.check.guessing import Guess, Guesser
@@ -24,7 +24,7 @@ Branch = tuple[Step, str]
 
 class Coverage:
     def __init__(self, model: OnnxModel, constants: Mapping[str, Any]) -> None:
-        ifs = [x for x in places(model.body, model.body.outputs) if x.step.op_type == "If"]
+        ifs = [x for x in sites(model.body, model.body.outputs) if x.step.op_type == "If"]
         self.taken: set[Branch] = set()
         self.on_data: set[Step] = set()  # those that depend on more than sizes
         self.markers: dict[Branch, str] = {}

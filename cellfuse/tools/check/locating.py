@@ -20,10 +20,10 @@ from cellfuse.frontend.onnx.taps import (
     RECURRENT,
     Definitions,
     Nodes,
-    Place,
+    Site,
     Tap,
     Tapped,
-    places,
+    sites,
     without_functions,
 )
 from cellfuse.ir.graph import BFLOAT16, Value, is_float
@@ -64,13 +64,13 @@ class _Exposed:
         return _Exposed(self.names, replace(self.matcher, atol=atol, rtol=rtol))
 
     def earliest(self, ours: Trace, theirs: Trace) -> _Finding | None:
-        for _, group in itertools.groupby(ours, lambda tap: tap.place.path[0].position):
+        for _, group in itertools.groupby(ours, lambda tap: tap.site.path[0].position):
             if findings := [found for tap in group if (found := self._judge(tap, ours[tap], theirs[tap]))]:
                 return min(findings, key=lambda found: _order(found.tap, _iterations(found)))
         return None
 
     def _judge(self, tap: Tap, ours: np.ndarray, theirs: np.ndarray) -> _Finding | None:
-        if tap.place.loops and ours.shape[1:] == theirs.shape[1:] and len(ours) != len(theirs):
+        if tap.site.loops and ours.shape[1:] == theirs.shape[1:] and len(ours) != len(theirs):
             common = min(len(ours), len(theirs))  # the loop's own results show that it ended elsewhere
             theirs = np.concatenate([theirs[:common], ours[common:]])
         comparison = self.matcher.compare(self.names[tap], ours, theirs)
@@ -108,7 +108,7 @@ class Locator:
                 if found := self._between_engines():
                     return self._describe(found, *self._changes(found.tap))
                 why = "no node differs once all are exposed, which points to onnxruntime's own rewrites"
-        makers = (tap for tap in self.taps if not tap.place.outer and _tensor(tap) == name)
+        makers = (tap for tap in self.taps if not tap.site.outer and _tensor(tap) == name)
         if (tap := next(makers, None)) is None:
             return self.difference
         wrong = ~self.matcher.agreeing(ours, theirs) if ours.shape == theirs.shape else None
@@ -123,8 +123,8 @@ class Locator:
         scope = Scope()
         self.model.to_graph(scope, shapes, {}, self.feed, None, survey)
         self.from_data = {*self.feed}
-        for place in places(self.model.body, [output]):
-            step, traces = place.step, survey.results.get(place.step, [])
+        for site in sites(self.model.body, [output]):
+            step, traces = site.step, survey.results.get(site.step, [])
             for position, values in enumerate(zip(*traces, strict=False)):
                 is_named = position < len(step.outputs) and step.outputs[position]
                 if not is_named and (position or step.op_type not in RECURRENT):
@@ -137,8 +137,8 @@ class Locator:
                 if not all(leaves(size).issubset(scope.hints) for x in values for size in x.shape):
                     continue
                 shapes_seen = {tuple(int(evaluate(size, scope.hints)) for size in x.shape) for x in values}
-                if len(shapes_seen) == 1 and _is_worth_a_tap(place, values[0].dtype):
-                    self.taps.append(Tap(place, position, values[0].dtype, shapes_seen.pop()))
+                if len(shapes_seen) == 1 and _is_worth_a_tap(site, values[0].dtype):
+                    self.taps.append(Tap(site, position, values[0].dtype, shapes_seen.pop()))
 
     def _exposing(self, taps: Sequence[Tap]) -> _Exposed:
         tapped = Tapped(self.model.proto, keep_outputs=False)
@@ -149,7 +149,7 @@ class Locator:
         try:
             return self._against_onnxruntime(self.taps)
         except CellfuseError:  # as when the other file's loop has tensors of other shapes
-            return self._against_onnxruntime([tap for tap in self.taps if not tap.place.outer])
+            return self._against_onnxruntime([tap for tap in self.taps if not tap.site.outer])
 
     def _against_onnxruntime(self, taps: Sequence[Tap]) -> _Finding | None:
         """Compares the taps with onnxruntime's. Our reference stands in for the target, as the two agree."""
@@ -170,8 +170,8 @@ class Locator:
     def _in_compiled_code(self) -> _Finding | None:
         """Bisects by cutting the model short. Exposing every tensor would undo a fusion that is at fault."""
         reference = self._exposing(self.taps).reference()
-        top = [tap for tap in self.taps if not tap.place.outer]
-        last_use = {name: tap.place.position for tap in top for name in tap.place.step.uses}
+        top = [tap for tap in self.taps if not tap.site.outer]
+        last_use = {name: tap.site.position for tap in top for name in tap.site.step.uses}
 
         def first_among(taps: Sequence[Tap]) -> _Finding | None:
             exposed = self._exposing(taps)
@@ -179,14 +179,14 @@ class Locator:
             return exposed.earliest({tap: results[name] for tap, name in exposed.names.items()}, reference)
 
         def frontier(end: int) -> list[Tap]:
-            made = [tap for tap in top if tap.place.position <= end]
-            return [tap for tap in made if tap.place.position == end or last_use.get(_tensor(tap), end) > end]
+            made = [tap for tap in top if tap.site.position <= end]
+            return [tap for tap in made if tap.site.position == end or last_use.get(_tensor(tap), end) > end]
 
-        ends = sorted({tap.place.position for tap in top})
+        ends = sorted({tap.site.position for tap in top})
         count = bisect.bisect_left(ends, True, key=lambda end: first_among(frontier(end)) is not None)
         if count == len(ends):
             return None
-        inside = [tap for tap in self.taps if tap.place.path[0].position == ends[count]]
+        inside = [tap for tap in self.taps if tap.site.path[0].position == ends[count]]
         return first_among(inside) or first_among(frontier(ends[count]))
 
     @cached_property
@@ -194,22 +194,20 @@ class Locator:
         return Definitions(self.model.proto, self.from_data), Definitions(self.other, self.from_data)
 
     def _changes(self, tap: Tap) -> list[str]:
-        return [] if self.is_same_file else self._definitions[0].changes(self._definitions[1], tap.place)
+        return [] if self.is_same_file else self._definitions[0].changes(self._definitions[1], tap.site)
 
     def _describe(self, found: _Finding, *details: str) -> Difference:
-        place = found.tap.place
+        site = found.tap.site
         row, step = self._row_and_step(found)
-        around = "".join(
-            f", inside {outer.step.origin}" for outer in place.loops[::-1] or place.path[:-1][:1]
-        )
+        around = "".join(f", inside {outer.step.origin}" for outer in site.loops[::-1] or site.path[:-1][:1])
         at = ", ".join(f"{word} {n}" for word, n in (("row", row), ("step", step)) if n is not None)
-        is_output = not place.outer and _tensor(found.tap) == self.difference.output
+        is_output = not site.outer and _tensor(found.tap) == self.difference.output
         return replace(
             self.difference,
             nearer=found.comparison.nearer or self.difference.nearer,
-            node=Nodes(self.model.proto).node(place).name or next(filter(None, place.step.outputs)),
-            op_type=place.step.op_type,
-            where=f"{place.step.origin}{around}{', at ' * bool(at)}{at}",
+            node=Nodes(self.model.proto).node(site).name or next(filter(None, site.step.outputs)),
+            op_type=site.step.op_type,
+            where=f"{site.step.origin}{around}{', at ' * bool(at)}{at}",
             row=row,
             step=step,
             details=(*[f"its result: {found.comparison.summary}"] * (not is_output), *details),
@@ -218,7 +216,7 @@ class Locator:
     def _row_and_step(self, found: _Finding) -> tuple[int | None, int | None]:
         if found.wrong is None:
             return None, None
-        step, loops = found.tap.place.step, _iterations(found)
+        step, loops = found.tap.site.step, _iterations(found)
         wrong = found.wrong[loops]
         if step.op_type in RECURRENT and found.tap.output == 0:
             row, time = _first_in_time(wrong, step.attributes)
@@ -244,34 +242,34 @@ class Locator:
             pair for x in self.model.inputs for pair in x.named_sizes(self.feed[x.name].shape).items()
         ]
         cells = [
-            np.moveaxis(np.broadcast_to(0, tap.shape), *_to_time_first(tap.place.step.attributes)).shape
+            np.moveaxis(np.broadcast_to(0, tap.shape), *_to_time_first(tap.site.step.attributes)).shape
             for tap in self.taps
-            if tap.place.step.op_type in RECURRENT and tap.output == 0
+            if tap.site.step.op_type in RECURRENT and tap.output == 0
         ]
         rows = [size for label, size in labelled if _BATCH_LABEL.search(label)] + [x[2] for x in cells]
         steps = [size for label, size in labelled if TIME_LABEL.search(label)] + [x[0] for x in cells]
         return next(iter(rows), None), next(iter(steps), None)
 
 
-def _is_worth_a_tap(place: Place, dtype: np.dtype) -> bool:
+def _is_worth_a_tap(site: Site, dtype: np.dtype) -> bool:
     """Rules out quantised integers, which flip at any rounding, and buffers that a loop would copy."""
-    op_type = place.step.op_type
+    op_type = site.step.op_type
     is_quantised = not is_float(dtype) and (
         "Quantize" in op_type or "Integer" in op_type or "QLinear" in op_type
     )
-    return dtype != BFLOAT16 and not is_quantised and not (place.loops and op_type.startswith("Scatter"))
+    return dtype != BFLOAT16 and not is_quantised and not (site.loops and op_type.startswith("Scatter"))
 
 
 def _tensor(tap: Tap) -> str:
-    return tap.place.step.outputs[tap.output]
+    return tap.site.step.outputs[tap.output]
 
 
 def _order(tap: Tap, iterations: Iterable[int] = ()) -> list[float]:
     """A key that sorts taps as the model runs: by step within a loop, and a node after those inside it."""
     steps, key = iter(iterations), list[float]()
-    for place in tap.place.path[:-1]:
-        key += [place.position, 0 if place.step.op_type == "If" else next(steps, 0)]
-    return [*key, tap.place.position, np.inf, tap.output]
+    for site in tap.site.path[:-1]:
+        key += [site.position, 0 if site.step.op_type == "If" else next(steps, 0)]
+    return [*key, tap.site.position, np.inf, tap.output]
 
 
 def _iterations(found: _Finding) -> tuple[int, ...]:
@@ -279,7 +277,7 @@ def _iterations(found: _Finding) -> tuple[int, ...]:
     if found.wrong is None:
         return ()
     first = np.unravel_index(found.wrong.argmax(), found.wrong.shape)
-    return tuple(map(int, first[: len(found.tap.place.loops)]))
+    return tuple(map(int, first[: len(found.tap.site.loops)]))
 
 
 def _to_time_first(attributes: Mapping[str, Any]) -> tuple[int, int]:

@@ -9,7 +9,7 @@ import pytest
 
 import cellfuse
 from cases.cells import cell_case, random_cell_case
-from cellfuse.codegen.cuda.actions import A100, H100, Choice, Limits
+from cellfuse.codegen.cuda.actions import H100, Choice, Limits
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.codegen.cuda.source import Launch
 from cellfuse.ir.graph import Graph
@@ -17,7 +17,7 @@ from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime.cuda import open_device, tuning
 from tests.support import assert_matches
 from tests.support import cuda_graphs as graphs
-from tests.support.cuda_graphs import CUDA_TARGETS, check_graph, custom_cell, plan_of
+from tests.support.cuda_graphs import A100, CUDA_TARGETS, check_graph, custom_cell, plan_of
 
 KINDS = ["stepwise", "block", "cluster", "grid"]
 CUSTOM_CELLS = {

@@ -10,15 +10,23 @@ import pytest
 import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen.cuda import library
-from cellfuse.codegen.cuda.actions import A100, H100, Limits
+from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import choices
-from cellfuse.codegen.cuda.source import PORTABLE_SHARED_BYTES, Module
+from cellfuse.codegen.cuda.source import Module
 from cellfuse.ir import ops
 from cellfuse.runtime import targets
 from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.support import cuda_graphs as graphs
 from tests.support import make_model, node
-from tests.support.cuda_graphs import check_graph, custom_cell, graph_of, normal, plan_of
+from tests.support.cuda_graphs import (
+    A100,
+    PORTABLE_SHARED_BYTES,
+    check_graph,
+    custom_cell,
+    graph_of,
+    normal,
+    plan_of,
+)
 from tests.support.nvrtc import compile_cubin, spilled_bytes
 
 OTHER_GPUS = {

@@ -6,7 +6,7 @@ import pytest
 
 import cellfuse
 from cases.cells import cell_case
-from cellfuse.codegen.cuda.actions import A100, H100
+from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import LaunchPlan, choices
 from cellfuse.ir import ops
 from cellfuse.ir.graph import INT64, Graph, TensorType
@@ -14,6 +14,7 @@ from cellfuse.runtime.cuda.device import UnfitError
 from cellfuse.runtime.cuda.tuning import build_lean, shortlist
 from tests.support import MODELS, model_case
 from tests.support import cuda_graphs as graphs
+from tests.support.cuda_graphs import A100
 from tests.support.nvrtc import spilled_bytes
 
 pytestmark = pytest.mark.parametrize("architecture, limits", [("sm_80", A100), ("sm_90", H100)])

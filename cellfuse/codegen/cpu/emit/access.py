@@ -81,7 +81,7 @@ class Memory:
         return count.bit_count() <= 2 or not self.machine.has_lane_masks
 
     def run(self, pointer: Val, element: str, count: int, lanes: int) -> Val:
-        """`count` consecutive elements, and zeros after them."""
+        """Loads `count` consecutive elements into a vector, with zeros after them."""
         f = self.f
         if count == lanes:
             return f.load(pointer, element, lanes)
@@ -133,7 +133,7 @@ class Memory:
                 self.f.call("llvm.prefetch.p0", "void", pointer, *(constant(n, "i32") for n in (0, 3, 1)))
 
     def store(self, access: Access, value: Val) -> None:
-        """The caller has branched on the conditions that all lanes share."""
+        """Stores a value. The caller has already branched on the conditions that all lanes share."""
         f, ix, element, count = self.f, self.indices, access.element, access.count
         stride = ix.stride(access.offset)
         value = f.splat(value, access.lanes)

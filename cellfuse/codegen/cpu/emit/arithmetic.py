@@ -35,7 +35,7 @@ def literal_value(value: Any, dtype: np.dtype) -> Val:
 
 
 def apply(f: Function, function: str, arguments: Sequence[Val], dtype: np.dtype) -> Val:
-    """`dtype` is that of the last argument."""
+    """Emits one scalar function of the IR. `dtype` is the type of the last argument."""
     if function == "where":
         return f.select(*arguments)
     if dtype.kind == "f":

@@ -10,7 +10,7 @@ from cellfuse.codegen.cpu.emit.indices import Affine, Indices, combined, differe
 
 
 @dataclass(frozen=True)
-class Position:
+class Span:
     """One scalar or vector along an axis."""
 
     index: Affine
@@ -26,7 +26,7 @@ class Share:
     parts: Affine
 
 
-Body = Callable[[Affine, list[Position], list[Val]], list[Val]]  # start, positions, carried values
+Body = Callable[[Affine, list[Span], list[Val]], list[Val]]  # start, positions, carried values
 
 
 def cover(
@@ -48,7 +48,7 @@ def cover(
         first = combined((start, 1), (ix.ramp(lanes), 1))
         inside = (difference(extent, first).plus(-1),) if ragged else ()
         offsets = range(0, size, lanes)
-        return body(start, [Position(first.plus(n), min(lanes, size - n), inside) for n in offsets], values)
+        return body(start, [Span(first.plus(n), min(lanes, size - n), inside) for n in offsets], values)
 
     def remainder(start: Affine, values: list[Val]) -> list[Val]:
         if not extent.terms:

@@ -16,7 +16,7 @@ SLACK = 1024  # bytes past the arena and the constants that a vector load may to
 
 @contextmanager
 def flushing_denormals(f: Function, machine: Machine) -> Iterator[None]:
-    """State decays in silence, and many processors take a hundred cycles over each denormal."""
+    """Flushes denormals to zero inside. Decaying state makes them, and each can cost a hundred cycles."""
     if machine.is_x86:
         saved, changed = f.stack("i32"), f.stack("i32")
         f.call("llvm.x86.sse.stmxcsr", "void", saved)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cpu.emit import arithmetic
-from cellfuse.codegen.cpu.emit.blocks import Position, cover
+from cellfuse.codegen.cpu.emit.blocks import Span, cover
 from cellfuse.codegen.cpu.emit.builder import Val
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, difference, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
@@ -112,7 +112,7 @@ class _Folding:
         if not isinstance(axis.extent, int) or axis.extent > size:
             self._hoist(level, tile, points)
 
-        def body(start: Affine, positions: list[Position], values: list[Val]) -> list[Val]:
+        def body(start: Affine, positions: list[Span], values: list[Val]) -> list[Val]:
             inner = tile if self.f.depth == depth else tile.copy()
             for position in positions:
                 values = self._level(level + 1, inner, [p.moved(axis, position) for p in points], values)
@@ -124,7 +124,7 @@ class _Folding:
             return cover(ix, extent, sizes, lanes, body, totals)
         with ix.loop(fixed(0), extent, run, totals) as (first, region):
 
-            def shifted(start: Affine, positions: list[Position], values: list[Val]) -> list[Val]:
+            def shifted(start: Affine, positions: list[Span], values: list[Val]) -> list[Val]:
                 moved = [replace(x, index=combined((first, 1), (x.index, 1))) for x in positions]
                 return body(start, moved, values)
 

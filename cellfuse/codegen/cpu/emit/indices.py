@@ -28,7 +28,7 @@ class Affine(NamedTuple):
 
     @property
     def uniform(self) -> Affine:
-        """Without what differs from lane to lane."""
+        """The part of the index that is the same in every lane."""
         return Affine(tuple(term for term in self.terms if term[0].lanes == 1), self.constant)
 
 
@@ -98,7 +98,7 @@ class Indices:
         return any(self.bounds(difference(condition, fact))[0] >= 0 for fact in self._facts) or None
 
     def undecided(self, conditions: Iterable[Affine]) -> tuple[Affine, ...] | None:
-        """Those that need a test at run time. None if one is known to fail."""
+        """The conditions that need a test at run time, or None if one is known to fail."""
         outcomes = {condition: self.decided(condition) for condition in conditions}
         return None if False in outcomes.values() else tuple(c for c in outcomes if outcomes[c] is None)
 

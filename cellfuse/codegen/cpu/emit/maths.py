@@ -106,7 +106,7 @@ def exp(f: Function, x: Val) -> Val:
 
 
 def exp2(f: Function, x: Val) -> Val:
-    """Exact at whole numbers."""
+    """Two to the power `x`, which is exact at whole numbers."""
     biased, r = _reduce(f, _clamp(f, x, -150, 129), _LN2, exact=False)
     return _scaled_up(f, biased, _series(f, f.op("fmul", r, _LN2), _EXP))
 
@@ -134,7 +134,7 @@ def tanh(f: Function, x: Val) -> Val:
 
 
 def _logarithm(f: Function, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
-    """`combine` takes the binary exponent of `x`, and the natural logarithm of its mantissa."""
+    """A logarithm, which `combine` makes of the binary exponent and the mantissa's natural logarithm."""
     bits = f.convert("bitcast", x, "i32")
     exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa within sqrt(2) of 1
     mantissa = f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float")
@@ -153,12 +153,12 @@ def log(f: Function, x: Val) -> Val:
 
 
 def log2(f: Function, x: Val) -> Val:
-    """Exact at powers of two."""
+    """The logarithm to base 2, which is exact at powers of two."""
     return _logarithm(f, x, lambda n, rest: fma(f, rest, 1 / _LN2, n))
 
 
 def log10(f: Function, x: Val) -> Val:
-    """Exact at powers of ten, since the large term is added last and with no error of its own."""
+    """The logarithm to base 10. It is exact at powers of ten, as the large, exact term is added last."""
 
     def combine(n: Val, rest: Val) -> Val:
         small = fma(f, rest, math.log10(math.e), f.op("fmul", n, math.log10(2) - _LOG10_2_HIGH))
@@ -182,7 +182,7 @@ def erf(f: Function, x: Val) -> Val:
 
 
 def atan(f: Function, x: Val) -> Val:
-    """Beyond 1 it is `pi / 2 - atan(1 / x)`."""
+    """The arc tangent. Beyond 1 it is computed as `pi / 2 - atan(1 / x)`."""
     size = f.intrinsic("fabs", x)
     is_far = f.op("fcmp ogt", size, 1)
     r = f.select(is_far, f.op("fdiv", 1, size), size)

@@ -97,7 +97,7 @@ class _Top(Frame):
         return self.indices.of(self.argument(self.slots[atom], "i64"), atom.low, atom.high)
 
     def constants(self) -> np.ndarray:
-        """In the order of their first use, so that the processor's prefetcher runs on into the next."""
+        """The bytes of all constants, in order of first use so that the prefetcher runs on into the next."""
         blob = np.zeros(self.constant_bytes + SLACK, np.uint8)
         for contents, start in self.tables.items():
             blob[start : start + len(contents)] = np.frombuffer(contents, np.uint8)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from cellfuse.codegen.cpu.emit import arithmetic
-from cellfuse.codegen.cpu.emit.blocks import Position, Share, cover
+from cellfuse.codegen.cpu.emit.blocks import Share, Span, cover
 from cellfuse.codegen.cpu.emit.builder import Val, constant
 from cellfuse.codegen.cpu.emit.folds import accumulate
 from cellfuse.codegen.cpu.emit.frame import Frame
@@ -28,7 +28,7 @@ _HIDES_A_MISS = 32  # steps of a fold
 
 
 def emit_kernel(frame: Frame, nest: Nest, shared: Shared | None = None, backwards: Val | None = None) -> None:
-    """`backwards` tells at run time whether to take the blocks of the vector axis last first."""
+    """Emits a kernel's loops. Where `backwards` is true at run time, the vector axis runs in reverse."""
     stores = nest.kernel.stores
     groups = nest.kernel.fold_groups()
     values = walk([store.value for store in stores], into_folds=False)
@@ -76,7 +76,7 @@ def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
         extent = frame.index(prefix.along.extent)
         with frame.indices.loop(fixed(0), extent, 1, [start] * len(points)) as (index, region):
             tile, before = Tile(frame), region.values
-            moved = [point.moved(prefix.along, Position(index)) for point in points]
+            moved = [point.moved(prefix.along, Span(index)) for point in points]
             region.values = [
                 arithmetic.apply(f, prefix.function, [total, tile.value(store.value, point)], dtype)
                 for total, point in zip(before, moved, strict=True)
@@ -105,7 +105,7 @@ def _sum_in_vectors(frame: Frame, prefix: Prefix, line: Point) -> None:
     for lanes in (frame.machine.vector_bytes // 4, 1):
         with ix.loop(start, extent.plus(1 - lanes), lanes, [before]) as (at, region):
             tile, (before,) = Tile(frame), region.values
-            point = line.moved(prefix.along, Position(combined((at, 1), (ix.ramp(lanes), 1)), lanes))
+            point = line.moved(prefix.along, Span(combined((at, 1), (ix.ramp(lanes), 1)), lanes))
             sums = f.splat(tile.value(store.value, point), lanes)
             for power in range(lanes.bit_length() - 1):
                 sums = f.op("fadd", sums, shifted(sums, 1 << power))
@@ -131,7 +131,7 @@ def _loops(
         return
     axis, is_lane = axes[0], axes[0] is nest.lane
 
-    def body(start: Affine, positions: list[Position], carried: list[Val]) -> list[Val]:
+    def body(start: Affine, positions: list[Span], carried: list[Val]) -> list[Val]:
         outer = [Point({**p.at, nest.panel: start}, p.vector) for p in points] if is_lane else points
         # Vectors vary fastest, so that a row's scalar is used up before the next is loaded.
         if is_lane:

@@ -113,7 +113,7 @@ def _kept_apart(declarations: dict[str, str]) -> str:
 
 
 def _processor_check(declarations: dict[str, str], needs: Sequence[int]) -> str:
-    """Remembers a yes, since CPUID takes tens of microseconds in a virtual machine."""
+    """A function that tests the processor's features. It remembers a yes, as CPUID is slow in a VM."""
     f = Function(declarations)
     with f.when(f.op("icmp ne", f.here(f"load atomic i8, {_SUITS} monotonic, align 1", "i8"), 0)):
         f.line("ret i1 true")

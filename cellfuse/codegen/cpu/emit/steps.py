@@ -35,7 +35,7 @@ class Emitter:
         self.timed: list[tuple[Step, str]] = []
 
     def call_each(self, frame: Frame, steps: Sequence[Step]) -> None:
-        """Each step is a function of its own: LLVM's time grows faster than a function's size."""
+        """Calls one function for each step, since LLVM's time grows faster than a function's size."""
         for step in steps:
             if isinstance(step, Branch | Repeat):
                 self._choose(frame, step, self.call_each)

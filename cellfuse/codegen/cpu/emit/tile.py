@@ -9,7 +9,7 @@ from typing import Any
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cpu.emit import arithmetic, transposes
 from cellfuse.codegen.cpu.emit.access import Access
-from cellfuse.codegen.cpu.emit.blocks import Position
+from cellfuse.codegen.cpu.emit.blocks import Span
 from cellfuse.codegen.cpu.emit.builder import NULL, Val, constant, suffix
 from cellfuse.codegen.cpu.emit.frame import ERRORS, Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, combined
@@ -24,9 +24,9 @@ class Point:
     """A value for each open axis. That of at most one is a vector."""
 
     at: Mapping[Any, Affine]
-    vector: Position | None = None
+    vector: Span | None = None
 
-    def moved(self, axis: Var, position: Position) -> Point:
+    def moved(self, axis: Var, position: Span) -> Point:
         return Point({**self.at, axis: position.index}, position if position.index.lanes > 1 else self.vector)
 
     def key(self, scalar: s.Scalar) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ class Tile:
         return self.indices.undecided(self.index(condition, point) for condition in conditions)
 
     def value(self, scalar: s.Scalar, point: Point) -> Val:
-        """Folds must be known already."""
+        """The scalar's value at the point. The values of folds must be known already."""
         key = point.key(scalar)
         if key not in self.known:
             self.known[key] = self._compute(scalar, point)
@@ -93,7 +93,7 @@ class Tile:
 
     def _access(self, buffer: s.Buffer, offset: Affine, conditions: Sequence[Affine], point: Point) -> Access:
         varies = any(index.lanes > 1 for index in (offset, *conditions))
-        vector = point.vector if varies and point.vector else Position(offset)
+        vector = point.vector if varies and point.vector else Span(offset)
         return Access(
             *(self.frame.pointer(buffer), arithmetic.stored_as(buffer.dtype), offset),
             *((*conditions, *vector.inside), vector.index.lanes, vector.count),
@@ -119,7 +119,7 @@ class Tile:
                 self.known.update(zip(run, transposes.load_block(self.frame.memory, run), strict=True))
 
     def prefetch(self, buffer: s.Buffer, offset: Dim, point: Point, ahead: int = 0) -> None:
-        """Once for each cache line. `ahead` is in bytes."""
+        """Prefetches `ahead` bytes past an element, unless that cache line has been asked for already."""
         size = buffer.dtype.itemsize
         index = self.index(offset, point).plus(ahead // size)
         line = (buffer, index.terms, index.constant * size // CACHE_LINE)
@@ -127,7 +127,7 @@ class Tile:
             self.known[line] = NULL
             self.frame.memory.prefetch(self._access(buffer, index, (), point))
 
-    def in_use(self, vector: Position) -> Val:
+    def in_use(self, vector: Span) -> Val:
         """The lanes that are not padding."""
         ramp = self.indices.ramp(vector.index.lanes)
         return self.indices.holds([combined((ramp, -1)).plus(vector.count - 1), *vector.inside])

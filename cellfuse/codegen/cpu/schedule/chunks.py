@@ -20,7 +20,7 @@ _SMALL = 4 << 10  # bytes of results, too few to start a chain
 _LONGEST_CHAIN = 32  # finding one takes time that grows with the square of its length
 _WHOLE_TILES = 24  # rows that the usual tiles divide
 
-Rings = dict[Buffer, tuple[Buffer, Dim]]
+Rings = dict[Buffer, tuple[Buffer, Dim]]  # for a temporary, the buffer that holds one piece, and its offset
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class _Cut(Substitution):
 
 
 class Chunker:
-    """For the top level of a program only, where all uses of a buffer are in sight."""
+    """Cuts chains of steps into pieces. It serves only a program's top level, where it sees all uses."""
 
     def __init__(self, steps: Sequence[Step], machine: Machine, threads: int) -> None:
         self.machine, self.threads = machine, threads
@@ -73,7 +73,7 @@ class Chunker:
         self.rings: set[Buffer] = set()  # each is written anew for every piece
 
     def before_loops(self, steps: Sequence[Step]) -> list[Step]:
-        """A hoisted product is made some steps at a time."""
+        """Computes a loop's input product some steps at a time, just before the loop needs them."""
         result: list[Step] = []
         for step in steps:
             if isinstance(step, Loop) and not step.lengths and result and isinstance(result[-1], Kernel):
@@ -143,9 +143,8 @@ class Chunker:
             return None
         size = (piece_bytes // 12 // (step_bytes + 1) + 1) * 12  # even, so that carries end where they began
         extent = ceildiv(units, size)
-        piece = next(
-            (x for x in self.pieces if x.extent == extent), Var("piece", extent)
-        )  # see `interleaved`
+        # Loops with equal pieces share the variable, so that `interleaved` can pair them.
+        piece = next((x for x in self.pieces if x.extent == extent), Var("piece", extent))
         done, count = piece.expr * size, minimum(size, units - piece.expr * size)
         start = units - done - count if loop.reverse else done
         step, time, remaining = (Var(x.name, count) for x in (loop.step, loop.time, loop.remaining))
@@ -170,9 +169,7 @@ class Chunker:
         even = [
             n for n in range(size // 3 + 1, size + size // 2 + 1) if isinstance(units, int) and units % n == 0
         ]
-        if (
-            even and estimate(units) // even[0] >= 4 * self.threads
-        ):  # all pieces are alike, and sizes stay fixed
+        if even and estimate(units) // even[0] >= 4 * self.threads:  # equal pieces keep the sizes fixed
             units, size = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - size))), 1
         size -= size % _WHOLE_TILES if size > _WHOLE_TILES else 0
         threads = self.threads
@@ -182,10 +179,8 @@ class Chunker:
         first, stop = units * part // parts, units * (part + 1) // parts
         piece = Var("piece", ceildiv(stop - first, size))
         start = first + piece.expr * size
-        count, rings = (
-            1 if size == 1 else minimum(size, stop - start),
-            self._rings(chain, units, size, threads),
-        )
+        count = 1 if size == 1 else minimum(size, stop - start)
+        rings = self._rings(chain, units, size, threads)
         origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
         loop = self._over(piece, [_restricted(x, units, start, count, rings) for x in chain], tuple(origins))
         if threads == self.threads:
@@ -198,14 +193,11 @@ class Chunker:
 
 
 def _links(kernel: Kernel) -> list[_Link]:
-    """Weights are packed for fixed axes, so an axis that they depend on is not cut."""
+    """The axes along which the kernel may be cut. Packed weights need theirs whole."""
     weights = [x for x in kernel.loads() if x.buffer.data is not None and not lookups([x.offset])]
     free = [axis for axis in kernel.axes if not any(axis in load.leaves for load in weights)]
-    return (
-        []
-        if kernel.serial or lookups(x.offset for x in kernel.stores)
-        else [_Link(kernel, axis) for axis in free]
-    )
+    is_scatter = kernel.serial or lookups(x.offset for x in kernel.stores)
+    return [] if is_scatter else [_Link(kernel, axis) for axis in free]
 
 
 def _started(kernel: Kernel) -> list[_Link]:

@@ -36,7 +36,7 @@ class Rows:
 
 
 class _ToRanks(Substitution):
-    """State is kept by rank, so that a tile's rows stay adjacent there."""
+    """Stores a loop's state in order of length, so that the rows of a tile are adjacent in memory."""
 
     def __init__(self, variables: dict[Var, Dim], state: Sequence[Buffer], row: Var, slot: Dim) -> None:
         super().__init__(variables)
@@ -50,7 +50,7 @@ class _ToRanks(Substitution):
 
 
 def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]:
-    """`order` lists the rows, longest first. They are dealt out in turn, so that threads get equal work."""
+    """The loop over one thread's rows. `order` lists all rows, longest first, to be dealt out in turn."""
     assert loop.row
     row, part, parts = loop.row, *((PART.expr, PARTS.expr) if threads > 1 else (0, 1))
     first = part * (loop.rows // parts) + minimum(part, loop.rows % parts)
@@ -75,8 +75,8 @@ def by_rank(loop: Loop, order: Buffer | None, threads: int) -> tuple[Loop, Rows]
     return replace(loop, setup=setup, body=body), rows
 
 
-def gathered(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -> Iterator[list[Step]]:
-    """The steps, each in a list, with a loop put off until it can join later loops that it suits."""
+def side_by_side(steps: Sequence[Step], suits: Callable[[list[Loop], Loop], bool]) -> Iterator[list[Step]]:
+    """Groups the loops that can run side by side, putting one off to join a later one that `suits`."""
     pending = list(steps)
     while pending:
         step = pending.pop(0)

@@ -33,7 +33,7 @@ class Nest:
     lane: Var | None = None
     lanes: int = 1
     across: bool = False  # vectors lie along the last axis of each fold instead
-    repacked: tuple[s.Load, ...] = ()  # loads that expect to be laid out for this tile
+    to_pack: tuple[s.Load, ...] = ()  # loads that expect to be laid out for this tile
     turned: tuple[s.Load, ...] = ()  # strided loads that are adjacent for the tile's rows
     panel: Var | None = None  # in packed offsets: where the current block of `lane` starts
     cycles: float = 0
@@ -41,7 +41,7 @@ class Nest:
     has_cold_weights: bool = False  # they come from beyond the second cache
 
     def __str__(self) -> str:
-        """As in "100/6 x 256/64v, sums 3*32": extents over block sizes, with v on the vector axis."""
+        """Extents over block sizes, with v on the vector axis, as in "100/6 x 256/64v, folds 3*32"."""
         axes = [
             f"{axis.extent}{f'/{size}' * (size > 1)}{'v' * (axis is self.lane)}"
             for axis, (size, *_) in self.blocks.items()

@@ -23,12 +23,12 @@ from cellfuse.ir.symbolic import Var, ceildiv, volume
 
 def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
     """The nest with its operands moved, and the copies that must run before it."""
-    if not nest.repacked:
+    if not nest.to_pack:
         return nest, []
     kernel, panel = nest.kernel, Var("panel", nest.lane.extent if nest.lane else 1)
     folded = list(dict.fromkeys(axis for fold in kernel.folds() for axis in fold.axes))
     groups: dict[tuple[tuple[Var, ...], np.dtype, bool], list[Load]] = defaultdict(list)
-    for load in nest.repacked:
+    for load in nest.to_pack:
         axes = tuple(axis for axis in (*nest.blocks, *folded) if axis in load.leaves)
         fixed = load.leaves == set(axes) and all(isinstance(axis.extent, int) for axis in axes)
         groups[axes, load.dtype, fixed and load.buffer.data is not None].append(load)

@@ -31,7 +31,7 @@ _WORTH_LISTING = 1024  # multiply-adds for one row and step, from which it pays 
 
 
 def without_padding(steps: Sequence[Step], counts: Counts) -> list[Step]:
-    """`counts` receives the length of each list."""
+    """The steps, with products that skip padding. `counts` receives the length of each list."""
     return _Selects(counts).rewritten(_unread_rows_left_out(steps, counts))
 
 
@@ -54,7 +54,7 @@ class _Live:
 
 
 def _unread_rows_left_out(steps: Sequence[Step], counts: Counts) -> list[Step]:
-    """Products that only a ragged loop reads, left out where it does not read them."""
+    """Makes a product that only a ragged loop reads skip the positions that the loop does not read."""
     steps = list(steps)
     for loop in [step for step in steps if isinstance(step, Loop) and step.row and step.lengths]:
         for kernel in [step for step in steps[: steps.index(loop)] if isinstance(step, Kernel)]:
@@ -109,7 +109,7 @@ def _over_live_rows(kernel: Kernel, loop: Loop, counts: Counts) -> list[Step]:
 
 
 class _Selects:
-    """Gradients select whole rows, as in `where(t < length, x, 0)`. Products skip those that are left out."""
+    """Makes products skip the rows that a gradient masks out, as in `where(t < length, x, 0)`."""
 
     def __init__(self, counts: Counts) -> None:
         self.counts, self.steps = counts, list[Step]()
@@ -131,7 +131,7 @@ class _Selects:
         return self.steps
 
     def _rows(self, kernel: Kernel, store: Store) -> tuple[list[Var], Var, Scalar] | None:
-        """If the store selects whole rows: their axes, one variable for them all, and the mask in that."""
+        """The row axes, one variable for them all and the mask in it, if the store selects whole rows."""
         match store.value:
             case Apply("where", (mask, _, zero)) if zero is scalars.literal(0, zero.dtype) and not store.when:
                 rows = [axis for axis in kernel.axes if axis in mask.leaves]
@@ -156,7 +156,7 @@ class _Selects:
         return self.lists[at, mask]
 
     def _with_short_sums(self, kernel: Kernel) -> Kernel:
-        """The gradient of weights: a sum over rows, of two factors that are both zero in the padding."""
+        """Makes a weight gradient's sum skip the rows in which both of its factors are padding."""
         shorter: dict[Scalar, Scalar] = {}
         for fold in kernel.folds() if estimate(kernel.points) >= _WORTH_LISTING else ():
             buffers = [x.buffer for x in fold.factors or () if isinstance(x, Load)]
@@ -173,7 +173,7 @@ class _Selects:
         return kernel.rewritten(Substitution({}, shorter)) if shorter else kernel
 
     def _over_kept_rows(self, kernel: Kernel) -> Kernel:
-        """The gradient of inputs: a product whose rows are then selected."""
+        """Makes an input gradient's product skip the rows that are then masked out."""
         found = self._rows(kernel, kernel.stores[0]) if len(kernel.stores) == 1 else None
         if not found or any(isinstance(x, Checked) for x in kernel.scalars()):
             return kernel

@@ -60,7 +60,7 @@ class Schedule:
     rings: set[Buffer] = field(default_factory=set)  # see `Chunker`
 
     def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
-        """Threads take part only if `shared`."""
+        """The steps as they will run, with copies and sorts added. Threads take part only if `shared`."""
         shared &= self.threads > 1
         sorts = [step for step in all_steps(steps) if is_top and isinstance(step, Sort)]
         self.sorted_counts |= {sort: _sorted_count(sort, steps) for sort in sorts}
@@ -68,7 +68,7 @@ class Schedule:
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
         chunker = Chunker(steps if is_top else (), self.machine, self.threads)
         steps = _interleaved(chunker.before_loops(steps) if is_top else steps)
-        groups = loops.gathered(steps, lambda group, new: shared and self._can_pair([*group, new]))
+        groups = loops.side_by_side(steps, lambda group, new: shared and self._can_pair([*group, new]))
         planned: list[Step] = []
         for are_kernels, run in itertools.groupby(
             groups, lambda group: is_top and isinstance(group[0], Kernel)
@@ -170,7 +170,7 @@ class Schedule:
         return [*before, loop]
 
     def _shares_rows(self, loop: Loop) -> bool:
-        """Rows need no meeting after each step, but every thread then reads all the weights."""
+        """Whether threads should divide the rows. They then never wait, but each reads all the weights."""
         weights, rows = _weight_bytes(loop), estimate(loop.rows)
         if not loop.row or (isinstance(loop.rows, int) and rows < 4):
             return False
@@ -178,11 +178,9 @@ class Schedule:
         return many or weights < 4 * self.machine.l1_bytes
 
     def _can_pair(self, group: Sequence[Loop]) -> bool:
-        """Directions take a thread each, unless rows or units can keep more threads busy."""
+        """Whether each loop should get one thread. Not if rows or units can keep more threads busy."""
         for outer in group:
-            loop = next(
-                (step for step in outer.body if isinstance(step, Loop)), outer
-            )  # if it runs in pieces
+            loop = next((x for x in outer.body if isinstance(x, Loop)), outer)  # if it runs in pieces
             weights = _weight_bytes(loop)
             by_units = weights > self.machine.l2_bytes * 3 // 4 / (self.threads // 2)
             if by_units or (self._shares_rows(loop) and estimate(loop.rows) >= 2 * _ROWS_A_THREAD):
@@ -190,9 +188,9 @@ class Schedule:
         return len(group) <= self.threads
 
     def _side_by_side(self, planned: Sequence[Sequence[Step]]) -> list[Step]:
-        body, once = tuple(steps[-1] for steps in planned), Var("once", 1)
+        body = [steps[-1] for steps in planned]
         origins = dict.fromkeys(origin for step in body if isinstance(step, Loop) for origin in step.origins)
-        both = Loop(once, once, once, False, (), body, (), (), None, None, tuple(origins))
+        both = loops.over_pieces(Var("once", 1), body, tuple(origins))
         self.together.add(both)
         self.parts[both] = minimum(self.work(body) // _PART, len(body))
         return [*(step for steps in planned for step in steps[:-1]), both]
@@ -231,9 +229,8 @@ class Schedule:
     def describe(self, step: Step) -> str:
         """A step's sizes and schedule in one line."""
         if isinstance(step, Loop):
-            text = f"{step.steps} steps of " * (step not in self.together) + "; ".join(
-                map(self.describe, step.body)
-            )
+            inside = "; ".join(map(self.describe, step.body))
+            text = inside if step in self.together else f"{step.steps} steps of {inside}"
         else:
             text = str(self.nests[step]) if isinstance(step, Kernel | Prefix) else type(step).__name__.lower()
         return "shared " * (step in self.parts) + text
@@ -253,7 +250,7 @@ def _sorted_count(sort: Sort, program: Sequence[Step]) -> Dim:
 
 
 def _weight_bytes(loop: Loop) -> int:
-    """Roughly: what the folds of one row read in one step."""
+    """About how many bytes the folds of one row read in one step."""
     kernels = [step for step in loop.body if isinstance(step, Kernel)]
     return sum(
         estimate(product(axis.extent for axis in (*kernel.axes, *fold.axes) if axis is not loop.row))
@@ -266,7 +263,7 @@ def _weight_bytes(loop: Loop) -> int:
 def _interleaved(steps: Sequence[Step]) -> list[Step]:
     return [
         loops.interleaved([x for x in group if isinstance(x, Loop)]) if len(group) > 1 else group[0]
-        for group in loops.gathered(steps, _can_interleave)
+        for group in loops.side_by_side(steps, _can_interleave)
     ]
 
 

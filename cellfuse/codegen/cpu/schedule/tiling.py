@@ -28,9 +28,9 @@ _COPY = 6  # cycles to write a vector to a far cache and read it back
 def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
     options, kernel = [], _with_folds_apart(kernel)
     for across in (False, True) if kernel.folds() else (False,):
-        planner = _Planner(_with_ordered_folds(kernel, across), machine, around)
+        tiler = _Tiler(_with_ordered_folds(kernel, across), machine, around)
         lanes = [] if across else [axis for axis in kernel.axes if axis not in kernel.serial]
-        options += [planner.best(lane, across) for lane in (*lanes, None)]
+        options += [tiler.best(lane, across) for lane in (*lanes, None)]
     return min(options, key=lambda option: option[0])[1]
 
 
@@ -40,7 +40,7 @@ def _distance(offset: Dim, axis: Var) -> float:
 
 
 def _with_folds_apart(kernel: Kernel) -> Kernel:
-    """Many folds in one loop leave registers for few rows, so those that share no operand get their own."""
+    """Gives folds that share no operand separate loops, as many in one leave registers for few rows."""
     counts, moved = Counter(fold.axes for fold in kernel.folds()), {}
     fresh: dict[tuple[s.Scalar, tuple[Var, ...]], tuple[Var, ...]] = {}
     for fold in kernel.folds():
@@ -55,7 +55,7 @@ def _with_folds_apart(kernel: Kernel) -> Kernel:
 
 
 def _with_ordered_folds(kernel: Kernel, across: bool) -> Kernel:
-    """The nearest addresses go innermost. Masked axes go outside, where their masks are tested rarely."""
+    """Orders each fold's axes: small strides innermost, and masked axes outside to be tested rarely."""
     if all(len(fold.axes) == 1 for fold in kernel.folds()):
         return kernel
     loads = [load for load in kernel.loads() if load.buffer.data is None]
@@ -84,7 +84,7 @@ class _Phase:
     streams: int = 0  # vector loads that a tile's rows may share
 
 
-class _Planner:
+class _Tiler:
     def __init__(self, kernel: Kernel, machine: Machine, around: Surroundings) -> None:
         self.kernel, self.machine, self.around = kernel, machine, around
         self.groups = kernel.fold_groups()
@@ -109,9 +109,9 @@ class _Planner:
 
     def best(self, lane: Var | None, across: bool) -> tuple[float, Nest]:
         lanes = lanes_for(lane.extent, self.dtype, self.machine) if lane else 1
-        repacked: list[s.Load] = []
-        phases = [self._fold_phase(axes, lane, lanes, across, repacked) for axes in self.groups]
-        phases.append(self._last_phase(lane, lanes, across, repacked))
+        to_pack: list[s.Load] = []
+        phases = [self._fold_phase(axes, lane, lanes, across, to_pack) for axes in self.groups]
+        phases.append(self._last_phase(lane, lanes, across, to_pack))
         free = [axis for axis in self.kernel.axes if axis is not lane and axis not in self.kernel.serial]
         whole = self._written_out(free)
         tilings = [
@@ -133,7 +133,7 @@ class _Planner:
         if row:
             smaller = (4, 2, 1) if self.around.repeats > 1 else (3, 1)
             blocks[row] = (rows, *(size for size in smaller if size < rows))
-        nest = Nest(self.kernel, blocks, lane, lanes, across, tuple(dict.fromkeys(repacked)))
+        nest = Nest(self.kernel, blocks, lane, lanes, across, tuple(dict.fromkeys(to_pack)))
         turned = tuple(x for x, _ in _turned(phases[-1], row) if isinstance(x, s.Load))
         return score, replace(nest, turned=turned, cycles=cycles, weight_bytes=weight_bytes)
 
@@ -159,7 +159,7 @@ class _Planner:
     # What one step costs, in cycles of the load and the arithmetic units
 
     def _fold_phase(
-        self, axes: tuple[Var, ...], lane: Var | None, lanes: int, across: bool, repacked: list[s.Load]
+        self, axes: tuple[Var, ...], lane: Var | None, lanes: int, across: bool, to_pack: list[s.Load]
     ) -> _Phase:
         folds = self.groups[axes]
         phase = _Phase(math.prod(self.extents[axis] for axis in axes), sums=len(folds))
@@ -170,17 +170,17 @@ class _Planner:
             phase.arithmetic[fold.leaves] += 0.5 if fold.function in ("add", "mul") else 1
         for x in s.walk([side for fold in folds for side in fold.factors or [fold.body]]):
             if not x.leaves.isdisjoint(axes):
-                self._count(phase, x, lane, lanes, repacked)
+                self._count(phase, x, lane, lanes, to_pack)
                 phase.streams += isinstance(x, s.Load) and lane in x.leaves
         return phase
 
-    def _last_phase(self, lane: Var | None, lanes: int, across: bool, repacked: list[s.Load]) -> _Phase:
+    def _last_phase(self, lane: Var | None, lanes: int, across: bool, to_pack: list[s.Load]) -> _Phase:
         phase = _Phase()
         for x in self.scalars:
             if isinstance(x, s.Fold):
                 phase.arithmetic[x.leaves] += 4 if across else 0
             elif self.fold_axes.isdisjoint(x.leaves):
-                self._count(phase, x, lane, lanes, repacked)
+                self._count(phase, x, lane, lanes, to_pack)
         for store in self.kernel.stores:
             cost = 2 * self._access(store.offset, store.when, lane, lanes, 2)
             # The final state is stored in one step only.
@@ -200,23 +200,22 @@ class _Planner:
             return lanes * 2.0
         return 1.0 + abs(step) / 2 if isinstance(step, int) and abs(step) <= near else lanes * 0.8
 
-    def _count(
-        self, phase: _Phase, x: s.Scalar, lane: Var | None, lanes: int, repacked: list[s.Load]
-    ) -> None:
+    def _count(self, phase: _Phase, x: s.Scalar, lane: Var | None, lanes: int, to_pack: list[s.Load]) -> None:
         width = lanes if lane in x.leaves else 1
         if not isinstance(x, s.Load):
             phase.arithmetic[x.leaves] += _arithmetic_cycles(x, width)
             return
         cost = self._access(x.offset, x.mask, lane, lanes, SHUFFLED_STRIDE)
         in_fold = not self.fold_axes.isdisjoint(x.leaves)
-        if width > 1 and not x.mask and not s.lookups([x.offset]) and self.around.is_steady(x):
+        is_plain = not x.mask and not s.lookups([x.offset])
+        if width > 1 and is_plain and self.around.is_steady(x):
             uses = math.prod(self.extents[axis] for axis in self.kernel.axes if axis not in x.leaves)
             uses *= self.around.repeats
             if self._is_tabulable(x) and (in_fold or cost > 0.5):
-                repacked.append(x)
+                to_pack.append(x)
                 cost = 0.5
             elif in_fold and 0.5 + (cost + _COPY) / uses < cost:
-                repacked.append(x)
+                to_pack.append(x)
                 phase.copying += self.size(x) / lanes * (cost + _COPY) / self.around.repeats
                 cost = 0.5
         is_far = self.size(x) * x.dtype.itemsize * phase.sums > self.machine.l1_bytes
@@ -226,14 +225,7 @@ class _Planner:
         elif in_fold and is_far:
             phase.is_far = True
             cost += 0.5 * width * x.dtype.itemsize / self.machine.vector_bytes
-        elif (
-            not in_fold
-            and cost > 3
-            and not x.mask
-            and not s.lookups([x.offset])
-            and lane
-            and stride(x.offset, lane) is not None
-        ):
+        elif not in_fold and cost > 3 and is_plain and lane and stride(x.offset, lane) is not None:
             phase.strided.append((x, cost))
         phase.memory[x.leaves] += cost
 
@@ -248,7 +240,7 @@ class _Planner:
     def _tilings(
         self, phases: list[_Phase], lane: Var | None, lanes: int, row: Var | None, copies: int, across: bool
     ) -> Iterator[tuple[float, float, int, Var | None, int]]:
-        """Each as its score, cycles, vectors, row axis and rows."""
+        """The tiles worth trying, each as its score, cycles, vectors, row axis and rows."""
         tables = [
             (x.steps, _by_class(x.memory, lane, row), _by_class(x.arithmetic, lane, row)) for x in phases
         ]
@@ -261,15 +253,11 @@ class _Planner:
         waste = 1 + 0.5 / height if row in self.masked else 1
         # Rows that are far apart share no loads, and each is a stream for the prefetcher to follow.
         offset = self.kernel.stores[0].offset
-        between = [
-            axis
-            for axis in self.kernel.axes
-            if row and axis is not lane and _distance(offset, axis) < _distance(offset, row)
-        ]
-        waste *= 1.1 if math.prod(self.extents[axis] for axis in between) > 4 else 1
+        nearer = [a for a in self.kernel.axes if row and _distance(offset, a) < _distance(offset, row)]
+        waste *= 1.1 if math.prod(self.extents[axis] for axis in nearer if axis is not lane) > 4 else 1
         turned = _turned(phases[-1], row)
-        tables[-1][1][3] -= sum(cost for _, cost in turned)
         lines = sum(cost for _, cost in turned)
+        tables[-1][1][3] -= lines
 
         def tile(vectors: int, rows: int) -> tuple[float, float]:
             """Cycles and instructions."""
@@ -304,10 +292,8 @@ class _Planner:
                 cycles, size = total(vectors, rows, height)
                 score = cycles
                 if row and not isinstance(row.extent, int):
-                    score, size = (
-                        (cycles + total(vectors, rows, _MANY_ROWS)[0] * height / _MANY_ROWS) / 2,
-                        size * 2,
-                    )
+                    score = (cycles + total(vectors, rows, _MANY_ROWS)[0] * height / _MANY_ROWS) / 2
+                    size = size * 2
                 # Code costs time to fetch, and to compile.
                 yield score * (1 + size * 1e-5) + size * 0.7 / self.around.repeats, cycles, vectors, row, rows
 
@@ -332,7 +318,7 @@ def _pieces(total: int, size: int) -> list[tuple[int, int]]:
 
 
 def _by_class(costs: dict[frozenset[Atom], float], lane: Var | None, row: Var | None) -> list[float]:
-    """Summed for what depends on neither axis, on the lane axis, on the row axis, and on both."""
+    """Four sums: the costs that depend on neither axis, on the lane axis, on the row axis, and on both."""
     classes = [0.0] * 4
     for depends_on, cost in costs.items():
         classes[(lane in depends_on) + 2 * (row in depends_on)] += cost

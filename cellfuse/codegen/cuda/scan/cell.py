@@ -30,7 +30,7 @@ class Variable:
 
 @dataclass(frozen=True)
 class Product:
-    """`fold` is the sum over `k` of `source[start + k] * weight`."""
+    """A fold that multiplies state by weights: the sum over `k` of `source[start + k] * weight`."""
 
     fold: Fold
     weight: Scalar
@@ -70,7 +70,7 @@ class Cell:
 
     @staticmethod
     def of(loop: Loop) -> Cell | None:
-        """None if the body holds more than kernels, or a row's state has no fixed size."""
+        """The loop as a cell, or None if it holds more than kernels or a row's state has no fixed size."""
         setup = [step for step in loop.setup if isinstance(step, Kernel)]
         body = [step for step in loop.body if isinstance(step, Kernel) and not step.serial]
         sizes = {b: size for b in loop.state if isinstance(size := b.size // loop.rows, int)}

@@ -25,23 +25,23 @@ class BlockExchange:
         self.channels = {n: sent for n in team.fit.divisions if (sent := team.cell.sent_by(n))}
 
     def open(self) -> None:
-        """After the setup of new rows."""
+        """Prepares the exchange, once new rows have been set up."""
 
     def send(
         self, phase: int, variable: Variable, turn: Turn, row: str, unit: str, value: str, copy: str
     ) -> None:
-        """`row` counts within the tile. `copy` tells apart the threads that hold the same value."""
+        """Sends one result. `row` counts within the tile, and `copy` numbers the threads that hold it."""
         raise NotImplementedError
 
     def look_ahead(self, turn: Turn, following: Turn) -> None:
-        """Late in a turn, when the data for the following one may well have arrived."""
+        """Starts to load the following turn's data late in this turn, when it may well have arrived."""
 
     def receive(self, phase: int, turn: Turn, when: str = "true") -> None:
         """Waits for the end of `phase` in `turn`, which `when` says has taken place."""
         self.function.sync()
 
     def close(self) -> None:
-        """After the last step of the rows in flight."""
+        """Ends the exchange, after the last step of the rows in flight."""
 
     def _place(self, variable: Variable, turn: Turn, row: str, unit: str) -> str:
         slot = f"{turn.tile} * {self.geometry.tile_rows} + {row}"
@@ -106,9 +106,10 @@ class ClusterExchange(BlockExchange):
 
 
 class GridExchange(BlockExchange):
-    """Results go through a board in global memory that starts as all ones, and readers poll it.
+    """Blocks exchange results through the board, a buffer in global memory filled with a reserved NaN.
 
-    Every word is written once, and never as all ones, so a reader needs no flag and a writer no fence.
+    Each word is written once, and never with that NaN (all bits set). A reader waits until the NaN is gone,
+    so it needs no flag, and the writer needs no fence.
     """
 
     def __init__(self, team: Team) -> None:
@@ -149,7 +150,7 @@ class GridExchange(BlockExchange):
             function.line(f"cf_prefetch({self._tile_on_board(phase, variable, later)} + {within});")
 
     def _polls(self, phase: int, turn: Turn) -> list[tuple[str, str, str, str]]:
-        """For each of a thread's loads: whether it has one, its register, its source and its destination."""
+        """One thread's loads from the board, each as its condition, register, source and destination."""
         g, row_quads = self.geometry, self.team.fit.divisions[phase].width // 4
         quads = g.tile_rows * row_quads
         polls: list[tuple[str, str, str, str]] = []

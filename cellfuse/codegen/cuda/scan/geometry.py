@@ -79,14 +79,14 @@ class Fit:
         self.quads = sum(division.quads for division in self.divisions.values())
 
     def slots(self, variable: Variable) -> int:
-        """Two copies, for even and odd steps, where the next value may arrive while this one is in use."""
+        """How many copies a variable needs: two if its next value may arrive while this one is in use."""
         g, sent = self.geometry, any(writer in self.divisions for writer in variable.writers)
         if sent and self.replaces_in_place(variable):
             return 1
         return 2 if variable.writers and (variable.carried or (sent and g.kind == "cluster")) else 1
 
     def replaces_in_place(self, variable: Variable) -> bool:
-        """A grid's blocks fetch results themselves. With many rows, room is worth one more barrier."""
+        """Whether a new value overwrites the old. A grid with many rows saves room so, for one barrier."""
         g = self.geometry
         return g.kind == "grid" and variable.carried and g.tile_rows * g.tiles >= 8
 
@@ -157,7 +157,7 @@ class Fit:
 
     @cached_property
     def resident_teams(self) -> int:
-        """For each lane, with a multiprocessor for each block."""
+        """How many teams of one loop can run at once, with a multiprocessor for each block."""
         g = self.geometry
         if g.kind == "cluster":
             return next((count for size, count in self.limits.clusters if size >= g.blocks), 0) // g.lanes

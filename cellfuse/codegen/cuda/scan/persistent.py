@@ -162,9 +162,7 @@ class _Lane:
     def _phase(self, number: int, turn: Turn, following: Turn) -> None:
         exchange, last = self.exchange, len(self.cell.phases) - 1
         product = self.products.get(number)
-        idles = (
-            self.geometry.blocks > 1 and self.geometry.tiles == 1
-        )  # so there is time to spare before the wait
+        idles = self.geometry.blocks > 1 and self.geometry.tiles == 1  # it has time to spare before the wait
         early = product.take_inputs(turn, following) if product and idles else None
         if number == 0:
             exchange.receive(last, Turn(f"{turn.step} - 1", turn.tile), f"{turn.step} > 0")

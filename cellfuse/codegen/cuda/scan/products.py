@@ -115,7 +115,7 @@ class ProductPhase:
             yield item, point
 
     def start_rows(self) -> None:
-        """Before the first step of the rows in flight."""
+        """Sets the thread's private state and loads its first inputs, before new rows take a step."""
         function = self.function
         for item in self.items:
             item.row = self.team.row("0", item.row_in_tile) if self.team.geometry.tiles == 1 else None
@@ -157,10 +157,8 @@ class ProductPhase:
         starts: dict[tuple[s.Buffer, int, int], str] = {}
         for x, r in itertools.product(products, rows):
             if (x.source, x.start, r) not in starts:
-                variable, slot = (
-                    team.cell.variables[x.source],
-                    f"{turn.tile} * {len(rows)} + ({self.first_row} ^ {r})",
-                )
+                variable = team.cell.variables[x.source]
+                slot = f"{turn.tile} * {len(rows)} + ({self.first_row} ^ {r})"
                 start = team.row_start(variable, slot, turn.step, team.cell.reads_old(x.source, self.number))
                 address = f"(const float4*)({team.arrays[variable]} + {start} + {x.start}) + {self.slice}"
                 starts[x.source, x.start, r] = function.define("const float4*", address, "source")

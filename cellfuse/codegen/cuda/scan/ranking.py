@@ -20,7 +20,7 @@ EXCHANGE_CYCLES = {"block": 0, "cluster": 120, "grid": 780}
 
 
 def ranked_geometries(cells: Sequence[Cell], rows: int, limits: Limits) -> list[tuple[float, Geometry]]:
-    """Each with its estimated cycles for one step of all rows."""
+    """The possible geometries, fastest first, each with its estimated cycles for a step of all rows."""
     costs = []
     for geometry in _geometries(cells[0], len(cells), rows, limits):
         fits = [Fit(cell, geometry, limits) for cell in cells]

@@ -62,13 +62,13 @@ class Team:
         return Row(slot, number, self.function.define("int", f"{self.lengths}[{slot}]", "length"))
 
     def tile_number(self, tile: str) -> str:
-        """Among all tiles. Ragged ones are dealt to the teams back and forth, which evens out their steps."""
+        """A tile's number in the batch. Ragged ones go to the teams back and forth, to even out steps."""
         turn_back = f" + (({tile}) & 1) * ({self.count} - 1 - 2 * {self.number})"
         ragged = self.cell.loop.lengths is not None and self.geometry.tiles > 1
         return f"({self.first_tile} + ({tile}) * {self.count}{turn_back if ragged else ''})"
 
     def tile_steps(self, tile: str) -> str:
-        """A tile's first row is its longest."""
+        """How many steps a tile takes: as many as its first row, which is its longest."""
         return f"{self.lengths}[{tile} * {self.geometry.tile_rows}]"
 
     def enter(self, point: Point, row: Row, step: str, phase: int) -> None:

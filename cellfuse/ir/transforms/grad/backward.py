@@ -79,7 +79,7 @@ def pull_back(seeds: Seeds, nodes: Sequence[Node], active: Collection[Value]) ->
 
 
 def gradients(seeds: Seeds, wrt: Sequence[Value], held: Iterable[Value] = ()) -> list[Cotangent | None]:
-    """None for a value that the seeds do not depend on. Nothing passes back through those `held`."""
+    """The cotangent of each of `wrt`, or None if no seed depends on it. None passes through `held`."""
     nodes = reachable([y for y, _ in seeds], after=min((x.node.serial for x in wrt), default=0) - 1)
     found = pull_back(seeds, nodes, influenced(nodes, wrt).difference(held))
     return [found.get(x) for x in wrt]

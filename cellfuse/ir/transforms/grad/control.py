@@ -16,7 +16,7 @@ from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
 
 @node_rule(Cond)
 def cond(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> list[Contribution]:
-    """Takes the same branch again, and goes back through it."""
+    """The gradient of a branch, which takes the same side again and goes back through it."""
     predicate, *operands = node.inputs
 
     def branch(body: Graph) -> list[Value]:
@@ -57,7 +57,7 @@ def dense_or_zeros(g: Cotangent | None, x: Value) -> Value:
 
 @node_rule(While)
 def while_loop(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> list[Contribution]:
-    """Going back needs memory for every step. The importer makes a scan where it can count them first."""
+    """Refuses: going back needs memory for every step. The importer makes a scan if it can count them."""
     raise UnsupportedError(
         f"no gradient passes through {node.origin or 'a loop'}, which stops on computed data inside "
         "another loop or a branch. Fix: give it a trip count and no condition, and hold its state with Where."

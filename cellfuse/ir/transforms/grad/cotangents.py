@@ -36,7 +36,7 @@ def varying_axes(mask: Value) -> list[int]:
 
 
 def relabelled(x: Value, old: Sequence[int], new: Sequence[int]) -> Value | None:
-    """With one axis for each new label, of size 1 where it had none. None if it varies on any other."""
+    """`x` with an axis for each new label, of size 1 where it had none. None if it varies on another."""
     axes = varying_axes(x)
     if len({old[axis] for axis in axes}.intersection(new)) < len(axes):
         return None
@@ -63,7 +63,7 @@ class Cotangent:
 
     @property
     def line_masks(self) -> tuple[Value, ...]:
-        """Those that leave out whole lines, as padding does. Only they are of use beyond a product."""
+        """The masks that leave out whole lines, as padding does. Only they are of use beyond a product."""
         ones = self.value.shape.count(1)
         return tuple(mask for mask in self.masks if mask.shape.count(1) > ones or mask.size == 1)
 
@@ -81,11 +81,11 @@ class Cotangent:
         return Cotangent(self.dense, (*self.line_masks[: MAX_MASKS - 1], condition))
 
     def scaled(self, function: Callable[[Value], Value]) -> Cotangent:
-        """After a pointwise function, which need not keep zeros."""
+        """The cotangent after a pointwise function, which need not keep zeros."""
         return Cotangent(function(self.value), self.masks)
 
     def moved(self, function: Callable[[Value], Value], move: MoveMask = lambda mask: mask) -> Cotangent:
-        """After a function that keeps zeros. `move` gives each mask for the result, if there is one."""
+        """The cotangent after a function that keeps zeros. `move` gives each new mask, if there is one."""
         masks = tuple(moved for mask in self.masks if (moved := move(mask)))
         if len(masks) == len(self.masks):
             return Cotangent(function(self.value), masks, self.is_selected)
@@ -93,13 +93,13 @@ class Cotangent:
 
 
 def constant_along(axes: Iterable[int]) -> MoveMask:
-    """For a function that changes only these axes."""
+    """How masks pass through a function that changes only these axes: those that vary there are lost."""
     changed = set(axes)
     return lambda mask: mask if changed.isdisjoint(varying_axes(mask)) else None
 
 
 def _combined(parts: Sequence[Cotangent], combine: Callable[[Sequence[Value]], Value]) -> Cotangent:
-    """`combine` must be linear, and must not move elements along an axis on which a mask varies."""
+    """Joins cotangents by `combine`, which must be linear and move nothing along a mask's own axes."""
     shared = tuple(mask for mask in parts[0].masks if all(mask in part.masks for part in parts))
     if all(len(part.masks) == len(shared) for part in parts):
         return Cotangent(combine([x.value for x in parts]), shared, all(x.is_selected for x in parts))
@@ -123,7 +123,7 @@ class Piece:
 
 
 def assembled(pieces: Sequence[Piece], shape: Shape) -> Cotangent:
-    """Slices that lie side by side, such as a cell's gates, are joined rather than padded and added."""
+    """The sum of the pieces. Those side by side, such as a cell's gates, are joined and not padded."""
     whole = [piece.cotangent for piece in pieces if not piece.ranges]
     if len(whole) == len(pieces):
         return added(whole)

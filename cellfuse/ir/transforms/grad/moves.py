@@ -20,7 +20,7 @@ def reshape(y: Value, g: Cotangent, position: int) -> Contribution:
     shape = y.inputs[0].shape
 
     def move(mask: Value) -> Value | None:
-        """The axes up to the last that it varies on must make up leading axes of the operand."""
+        """The mask for the operand, if the axes up to its last varying one make up leading axes there."""
         for count in range(max(varying_axes(mask), default=-1) + 1, y.rank + 1):
             for kept in range(len(shape) + 1):
                 if product(shape[:kept]) == product(y.shape[:count]):
@@ -50,7 +50,7 @@ def broadcast(y: Value, g: Cotangent, position: int) -> Contribution:
 
 
 def spread_out(x: Value, axis: int, step: int, fill: float = 0) -> Value:
-    """With `step - 1` holes between neighbours."""
+    """`x` with `step - 1` holes between neighbours along the axis."""
     if step == 1:
         return x
     length, holes = x.shape[axis], [(0, (step - 1) * (a == axis + 1)) for a in range(x.rank + 1)]

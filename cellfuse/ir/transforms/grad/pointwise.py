@@ -117,7 +117,7 @@ def _is_fixed(x: Value) -> bool:
 
 
 def _negated(condition: Value) -> Value:
-    """Before any broadcast, so that the mask shows along which axes it varies."""
+    """The condition negated before any broadcast, so that the mask shows along which axes it varies."""
     if isinstance(condition.op, p.Broadcast):
         return ops.broadcast(~condition.inputs[0], condition.shape)
     return ~condition
@@ -153,7 +153,7 @@ def reduce(y: Value, g: Cotangent, position: int) -> Contribution:
 
 
 def product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
-    """Without a division, so that zeros are no special case."""
+    """For each element, the product of all the others. It does not divide, so zeros are no special case."""
     order = [*(axis for axis in range(x.rank) if axis not in axes), *axes]
     moved, kept = ops.transpose(x, order), x.rank - len(axes)
     lines = ops.reshape(moved, (*moved.shape[:kept], product(moved.shape[kept:])))

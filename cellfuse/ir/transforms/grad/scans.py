@@ -49,7 +49,7 @@ def scan(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> 
 
 
 def _by_masking(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> list[Contribution]:
-    """For a ragged scan with intermediates that cannot be stacked by row."""
+    """The gradient of a ragged scan as that of a masked dense one, if values do not stack by row."""
     operands = [ops.watched(x) if is_wanted else x for x, is_wanted in zip(node.inputs, wanted, strict=True)]
     loop = Loop(node, operands)
     op, lengths = loop.op, loop.lengths
@@ -147,7 +147,7 @@ class _Backward:
         return runs_at_once(node, set(node.inputs) - self.invariant)
 
     def cotangents(self) -> dict[Value, Cotangent | None]:
-        """By the body's parameter."""
+        """The cotangents of the scan's operands, keyed by the body's parameters."""
         loop, op, count = self.loop, self.op, len(self.carries)
         incoming = list(map(_parameter_like, self.results))
         is_used = self._used_steps()
@@ -208,7 +208,7 @@ class _Backward:
         return kept
 
     def _stacks(self, values: Sequence[Value]) -> dict[Value, Value]:
-        """The sequential ones come from a twin of the forward scan, which `merge_twins` makes one with it."""
+        """The values at every step. Sequential ones come from a twin scan, which `merge_twins` removes."""
         loop, op = self.loop, self.op
         parallel = [x for x in values if x in self.parallel]
         stacks = batch_nodes(reachable(parallel), op.steps, loop.consts, loop.xs)
@@ -284,7 +284,7 @@ class _Afterwards:
         self.emitted = [x for x in dict.fromkeys(parts) if self.stand_ins[x] in used]
 
     def _stand_in(self, step: Value) -> Value:
-        """For the stack of a value of one step."""
+        """A parameter that stands for one step's value, stacked over all steps."""
         stack = TensorType(step.dtype, (self.backward.op.steps, *step.shape))
         return self.stand_ins.setdefault(step, ops.parameter(stack))
 
