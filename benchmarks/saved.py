@@ -1,4 +1,4 @@
-"""Times a saved model in a new process: loading it, then a first step, recording and pool step, and two lengths."""
+"""Times a saved model in a new process: loading it, two lengths, a stream and a pool."""
 
 from __future__ import annotations
 

@@ -36,7 +36,7 @@ class FrameSignature(Signature):
 
 @dataclass(frozen=True)
 class Stack:
-    """Checked frames. Those named in `shared` have no first axis."""
+    """Checked frames, stacked on a first axis. The inputs in `shared` lack that axis."""
 
     call: Call
     count: int
@@ -64,7 +64,7 @@ class Stack:
         return Call(arrays, (), False)
 
     def values_of(self, names: Collection[str]) -> list[tuple[bytes, ...]] | None:
-        """For each item, what it has for these inputs. None if all are alike in them."""
+        """Each item's values for these inputs, or None if all items have the same."""
         columns = [to_numpy(self.call.arrays[name]) for name in names if name not in self.shared]
         if all((column == column[:1]).all() for column in columns):
             return None
@@ -86,7 +86,7 @@ def kind_of(item: Call, reads: Collection[str]) -> Hashable:
 
 
 class StackSignature(FrameSignature):
-    """`axis` says what the first axis runs over: "frames" or "streams"."""
+    """Checks stacked frames. `axis` says what their first axis runs over: "frames" or "streams"."""
 
     def __init__(self, whole: Signature, state: Collection[str], axis: str) -> None:
         super().__init__(whole, state)
@@ -111,7 +111,7 @@ class StackSignature(FrameSignature):
         return super().convert(stacked, value)
 
     def stack(self, frames: Any, count: int | None = None) -> Stack:
-        """`count` is how many there must be."""
+        """Checks stacked frames. With `count`, there must be that many."""
         call = self.check(frames)
         counts = {name: array.shape[0] for name, array in call.arrays.items() if array.ndim}
         if count is None and not counts:

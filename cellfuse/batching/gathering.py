@@ -12,17 +12,17 @@ from cellfuse.runtime.arrays import dtype_of
 
 class Gathered:
     def __init__(self, stack: Stack, names: Sequence[str]) -> None:
-        self.stack, self.names, self.place = stack, names, stack.call.device
+        self.stack, self.names, self.device = stack, names, stack.call.device
         self.arrays: list[Any] | None = None
 
     def put(self, where: Any, parts: Sequence[Any]) -> None:
-        """`where` is a slice or an array of positions. `parts` become this object's own."""
+        """Stores one call's results at a slice or an array of positions. It may keep `parts` themselves."""
         if self.arrays is None and all(len(part) == self.stack.count for part in parts):
             self.arrays = list(parts)
             return
         if self.arrays is None:
             types = [((self.stack.count, *x.shape[1:]), dtype_of(x)) for x in parts]
-            self.arrays = [self.place.empty(*type_) for type_ in types]
+            self.arrays = [self.device.empty(*type_) for type_ in types]
         for name, whole, part in zip(self.names, self.arrays, parts, strict=True):
             if whole.shape[1:] != part.shape[1:]:
                 raise InputError(
@@ -30,7 +30,7 @@ class Gathered:
                     f"{list(part.shape[1:])} for another, so they do not stack. "
                     "Fix: give each frame to a call of its own."
                 )
-            self.place.put(whole, where, part)
+            self.device.put(whole, where, part)
 
     def results(self) -> list[Any]:
         assert self.arrays is not None

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.batching.forms import LENGTHS, Form, Stacker, grouped
+from cellfuse.batching.forms import LENGTHS, Form, grouped
 from cellfuse.batching.frames import kind_of
+from cellfuse.batching.stacker import Stacker
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.source import ModelSource
@@ -80,21 +81,23 @@ class Batcher:
         request.results = request.results or _naming(request.number, self.model.dispatch, request.call)
 
     def _in_groups(self, stacker: Stacker, requests: list[_Request], time: frozenset[Axis]) -> None:
-        """With `time`, the longest request comes first."""
+        """Runs the requests that agree in all but the axes `time`. With those, the longest comes first."""
         key = partial(_sizes_and_values, time=time, reads=stacker.reads)
         for group in grouped([x for x in requests if x.results is None], key):
             shared = stacker.reads.intersection(group[0].call.arrays)
             form, start = Form(shared, padded=time), 0
             while start < len(group):
-                start += self._some(stacker, form, group, start)
+                start += self._next_call(stacker, form, group, start)
 
-    def _some(self, stacker: Stacker, form: Form, group: list[_Request], start: int) -> int:
-        """Runs as many from `start` on as suit one call, and says how many."""
+    def _next_call(self, stacker: Stacker, form: Form, group: list[_Request], start: int) -> int:
+        """Runs as many requests from `start` on as suit one call, and says how many."""
         first, count = group[start], 1
         stackable = start + 1 < len(group) and not form.shared >= first.call.arrays.keys()
         if stackable and not any(name in form.shared for name, _ in form.padded):
             try:
-                count = _company(group, start, form, *stacker[form].bytes_for(_one_item(first, form)))
+                count = _count_for_one_call(
+                    group, start, form, *stacker[form].bytes_for(_one_item(first, form))
+                )
             except InputError:
                 count = 1  # alone, it gets an error in its own terms
         some = group[start : start + count]
@@ -132,10 +135,10 @@ def _naming(number: int, function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def _types(request: _Request) -> Hashable:
-    """The dtypes differ only on the target that also takes float64."""
+    """A key that is equal for requests with the same inputs, ranks, dtypes and devices."""
     call = request.call
-    places = tuple(device_key(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
-    return *call.arrays, *map(len, request.shapes), *map(_DTYPE, call.arrays.values()), call.on_gpu, places
+    devices = tuple(device_key(call.arrays[name]) for name in call.on_gpu) if call.on_gpu else ()
+    return *call.arrays, *map(len, request.shapes), *map(_DTYPE, call.arrays.values()), call.on_gpu, devices
 
 
 def _kinds(requests: Sequence[_Request], reads: Collection[str]) -> Hashable:
@@ -162,8 +165,8 @@ def _time_axes(requests: Sequence[_Request]) -> frozenset[Axis]:
     return frozenset(together[sizes] if len(set(sizes)) > 1 else ())
 
 
-def _company(group: Sequence[_Request], start: int, form: Form, each: float, room: int) -> int:
-    """How many from `start` on fit in `room` bytes at `each`, with no more padding than a call is worth."""
+def _count_for_one_call(group: Sequence[_Request], start: int, form: Form, each: float, room: int) -> int:
+    """Counts the requests that fit in `room` bytes at `each`, with no more padding than a call is worth."""
     most = min(max(int(room / each), 1), len(group) - start)
     if not form.padded:
         return most
@@ -182,7 +185,7 @@ def _one_item(request: _Request, form: Form) -> Call:
 
 
 def _stacked(requests: Sequence[_Request], form: Form) -> Call:
-    """Padded with zeros to the size of the first. The last is the shortest."""
+    """The requests as one call, padded with zeros to the first one's size. The last is the shortest."""
     first = requests[0].call
     arrays = dict(first.arrays)
     for name in arrays.keys() - form.shared:
@@ -190,9 +193,9 @@ def _stacked(requests: Sequence[_Request], form: Form) -> Call:
         if name not in first.on_gpu and requests[-1].call.arrays[name].shape == example.shape:
             arrays[name] = np.array([request.call.arrays[name] for request in requests])
             continue
-        place = device_of(example)
-        arrays[name] = place.zeros((len(requests), *example.shape), dtype_of(example))
-        with place.entered():
+        device = device_of(example)
+        arrays[name] = device.zeros((len(requests), *example.shape), dtype_of(example))
+        with device.entered():
             for n, request in enumerate(requests):
                 array = request.call.arrays[name]
                 arrays[name][(n, *map(slice, array.shape), ...)] = array

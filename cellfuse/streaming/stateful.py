@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import Recent, cached_property
-from cellfuse.batching.forms import Pairs, Stacker, changed_shape, shown_results
+from cellfuse.batching.forms import Pairs, changed_shape, shown_results
 from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
+from cellfuse.batching.stacker import Stacker
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.dispatch.signature import unknown_name
 from cellfuse.errors import InputError
