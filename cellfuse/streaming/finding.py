@@ -1,15 +1,14 @@
-"""What is known of a model's state, and how that is found once and remembered."""
+"""Finds a model's state pairs, from its graph or from what the user gives, and remembers them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.batching.forms import Pairs
 from cellfuse.dispatch.call import HostCopies
 from cellfuse.dispatch.dispatcher import Dispatcher
@@ -17,46 +16,12 @@ from cellfuse.dispatch.signature import unknown_name
 from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError
 from cellfuse.streaming.names import named_pairs
+from cellfuse.streaming.pairs import Finding, declared, may_feed
 
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Imported
-    from cellfuse.ir.graph import Value
 
 Model = Dispatcher[ModelSource]
-
-WHOLE_SEQUENCES = (
-    "Fix: give the whole sequence to one call of model.run (cellfuse run without --stream), "
-    "or export the model with its state as inputs and outputs."
-)
-
-
-@dataclass(frozen=True)
-class Finding:
-    pairs: Pairs
-    doubt: str | None = None  # why the pairs are only an example, as the text of an error
-    restarting: list[str] = field(default_factory=list)  # the cells that start afresh in every call
-    over_time: list[str] = field(default_factory=list)  # those of them that go forward along a dynamic axis
-    is_final: bool = True  # if not, the graph needs a call, and only the names have been compared
-
-    def sure_pairs(self) -> Pairs:
-        if self.doubt:
-            raise InputError(self.doubt)
-        return dict(self.pairs)
-
-    def stream_pairs(self) -> Pairs:
-        """As `sure_pairs`, but a model without any is refused too."""
-        if (pairs := self.sure_pairs()) or not self.is_final:
-            return pairs
-        if self.restarting:
-            raise InputError(
-                f"the model has no state to feed back: no output continues {self.restarting[0]}, "
-                f"so a stream would restart it at each frame. {WHOLE_SEQUENCES}"
-            )
-        raise InputError(
-            "the model has no state to feed back: no output continues an input other than the first. "
-            "Fix: export it with its state as inputs and outputs, or pass state={'output': 'input'} "
-            "(--state OUTPUT=INPUT), or state={} (--state none) to compute each frame alone."
-        )
 
 
 def find_pairs(
@@ -138,18 +103,6 @@ def _optional_like_results(source: ModelSource, imported: Imported) -> list[str]
     """The inputs with a default that an output could feed. All others stay constants."""
     results = list(map(declared, imported.graph.results))
     return [name for name, x in source.signature.optional.items() if any(may_feed(y, x) for y in results)]
-
-
-def declared(value: Value) -> TensorInfo:
-    """A value's type as a file would declare it."""
-    return TensorInfo("", value.dtype, tuple(n if isinstance(n, int) else None for n in value.shape))
-
-
-def may_feed(y: TensorInfo, x: TensorInfo) -> bool:
-    if y.shape is None or x.shape is None:
-        return y.dtype == x.dtype
-    sizes = [pair for pair in zip(y.shape, x.shape, strict=False) if all(type(n) is int for n in pair)]
-    return (y.dtype, len(y.shape)) == (x.dtype, len(x.shape)) and all(a == b for a, b in sizes)
 
 
 def repeated(name: str, default: np.ndarray, shape: Sequence[int]) -> np.ndarray:

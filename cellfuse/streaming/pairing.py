@@ -11,8 +11,8 @@ from cellfuse.errors import as_flag
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import reachable
 from cellfuse.streaming.copies import is_copy_of_inputs
-from cellfuse.streaming.finding import Finding, declared, may_feed
 from cellfuse.streaming.names import Pair, describes_the_input, named_pairs, sounds_like_state
+from cellfuse.streaming.pairs import Finding, declared, may_feed
 from cellfuse.streaming.structure import Structure
 
 

@@ -15,8 +15,8 @@ from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import HOST, copy_of
+from cellfuse.streaming.double_buffer import State
 from cellfuse.streaming.roster import Roster, Streams
-from cellfuse.streaming.sides import State
 from cellfuse.streaming.stateful import Stateful
 
 
@@ -36,7 +36,7 @@ class Pool:
         return len(self._roster.rows)
 
     def open(self, state: Mapping[str, Any] | None = None) -> int:
-        """A new stream, at the start or at a `state` read from another. No number is given out twice."""
+        """Opens a stream, at the start or at a `state` read from another. No number is given out twice."""
         with self._lock:
             return self._roster.open(None if state is None else self._stateful.checked(state))
 
@@ -57,21 +57,15 @@ class Pool:
             return self._stateful.initial(None, HOST) if state is None else state
 
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
-        """One frame for each of `streams`. Frames and outputs are stacked on a new first axis."""
+        """Runs one frame for each of `streams`. Frames and outputs are stacked on a new first axis."""
         if DYNAMO in modules and is_watched():
             return unwatched(self.step, streams, frames)
         with self._lock:
-            roster = self._roster
-            listed, results = roster.checked(streams), None
+            listed = self._roster.checked(streams)
             if not listed and isinstance(frames, Mapping) and not frames:
                 return {}
-            if bound := roster.bound.get(len(listed)):
-                results = bound[roster.stage(listed).side](frames)
-            if results is None:
-                results = self._step(listed, frames)
-            if listed:
-                roster.advance()
-            return dict(zip(self._stateful.shown, results, strict=True))
+            results = self._roster.repeat(listed, frames) or self._step(listed, frames)
+            return dict(zip(self._stateful.shown, results))  # noqa: B905 (a keyword is slow)
 
     def __reduce__(self) -> Any:
         raise InputError(
@@ -79,21 +73,22 @@ class Pool:
         )
 
     def _step(self, listed: Streams, frames: Any) -> list[Any]:
-        """Any step that is not just like an earlier one. Leaves the next state on the following side."""
-        stateful, roster = self._stateful.settled(frames, "streams", len(listed)), self._roster
+        """Runs any step that is not just like an earlier one."""
+        stateful, roster = self._stateful.for_frame(frames, "streams", len(listed)), self._roster
         roster.require_names(stateful.state)
         self._stateful, roster.defaults_like = stateful, stateful.defaults_like
         stack = stateful.streams.stack(frames, len(listed))
-        place = stack.call.state_device(stateful.model.target)
+        device = stack.call.state_device(stateful.model.target)
         if not listed:
-            return stack.call.for_caller(stateful.no_results(stack, stateful.initial(stack.example(), place)))
-        bound = roster.bound.get(len(listed))
-        if bound and (results := bound[roster.stage(listed).side](stack.call.contiguous())) is not None:
+            return stack.call.for_caller(
+                stateful.no_results(stack, stateful.initial(stack.example(), device))
+            )
+        if results := roster.repeat(listed, stack.call.contiguous()):
             return stack.call.for_caller(results)
         stateful.require_memory(stack.item(0))
-        is_new = roster.prepare(place, lambda: stateful.initial(stack.item(0), HOST))
+        is_new = roster.prepare(device, lambda: stateful.initial(stack.item(0), HOST))
         try:
-            return stateful.stacker.attempt(
+            results = stateful.stacker.attempt(
                 lambda: self._together(listed, stack),
                 lambda: self._singly(listed, stack),
                 stack.kind,
@@ -103,6 +98,8 @@ class Pool:
             if is_new:  # a frame that was refused does not decide the state's shape
                 roster.forget_shapes()
             raise
+        roster.advance()
+        return results
 
     def _together(self, listed: Streams, stack: Stack) -> list[Any]:
         stateful, roster, gathered = self._stateful, self._roster, Gathered(stack, list(self._stateful.shown))
@@ -114,26 +111,24 @@ class Pool:
         groups, start = list(_groups(stack, reads, most)), 0
         if isinstance(groups[0], np.ndarray):
             listed = tuple(listed[position] for group in groups for position in group)
-        sides = roster.stage(listed)
+        buffer = roster.stage(listed)
         for group in groups:
             some = stack.select(group, reads)
             rows = slice(start, start := start + some.count)
-            call, following = stateful.call(some.call, sides.current(rows)), sides.following(rows)
+            call, following = stateful.call(some.call, buffer.current(rows)), buffer.following(rows)
             results = run.fill(call, {n: following[name] for name, n in stateful.state.items()})
             shown = [results[n] for n in stateful.shown.values()]
             gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
-        if len(groups) == 1 and reads <= stack.shared and stack.call.takes_results_from(sides.place):
-            roster.bound.put(
-                start, sides.bind(run.dispatcher, call, stateful.state, stateful.shown_state, rows)
-            )
+        if len(groups) == 1 and reads <= stack.shared and stack.call.takes_results_from(buffer.device):
+            buffer.bind(start, run.dispatcher, call, stateful.state, stateful.shown_state, rows)
         return gathered.results()
 
     def _singly(self, listed: Streams, stack: Stack) -> list[Any]:
-        stateful, sides = self._stateful, self._roster.stage(listed)
+        stateful, buffer = self._stateful, self._roster.stage(listed)
         gathered = Gathered(stack, list(stateful.shown))
         for row in range(len(listed)):
-            results, state = stateful.step(stateful.call(stack.item(row), sides.current((row, ...))))
-            sides.write(state, row)
+            results, state = stateful.step(stateful.call(stack.item(row), buffer.current((row, ...))))
+            buffer.write(state, row)
             gathered.put(slice(row, row + 1), [results[n][None] for n in stateful.shown.values()])
         return gathered.results()
 

@@ -22,5 +22,5 @@ def prepare(model: Model) -> None:
             if not free_axes(stored.pattern):
                 names = [name for name in inputs if name not in (stateful.state or stateful.possible_state)]
                 feed = {x: stored.values.get(x, np.zeros(shapes[x], inputs[x].dtype)) for x in names}
-                settled = stateful.settled(feed)
-                settled.initial(settled.frame.check(feed), HOST)
+                final = stateful.for_frame(feed)
+                final.initial(final.frame.check(feed), HOST)

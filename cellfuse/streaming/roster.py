@@ -1,7 +1,7 @@
 """A pool's open streams, and where the state of each one is.
 
-A table has a row for each stream. The rows of those that step are staged, in their order, on two `Sides`.
-They stay there, so the same streams can step again without a copy, until the company changes.
+A table has a row for each stream. The rows of those that step are staged, in their order, in a double
+buffer. They stay there until other streams step, so the same ones can step again without a copy.
 """
 
 from __future__ import annotations
@@ -14,14 +14,12 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.base.concurrency import Recent
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import HOST, Device, dtype_of, to_numpy
-from cellfuse.streaming.sides import BoundPair, Sides, State
+from cellfuse.streaming.double_buffer import DoubleBuffer, State
 
 Streams = tuple[int, ...]
 
-MAX_BOUND_COUNTS = 512
 MIN_SHRUNK_ROWS = 64  # a smaller table is not worth making again
 
 # For all pools, so that one refuses the streams of another.
@@ -29,17 +27,16 @@ _numbers = itertools.count(1)
 
 
 class Roster:
-    _sides: Sides | None
+    _buffer: DoubleBuffer | None
     _staged: Streams
-    _room: int  # the rows of each side
-    bound: Recent[BoundPair]  # steps on the sides, by their count of streams
+    _room: int  # the rows of the double buffer
 
     def __init__(self, defaults_like: Callable[[State], State] = lambda like: {}) -> None:
         self.defaults_like = defaults_like  # gives the parts of a new stream's state that are not zeros
         self.rows: dict[int, int] = {}  # by stream
         self._free: list[int] = []
         self._table: State | None = None  # from when the shapes are known
-        self._capacity, self._place, self._follow = 0, HOST, HOST.keeping_order(None)
+        self._capacity, self._device, self._follow = 0, HOST, HOST.keeping_order(None)
         self._last: Streams = ()  # known to be open and distinct
         self._unstage()
 
@@ -72,7 +69,7 @@ class Roster:
 
     def open(self, state: State | None) -> int:
         if state is not None:
-            self.prepare(self._place, lambda: state)
+            self.prepare(self._device, lambda: state)
             self.require_names(state)
             for name, example in self.example().items():
                 if tuple(example.shape) != state[name].shape:
@@ -88,7 +85,7 @@ class Roster:
         return stream
 
     def require_names(self, names: Collection[str]) -> None:
-        """Until a first frame has settled the pairs, streams may have been opened with other state."""
+        """Checks the names of the state. Before a first frame, streams may have been opened with others."""
         if self._table is not None and self._table.keys() != set(names):
             raise InputError(
                 f"this pool's streams were opened with the state {list(self._table)}, not {list(names)}. "
@@ -113,23 +110,23 @@ class Roster:
         self._flush()
         return {name: to_numpy(x[self.rows[stream], ...]).copy() for name, x in self._table.items()}
 
-    def prepare(self, place: Device, example: Callable[[], State]) -> bool:
-        """Has the table in `place`, for states like `example()` if it is new. Says whether it is."""
+    def prepare(self, device: Device, example: Callable[[], State]) -> bool:
+        """Moves the table to `device`, or makes it for states like `example()`. Says whether it is new."""
         is_new = self._table is None
         if self._table is None:
             if not self._capacity:
                 self._resize(1)
             like = example()
-            table = _zeros(place, self._capacity, like)
+            table = _zeros(device, self._capacity, like)
             for name, default in self.defaults_like(like).items() if self.rows else ():
-                place.put(table[name], ..., default)
-            self._table, self._follow = table, place.keeping_order(table)
-        elif place != self._place:
+                device.put(table[name], ..., default)
+            self._table, self._follow = table, device.keeping_order(table)
+        elif device != self._device:
             self._flush()
-            self._table = {name: place.take(x) for name, x in self._table.items()}
-            self._follow = place.keeping_order(self._table)
+            self._table = {name: device.take(x) for name, x in self._table.items()}
+            self._follow = device.keeping_order(self._table)
             self._unstage()
-        self._place = place
+        self._device = device
         return is_new
 
     def forget_shapes(self) -> None:
@@ -137,43 +134,50 @@ class Roster:
         self._unstage()
 
     def example(self) -> State:
-        """Has the types of one stream's state."""
+        """Arrays with the shapes and types of one stream's state."""
         assert self._table is not None
         return {name: x[0, ...] for name, x in self._table.items()}
 
-    def stage(self, streams: Streams) -> Sides:
-        """The first rows of the current side then hold the state of these streams."""
+    def stage(self, streams: Streams) -> DoubleBuffer:
+        """Puts the state of these streams in the first rows of the double buffer."""
         assert self._table is not None
-        if self._sides and streams == self._staged:
-            return self._sides
+        if self._buffer and streams == self._staged:
+            return self._buffer
         self._flush()
-        if not self._sides or len(streams) > self._room:
+        if not self._buffer or len(streams) > self._room:
             self._unstage()
             room = min(len(streams) * 3 // 2, self._capacity)
-            self._sides, self._room = Sides(self._place, self.example(), [room]), room
+            self._buffer, self._room = DoubleBuffer(self._device, self.example(), [room]), room
         self._staged, self._staged_rows = (), np.fromiter(map(self.rows.get, streams), np.intp, len(streams))
-        for name, staged in self._sides.current(slice(len(streams))).items():
-            self._place.gather(self._table[name], self._staged_rows, staged)
+        for name, staged in self._buffer.current(slice(len(streams))).items():
+            self._device.gather(self._table[name], self._staged_rows, staged)
         self._staged = streams
-        return self._sides
+        return self._buffer
+
+    def repeat(self, streams: Streams, frames: Any) -> list[Any] | None:
+        """Steps the streams by the call that is bound for their count, if the frames suit it."""
+        if not (self._buffer and self._buffer.bound.get(len(streams))):
+            return None
+        results = self.stage(streams).repeat(len(streams), frames)
+        self._table_is_behind |= results is not None
+        return results
 
     def advance(self) -> None:
-        """After the staged streams' next state has been written."""
-        assert self._sides
+        """Makes the state that was just written for the staged streams their current one."""
+        assert self._buffer
         self._table_is_behind = True
-        self._sides.side ^= 1
+        self._buffer.swap()
 
     def _unstage(self) -> None:
-        self._sides, self._staged, self._room, self._table_is_behind = None, (), 0, False
-        self.bound = Recent(MAX_BOUND_COUNTS)
+        self._buffer, self._staged, self._room, self._table_is_behind = None, (), 0, False
 
     def _flush(self) -> None:
         """Brings the table up to date, for work on the current CUDA stream."""
         self._follow()
         if self._table_is_behind:
-            assert self._sides and self._table is not None
-            for name, staged in self._sides.current(slice(len(self._staged))).items():
-                self._place.put(self._table[name], self._staged_rows, staged)
+            assert self._buffer and self._table is not None
+            for name, staged in self._buffer.current(slice(len(self._staged))).items():
+                self._device.put(self._table[name], self._staged_rows, staged)
             self._table_is_behind = False
 
     def _write(self, row: int, state: State | None) -> None:
@@ -181,22 +185,22 @@ class Roster:
             self._follow()
             state = self.defaults_like(self.example()) if state is None else state
             for name, x in self._table.items():
-                self._place.put(x, (row, ...), state.get(name, 0))
+                self._device.put(x, (row, ...), state.get(name, 0))
 
     def _resize(self, capacity: int) -> None:
-        """The open streams get the first rows of a new table."""
+        """Makes a new table, in which the open streams have the first rows."""
         self._flush()
         if capacity < self._room:
             self._unstage()
         count, table, self._staged = len(self.rows), None, ()
         if self._table is not None:
-            table = _zeros(self._place, capacity, self.example())
+            table = _zeros(self._device, capacity, self.example())
             for name, x in self._table.items() if count else ():
-                self._place.gather(x, np.fromiter(self.rows.values(), np.intp), table[name][:count])
+                self._device.gather(x, np.fromiter(self.rows.values(), np.intp), table[name][:count])
         rows, free = dict(zip(self.rows, range(count), strict=True)), list(reversed(range(count, capacity)))
         self._table, self.rows, self._free, self._capacity = table, rows, free, capacity
-        self._follow = self._place.keeping_order(table)
+        self._follow = self._device.keeping_order(table)
 
 
-def _zeros(place: Device, count: int, like: State) -> State:
-    return {name: place.zeros((count, *x.shape), dtype_of(x)) for name, x in like.items()}
+def _zeros(device: Device, count: int, like: State) -> State:
+    return {name: device.zeros((count, *x.shape), dtype_of(x)) for name, x in like.items()}

@@ -13,7 +13,8 @@ from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Scope, forced_sizes
 from cellfuse.ir.symbolic import Dim, evaluate
-from cellfuse.streaming.finding import WHOLE_SEQUENCES, repeated
+from cellfuse.streaming.finding import repeated
+from cellfuse.streaming.pairs import WHOLE_SEQUENCES
 from cellfuse.streaming.structure import one_step_cells
 
 Shapes = dict[str, tuple[int, ...]]

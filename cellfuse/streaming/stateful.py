@@ -20,13 +20,13 @@ from cellfuse.ir.scope import estimate
 from cellfuse.runtime.arrays import HOST, Device, to_numpy
 from cellfuse.runtime.cache import key_of
 from cellfuse.streaming import finding
-from cellfuse.streaming.sides import State
+from cellfuse.streaming.double_buffer import State
 
 MAX_REMEMBERED_FRAMES = 64
 
 
 class Stateful:
-    """A model with its pairs. Where they need a call, `settled` gives the one for a stream's first frame."""
+    """A model with its state pairs. If the pairs depend on a call, `for_frame` gives the final ones."""
 
     def __init__(self, model: finding.Model, pairs: Pairs, is_final: bool = True) -> None:
         self.model, self.source, self.pairs, self.is_final = model, model.source, pairs, is_final
@@ -68,8 +68,8 @@ class Stateful:
         inputs = [x for x in self.signature.accepted.values() if x.name != first]
         return [x.name for x in inputs if any(finding.may_feed(y, x) for y in outputs)]
 
-    def settled(self, feed: Any, axis: str | None = None, count: int | None = None) -> Stateful:
-        """`feed` is a frame, or frames stacked over `axis`. What it lacks should be the state."""
+    def for_frame(self, feed: Any, axis: str | None = None, count: int | None = None) -> Stateful:
+        """The model with the pairs for a frame, or for frames stacked over `axis`. They lack the state."""
         if self.is_final:
             return self
         whole, given = self.signature, feed if isinstance(feed, Mapping) else self.possible_state
@@ -129,7 +129,7 @@ class Stateful:
         return {name: default(name) for name in self.state if name in self.signature.optional}
 
     def shapes(self, frame: Call | None) -> dict[str, Sequence[int]]:
-        """Of the state that goes with a frame. Without one, dynamic axes are 1, or as in the default."""
+        """The shapes of the state for a frame. Without one, dynamic axes are 1, or as in the default."""
         if frame is None:
             return {name: self._least_shape(name) for name in self.state}
 
@@ -159,11 +159,11 @@ class Stateful:
         own = own if len(own) == len(declared) else (1,) * len(declared)
         return [n if isinstance(n, int) else size for n, size in zip(declared, own, strict=True)]
 
-    def initial(self, frame: Call | None, place: Device) -> State:
+    def initial(self, frame: Call | None, device: Device) -> State:
         """The state before the first frame: the file's default where it has one, and otherwise zeros."""
-        state = {name: place.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
+        state = {name: device.zeros(shape, self.dtype(name)) for name, shape in self.shapes(frame).items()}
         for name, default in self.defaults_like(state).items():
-            place.put(state[name], ..., default)
+            device.put(state[name], ..., default)
         return state
 
     def defaults_like(self, state: State) -> State:
@@ -174,7 +174,7 @@ class Stateful:
         }
 
     def checked(self, state: Any) -> State | None:
-        """A copy on the host of state that the user gives. None for that of a stream yet to start."""
+        """Checks and copies state that the user gives. Gives None for that of a stream yet to start."""
         if not isinstance(state, Mapping):
             raise InputError(f"the state is a {type(state).__name__}. Fix: give a dict, by input name.")
         for name in state:
@@ -202,7 +202,7 @@ class Stateful:
         return Call.of({name: given[name] for name in self.signature.accepted if name in given})
 
     def step(self, call: Call) -> tuple[list[Any], State]:
-        """All results, and the next state among them."""
+        """Runs one frame. Gives all results, and the next state among them."""
         results = self.model.dispatch(call)
         for name, position in self.state.items():
             if results[position].shape != call.arrays[name].shape:
@@ -210,8 +210,8 @@ class Stateful:
         return results, {name: results[position] for name, position in self.state.items()}
 
     def no_results(self, stack: Stack, state: State) -> list[Any]:
-        """For a stack of no items."""
+        """The empty results of a stack of no items."""
         graph = self.source.at(HostCopies(self.call(stack.example(), state))).graph
-        place = stack.call.device
+        device = stack.call.device
         types = [graph.results[position].type for position in self.shown.values()]
-        return [place.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]
+        return [device.zeros((0, *map(estimate, x.shape)), x.dtype) for x in types]

@@ -7,7 +7,7 @@ from onnx import helper
 import cellfuse
 from cases.cells import cell_case
 from cases.comparing import open_onnxruntime
-from cellfuse.batching import forms
+from cellfuse.batching import stacker
 from tests.support import TARGETS, assert_matches, make_model, node
 
 LENGTHS = (5, 9, 2, 9, 1, 7)
@@ -61,14 +61,14 @@ GROUPED = {
 @pytest.fixture
 def batch_sizes(monkeypatch):
     """Of the stacked calls that succeed."""
-    sizes, call = [], forms.Stacked.__call__
+    sizes, call = [], stacker.Stacked.__call__
 
     def counted(self, arguments):
         results = call(self, arguments)
         sizes.append(len(results[0]))
         return results
 
-    monkeypatch.setattr(forms.Stacked, "__call__", counted)
+    monkeypatch.setattr(stacker.Stacked, "__call__", counted)
     return sizes
 
 

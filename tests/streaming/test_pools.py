@@ -5,7 +5,7 @@ import pytest
 
 import cellfuse
 from cases.by_hand import compiled_tagger, pick, real, stacked, switched, tagger
-from cellfuse.batching import forms
+from cellfuse.batching import stacker
 from cellfuse.runtime.arrays import device_of
 from cellfuse.streaming.roster import Roster
 from tests.support import TARGETS, assert_matches
@@ -19,10 +19,10 @@ def follow(pool, hand, states, listed, frames):
     assert_matches(pool.step(listed, frames), stacked(expected))
 
 
-@pytest.mark.parametrize("call_bytes", [forms.HOST_BYTES, 600])
+@pytest.mark.parametrize("call_bytes", [stacker.HOST_BYTES, 600])
 @pytest.mark.parametrize("seed", range(3))
 def test_any_schedule_with_failures_in_it(seed, call_bytes, monkeypatch):
-    monkeypatch.setattr(forms, "HOST_BYTES", call_bytes)  # so that a step takes several calls
+    monkeypatch.setattr(stacker, "HOST_BYTES", call_bytes)  # so that a step takes several calls
     hand, rng = tagger(), np.random.default_rng(seed)
     pool, states, listed = cellfuse.compile(hand.source).pool(), {}, []
     for number in range(400):
@@ -129,8 +129,8 @@ def test_tensors_made_in_inference_mode_can_be_written_outside_it():
     stream = roster.open({"h": np.ones(3, np.float32)})
     with torch.inference_mode():
         roster.prepare(device_of(torch.zeros(1)), dict)
-        sides = roster.stage((stream,))
-        sides.write({"h": sides.current()["h"] * 2})
+        buffer = roster.stage((stream,))
+        buffer.write({"h": buffer.current()["h"] * 2})
         roster.advance()
     assert roster.read(stream)["h"].tolist() == [2, 2, 2]
     roster.reset(stream)
