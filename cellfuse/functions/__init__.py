@@ -9,7 +9,6 @@ from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import calls, transforms
@@ -19,6 +18,7 @@ from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
 from cellfuse.functions.surroundings import Surroundings
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.targets import check_options
 
 Function = Callable[..., Any]

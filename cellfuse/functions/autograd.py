@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.arrays.torch import as_tensor, readable
 
 RunBackward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]

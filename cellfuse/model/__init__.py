@@ -9,7 +9,6 @@ from pathlib import Path
 from sys import modules
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.dispatcher import Dispatcher
@@ -22,6 +21,7 @@ from cellfuse.model.saving.manifest import CODE, Description
 from cellfuse.model.saving.signing import user_secret
 from cellfuse.model.source import FileSource
 from cellfuse.runtime import targets
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.arrays.torch import to_torch
 from cellfuse.runtime.capacity import explained
 from cellfuse.runtime.store import Store

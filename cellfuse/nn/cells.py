@@ -9,7 +9,6 @@ from functools import partial
 from sys import modules
 from typing import Any
 
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.frontend.operators import pointwise, recurrent
 from cellfuse.frontend.operators.recurrent import Weights
@@ -25,6 +24,7 @@ from cellfuse.ir.symbolic import Dim
 from cellfuse.nn.dropping import as_argument, dropping
 from cellfuse.nn.operation import floats, named, operation
 from cellfuse.nn.ragged import Ragged
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 
 Nested = Sequence[Sequence[Any]]
 

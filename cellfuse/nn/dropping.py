@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of, widened
 from cellfuse.frontend.python.trace import current, running
@@ -18,6 +17,7 @@ from cellfuse.ir import ops
 from cellfuse.ir.graph import FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import floats, named
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 
 _UINT32 = np.dtype(np.uint32)
 _programs = Programs("auto", Options(), "library")

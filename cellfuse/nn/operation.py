@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.base.options import Options
 from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
@@ -23,6 +22,7 @@ from cellfuse.functions.programs import MAX_PROGRAMS, Programs
 from cellfuse.ir import ops
 from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.arrays.torch import host_views, to_torch
 from cellfuse.runtime.executable import BoundCall, never
 

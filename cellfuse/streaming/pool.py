@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import fork_safe_lock
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.batching.forms import Form, Pairs, grouped
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import HOST, copy_of
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.streaming.double_buffer import State
 from cellfuse.streaming.roster import Roster, Streams
 from cellfuse.streaming.stateful import Stateful

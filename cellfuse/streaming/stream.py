@@ -8,12 +8,12 @@ from sys import modules
 from typing import Any
 
 from cellfuse.base.concurrency import fork_safe_lock
-from cellfuse.base.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.batching.forms import Form, Pairs
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
 from cellfuse.dispatch.call import Call
 from cellfuse.runtime.arrays import HOST, Device
+from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.streaming.double_buffer import DoubleBuffer, State
 from cellfuse.streaming.stateful import Stateful
 

@@ -11,11 +11,17 @@ from typing import Any
 
 DYNAMO = "torch._dynamo"
 
+_tests: list[Callable[[], Any]] = []  # looked up once, since that takes longer than calling them
+
 
 def is_watched() -> bool:
     """Whether Dynamo is tracing the caller, or would trace what it calls next."""
-    torch = sys.modules["torch"]
-    return torch.compiler.is_dynamo_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    if not _tests:
+        torch = sys.modules["torch"]
+        _tests.extend(
+            [torch.compiler.is_dynamo_compiling, torch._C._dynamo.eval_frame.get_eval_frame_callback]
+        )
+    return _tests[0]() or bool(_tests[1]())
 
 
 def _call(function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
