@@ -11,7 +11,7 @@ from typing import Any
 
 from cellfuse.base.options import Options
 from cellfuse.errors import InputError, UnsupportedError
-from cellfuse.frontend.python import calls, transforms
+from cellfuse.frontend.python import transforms
 from cellfuse.frontend.python.array import NeedsContentsError
 from cellfuse.frontend.python.repeating import changing_steps
 from cellfuse.frontend.python.trace import running
@@ -53,7 +53,7 @@ def jit(
 
 
 class CompiledFunction:
-    """What `jit` gives. Many threads may call it at once."""
+    """A function under `jit`. Many threads may call it at once."""
 
     def __init__(self, function: Function, static: set[Any], target: str, threads: int | None) -> None:
         update_wrapper(self, function, updated=())
@@ -66,7 +66,7 @@ class CompiledFunction:
         if DYNAMO in sys.modules and is_watched():
             return unwatched(self, *arguments, **keywords)
         if running.get() is not None:
-            return calls.call_on_copies(self._function, arguments, keywords)
+            return self._function(*arguments, **keywords)
         if static := self._static:
             ends = enumerate(arguments, -len(arguments))
             arguments = tuple(
@@ -77,7 +77,7 @@ class CompiledFunction:
 
     @property
     def traced_because(self) -> str | None:
-        """What the last call could reach whose changes cannot be seen, so that every call is traced."""
+        """Names what makes the function need more traces than usual, or is None if nothing does."""
         return self._programs.opaque
 
     @property
@@ -157,14 +157,18 @@ def scan(
 def _watch(step: Function) -> Callable[[], bool]:
     """Gives a check for after each run of a scan's function: whether another run might do something else.
 
-    A first run may fill a cache. A function that keeps changing what it can reach is refused.
+    A first run may fill a cache, and draw the seed of `nn.dropout` from PyTorch's generator. A function that
+    keeps changing what it can reach is refused.
     """
     surroundings, has_changed = Surroundings([step]), False
-    states = surroundings.random_states()
+    if surroundings.unrepeatable:
+        raise changing_steps(f"uses {surroundings.unrepeatable}, which may give something else each time")
+    states, torch_state = surroundings.random_states(), None
 
     def may_change() -> bool:
-        nonlocal surroundings, has_changed
-        if surroundings.random_states() != states:
+        nonlocal surroundings, has_changed, torch_state
+        before, torch_state = torch_state, _torch_state() if surroundings.opaque else None
+        if surroundings.random_states() != states or before not in (None, torch_state):
             raise changing_steps("draws from a generator of random numbers")
         if surroundings.are_unchanged([step]):
             return surroundings.opaque is not None
@@ -176,9 +180,16 @@ def _watch(step: Function) -> Callable[[], bool]:
     return may_change
 
 
+def _torch_state() -> list[bytes]:
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    return [state.numpy().tobytes() for state in states]
+
+
 @lru_cache(MAX_UNJITTED)
 def _unjitted(*key: Hashable) -> Programs:
-    """Without `jit`, a function is often made anew for each call, around other arrays."""
+    """The programs for one function's code. Without `jit`, each call often has a new closure of that code."""
     return Programs("auto", Options(), "unjitted")
 
 

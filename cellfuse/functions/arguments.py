@@ -64,7 +64,7 @@ def unpacked(rows: Any, counts: Any) -> list[Any]:
 
 
 def parameter_names(function: Callable[..., Any]) -> list[str]:
-    """Of those that can be given by position."""
+    """The names of the parameters that can be given by position."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
@@ -73,7 +73,7 @@ def parameter_names(function: Callable[..., Any]) -> list[str]:
 
 
 def leaf_names(function: Callable[..., Any], structure: trees.Structure) -> list[str]:
-    """As the function's author would write them. `structure` is that of `(arguments, keywords)`."""
+    """The leaves' names, as an author would write them. `structure` is that of `(arguments, keywords)`."""
     known = dict(enumerate(parameter_names(function)))
     return [
         trees.spelt(key if is_keyword else known.get(key, f"argument {key}"), tuple(rest))
@@ -82,8 +82,9 @@ def leaf_names(function: Callable[..., Any], structure: trees.Structure) -> list
 
 
 class Arguments:
-    """`arrays` are NumPy's on the host and the caller's own on a GPU. `roles` says what each leaf is.
+    """The flattened arguments of one call.
 
+    `arrays` are NumPy's on the host and the caller's own on a GPU. `roles` says what each leaf is.
     With `any_object`, as without `jit`, a leaf that is no array is passed on, whatever it is.
     With `plain_numbers`, so is a Python number.
     """
@@ -96,7 +97,7 @@ class Arguments:
         self.function, self.any_object, self._keeps_numbers = function, any_object, plain_numbers
         self.plain_numbers: tuple[str, ...] = ()
         self.roots: list[Any] = [function]  # the objects through which the function may reach more
-        self.leaves, self.structure = trees.flatten(tree)
+        self.leaves, self.structure = trees.flatten(tree, self.roots)
         self.arrays: list[Any] = []
         self.tensors: dict[int, Any] = {}  # PyTorch's, by position in `arrays`
         self.needing_gradients: list[int] = []
@@ -149,8 +150,10 @@ class Arguments:
         return Static, self._key(value)
 
     def _key(self, value: Any) -> Any:
-        """Equal only for values that act alike, as 1 and 1.0 do not. Other objects become roots."""
+        """A static value's key, which tells even 1 from 1.0. An object that can change becomes a root."""
         kind = type(value)
+        if kind is str:  # it may name an attribute
+            self.roots.append(sys.intern(value))
         if kind in _EXACT:
             return kind, value
         if kind in (float, complex, range) or isinstance(value, np.generic):
@@ -207,15 +210,21 @@ class Arguments:
             if type(tensor) in (torch.Tensor, torch.nn.Parameter):
                 raise
             raise unseen(self._name()) from error  # a stand-in with no storage
-        return tensor.dtype, tensor.ndim, tensor.device, needs_gradient
+        return (
+            tensor.dtype,
+            tensor.ndim,
+            tensor.device,
+            needs_gradient,
+            len(self.tensors) > 1 or torch.get_default_dtype(),
+        )
 
     def _name(self) -> str:
-        """Of the leaf that is being read."""
+        """The name of the leaf that is being read."""
         names = leaf_names(self.function, self.structure)
         return names[len(self.roles)] if len(self.roles) < len(names) else "an array in the function"
 
     def new_seed(self, others: Iterable[Any]) -> np.ndarray:
-        """With tensors, here or among `others`, it follows PyTorch's generator, as a checkpoint needs."""
+        """Draws a seed. With tensors, here or in `others`, it is PyTorch's draw, as checkpoints need."""
         if self.tensors or any(map(is_torch, others)):
             return np.array(int(sys.modules["torch"].randint(1 << _SEED_BITS, (), device="cpu")))
         return np.array(_seeds.getrandbits(_SEED_BITS))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from cellfuse.base.concurrency import Recent
 from cellfuse.dispatch.conditions import Free
+from cellfuse.frontend.python.trace import FirstNumbers
 from cellfuse.functions.arguments import Arguments, Packed
 
 _KEPT_LENGTHS = 256
@@ -19,6 +20,7 @@ class Axes:
 
     def __init__(self, names: Sequence[str], arguments: Arguments) -> None:
         self._fixed: dict[tuple[str, int], list[int | None]] = {}
+        self.first_numbers: FirstNumbers = {}  # whole numbers likewise stay constants until they change
         self._first_batches = Recent[tuple[bytes, ...]](_KEPT_LENGTHS)
         # The length of a packed list is free from the start: it nearly always changes.
         counts = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed)}

@@ -9,7 +9,7 @@ from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.dispatcher import Plan
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import Graph, reachable
+from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.transforms.grad import influenced, vjp
 from cellfuse.ir.transforms.grad.absent import without_cotangents
@@ -38,8 +38,11 @@ class Backward:
         places = {value: n for n, value in enumerate((*graph.parameters, *self.forward.results))}
         places |= {value: n for n, value in enumerate(graph.parameters)}
         self.saved = [places[x] for x in needed]
-        used = set(reachable(chosen))
-        self._unused = [x.node not in used for x in wrt]
+        used = set(chosen)
+        for node in reversed(graph.nodes):
+            if not used.isdisjoint(node.outputs):
+                used.update(varying.intersection(node.inputs))  # a stopped value is not among those
+        self._unused = [x not in used for x in wrt]
         self._code: dict[tuple[bool, ...], tuple[Code, list[bool]]] = {}
         self._lock = fork_safe_lock()
 

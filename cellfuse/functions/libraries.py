@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import builtins
 import inspect
+import os
+import random
 import sys
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import PurePath
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -21,6 +25,8 @@ _OTHER_PURE = {("functools", "partial"), ("functools", "reduce")}
 # What reads a file, the process's state or code that is given as text.
 _IMPURE_BUILTINS = {"__import__", "breakpoint", "eval", "exec", "globals", "id", "input", "open"}
 _IMPURE_NUMPY = ("fromfile", "fromregex", "genfromtxt", "get", "load", "memmap", "save", "set_", "seterr")
+_UNREPEATABLE_MODULES = {"datetime", "random", "secrets", "time", "uuid"}
+_UNREPEATABLE_OS = {"getrandom", "times", "urandom"}
 
 
 def is_pure(item: Any) -> bool:
@@ -40,6 +46,22 @@ def is_pure(item: Any) -> bool:
     if module == "numpy" and name.startswith(_IMPURE_NUMPY):
         return False
     return module in _PURE_MODULES or module.startswith(_PURE_PACKAGES) or (module, name) in _OTHER_PURE
+
+
+def is_unrepeatable(item: Any) -> bool:
+    """Whether this is an iterator, a clock or a source of entropy, whose uses leave no trace to compare."""
+    if issubclass(type(item), Iterator | random.SystemRandom):
+        return item is not sys.stdout and item is not sys.stderr
+    if not (isinstance(item, type) or inspect.isroutine(item)):
+        return (type(item).__module__, type(item).__name__) == ("torch._C", "Generator")
+    if not isinstance(getattr(item, "__self__", None), ModuleType | None):
+        return False  # a method, whose object is judged in its turn
+    module, name = str(getattr(item, "__module__", None)), getattr(item, "__name__", "")
+    return (
+        module.startswith("numpy.random")
+        or module in _UNREPEATABLE_MODULES
+        or (module == os.name and name in _UNREPEATABLE_OS)
+    )
 
 
 @lru_cache(256)

@@ -102,7 +102,7 @@ class _Program:
         return (
             returned(traced, results, arguments, plan, dispatcher.store)
             if arguments.tensors
-            else traced.nested(results)
+            else traced.nested(results, arguments)
         )
 
     def look(self, arguments: Arguments) -> None:
@@ -146,7 +146,8 @@ class Programs:
     @property
     def opaque(self) -> str | None:
         """What made the last call need a trace, although nothing was seen to change."""
-        return self._last and self._last.surroundings and self._last.surroundings.opaque  # type: ignore[return-value]
+        found = self._last and self._last.surroundings
+        return found.opaque or ("a use of type()" if found.asks_types else None) if found else None
 
     def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         plain_numbers = False

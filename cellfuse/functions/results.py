@@ -30,4 +30,4 @@ def returned(traced: Traced, results: Sequence[Any], arguments: Arguments, plan:
         from cellfuse.functions.autograd import joined
 
         results = joined(backward, partial(backward.run, store, plan), arguments, list(results))
-    return traced.nested(results)
+    return traced.nested(results, arguments)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -96,12 +97,13 @@ class Retracer:
             pattern = array.shape if self.has_real_sizes else self._axes.pattern(name, array.shape)
             return [x if isinstance(x, int) else scope.symbol(x.name, x.hint).expr for x in pattern]
 
+        trace = partial(invocation.trace, capturing=True, first_numbers=self._axes.first_numbers)
         try:
-            traced = invocation.trace(scope, shape_of, exact or self.has_real_sizes, capturing=True)
+            traced = trace(scope, shape_of, exact or self.has_real_sizes)
         except (InputError, UnsupportedError, TypeError) as error:
             if not scope.symbols or not may_need_real_numbers(error):
                 raise
-            traced = invocation.trace(Scope(), lambda _, array: array.shape, True, capturing=True)
+            traced = trace(Scope(), lambda _, array: array.shape, True)
             self.has_real_sizes = True
         if surroundings and surroundings.random_states() != states:
             raise InputError(
@@ -114,7 +116,14 @@ class Retracer:
         """Finds or makes the variant with this graph. The arguments after the first `given` were captured."""
         scope = traced.scope
         graph = graph_digest(traced.graph), [(x.name, x.low, x.high) for x in scope.symbols]
-        identity = target, arguments.roles[given:], graph, repr(traced.structure), traced.leaves
+        identity = (
+            target,
+            arguments.roles[given:],
+            graph,
+            repr(traced.structure),
+            traced.leaves,
+            traced.updated,
+        )
         values = [scope.hints[x] for x in scope.symbols]
         with self._lock:
             if (variant := next((x for x in self._variants if _serves(x, identity, values)), None)) is None:

@@ -15,7 +15,7 @@ import sys
 from abc import ABC
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, namedtuple
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from types import (
@@ -33,22 +33,12 @@ import numpy as np
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.functions.bytecode import names_in
-from cellfuse.functions.libraries import is_installed, is_pure
+from cellfuse.functions.libraries import is_installed, is_pure, is_unrepeatable
 
 MAX_BYTES = 16 << 20  # of arrays to compare in each call
 MAX_OBJECTS = 4096
 
-_CONSTANTS = {
-    bool,
-    int,
-    float,
-    complex,
-    str,
-    bytes,
-    range,
-    object,
-    *map(type, [None, ..., NotImplemented, np.s_]),
-}
+_CONSTANTS = {*map(type, [None, ..., NotImplemented, np.s_, True, 0, 0.0, 0j, b"", range(0), object()])}
 _CONTAINERS = (tuple, list, dict, set, frozenset)
 # Library classes whose instances hold nothing but their items and attributes.
 _PLAIN_BASES = {object, *_CONTAINERS, OrderedDict, defaultdict, int, float, str, ABC, Generic}
@@ -56,8 +46,9 @@ _RECORDS = {SimpleNamespace, *Namespace.__mro__[:-1]}  # whose own methods read 
 _DUCK_METHODS = {*dir(np.ndarray), *dir(dict)}  # which NumPy and Python call on whatever they are given
 _LIBRARIES = ("cellfuse", "numpy", "scipy")  # whose modules nobody changes, and which load members lazily
 # Ways to reach an attribute without naming it in the code.
-_ATTRIBUTE_READERS = (vars, operator.attrgetter, operator.methodcaller)
+_ATTRIBUTE_READERS = (getattr, hasattr, vars, operator.attrgetter, operator.methodcaller)
 _ALL_ATTRIBUTES = {"__dict__", "__getattribute__", "__getstate__", "__reduce__", "__reduce_ex__"}
+_CONSTRUCTORS = {"__new__", "__init__", "__post_init__", "__init_subclass__", "__setstate__", "__del__"}
 _FORMATTING = {"format", "format_map"}
 _INTROSPECTION = {"__globals__", "__closure__", "__subclasses__", "__builtins__", "f_globals", "f_back"}
 _PARTS: dict[type, tuple[str, ...]] = {
@@ -77,17 +68,16 @@ class _Namespace:
     """The attributes of a module, a class or an object. They are followed once some code names them."""
 
     owner: Any
-    members: Mapping[str, Any]
     unvisited: set[str]
-    is_read_whole: bool = False
 
 
 class Surroundings:
-    """All that `roots` can reach. `opaque` names the first thing whose changes could not be seen, if any."""
+    """All that `roots` can reach, with a quick test of whether any of it has changed."""
 
     def __init__(self, roots: Sequence[Any]) -> None:
         self.roots = roots
-        self.opaque: str | None = None
+        self.opaque: str | None = None  # the first thing whose changes could not be seen
+        self.unrepeatable: str | None = None  # the first iterator, clock or source of entropy
         self.asks_types = self.compares_array_types = False
         self._getters: list[Callable[[Any], Any]] = []
         self._keys: list[Any] = []
@@ -107,35 +97,54 @@ class Surroundings:
             return False
 
     def random_states(self) -> list[Any]:
-        """They differ after the function has drawn from a generator that it can reach."""
+        """The states of the random generators that the function can reach. A draw changes them."""
         return [repr(read()) for read in self._generators]
 
 
 class _Walk:
+    """Visits every object that the roots can reach, and records in `found` what has to stay as it is."""
+
     def __init__(self, found: Surroundings) -> None:
         self.found, self.pending = found, list(found.roots)
         self.seen: dict[int, Any] = {}
-        self.namespaces: list[_Namespace] = []
-        self.attributes: set[str] = set()
-        self.reads_any_attribute = self.reads_whole_objects = False
+        self.namespaces: dict[int, _Namespace] = {}
+        self.attributes: set[str] = set()  # that some code names
+        self.strings: set[str] = set()  # which `getattr` may be given
+        self.computed: set[int] = set()  # the objects of which `getattr` takes a computed attribute
+        self.callable_classes: set[type] = set()
+        self.reads_any_attribute = self.copies_objects = self.calls_any_class = self.shows_records = False
         self.bytes = 0
         self.own_package: str | None = None
 
     def run(self) -> None:
-        while self.pending:
-            while self.pending:
-                if type(item := self.pending.pop()) not in _CONSTANTS and id(item) not in self.seen:
-                    self.seen[id(item)] = item
-                    self.visit(item)
-                if len(self.seen) + len(self.found._bound) > MAX_OBJECTS:
-                    return self.give_up(f"over {MAX_OBJECTS} objects")
-            for namespace in self.namespaces:
-                self.follow(namespace)
-        if self.reads_any_attribute or any(x is hasattr for x in self.seen.values()):
+        self.visit_pending()
+        if self.reads_any_attribute or self.strings & self.attributes:  # a new attribute may answer `getattr`
             for function in (x for x in self.seen.values() if type(x) is FunctionType):
                 self.compare(tuple, vars(function))
         if self.attributes & _INTROSPECTION:
             self.give_up("introspection")
+        # A record's text and equality read the attributes that no code names. They call nothing of theirs.
+        found, self.shows_records = self.found, True
+        verdicts = {name: x for name, x in vars(found).items() if not name.startswith("_")}
+        generators = list(found._generators)
+        self.visit_pending()
+        vars(found).update(verdicts, _generators=generators)
+
+    def visit_pending(self) -> None:
+        while True:
+            while self.pending:
+                if type(item := self.pending.pop()) is str:
+                    self.strings.add(item)
+                elif type(item) not in _CONSTANTS and id(item) not in self.seen:
+                    self.seen[id(item)] = item
+                    self.visit(item)
+                if len(self.seen) + len(self.found._bound) > MAX_OBJECTS:
+                    self.pending.clear()
+                    return self.give_up(f"over {MAX_OBJECTS} objects")
+            for namespace in list(self.namespaces.values()):
+                self.follow(namespace)
+            if not self.pending:
+                return None
 
     def give_up(self, subject: str) -> None:
         self.found.opaque = self.found.opaque or subject
@@ -144,7 +153,7 @@ class _Walk:
         self.pending.append(self.pin(getter, key))
 
     def pin(self, getter: Callable[[Any], Any], key: Any) -> Any:
-        """Gives `getter(key)`, which has to stay the same object."""
+        """Records that `getter(key)` has to stay the same object, and returns it."""
         found, value = self.found, getter(key)
         found._getters.append(getter)
         found._keys.append(key)
@@ -158,11 +167,15 @@ class _Walk:
         kind = type(item)
         if issubclass(kind, TracedArray | TracedSteps | np.dtype | np.number | np.bool_):
             return
+        if is_unrepeatable(item) and not self.found.unrepeatable:
+            self.found.unrepeatable = getattr(item, "__name__", f"a {kind.__name__}")
         if kind is np.ndarray:
             self.visit_array(item)
         elif issubclass(kind, ModuleType):
-            self.visit_module(item)
+            self.add_namespace(item)
+            self.pending.append(None if kind is ModuleType or _is_library(item) else kind)
         elif kind in _PARTS:
+            self.calls_any_class |= kind is classmethod
             self.pending += [getattr(item, name) for name in _PARTS[kind]]
         elif kind is BuiltinMethodType and not isinstance(item.__self__, ModuleType | None):
             self.pending.append(item.__self__)
@@ -173,16 +186,15 @@ class _Walk:
         elif kind is FunctionType and item.__name__ == "__repr__" and hasattr(item, "__wrapped__"):
             self.pending.append(item.__wrapped__)  # a dataclass's
         elif is_pure(item):
-            copies = kind is FunctionType and item.__module__ in ("copy", "dataclasses")
             self.reads_any_attribute |= any(item is x for x in _ATTRIBUTE_READERS)
-            self.reads_whole_objects |= copies
+            self.copies_objects |= kind is FunctionType and item.__module__ in ("copy", "dataclasses")
         elif isinstance(item, type):
-            self.visit_class(item)
+            self.visit_class(item, is_callable=True)
         elif not self.visit_generator(item):
             self.visit_object(item)
 
     def is_foreign(self, module: Any) -> bool:
-        """The first function that is met is the user's, even if its package is installed."""
+        """Whether a module is a library's. The first package that is met is the user's, even if installed."""
         package = str(module).partition(".")[0]
         if self.own_package is None and package not in (*sys.stdlib_module_names, *_LIBRARIES, "torch"):
             self.own_package = package
@@ -208,8 +220,12 @@ class _Walk:
         return True
 
     def visit_function(self, function: FunctionType) -> None:
-        names, found = names_in(function.__code__), self.found
+        names, found, code = names_in(function.__code__), self.found, function.__code__
         self.attributes |= names.attributes
+        self.strings |= names.strings
+        self.computed.update(id(function.__globals__.get(name)) for name in names.getattr_of)
+        self.reads_any_attribute |= names.reads_any_attribute or bool(names.attributes & _ALL_ATTRIBUTES)
+        self.calls_any_class |= names.calls_any_class
         found.asks_types |= names.asks_types
         found.compares_array_types |= names.compares_array_types
         if names.imports:
@@ -218,39 +234,39 @@ class _Walk:
         for name in ("__defaults__", "__kwdefaults__"):
             if getattr(function, name):
                 self.bind(function.__getattribute__, name)
-        for cell in function.__closure__ or ():
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             try:
-                self.bind(cell.__getattribute__, "cell_contents")
+                if name == "__class__" and "super" in names.globals:
+                    self.visit_class(cell.cell_contents, is_callable=False)
+                else:
+                    self.bind(cell.__getattribute__, "cell_contents")
             except ValueError:  # still empty
                 self.compare(repr, cell)
         for name in names.globals:
             self.bind(function.__globals__.get, name)
             if name not in function.__globals__:
                 self.pending.append(vars(builtins).get(name))
-        for subject in names.getattr_of:
-            if isinstance(module := function.__globals__.get(subject or ""), ModuleType):
-                self.namespaces.append(_Namespace(module, vars(module), set(_public(module)), True))
-            else:
-                self.reads_any_attribute = True
+        if any(not isinstance(function.__globals__.get(name), ModuleType) for name in names.getattr_of):
+            self.reads_any_attribute = True
         self.add_namespace(function)
 
-    def visit_module(self, module: ModuleType) -> None:
-        if _is_library(module):
-            self.namespaces.append(_Namespace(module, vars(module), {*vars(module), *dir(module)}))
-        else:
-            self.add_namespace(module)
-            self.pending.append(None if type(module) is ModuleType else type(module))
-
-    def visit_class(self, kind: type) -> None:
-        if kind in _RECORDS:
-            return
-        if self.is_foreign(kind.__module__):
-            return self.give_up(f"{kind.__module__}.{kind.__qualname__}")
-        self.add_namespace(kind)
-        self.pending += [*kind.__bases__, type(kind)]
+    def visit_class(self, kind: type, is_callable: bool) -> None:
+        """Visits a class. Its constructors are followed only if some code can call it."""
+        for base in kind.__mro__:
+            if base in _PLAIN_BASES or base in _RECORDS or is_pure(base):
+                continue
+            if self.is_foreign(base.__module__):
+                self.give_up(f"{base.__module__}.{base.__qualname__}")
+                continue
+            self.add_namespace(base)
+            if getattr(vars(base).get("__dataclass_params__"), "frozen", False):
+                self.namespaces[id(base)].unvisited -= {"__setattr__", "__delattr__"}  # which only raise
+            self.pending.append(type(base))
+            if is_callable or issubclass(kind, _CONTAINERS):
+                self.callable_classes.add(base)
 
     def visit_object(self, item: Any) -> None:
-        """Its class decides: a base from a library may hold more than shows in the attributes."""
+        """Visits an instance. A library's is opaque, since it may hold more than its attributes."""
         kind = type(item)
         if kind.__module__ in ("dataclasses", "typing") or kind is MemberDescriptorType or kind is _FIELD:
             return  # markers, and the accessors of slots and named tuples
@@ -262,13 +278,13 @@ class _Walk:
             elif "__slots__" in vars(base):
                 for member in (x for x in vars(base).values() if type(x) is MemberDescriptorType):
                     self.bind(partial(_slot, item), member)
-        self.pending.append(None if kind in _PLAIN_BASES else kind)
+        self.visit_class(kind, is_callable=False)
         if isinstance(item, enum.Enum):
             self.pending.append(item.value)
         if isinstance(item, _CONTAINERS):
             self.visit_container(item)
         if hasattr(item, "__dict__") and self.pin(partial(getattr, item), "__dict__") is not None:
-            self.add_namespace(item, is_read_whole=not _RECORDS.isdisjoint(kind.__mro__))
+            self.add_namespace(item)
 
     def visit_container(self, item: Any) -> None:
         if len(item) > MAX_OBJECTS:
@@ -287,42 +303,49 @@ class _Walk:
             if isinstance(item, set):
                 self.compare(frozenset, item)
 
-    def add_namespace(self, owner: Any, is_read_whole: bool = False) -> None:
-        members = vars(owner)
-        self.namespaces.append(_Namespace(owner, members, set(members), is_read_whole))
-        if type(owner) is not FunctionType:
-            self.compare(tuple, members)  # a new name may hide another, or answer `hasattr`
+    def add_namespace(self, owner: Any) -> None:
+        if id(owner) not in self.namespaces:
+            is_library = _is_library(owner)
+            self.namespaces[id(owner)] = _Namespace(
+                owner, {*vars(owner), *(dir(owner) if is_library else ())}
+            )
+            if not is_library and type(owner) is not FunctionType:
+                self.compare(tuple, vars(owner))  # a new name may hide another, or answer `hasattr`
 
     def follow(self, namespace: _Namespace) -> None:
-        owner, members = namespace.owner, namespace.members
-        reads_any = self.reads_any_attribute or not self.attributes.isdisjoint(_ALL_ATTRIBUTES)
-        if _is_library(owner):
-            if reads_any and owner.__name__ != "cellfuse.nn":
-                self.give_up(f"getattr, beside the module {owner.__name__}")
-            named = (
-                set(namespace.unvisited) if namespace.is_read_whole else namespace.unvisited & self.attributes
-            )
+        owner = namespace.owner
+        is_computed = self.reads_any_attribute or id(owner) in self.computed
+        if _is_library(owner):  # Its members never change. A computed name is one of the strings in reach.
+            named = namespace.unvisited & (self.attributes | self.strings if is_computed else self.attributes)
             namespace.unvisited -= named
             self.pending += [getattr(owner, name, None) for name in sorted(named)]
             return
-        is_whole = reads_any or namespace.is_read_whole
         if not isinstance(owner, type | ModuleType):
-            is_whole |= self.reads_whole_objects or not self.attributes.isdisjoint(_FORMATTING)
-        for name in list(namespace.unvisited):
-            is_code = isinstance(members.get(name), FunctionType | staticmethod | classmethod | property)
+            is_computed |= self.copies_objects or not self.attributes.isdisjoint(_FORMATTING)
+            is_computed |= self.shows_records and not _RECORDS.isdisjoint(type(owner).__mro__)
+        for name in sorted(namespace.unvisited, key=str):
             is_special = name.startswith("__") and name.endswith("__")
-            is_implied = is_code and (is_special or (isinstance(owner, type) and name in _DUCK_METHODS))
-            if is_implied or name in self.attributes or (is_whole and not is_special):
+            if (
+                name in self.attributes
+                or (is_computed and not is_special)
+                or self.is_implied(owner, name, is_special)
+            ):
                 namespace.unvisited.remove(name)
-                self.bind(members.get, name)
+                self.bind(vars(owner).get, name)
+
+    def is_implied(self, owner: Any, name: str, is_special: bool) -> bool:
+        """Whether Python or NumPy may call this method although no code names it."""
+        if not isinstance(vars(owner).get(name), FunctionType | staticmethod | classmethod | property):
+            return False
+        if not isinstance(owner, type):
+            return is_special
+        if name in _CONSTRUCTORS:
+            return owner in self.callable_classes or self.calls_any_class or self.copies_objects
+        return is_special or name in _DUCK_METHODS
 
 
 def _is_library(owner: Any) -> bool:
     return isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in _LIBRARIES
-
-
-def _public(module: ModuleType) -> list[str]:
-    return list(getattr(module, "__all__", vars(module)))
 
 
 def _slot(item: Any, member: MemberDescriptorType) -> Any:

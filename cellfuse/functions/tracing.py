@@ -19,7 +19,15 @@ from cellfuse.frontend.python import calls, trees
 from cellfuse.frontend.python.array import PLACEHOLDER, TracedArray, is_numeric, is_weak, value_of
 from cellfuse.frontend.python.number import TracedNumber
 from cellfuse.frontend.python.steps import TracedSteps
-from cellfuse.frontend.python.trace import StartAgain, Trace, captured_name, checked_dtype, escaped
+from cellfuse.frontend.python.trace import (
+    FirstNumbers,
+    StartAgain,
+    Trace,
+    captured_name,
+    checked_dtype,
+    escaped,
+)
+from cellfuse.functions.aliases import check_unshared
 from cellfuse.functions.arguments import DENORMAL, SEED, Arguments, Packed, Static, is_static, unpacked
 from cellfuse.functions.backward import Backward
 from cellfuse.ir import ops
@@ -37,9 +45,12 @@ ShapeOf = Callable[[str, Any], Sequence[Dim]]
 class Traced(Imported):
     structure: trees.Structure
     leaves: tuple[int | str | None, ...]  # what the function returned, with marks for arrays
+    updated: frozenset[int]  # the positions of the arguments' leaves that it updates in place
     backward: Backward | None = None
 
-    def nested(self, results: Sequence[Any]) -> Any:
+    def nested(self, results: Sequence[Any], arguments: Arguments) -> Any:
+        if self.updated:
+            check_unshared(arguments, self.updated)
         if not self._only_arrays:
             rest = iter(results)
             results = [_result(leaf, rest) for leaf in self.leaves]
@@ -71,8 +82,9 @@ class Invocation(HostCopies):
         exact: bool,
         run_probe: RunGraph | None = None,
         capturing: bool = False,
+        first_numbers: FirstNumbers | None = None,
     ) -> Traced:
-        """With `capturing`, the arrays that the function takes from outside become further parameters."""
+        """Traces the function. With `capturing`, the arrays that it takes from outside become parameters."""
         arguments, self.captured = self.arguments, {}
         parameters: dict[str, Value] = {}
         prober = Prober(scope, {}, self, run_probe)
@@ -103,15 +115,35 @@ class Invocation(HostCopies):
             branches_on_data=arguments.any_object,
             has_tensors=bool(arguments.tensors),
             has_number_arguments=arguments.has_numbers,
+            first_numbers={} if first_numbers is None else first_numbers,
         )
         with _as_input_errors(self.call.arrays), state.active():
-            result = calls.call(arguments.function, *_stand_ins(arguments, iter(given)))
-            leaves, structure = trees.flatten(result)
+            positional, keywords = _stand_ins(arguments, iter(given))
+            stand_ins = trees.flatten((positional, keywords))[0]
+            result = calls.call(arguments.function, positional, keywords, (positional, keywords))
+            leaves, structure = trees.flatten(result, keys := list[Any]())
+            if TracedNumber in map(type, keys):  # so the function runs again, on real numbers
+                raise UnsupportedError("a traced number is a key of the result. Fix: write int(n).")
             results = [value for leaf in leaves for value in _values(leaf)]
         graph = Graph(tuple(parameters.values()), tuple(results))
         if not {x.outputs[0] for x in graph.nodes if isinstance(x.op, Parameter)} <= set(graph.parameters):
             raise escaped()
-        return Traced(graph, scope, tuple(prober.probes), structure, tuple(map(_mark, leaves)))
+        self._follow_late_tensors(prober)
+        updated = (n for n, x in enumerate(stand_ins) if type(x) is TracedArray and x.extent.storage.written)
+        return Traced(
+            graph, scope, tuple(prober.probes), structure, tuple(map(_mark, leaves)), frozenset(updated)
+        )
+
+    def _follow_late_tensors(self, prober: Prober) -> None:
+        """Draws the seed again, from PyTorch's generator, if the first tensor was met only after it."""
+        firsts = [name for name, x in self.captured.items() if name == SEED or is_torch(x)]
+        if not self.arguments.tensors and len(firsts) > 1 and firsts[0] == SEED:
+            if any(SEED in probe.reads for probe in prober.probes):
+                raise InputError(
+                    "the function decides on dropout's result before it uses its first tensor, so the draw "
+                    "cannot follow PyTorch's generator. Fix: pass a tensor as an argument."
+                )
+            self.captured[SEED] = self.arrays[SEED] = self.arguments.new_seed(self.captured.values())
 
 
 def may_need_real_numbers(error: Exception) -> bool:

@@ -15,6 +15,9 @@ from tests.support.targets import TARGETS
 torch = pytest.importorskip("torch")
 
 
+HALVES, TENSORS = (torch.float16, torch.bfloat16), (torch.Tensor,)
+
+
 def recur(w, r, xs):
     def cell(h, x):
         h = np.tanh(x @ w + h @ r)
@@ -169,6 +172,8 @@ def test_pytorch_never_takes_a_result_for_a_constant(transform):
         "(w * 2).std(0)",
         "w.repeat(2, 1)",
         "w.sum(())",
+        "w.sum(0, True)",
+        "w.argsort(0, True)",
         "w[None][0, :, [1, 0]]",
         "w[[[0, 1], [1, 0]]]",
         "w[(w[0] > 0).astype(np.uint8)]",
@@ -194,6 +199,8 @@ def test_a_call_that_the_libraries_read_differently_is_refused(expression):
         "w * np.sqrt(2)",
         "(n > 1).sum() / n.shape[0]",
         "w + np.ones(2)",
+        "w * (w.dtype == torch.float32) + (n.dtype is torch.int64) + (w.dtype in HALVES)",
+        "w * isinstance(w, np.ndarray)",
     ],
 )
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -202,9 +209,76 @@ def test_other_calls_give_what_they_give_on_tensors(expression):
     torch.testing.assert_close(jit(function, target="numpy")(*given), function(*given))
 
 
-def test_a_traced_array_never_denies_being_a_tensor():
-    with pytest.raises(InputError, match="whether it is a PyTorch tensor"):
-        jit(lambda x: x * 2 if torch.is_tensor(x) else x)(torch.ones(2))
+@pytest.mark.parametrize(
+    "question",
+    [
+        "torch.is_tensor(x)",
+        "isinstance(x, TENSORS)",
+        "hasattr(x, 'detach')",
+        "getattr(x, 'requires_grad', 0)",
+    ],
+)
+def test_a_traced_array_never_denies_being_a_tensor(question):
+    with pytest.raises(InputError, match=r"[Tt]ensor"):
+        jit(eval(f"lambda x: x * 2 if {question} else x"))(torch.ones(2))
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize(
+    "expression", ["x / 100000", "x * 65536.0", "1e5 * x", "x * s", "x.sum() / s", "x + 0.3"]
+)
+def test_a_scalar_keeps_its_range_beside_half_precision(expression, dtype):
+    function, x = eval(f"lambda x, s: {expression}"), torch.tensor([0.005, 0.5], dtype=dtype)
+    torch.testing.assert_close(jit(function, target="numpy")(x, 1e5), function(x, 1e5), rtol=0.01, atol=0)
+
+
+def test_types_are_pytorchs_own():
+    small = torch.tensor([200, 100], dtype=torch.uint8)
+    for function in (lambda x: x.sum(), lambda x: x.cumsum(0), lambda x: x.prod()):
+        torch.testing.assert_close(jit(function, target="numpy")(small), function(small))
+    halved = jit(lambda x: x / 2, target="numpy")
+    assert halved(small).dtype == torch.float32
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert halved(small).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_no_grad_inside_a_function_is_heeded():
+    teacher = torch.full([3], 2.0, requires_grad=True)
+
+    def loss(x):
+        rounded = x * 3
+        with torch.no_grad():
+            target = x * teacher
+            rounded //= 2
+        return (x * target + rounded).sum()
+
+    x = torch.arange(3.0, requires_grad=True)
+    jit(loss, target="numpy")(x).backward()
+    assert (x.grad.tolist(), teacher.grad) == ([3, 5, 7], None)
+    with torch.no_grad():
+        value, gradient = value_and_grad(loss)(x)
+        with pytest.raises(InputError, match="turns gradients on"):
+            jit(torch.enable_grad()(loss))(x)
+    assert (value, gradient.tolist()) == (14, [3, 5, 7])
+
+
+def test_a_scan_cannot_draw_from_pytorchs_generator():
+    with pytest.raises(InputError, match="generator"):
+        scan(lambda h, x: (h + x if torch.rand(1).item() < 2 else h, None), 0.0, np.ones(3))
+    weight = torch.ones(50)
+    assert len(set(scan(lambda h, _: (h, nn.dropout(weight, 0.5)), 0, length=2)[1].sum(0).tolist())) == 3
+
+
+def test_dropout_follows_pytorchs_generator_before_the_first_tensor():
+    weight, masks = torch.ones(64), []
+    dropped = jit(lambda x: nn.dropout(x, 0.5) * weight, target="numpy")
+    for seed in (0, 0, 1):
+        torch.manual_seed(seed)
+        masks.append(dropped(np.ones(64, np.float32)).tolist())
+    assert masks[0] == masks[1] != masks[2]
 
 
 @pytest.mark.parametrize("target", TARGETS)

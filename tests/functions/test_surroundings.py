@@ -8,8 +8,10 @@ import math
 import os
 import random
 import sys
+import time
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import cellfuse
 from cellfuse import InputError, jit, nn, scan, value_and_grad
 from cellfuse.functions import tracing
+from cellfuse.functions.programs import Programs
 
 ONES = np.ones(3, np.float32)
 
@@ -76,6 +79,23 @@ STATES = [
     ("a = 1; w = np.frompyfunc(lambda _: a, 1, 1)", "w(0)", "a = value"),
     ("w = 1", "globals()['w']", "w = value"),
     ("w = 1", "eval('w')", "w = value"),
+    ("class W:\n def __init__(s): s.b = a\na = 1", "W().b", "a = value"),
+    ("class W:\n def __init__(s): s.b = a\na = 1; w = W()", "type(w)().b", "a = value"),
+    ("class W:\n def __init__(s): s.b = a\na = 1; w = W()", "w.__class__().b", "a = value"),
+    (
+        "class W:\n def __init__(s): s.b = a\n c = classmethod(lambda c: c())\na = 1; w = W()",
+        "w.c().b",
+        "a = value",
+    ),
+    (
+        "class W:\n def __init__(s): s.b = a\nclass V(W):\n def __init__(s): super().__init__()\na = 1",
+        "V().b",
+        "a = value",
+    ),
+    ("class W: a = 1\nw = W(); name = 'a'", "getattr(w, name)", "w.a = value"),
+    ("class W: ab = 1\nw = W(); name = 'b'", "getattr(w, 'a' + name)", "w.ab = value"),
+    ("w = types.SimpleNamespace(a=[1])", "int(repr(w)[-3])", "w.a[0] = value"),
+    ("np.save(path, 1); name = 'load'; p = str(path)", "getattr(np, name)(p)", "np.save(path, value)"),
     ("pass", "abs(1)", "abs = lambda _: value"),
     ("np.save(path, 1)", "np.load(path)", "np.save(path, value)"),
     ("path.write_text('1')", "int(open(path).read())", "path.write_text(str(value))"),
@@ -149,7 +169,30 @@ class Settings:
         return replace(self, scale=2 * self.scale)
 
 
-OPTIONS, NAMED = argparse.Namespace(rate=0.5), OrderedDict(tanh=np.tanh)
+OPTIONS, NAMED = argparse.Namespace(rate=0.5, folders=[Path("out")], act="tanh"), OrderedDict(tanh=np.tanh)
+
+
+class Base:
+    def __init__(self):
+        self.weight = np.random.randn(3).astype(np.float32)
+        assert type(self.weight) is np.ndarray
+
+    def apply(self, x):
+        return x * self.weight
+
+
+class Layer(Base):
+    def apply(self, x):
+        return super().apply(x) + 1
+
+
+LAYER = Layer()
+
+
+def tree_map(function, tree):
+    if type(tree) in (list, tuple):
+        return type(tree)(tree_map(function, x) for x in tree)
+    return function(tree)
 
 
 def helper(x):
@@ -167,6 +210,8 @@ def helper(x):
         lambda x, settings: Pair(x * settings.scale, NAMED["tanh"](x) * Mode.SUM.value),
         lambda x, settings: x * settings.doubled().scale,
         lambda x, _, name="relu": getattr(nn, name)(x),
+        lambda x, _: getattr(np, OPTIONS.act)(x) * getattr(OPTIONS, "absent", 1),
+        lambda x, _: tree_map(LAYER.apply, [x, (x,)]),
     ],
 )
 def test_a_function_of_its_arguments_is_traced_once(function, traces):
@@ -174,6 +219,40 @@ def test_a_function_of_its_arguments_is_traced_once(function, traces):
     for _ in range(3):
         compiled(ONES, Settings())
     assert (compiled.traced_because, len(traces)) == (None, 1)
+
+
+def test_asking_for_a_class_keeps_sizes_and_numbers_general(traces):
+    def step(xs, rate):
+        message = f"a {type(xs).__name__}"
+        return tree_map(lambda x: x * rate, xs), message
+
+    compiled = jit(step, target="numpy")
+    for n in range(2, 8):
+        assert compiled([np.ones(n)], n / 7)[0][0][0] == n / 7
+    assert (compiled.compilations, len(traces)) == (2, 2)
+    asking = jit(lambda x, rate: x * (type(rate) is float), target="numpy")
+    assert (asking(ONES, 0.5)[0], asking.traced_because) == (1, "a use of type()")
+
+
+def test_the_methods_of_a_container_see_changes():
+    class Weights(namedtuple("Weights", "w")):
+        def apply(self):
+            return self.w * scale
+
+    compiled = jit(lambda weights: weights.apply(), target="numpy")
+    for scale in (1, 2, 3):
+        assert compiled(Weights(ONES))[0] == scale
+
+
+@pytest.mark.parametrize("wrap", [jit, value_and_grad])
+def test_a_counter_outside_compiles_only_at_first(wrap, monkeypatch):
+    made, count = [], Programs.count_variant
+    monkeypatch.setattr(Programs, "count_variant", lambda *a: made.append(1) or count(*a))
+    step = wrap(lambda x: (x**2 * (1 - 0.9**now) / now + (np.arange(3, like=x) < now)).sum())
+    for now in range(1, 9):
+        value = step(ONES) if wrap is jit else step(ONES)[0]
+        assert_allclose(value, 3 * (1 - 0.9**now) / now + min(now, 3), 1e-6)
+    assert len(made) <= 3
 
 
 def test_what_makes_every_call_a_trace_is_named(traces):
@@ -219,6 +298,8 @@ def test_random_numbers_are_refused_under_jit(draw):
     [
         *DRAWS,
         lambda: np.random.default_rng().random(3),
+        lambda: np.random.default_rng().random() < 2,
+        lambda: time.monotonic() > 0,
         lambda: os.urandom(3)[0] + os.times().elapsed + random.SystemRandom().random(),
     ],
 )
@@ -228,14 +309,14 @@ def test_random_numbers_are_refused_in_a_scan(draw, wrap):
 
 
 def test_a_scan_cannot_count_outside_its_carry():
-    time, numbers = 0, itertools.count()
+    now, numbers = 0, itertools.count()
 
     def step(h, x):
-        nonlocal time
-        time += 1
-        return h, x * (time > 3)
+        nonlocal now
+        now += 1
+        return h, x * (now > 3)
 
-    for function in (step, lambda h, x: (h, x * next(numbers))):
+    for function in (step, lambda h, x: (h, x * (next(numbers) > 2))):
         with pytest.raises(InputError, match="in the carry"):
             scan(function, 0, ONES)
 

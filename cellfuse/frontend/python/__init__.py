@@ -1,3 +1,3 @@
 """Python functions to IR, by running them on arrays that record what is done to them."""
 
-from cellfuse.frontend.python import arranging, indexing, number, reducing, ufuncs  # noqa: F401 (fill the table)
+from cellfuse.frontend.python import applying, arranging, indexing, reducing, ufuncs  # noqa: F401 (fill NUMPY)

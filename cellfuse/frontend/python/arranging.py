@@ -17,13 +17,11 @@ from cellfuse.frontend.python.array import (
     TracedArray,
     from_size,
     implements,
-    to_axes,
-    to_shape,
-    to_size,
     traced,
     value_of,
 )
 from cellfuse.frontend.python.builders import along, gives_values, of_values
+from cellfuse.frontend.python.sizes import to_axes, to_shape, to_size
 from cellfuse.frontend.python.steps import TracedSteps, prefer_packed
 from cellfuse.frontend.python.ufuncs import example, promoted
 from cellfuse.ir import ops, scope

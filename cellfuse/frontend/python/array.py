@@ -1,9 +1,7 @@
-"""The array that a traced function sees, and conversions to and from it."""
+"""The stand-in that a traced function gets for an array, and conversions between it and IR values."""
 
 from __future__ import annotations
 
-import inspect
-import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
@@ -11,24 +9,26 @@ from typing import Any, NoReturn, TypeVar
 import numpy as np
 
 from cellfuse.base.tensor_info import is_torch
-from cellfuse.errors import InputError, UnsupportedError
+from cellfuse.errors import InputError
 from cellfuse.frontend.python import pytorch, trees
+from cellfuse.frontend.python.frames import user_caller
 from cellfuse.frontend.python.storage import Extent
 from cellfuse.frontend.python.trace import StartAgain, current
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import sizes
 from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, Value, is_float, reachable
-from cellfuse.ir.primitives import Parameter, require
+from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.symbolic import Dim, Expr
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-NUMPY: dict[str, Callable[..., Any]] = {}  # what NumPy's ufuncs and functions do to traced arrays, by name
+# What NumPy's functions do to traced arrays, by name. The modules that import this one fill it.
+NUMPY: dict[str, Callable[..., Any]] = {}
 PLACEHOLDER = "TracedArray("  # begins the text of an array, which has no contents to show
 
 
 class NeedsContentsError(InputError):
-    """The function does with a traced array what needs its elements."""
+    """Raised where a function needs the elements of a traced array, which has none."""
 
 
 def implements(*names: str) -> Callable[[F], F]:
@@ -39,126 +39,35 @@ def implements(*names: str) -> Callable[[F], F]:
     return register
 
 
-def is_called_by_user() -> bool:
-    """Whether the function that asks was called from outside cellfuse."""
-    return not sys._getframe(2).f_globals.get("__name__", "").startswith("cellfuse.")
-
-
 def _operator(name: str, swapped: bool = False) -> Callable[..., Any]:
-    return lambda *operands: _operate(name, operands[::-1] if swapped else operands, is_called_by_user())
-
-
-def _operate(name: str, operands: Sequence[Any], by_user: bool) -> Any:
-    if all(map(is_weak, operands)):
-        return NUMPY["python_operator"](name, *operands)
-    takes_lists = any(isinstance(x, TracedArray) and not x.weak for x in operands)  # or [0] * n repeats
-    if not all(is_numeric(x) or (takes_lists and isinstance(x, list | tuple)) for x in operands):
-        return NotImplemented
-    return _applied(name, _promoted_as_tensors(name, operands) if by_user else operands)
-
-
-def _promoted_as_tensors(name: str, operands: Sequence[Any]) -> Sequence[Any]:
-    """The operands in the type that PyTorch gives them, if they are tensors and scalars."""
-    if len(operands) != 2 or name == "matmul" or not any(map(_is_tensor, operands)):
-        return operands
-    operands = [x if is_weak(x) else traced(x) for x in operands]
-    arrays = [x for x in operands if not is_weak(x)]
-    if any(x.ndim and not x.is_tensor for x in arrays):
-        return operands
-
-    def kind(x: Any) -> Any:
-        if not isinstance(x, TracedArray):
-            return x
-        return (x.dtype, x.ndim) if x.is_tensor else x.dtype.type().item()
-
-    if (dtype := pytorch.promoted_type(name, list(map(kind, operands)))) is None:
-        return operands
-    return [x if is_weak(x) else TracedArray(value_of(x, dtype), is_tensor=True) for x in operands]
-
-
-def _in_place(name: str) -> Callable[..., Any]:
-    def method(self: TracedArray, other: Any) -> Any:
-        result = _operate(name, (self, other), is_called_by_user())
-        return result if result is NotImplemented or self.is_scalar else self.updated(result)
-
-    return method
+    return lambda *operands: NUMPY["operator"](name, operands[::-1] if swapped else operands, user_caller())
 
 
 def _all_ways(name: str) -> tuple[Callable[..., Any], ...]:
-    return _operator(name), _operator(name, swapped=True), _in_place(name)
+    """An operator's plain, reflected and in-place methods."""
+
+    def in_place(self: TracedArray, other: Any) -> Any:
+        result = NUMPY["operator"](name, (self, other), user_caller())
+        return result if result is NotImplemented or self.is_scalar else self.updated(result)
+
+    return _operator(name), _operator(name, swapped=True), in_place
 
 
 def _method(name: str) -> Callable[..., Any]:
-    def method(self: TracedArray, *arguments: Any, **keywords: Any) -> Any:
-        if is_called_by_user() and current().has_tensors:
-            pytorch.check_method(name, self.ndim, arguments, keywords)
-        if name in ("reshape", "transpose") and len(arguments) > 1:
-            arguments = (arguments,)
-        return _applied(name, (self, *arguments), keywords)
-
-    return method
+    return lambda self, *arguments, **keywords: NUMPY["method"](
+        name, self, arguments, keywords, user_caller()
+    )
 
 
-def _applied(name: str, arguments: Sequence[Any], keywords: Any = None, keeps_tensors: bool = True) -> Any:
-    """One of NumPy's functions. Its results are new arrays, which share storage only where NumPy's may."""
-    if name not in NUMPY:
-        raise UnsupportedError(
-            f"np.{name} cannot take a traced array. "
-            "Fix: write it with the functions that docs/training.md lists."
-        )
-    keywords, base = keywords or {}, _viewed(name, arguments, keywords or {})
-    is_tensor = keeps_tensors and any(map(_is_tensor, arguments))
-    if base is not None:
-        arguments = [TracedArray(base.last_value) if x is base else x for x in arguments]
-    try:
-        results = NUMPY[name](*arguments, **keywords)
-    except TypeError:
-        _check_parameters(name, arguments, keywords)
-        raise
+def _unless_scalar(method: Callable[..., Any]) -> Any:
+    """Hides a special method from `hasattr` where NumPy's scalar would lack it."""
 
-    def finished(x: Any) -> Any:
-        if not isinstance(x, TracedArray) or name in ("shape", "size"):
-            return x
-        if base is not None and (x.ndim or is_tensor):
-            return TracedArray(x.value, is_tensor=is_tensor, extent=base.extent.for_view())
-        if base is not None:
-            base.extent.for_view().check_current(x.value)
-        return TracedArray(x.value, is_tensor=is_tensor)
+    def get(self: TracedArray) -> Any:
+        if self.is_scalar and (frame := user_caller()) and method.__name__ in frame.f_code.co_consts:
+            raise AttributeError(method.__name__)
+        return method.__get__(self)
 
-    return trees.mapped(finished, results)
-
-
-_VIEWS = {
-    *("reshape", "ravel", "transpose", "swapaxes", "moveaxis", "squeeze", "expand_dims", "broadcast_to"),
-    *("flip", "split", "array_split", "hsplit", "unstack", "asarray", "diag"),
-}
-
-
-def _viewed(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> TracedArray | None:
-    """The array whose elements the function's results may share."""
-    x = arguments[-1 if name == "einsum" else 0] if arguments else None
-    if not isinstance(x, TracedArray) or x.weak:
-        return None
-    if name == "getitem":
-        items = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:]
-        copies = any(isinstance(i, list | tuple | range) or getattr(i, "ndim", 0) for i in items)
-        return None if copies else x
-    is_view = name in _VIEWS or (name == "einsum" and len(arguments) == 2) or keywords.get("copy") is False
-    return x if is_view or (name == "flatten" and x.is_tensor) else None
-
-
-def _check_parameters(name: str, arguments: Sequence[Any], keywords: dict[str, Any]) -> None:
-    try:
-        inspect.signature(NUMPY[name]).bind(*arguments, **keywords)
-    except TypeError as error:
-        raise UnsupportedError(
-            f"{name} of a traced array cannot be called like this: {error}. "
-            "Fix: give only its usual arguments, under NumPy's names."
-        ) from None
-
-
-def _is_tensor(x: Any) -> bool:
-    return x.is_tensor if isinstance(x, TracedArray) else is_torch(x)
+    return property(get)
 
 
 class TracedArray:
@@ -174,7 +83,10 @@ class TracedArray:
     is_0d_array = False  # rather than one of NumPy's scalars, which most results without axes are
 
     def __init__(self, value: Value, *, is_tensor: bool | None = None, extent: Extent | None = None) -> None:
-        self.last_value, self.extent = value, extent or Extent()
+        self.last_value, self.extent = (
+            value if self.weak else current().heeding_no_grad(value),
+            extent or Extent(),
+        )
         self.is_tensor = current().has_tensors and not self.weak if is_tensor is None else is_tensor
 
     @property
@@ -208,25 +120,41 @@ class TracedArray:
                 f"an in-place operator cannot store {result.value.type} in {self.value.type}. "
                 "Fix: write a = a + b for a += b."
             )
-        old, self.last_value, self.source = self.value, ops.cast(result.value, self.dtype), None
+        old, new = self.value, ops.cast(result.value, self.dtype)
+        if is_float(old.dtype) and current().is_under_no_grad():  # the old gradient passes through the update
+            wide = widened(old)
+            zero = ops.where(ops.absolute(wide) < np.inf, ops.stop_gradient(wide) - wide, 0)
+            new = ops.cast(widened(new) - zero, old.dtype)
+        self.last_value, self.source = new, None
         self.extent.record_update(old, self.last_value)
         return self
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """Makes `isinstance` answer in the user's code as it would without tracing."""
-        if not is_called_by_user():
+        if not (frame := user_caller()):
             return type(self)
-        # PyTorch's native code would crash on an object that claimed to be a tensor.
-        if self.is_tensor and {"isinstance", "Tensor"} <= set(sys._getframe(1).f_code.co_names):
-            raise InputError(
-                "a traced array cannot tell whether it is a PyTorch tensor. "
-                "Fix: ask outside the function; inside, it has NumPy's interface."
-            )
+        if self.is_tensor:
+            pytorch.check_class(frame)
+            return type(self)
         return self.dtype.type if self.is_scalar else np.ndarray
+
+    def __getattr__(self, name: str) -> Any:
+        """Refuses an attribute that the real array has, so that `hasattr` never denies it."""
+        if not name.startswith("_") and user_caller():
+            real = sys.modules["torch"].Tensor if self.is_tensor else np.ndarray
+            if hasattr(real, name):
+                raise NeedsContentsError(
+                    f"a traced array has no .{name}, although a {real.__name__} does. Fix: use it outside "
+                    "the function; inside, write NumPy's functions or cellfuse.nn's."
+                )
+        raise AttributeError(f"a traced array has no attribute {name!r}")
 
     @property
     def dtype(self) -> np.dtype:
+        """NumPy's dtype, except for a tensor in code that holds PyTorch's dtypes to compare it with."""
+        if self.is_tensor and (frame := user_caller()):
+            return pytorch.dtype_for(frame, self.last_value.dtype)
         return self.last_value.dtype
 
     @property
@@ -298,18 +226,20 @@ class TracedArray:
     __deepcopy__ = __copy__
 
     def __getitem__(self, index: Any) -> TracedArray:
-        if self.is_tensor and is_called_by_user():
+        if self.is_tensor and user_caller():
             pytorch.check_index(index)
-        return _applied("getitem", (self, index))
+        return NUMPY["function"]("getitem", (self, index), {})
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise InputError("a traced array cannot be changed. Fix: write x = x.at[index].set(value).")
 
+    @_unless_scalar
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
         return scope.specialise(self.last_value.shape[0])
 
+    @_unless_scalar
     def __iter__(self) -> Iterator[TracedArray]:
         return (self[position] for position in range(len(self)))
 
@@ -352,15 +282,15 @@ class TracedArray:
                 "Fix: write a = a + b for a += b, and drop out=."
             )
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
-        return _applied(name, operands, keywords)
+        return NUMPY["function"](name, operands, keywords)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, keywords: Any) -> Any:
         keywords = {name: x for name, x in keywords.items() if name != "out" or x is not None}
-        return _applied(function.__name__, arguments, keywords, keeps_tensors=False)
+        return NUMPY["function"](function.__name__, arguments, keywords, keeps_tensors=False)
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
-        """Only a tensor's operators, which then come to this class's reflected ones."""
+        """Refuses PyTorch's functions, and passes a tensor's operators on to the reflected ones here."""
         if function.__name__.strip("_") in _TORCH_OPERATORS.split() and not isinstance(arguments[0], cls):
             return NotImplemented
         raise NeedsContentsError(
@@ -380,7 +310,7 @@ def no_contents(wanted: str) -> NoReturn:
 
 
 def decidable(x: TracedArray, wanted: str) -> Value:
-    """What follows from sizes and Python numbers can be taken from the call, and guarded."""
+    """The value of `x` for Python to decide on. It must follow from sizes and Python numbers alone."""
     value = current().actual(x.value)
     if not x.weak and not (value.size == 1 and current().prober.is_switch(value) and _from_scalars(value)):
         no_contents(wanted)
@@ -392,7 +322,7 @@ def _from_scalars(value: Value) -> bool:
 
 
 def is_array(x: Any) -> bool:
-    """Of any library."""
+    """Whether `x` is an array of any library."""
     return isinstance(x, np.ndarray | np.generic) or hasattr(x, "__dlpack__")
 
 
@@ -401,6 +331,7 @@ def is_numeric(x: Any) -> bool:
 
 
 def is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, traced or not, which takes the type of the array that it meets."""
     return x.weak if isinstance(x, TracedArray) else type(x) in (bool, int, float)
 
 
@@ -411,7 +342,7 @@ def traced(x: Any) -> TracedArray:
 
 
 def value_of(x: Any, dtype: np.dtype | None = None) -> Value:
-    """Of whatever NumPy would make an array of."""
+    """The IR value of anything that NumPy would make an array of."""
     if isinstance(x, TracedArray):
         if x.is_denormal and dtype not in (None, x.dtype):
             raise StartAgain(plain_numbers=True)
@@ -428,7 +359,7 @@ def value_of(x: Any, dtype: np.dtype | None = None) -> Value:
 
 
 def _fitting(number: Value, dtype: np.dtype) -> Value:
-    """NumPy refuses a Python integer that the array's type cannot hold."""
+    """Adds NumPy's check that a Python integer fits the type of the array that it meets."""
     if number.dtype != INT64 or dtype.kind not in "iu" or dtype == INT64:
         return number
     limits, fix = np.iinfo(dtype), "convert the array to a wider type with astype"
@@ -437,30 +368,9 @@ def _fitting(number: Value, dtype: np.dtype) -> Value:
 
 
 def widened(value: Value) -> Value:
-    """Half precision is computed in float32."""
+    """Converts half precision to float32, in which it is computed."""
     return ops.cast(value, FLOAT32) if value.dtype in HALVES else value
 
 
 def from_size(size: Dim) -> Any:
     return NUMPY["number"](sizes(size)) if isinstance(size, Expr) else size
-
-
-def to_size(size: Any) -> Dim:
-    """Stays symbolic if it can, so that other sizes reuse the code."""
-    if not isinstance(size, TracedArray):
-        return operator.index(size)
-    require(size.dtype.kind in "iu" and not size.ndim, f"a size must be one integer, not {size.value.type}")
-    return current().prober.dims(decidable(size, "a size"))[0]
-
-
-def listed(items: Any) -> list[Any]:
-    """NumPy takes one integer wherever it takes several."""
-    return list(items) if isinstance(items, Sequence) or getattr(items, "ndim", 0) > 0 else [items]
-
-
-def to_shape(shape: Any) -> list[Dim]:
-    return [to_size(size) for size in listed(shape)]
-
-
-def to_axes(axes: Any) -> list[int] | None:
-    return None if axes is None else [operator.index(axis) for axis in listed(axes)]

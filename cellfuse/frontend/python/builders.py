@@ -8,11 +8,7 @@ from functools import wraps
 from typing import Any
 
 from cellfuse.frontend.python import trees
-from cellfuse.frontend.python.array import (
-    TracedArray,
-    implements,
-    value_of,
-)
+from cellfuse.frontend.python.array import TracedArray, implements, value_of
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Value
 
@@ -20,7 +16,7 @@ Builder = Callable[..., Any]
 
 
 def gives_values(*names: str) -> Callable[[Builder], Builder]:
-    """For a function that gives an IR value, or a list of them."""
+    """Registers a function that returns an IR value, or a list of them."""
 
     def register(function: Builder) -> Builder:
         implements(*names)(wraps(function)(lambda *a, **k: trees.mapped(TracedArray, function(*a, **k))))
@@ -30,7 +26,7 @@ def gives_values(*names: str) -> Callable[[Builder], Builder]:
 
 
 def of_values(*names: str) -> Callable[[Builder], Builder]:
-    """For one that also takes an IR value first."""
+    """Registers a function that takes an IR value first, and returns one or a list of them."""
 
     def register(function: Builder) -> Builder:
         gives_values(*names)(wraps(function)(lambda x, *a, **k: function(value_of(x), *a, **k)))
@@ -40,7 +36,7 @@ def of_values(*names: str) -> Callable[[Builder], Builder]:
 
 
 def along(x: Value, axis: Any) -> tuple[Value, int]:
-    """Without an axis, NumPy goes along the flattened array."""
+    """The array and the axis to go along. Without an axis, NumPy flattens the array."""
     return (
         (ops.reshape(x, [x.size]), 0) if axis is None else (x, ops.axis_index(operator.index(axis), x.rank))
     )

@@ -1,4 +1,4 @@
-"""Calls the user's function on traced arrays. It may update its arguments, but never the caller's arrays."""
+"""Calls the user's function on stand-ins for the caller's arrays, and refuses updates that would be lost."""
 
 from __future__ import annotations
 
@@ -9,44 +9,53 @@ from cellfuse.errors import InputError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
-from cellfuse.ir.graph import Value, reachable, watermark
+from cellfuse.ir.graph import reachable, watermark
 
 
-def copied(tree: Any) -> Any:
-    """The nest, with traced arrays that can be updated without changing the given ones."""
+def call(
+    function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any], copies: Any
+) -> Any:
+    """Calls `function`. `copies` is the nest of arguments whose changes the caller cannot see.
 
-    def copy(leaf: Any) -> Any:
-        if isinstance(leaf, TracedSteps):
-            return TracedSteps(leaf.rows, leaf.counts)
-        return leaf.holding(leaf.value) if isinstance(leaf, TracedArray) else leaf
-
-    return trees.mapped(copy, tree) if _arrays(tree) else tree
-
-
-def call_on_copies(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    return call(function, list(map(copied, arguments)), {name: copied(x) for name, x in keywords.items()})
-
-
-def call(function: Callable[..., Any], arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Refuses an update of an argument that no result shows, since it can only be meant for the caller."""
-    given, start = _arrays([arguments, keywords]), watermark()
+    An array among them that is updated has to take part in the result, and whatever is stored in a list or
+    dict has to be returned. Otherwise the change can only be meant for the caller.
+    """
+    given, start = arrays_in(copies), watermark()
+    before = [(x, _contents(x)) for x in trees.containers(copies)]
     result = function(*arguments, **keywords)
+    if not all(_is_shown(x, old, result) for x, old in before):
+        raise _lost(
+            "changes a list or dict among its arguments", "return that list or dict, or change a copy"
+        )
     updates = [value for x in given for value in x.extent.storage.updates]
-    updates += [x.last_value for x in _arrays([arguments, keywords])]
     if updates := [x for x in updates if x.node.serial > start and x.size != 0]:
-        used = set(reachable(_values(result), after=start))
+        used = set(reachable([x.value for x in arrays_in(result)], after=start))
         if not all(x.node in used for x in updates):
-            raise InputError(
-                "the function updates an argument and does not return it, but the caller's arrays are never "
-                "written. Fix: return the updated arrays, and assign them."
-            )
+            raise _lost("updates an array argument", "return the updated arrays, and assign them")
     return result
 
 
-def _arrays(tree: Any) -> list[TracedArray]:
+def arrays_in(tree: Any) -> list[TracedArray]:
     leaves = (x.whole if isinstance(x, TracedSteps) else x for x in trees.flatten(tree)[0])
     return [x for x in leaves if isinstance(x, TracedArray)]
 
 
-def _values(tree: Any) -> list[Value]:
-    return [x.value for x in _arrays(tree)]
+def _contents(container: Any) -> dict[Any, Any]:
+    return dict(container.items() if isinstance(container, dict) else enumerate(container))
+
+
+def _is_shown(container: Any, old: dict[Any, Any], result: Any) -> bool:
+    """Whether the result shows all that has happened to a container since it held `old`."""
+    new = _contents(container)
+    stored = [x for key, x in new.items() if key not in old or x is not old[key]]
+    if old.keys() - new.keys():  # only the container itself, or a copy, shows what was removed
+        identities = list(map(id, new.values()))
+        return any(list(map(id, _contents(x).values())) == identities for x in trees.containers(result))
+    return not stored or {*map(id, stored)} <= {*map(id, trees.flatten(result)[0] + trees.containers(result))}
+
+
+def _lost(change: str, fix: str) -> InputError:
+    return InputError(
+        f"the function {change} and does not return it, but the caller's arguments are never written. "
+        f"Fix: {fix}."
+    )

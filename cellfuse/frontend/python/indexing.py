@@ -15,10 +15,10 @@ from cellfuse.frontend.python.array import (
     TracedArray,
     implements,
     is_array,
-    to_size,
     value_of,
     widened,
 )
+from cellfuse.frontend.python.sizes import to_size
 from cellfuse.frontend.python.trace import current
 from cellfuse.frontend.python.ufuncs import promoted
 from cellfuse.ir import ops, scope

@@ -8,26 +8,22 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, NoReturn
 
 import numpy as np
 
-from cellfuse.frontend.python.array import (
-    NUMPY,
-    TracedArray,
-    decidable,
-    implements,
-    is_called_by_user,
-    no_contents,
-    value_of,
-)
+from cellfuse.errors import UnsupportedError
+from cellfuse.frontend.python.array import NUMPY, TracedArray, decidable, implements, no_contents, value_of
+from cellfuse.frontend.python.frames import tests_bool_identity, user_caller
 from cellfuse.frontend.python.trace import StartAgain, current, running
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.folding import as_array, as_sizes, const
 from cellfuse.ir.graph import BOOL, FLOAT64, INT64, Value, reachable
 from cellfuse.ir.primitives import Parameter, Sizes
 
+_HOOKS = ("__array_struct__", "__deepcopy__", "__torch_function__")  # which libraries seek on the instance
 _LIMIT = 2**63
 _SMALL_STEP = 2**20  # of a counter, which no loop has enough steps to overflow
 _MILD_POWER = 8  # to which any size can be raised as a float
@@ -60,7 +56,7 @@ def _on_real_number(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _as_text(function: Callable[..., str]) -> Callable[..., str]:
     def method(self: TracedNumber, *arguments: Any) -> str:
-        if running.get() is None or not is_called_by_user():
+        if running.get() is None or not user_caller():
             return TracedArray.__repr__(self)
         return function(self.item(), *arguments)
 
@@ -79,20 +75,41 @@ def _rounding(ufunc: str, function: Callable[[Any], int]) -> Callable[[TracedNum
     return method
 
 
+class _NumberClass(type):
+    """Keeps `type(n)(...)` and `type(n).__name__` from showing a stand-in to the user's code.
+
+    The error makes the function run again on real numbers and sizes.
+    """
+
+    def __call__(cls, *arguments: Any, **keywords: Any) -> Any:
+        return _refuse_class() if user_caller() else super().__call__(*arguments, **keywords)
+
+    def __getattribute__(cls, name: str) -> Any:
+        is_asked = name in ("__name__", "__qualname__") and running.get() and user_caller()
+        return _refuse_class() if is_asked else super().__getattribute__(name)
+
+
+def _refuse_class() -> NoReturn:
+    raise UnsupportedError("a traced number has no class of Python's. Fix: write isinstance(n, int).")
+
+
 @implements("number")
-class TracedNumber(TracedArray):
+class TracedNumber(TracedArray, metaclass=_NumberClass):
     """Stands for a Python bool, int or float. It takes on the type of the array that it meets."""
 
     weak = True
 
     def __getattribute__(self, name: str) -> Any:
         """Shows the user's code the class and the attributes of Python's number."""
-        if (name.startswith("_") and name != "__class__") or not is_called_by_user():
+        if name in _HOOKS or not user_caller():
             return super().__getattribute__(name)
         if name == "__class__":
             return _kind(self)
         getattr(_kind(self)(), name)  # raises Python's own AttributeError
-        return getattr(self.item(), name)
+        return super().__getattribute__(name) if name.startswith("_") else getattr(self.item(), name)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_kind(self).__name__!r} object has no attribute {name!r}")
 
     __len__ = __iter__ = __getitem__ = None  # type: ignore[assignment]
     __repr__, __str__, __format__ = _as_text(repr), _as_text(str), _as_text(format)
@@ -122,8 +139,10 @@ class TracedNumber(TracedArray):
             raise StartAgain(plain_numbers=True)
         no_contents("a Python number")
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
-        return np.array(self.item(), dtype)
+    @property
+    def __array_struct__(self) -> Any:
+        """Lets NumPy read the number. `__array__` would make it pass for an array."""
+        return np.array(self.item()).__array_struct__
 
 
 def _kind(number: Any) -> type:
@@ -140,8 +159,7 @@ def _converted(number: Any, dtype: np.dtype) -> Any:
     return type(dtype.type().item())(number)
 
 
-@implements("python_operator")
-def python_operator(name: str, *operands: Any) -> Any:
+def python_operator(name: str, operands: Sequence[Any], caller: FrameType | None) -> Any:
     """What Python's operator gives for numbers, some of them traced. `name` is that of NumPy's ufunc."""
     function = _OPERATORS[name]
     function(*(_kind(x)(1) for x in operands))  # raises Python's own TypeError
@@ -154,11 +172,22 @@ def python_operator(name: str, *operands: Any) -> Any:
     result: Value | None = NUMPY[name](*operands).value
     for fault, what in _faults(name, operands, result):
         result = result and _unless(fault, result, operands, what)
-    return function(*map(_real, operands)) if result is None else TracedNumber(result)
+    if result is None:
+        return function(*map(_real, operands))
+    number = TracedNumber(result)
+    if caller and result.dtype == BOOL and not _varies(number):
+        # Only a real bool can be True. One from a number argument costs a check in each call.
+        return bool(number) if _is_from_sizes([number]) or tests_bool_identity(caller.f_code) else number
+    return number
+
+
+def _is_from_sizes(numbers: Sequence[Any]) -> bool:
+    nodes = reachable(x.value for x in numbers if isinstance(x, TracedArray))
+    return not any(isinstance(node.op, Parameter) for node in nodes)
 
 
 def _is_negative(exponent: Any) -> bool:
-    """It decides whether a power of integers is a float. One that changes in a scan is checked instead."""
+    """Whether an exponent makes a power of integers a float. One that varies in a scan is checked later."""
     return not _varies(exponent) and bool(exponent < 0)
 
 
@@ -167,7 +196,7 @@ def _varies(number: Any) -> bool:
     return isinstance(number, TracedArray) and not trace.prober.can_probe(trace.actual(number.value))
 
 
-def _faults(name: str, operands: tuple[Any, ...], result: Any) -> list[tuple[Value, str]]:
+def _faults(name: str, operands: Sequence[Any], result: Any) -> list[tuple[Value, str]]:
     """The conditions under which `result` is not what Python gives, each with a name in the plural."""
     faults = []
     if name in _DIVISIONS:
@@ -198,7 +227,7 @@ def _is_mild_power(base: Any, exponent: Any) -> bool:
     return scope.at_least(size, 1) and scope.at_least(_LIMIT, size)
 
 
-def _overflow(name: str, operands: tuple[Any, ...]) -> Value | None:
+def _overflow(name: str, operands: Sequence[Any]) -> Value | None:
     """Whether an operator's exact result lies outside int64. None where it cannot."""
     sizes = [_size(x) for x in operands]
     if name in _POLYNOMIAL and None not in sizes:
@@ -218,11 +247,10 @@ def _overflow(name: str, operands: tuple[Any, ...]) -> Value | None:
 
 
 def _unless(fault: Value, result: Value, operands: Any, what: str) -> Value | None:
-    """`result`, where there is no fault. None if Python itself has to work on the real numbers."""
+    """Adds to `result` a check that `fault` is false. Returns None if Python needs the real numbers."""
     if (known := as_array(fault)) is not None and not known:
         return result
-    nodes = reachable(x.value for x in operands if isinstance(x, TracedArray))
-    if not any(isinstance(node.op, Parameter) for node in nodes):
+    if _is_from_sizes(operands):
         return None if current().prober.ints(fault)[0] else result
     fix = "write 2.0 for 2 where a float will do, or list the argument in static_argnums"
     zero = ops.bounded(ops.cast(fault, INT64), 0, 0, f"among Python numbers, the count of {what}", fix)

@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
+from types import FrameType
 from typing import Any, NoReturn
 
 import numpy as np
 
 from cellfuse.base.tensor_info import dtype_named
 from cellfuse.errors import InputError
+from cellfuse.frontend.python.frames import has_instruction, named_objects
 
 
 def _refuse(call: str, difference: str, fix: str) -> NoReturn:
@@ -33,11 +35,33 @@ def check_method(name: str, rank: int, arguments: Sequence[Any], keywords: dict[
     if name in ("var", "std") and "ddof" not in keywords:
         fix = "add ddof=1 for PyTorch's, or ddof=0 for NumPy's"
         _refuse(f"x.{name}()", "PyTorch divides by n - 1, and NumPy by n", fix)
+    if name == "argsort" and len(arguments) > 1:
+        _refuse("x.argsort(axis, True)", "PyTorch sorts downwards", "write np.argsort(-x, axis)")
+    if name in ("sum", "mean", "prod") and len(arguments) > 1 and isinstance(arguments[1], bool):
+        _refuse(f"x.{name}(axis, True)", "NumPy takes a dtype there", "write keepdims=True")
     if name == "repeat" and "axis" not in keywords:
         fix = "write np.tile(x, counts) for PyTorch's, or np.repeat(x, count, axis) for NumPy's"
         _refuse("x.repeat()", "PyTorch repeats the whole array, and NumPy each element", fix)
     if name in ("sum", "mean", "var", "std") and isinstance(axis, list | tuple) and not axis:
         _refuse(f"x.{name}(())", "PyTorch reduces every axis, and NumPy none", f"write np.{name}(x, axes)")
+
+
+def check_class(frame: FrameType) -> None:
+    """Refuses code that may ask whether a stand-in is a tensor. If it said yes, PyTorch would crash on it."""
+    tensor, code = sys.modules["torch"].Tensor, frame.f_code
+    if ("isinstance" in code.co_names or has_instruction(code, "MATCH_CLASS")) and any(
+        issubclass(type(x), type) and issubclass(x, tensor) for x in named_objects(frame)
+    ):
+        raise InputError(
+            "a traced array cannot tell whether it is a PyTorch tensor. "
+            "Fix: ask outside the function; inside, it has NumPy's interface."
+        )
+
+
+def dtype_for(frame: FrameType, dtype: np.dtype) -> Any:
+    """PyTorch's equivalent of `dtype` if the frame's code names one of PyTorch's dtypes, or else `dtype`."""
+    torch = sys.modules["torch"]
+    return getattr(torch, dtype.name) if torch.dtype in map(type, named_objects(frame)) else dtype
 
 
 def check_index(index: Any) -> None:

@@ -10,16 +10,9 @@ from typing import Any
 import numpy as np
 
 from cellfuse.frontend.operators import products, reductions
-from cellfuse.frontend.python.array import (
-    TracedArray,
-    implements,
-    listed,
-    to_axes,
-    traced,
-    value_of,
-    widened,
-)
+from cellfuse.frontend.python.array import TracedArray, implements, traced, value_of, widened
 from cellfuse.frontend.python.builders import Builder, along, gives_values, of_values
+from cellfuse.frontend.python.sizes import listed, to_axes
 from cellfuse.frontend.python.ufuncs import promoted, refuse_keywords
 from cellfuse.ir import ops
 from cellfuse.ir.graph import BOOL, FLOAT64, INT64, Value, is_float

@@ -20,7 +20,7 @@ def changing_steps(cause: str) -> InputError:
 
 
 def repeated(run: Callable[[], Sequence[Value]], needs_proof: Callable[[], bool]) -> Sequence[Value]:
-    """The results of `run`. If `needs_proof` then says so, a second run has to compute the same."""
+    """Returns the results of `run`. If `needs_proof` then says so, a second run has to compute the same."""
     trace, start, draws = current(), watermark(), current().draws
     results = run()
     if needs_proof():
@@ -54,6 +54,5 @@ def _described(node: Node) -> Hashable:
     if isinstance(node.op, Const):
         return node.op
     fields = [format_graph(x, origins=False) if x in node.op.bodies else x for x in vars(node.op).values()]
-    return type(node.op).__name__, re.sub(
-        r"computed\d+", "", repr(fields)
-    )  # each run has its own sizes from data
+    text = re.sub(r"computed\d+", "", repr(fields))  # each run has its own sizes from data
+    return type(node.op).__name__, text

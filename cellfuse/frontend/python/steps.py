@@ -19,8 +19,9 @@ from cellfuse.ir.symbolic import Dim
 
 
 class TracedSteps(Sequence[Any]):
-    """`rows` is the arrays joined along their first axis, and `counts` says how many rows each has.
+    """Stands for a list of arrays over time.
 
+    `rows` is the arrays joined along their first axis, and `counts` says how many rows each has.
     Python's `len`, indexing and iteration work, and fix the number of steps for the compiled code.
     """
 
@@ -63,7 +64,7 @@ class TracedSteps(Sequence[Any]):
 
 
 class _Step(TracedArray):
-    """Cut out only when it is used."""
+    """One array of a `TracedSteps`. It is cut out only when it is used."""
 
     def __init__(self, steps: TracedSteps, time: int) -> None:
         self._steps, self._time = steps, time

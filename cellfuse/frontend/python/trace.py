@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,14 +14,23 @@ import numpy as np
 from cellfuse.base.tensor_info import dtype_name, dtype_named
 from cellfuse.errors import InputError
 from cellfuse.frontend.probes import Prober
+from cellfuse.frontend.python.frames import user_site
 from cellfuse.frontend.python.trees import Path
-from cellfuse.ir import closure
+from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import BFLOAT16, Value
 
 running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
 SMALLEST_NORMAL = float(np.finfo(np.float32).tiny)  # generated code keeps smaller numbers only as constants
+
+# For each place in the user's code, the first trace that took whole numbers there, and those numbers.
+FirstNumbers = dict[Hashable, tuple[object, set[float]]]
+
+
+def is_grad_enabled() -> bool:
+    torch = sys.modules.get("torch")
+    return torch is None or torch.is_grad_enabled()
 
 
 @dataclass
@@ -53,10 +63,13 @@ class Trace:
     branches_on_data: bool
     has_tensors: bool
     has_number_arguments: bool
+    first_numbers: FirstNumbers
+    began_with_gradients: bool = field(default_factory=is_grad_enabled)
     stand_ins: list[dict[Value, Value]] = field(default_factory=list)  # of each value_and_grad's arguments
     steps: list[Value | None] = field(default_factory=list)  # the step's number in each enclosing scan
     step_start: int = -1  # the watermark at which the innermost scan's function began
     draws: int = 0
+    _token: object = field(default_factory=object)
     _known: dict[int, tuple[Any, Any, Value]] = field(default_factory=dict)
 
     @contextmanager
@@ -68,7 +81,7 @@ class Trace:
             running.reset(token)
 
     def actual(self, value: Value) -> Value:
-        """The same numbers from the call's own arrays, which the prober can compute."""
+        """Rebuilds a value without the stand-ins of `value_and_grad`, so that the prober can compute it."""
         for meanings in reversed(self.stand_ins):
             nodes = sorted(closure.dependents(list(meanings), [value]), key=lambda node: node.serial)
             value = closure.rebuild(nodes, dict(meanings)).get(value, value)
@@ -86,7 +99,7 @@ class Trace:
         return [step for step in self.steps if step]
 
     def capture(self, array: Any) -> Value:
-        """An array that is no argument. NumPy's is copied, for the function may go on to change it."""
+        """The value of an array that is no argument. NumPy's is copied, since the function may change it."""
         if isinstance(array, np.ndarray) and id(array) in self._known:
             _, kept, value = self._known[id(array)]
             if (kept.dtype, kept.shape, kept.tobytes()) == (array.dtype, array.shape, array.tobytes()):
@@ -105,14 +118,49 @@ class Trace:
         return value
 
     def number(self, number: float, dtype: np.dtype) -> Value:
-        """A number from outside. Whole ones and halves, such as the 2 of `x ** 2`, shape the code.
+        """The value of a Python number that is no argument: a constant, or a parameter if it may change.
 
-        So does a tiny one, which must not be flushed. Any other, such as an annealed weight, is captured.
+        Whole numbers and halves, such as the 2 of `x ** 2`, shape the code. They stay constants unless the
+        first trace had others in their place. So do tiny numbers, which must not be flushed to zero.
         """
-        is_ordinary = dtype.kind == "f" and SMALLEST_NORMAL <= abs(number) < np.inf and 2 * number % 1 != 0
-        if not self.make_parameter or not is_ordinary:
+        if (
+            not self.make_parameter
+            or dtype.kind == "b"
+            or not (number == 0 or SMALLEST_NORMAL <= abs(number) < np.inf)
+        ):
             return const(number, dtype)
+        if 2 * number % 1 == 0 or dtype.kind != "f":
+            owner, first = self.first_numbers.setdefault(user_site(), (self._token, set()))
+            if owner is self._token:
+                first.add(number)
+            if number in first:
+                return const(number, dtype)
         return self.capture(np.array(number, dtype))
+
+    def is_under_no_grad(self) -> bool:
+        """Whether the function itself has turned PyTorch's gradients off."""
+        is_on = is_grad_enabled()
+        if is_on and not self.began_with_gradients and self.has_tensors:
+            raise InputError(
+                "the function turns gradients on, but was called with them off. "
+                "Fix: put torch.enable_grad() around the call."
+            )
+        return self.began_with_gradients and not is_on
+
+    def heeding_no_grad(self, value: Value) -> Value:
+        return ops.stop_gradient(value) if self.is_under_no_grad() else value
+
+    @contextmanager
+    def differentiating(self, stand_ins: dict[Value, Value]) -> Iterator[None]:
+        """Runs a function of `value_and_grad`, which heeds a `torch.no_grad()` inside it but none outside."""
+        outer, self.began_with_gradients = self.began_with_gradients, True
+        self.stand_ins.append(stand_ins)
+        try:
+            with nullcontext() if is_grad_enabled() else sys.modules["torch"].enable_grad():
+                yield
+        finally:
+            self.began_with_gradients = outer
+            self.stand_ins.pop()
 
 
 def captured_name(position: int) -> str:

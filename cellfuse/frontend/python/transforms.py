@@ -9,10 +9,12 @@ from cellfuse.errors import InputError
 from cellfuse.frontend.operators.indexing import checked_lengths
 from cellfuse.frontend.operators.shapes import checked_shape
 from cellfuse.frontend.python import calls, trees
-from cellfuse.frontend.python.array import TracedArray, is_numeric, to_size, traced, value_of
+from cellfuse.frontend.python.array import TracedArray, is_numeric, traced, value_of
 from cellfuse.frontend.python.number import TracedNumber
 from cellfuse.frontend.python.repeating import repeated
+from cellfuse.frontend.python.sizes import to_size
 from cellfuse.frontend.python.steps import TracedSteps
+from cellfuse.frontend.python.storage import Extent
 from cellfuse.frontend.python.trace import NeedsStep, current
 from cellfuse.frontend.python.ufuncs import promoted
 from cellfuse.ir import closure, ops, scope
@@ -31,7 +33,7 @@ class _Arrays:
         self.leaves, self.structure = trees.flatten(lists)
         pairs = [x for x in zip(trees.paths(self.structure), self.leaves, strict=True) if is_numeric(x[1])]
         self.names = [trees.spelt(name, path) for path, _ in pairs]
-        self.arrays = calls.copied([traced(leaf) for _, leaf in pairs])
+        self.arrays = [_copied(traced(leaf)) for _, leaf in pairs]
 
     @property
     def values(self) -> list[Value]:
@@ -47,7 +49,7 @@ class _Arrays:
 
 
 class _WiderCarry(BaseException):
-    """A Python number in `init` takes the type that a step gives it."""
+    """Restarts a scan, because a Python number in `init` has to take the type that a step gives it."""
 
 
 def scan(
@@ -59,7 +61,7 @@ def scan(
     lengths: Any,
     may_change: Callable[[], bool],
 ) -> Any:
-    """`may_change` tells, once the function has run, whether another run of it might do something else."""
+    """Traces a scan. `may_change` tells after a run of `function` whether another might do something else."""
     carry, inputs = _Arrays(init, "init"), _Arrays(xs, "xs")
     require(inputs.arrays != [] or length is not None, "scan needs xs or length to tell the number of steps")
     for name, x in zip(inputs.names, inputs.values, strict=True):
@@ -72,7 +74,8 @@ def scan(
 
     def run(states: Values, slices: Values) -> Values:
         nonlocal ys
-        result = calls.call(function, [carry.holding(states, keeps_numbers=True), inputs.holding(slices)], {})
+        arguments = carry.holding(states, keeps_numbers=True), inputs.holding(slices)
+        result = calls.call(function, arguments, {}, calls.arrays_in(arguments))
         require(
             isinstance(result, tuple | list) and len(result) == 2, "scan's function must return (carry, y)"
         )
@@ -106,7 +109,7 @@ def scan(
                 raise
             counted = True
             continue
-        return carry.holding(finals), ys.holding(stacked)
+        return carry.holding(finals, keeps_numbers=True), ys.holding(stacked)
 
 
 def _require_rows(name: str, x: Value, rows: Any) -> None:
@@ -148,7 +151,7 @@ def _next_carry(carry: _Arrays, tree: Any) -> list[Value]:
 
 
 def _fix_weight_sizes(parameters: Values, results: Values) -> None:
-    """A cell's weights are laid out for their sizes, so another width is worth code of its own."""
+    """Makes the sizes of a cell's weights numbers, since the weights are laid out for those sizes."""
     inside = closure.dependents(parameters, results)
     for node in sorted(inside, key=lambda node: node.serial):
         if isinstance(node.op, Dot) and all(x.rank == 2 for x in node.inputs):
@@ -166,6 +169,7 @@ def value_and_grad(
     """Gives the function's result, and a tree of gradients for each of `argnums`."""
     # Fresh parameters keep an argument apart from other uses of the same array, and from being folded.
     actual: dict[Value, Value] = {}
+    extents: dict[int, Extent] = {}  # so that an array that is given twice is not updated as two
 
     def stand_in(name: str, leaf: Any) -> Any:
         if not is_numeric(leaf) and not isinstance(leaf, TracedSteps):
@@ -178,19 +182,19 @@ def value_and_grad(
         actual[parameter := ops.parameter(x.value.type)] = x.value
         if isinstance(leaf, TracedSteps):
             return TracedSteps(parameter, leaf.counts)
-        return x.holding(parameter)
+        twin = x.holding(parameter)
+        twin.extent = extents.setdefault(id(leaf), twin.extent).for_view()
+        return twin
 
     start, arguments = watermark(), list(arguments)
-    for position in dict.fromkeys(argnums):
-        leaves, structure = trees.flatten(arguments[position])
-        names = [trees.spelt(f"argument {position}", path) for path in trees.paths(structure)]
-        arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
-    chosen = tuple(arguments[position] for position in argnums)
-    current().stand_ins.append(actual)
-    try:
-        result = calls.call_on_copies(function, arguments, keywords)
-    finally:
-        current().stand_ins.pop()
+    with current().differentiating(actual):
+        for position in dict.fromkeys(argnums):
+            leaves, structure = trees.flatten(arguments[position])
+            names = [trees.spelt(f"argument {position}", path) for path in trees.paths(structure)]
+            arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
+        copies = tuple(arguments[position] for position in argnums)
+        gradients = trees.mapped(_copied, copies)
+        result = calls.call(function, arguments, keywords, copies)
     require(
         not has_aux or (isinstance(result, tuple | list) and len(result) == 2),
         "with has_aux, the function must return (loss, aux)",
@@ -201,18 +205,25 @@ def value_and_grad(
             f"the function returns {loss!r}, but only a float scalar has a gradient. "
             "Fix: take its .sum() or .mean(), and return anything else with has_aux=True."
         )
-    gradients = dict(zip(actual, grad(value_of(loss), list(actual)), strict=True))
-    results = (result, _over_values(gradients.__getitem__, chosen))
-    wanted: list[Value] = []
-    _over_values(lambda value: wanted.append(value) or value, results)  # type: ignore[func-returns-value]
-    images = closure.rebuild(reachable(wanted, after=start), actual)
-    return _over_values(lambda value: images.get(value, value), results)
-
-
-def _over_values(function: Callable[[Value], Value], tree: Any) -> Any:
-    def change(leaf: Any) -> Any:
+    by_stand_in = dict(zip(actual, grad(value_of(loss), list(actual)), strict=True))
+    for x in calls.arrays_in(gradients):
+        x.last_value, x.source = by_stand_in[x.last_value], None
+    # The arrays are changed in place, since the function may have stored some in its other arguments.
+    arrays = calls.arrays_in((result, gradients, arguments, keywords))
+    updates = [value for x in arrays for value in x.extent.storage.updates]
+    images = closure.rebuild(reachable([*(x.last_value for x in arrays), *updates], after=start), actual)
+    for x in {id(x): x for x in arrays}.values():
+        if x.last_value in images:
+            x.last_value = current().heeding_no_grad(images[x.last_value])
+        x.extent.storage.updates = [images.get(value, value) for value in x.extent.storage.updates]
+    for leaf in trees.flatten((result, arguments, keywords))[0]:
         if isinstance(leaf, TracedSteps):
-            return TracedSteps(function(leaf.rows), leaf.counts)
-        return TracedArray(function(leaf.value)) if isinstance(leaf, TracedArray) else leaf
+            vars(leaf).pop("pieces", None)
+    return result, gradients
 
-    return trees.mapped(change, tree)
+
+def _copied(leaf: Any) -> Any:
+    """A leaf that can be updated without changing the given one."""
+    if isinstance(leaf, TracedSteps):
+        return TracedSteps(leaf.rows, leaf.counts)
+    return leaf.holding(leaf.value) if isinstance(leaf, TracedArray) else leaf

@@ -2,35 +2,69 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from types import FunctionType
 from typing import Any, TypeAlias
 
 from cellfuse.errors import InputError
 
-Structure: TypeAlias = (
-    "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...]] | None"  # None: a leaf
-)
+# None for a leaf. Otherwise the container's class, a dict's keys, the children, and the text of keys that are
+# not strings, since 1, 1.0 and True are equal.
+Structure: TypeAlias = "tuple[type, tuple[Hashable, ...] | None, tuple[Structure, ...], str] | None"
 Path: TypeAlias = tuple[Any, ...]  # the index or key at each level
 
 _CONTAINERS = (list, tuple, dict)
+_PLAIN = {*_CONTAINERS, OrderedDict, defaultdict}
 _ACCESSORS = ("__getitem__", "__iter__", "get")
+_are_strings = {str}.issuperset
 
 
-def flatten(tree: Any) -> tuple[list[Any], Structure]:
+def flatten(tree: Any, others: list[Any] | None = None) -> tuple[list[Any], Structure]:
+    """The leaves and the structure. `others` gets the containers' own classes, and keys that are objects."""
     leaves: list[Any] = []
-    return leaves, _walk(tree, leaves)
+    return leaves, _walk(tree, leaves, [] if others is None else others)
 
 
-def _walk(tree: Any, leaves: list[Any]) -> Structure:
+def _walk(tree: Any, leaves: list[Any], others: list[Any]) -> Structure:
     if not isinstance(tree, _CONTAINERS):
         leaves.append(tree)
         return None
-    keys, items = (tuple(tree), tree.values()) if isinstance(tree, dict) else (None, tree)
+    kind, keys, text = type(tree), None, ""
+    if kind not in _PLAIN and kind.__module__.partition(".")[0] not in ("collections", "numpy", "torch"):
+        _check_subclass(tree)
+        others.append(kind)
+    if isinstance(tree, dict):
+        keys, tree = tuple(tree), tree.values()
+        if keys and not _are_strings(map(type, keys)):
+            text = repr(keys)
+            others += [key for key in keys if type(key) not in (str, int, float, bool, tuple)]
     keep: Callable[[Any], Any] = leaves.append
-    children = [_walk(x, leaves) if isinstance(x, _CONTAINERS) else keep(x) for x in items]
-    return type(tree), keys, tuple(children)
+    children = [_walk(x, leaves, others) if isinstance(x, _CONTAINERS) else keep(x) for x in tree]
+    return kind, keys, tuple(children), text
+
+
+def _check_subclass(tree: Any) -> None:
+    kind = type(tree)
+    if getattr(kind, "__slots__", ()) or (kind.__dictoffset__ and vars(tree)):
+        raise _unfollowed(kind, "attributes of its own")
+
+
+def _unfollowed(kind: type, what: str) -> InputError:
+    return InputError(
+        f"a {kind.__name__} has {what}, which a traced function would not follow. "
+        "Fix: use a plain list, tuple or dict."
+    )
+
+
+def containers(tree: Any) -> list[Any]:
+    """Every list, tuple and dict of a nest."""
+    if not isinstance(tree, _CONTAINERS):
+        return []
+    return [
+        tree,
+        *(x for item in (tree.values() if isinstance(tree, dict) else tree) for x in containers(item)),
+    ]
 
 
 def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
@@ -40,23 +74,30 @@ def unflatten(structure: Structure, leaves: Iterable[Any]) -> Any:
 def _build(structure: Structure, leaves: Iterator[Any]) -> Any:
     if structure is None:
         return next(leaves)
-    kind, keys, children = structure
+    kind, keys, children, _ = structure
     return _container(kind, keys, [next(leaves) if x is None else _build(x, leaves) for x in children])
 
 
 def _container(kind: Any, keys: Iterable[Hashable] | None, items: list[Any]) -> Any:
-    if kind is list:
-        return items
-    if kind is not tuple and any(isinstance(getattr(kind, name, None), FunctionType) for name in _ACCESSORS):
-        raise InputError(
-            f"a {kind.__name__} has its own way to give its items, which a traced function would not follow. "
-            "Fix: use a plain list, tuple or dict."
-        )
-    if keys is not None:
-        return (OrderedDict if kind is OrderedDict else dict)(zip(keys, items, strict=True))
-    if hasattr(kind, "_fields"):
-        return kind(*items)
-    return tuple(items) if issubclass(kind, tuple) else items
+    """Makes a container of the class `kind`. A subclass's constructor has run on the items already."""
+    if kind is list or kind is tuple:
+        return kind(items)
+    if kind is dict or kind is defaultdict:
+        return dict(zip(keys or (), items, strict=True))
+    if any(isinstance(getattr(kind, name, None), FunctionType) for name in _ACCESSORS):
+        raise _unfollowed(kind, "its own way to give its items")
+    if issubclass(kind, tuple):
+        try:
+            return tuple.__new__(kind, items)
+        except TypeError:  # a native class, such as torch.Size
+            return tuple(items)
+    base: Any = next(x for x in (OrderedDict, dict, list) if issubclass(kind, x))
+    made = base.__new__(kind)
+    if keys is None:
+        base.extend(made, items)
+    for key, item in zip(keys or (), items, strict=False):
+        base.__setitem__(made, key, item)
+    return made
 
 
 def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
@@ -65,16 +106,16 @@ def mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def paths(structure: Structure) -> list[Path]:
-    """Where each leaf is."""
+    """The path to each leaf."""
     if structure is None:
         return [()]
-    _, keys, children = structure
+    _, keys, children, _ = structure
     pairs = zip(keys or range(len(children)), children, strict=True)
     return [(key, *rest) for key, child in pairs for rest in paths(child)]
 
 
 def spelt(name: str, path: Path) -> str:
-    """As Python would write it: `ws[0][3]`."""
+    """A path as Python would write it, such as `ws[0][3]`."""
     return name + "".join(f"[{key!r}]" for key in path)
 
 
@@ -98,7 +139,7 @@ def leaves_like(structure: Structure, tree: Any) -> list[Any] | None:
     """The tree's leaves in the order of `structure`, or None if it has another. Lists pass for tuples."""
     if structure is None:
         return None if isinstance(tree, _CONTAINERS) else [tree]
-    _, keys, children = structure
+    _, keys, children, _ = structure
     if keys is not None:
         tree = [tree[key] for key in keys] if isinstance(tree, dict) and tree.keys() == set(keys) else None
     if not isinstance(tree, list | tuple) or len(tree) != len(children):

@@ -78,16 +78,45 @@ def test_what_cannot_be_followed_is_refused(lines, message):
         jit(function_of(lines), target="numpy")(np.ones((3, 4), np.float32))
 
 
-def test_an_update_of_a_nest_must_be_returned():
-    def update(weights):
-        weights["w"] = weights["w"] - 1
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "x['h'] = x['h'] + 1",
+        "x['h'] = x['h'] + 1; return x['h'] * 2",
+        "return x['h'] * x.pop('scale')",
+        "x['past'].append(x['h'] * 2); return x['h']",
+        "x['scale'] += 1; return x['h'].sum()",
+    ],
+)
+@pytest.mark.parametrize("wrap", [jit, lambda f: lambda x: value_and_grad(lambda w, x: f(x))(1.0, x)])
+def test_a_changed_container_must_be_returned(lines, wrap):
+    with pytest.raises(InputError, match=r"never written|float scalar"):
+        wrap(function_of(lines))({"h": np.ones(()), "scale": 2.0, "past": []})
 
-    for function in (update, lambda weights: (jit(update)(weights), weights)):
-        with pytest.raises(InputError, match="never written"):
-            jit(function)({"w": np.ones(2)})
+
+def test_a_changed_container_may_be_returned():
+    for returned in ("x", "dict(x)"):
+        function = jit(function_of(f"x['h'] = x['h'] + x.pop('by'); return {returned}"), target="numpy")
+        assert function({"h": 1.0, "by": 2.0}) == {"h": 3}
+    advance = jit(function_of("x['h'] = x['h'] + 1; return x['h'] * 2"))
+    assert jit(lambda state: (advance(state), state["h"]), target="numpy")({"h": 1.0}) == (4, 2)
 
 
-def test_a_transform_inside_a_function_leaves_its_callers_arrays_alone():
+def test_a_nested_function_changes_its_arguments_as_in_python():
+    def advance(w, state, x):
+        state["h"] = state["h"] + w * x
+        x *= 2
+        return (state["h"] * w).sum()
+
+    def outer(w, x):
+        state, x = {"h": x}, x * 1
+        jit(advance)(w, state, x)
+        return value_and_grad(advance)(w, state, x)[1], state["h"], x
+
+    assert [x.tolist() for x in jit(outer, target="numpy")(np.full(1, 3.0), np.ones(1))] == [[16], [10], [4]]
+
+
+def test_differentiated_arguments_and_carries_are_copies():
     def doubled(x):
         x *= 2
         return x.sum()
@@ -96,10 +125,21 @@ def test_a_transform_inside_a_function_leaves_its_callers_arrays_alone():
         h += x
         return h, None
 
-    results = jit(lambda x: (jit(doubled)(x), value_and_grad(doubled)(x)[1], scan(step, x, x)[0], x))(
-        np.ones(2)
-    )
-    assert [x.tolist() for x in results] == [4, [2, 2], [3, 3], [1, 1]]
+    results = jit(lambda x: (value_and_grad(doubled)(x)[1], scan(step, x, x)[0], x))(np.ones(2))
+    assert [x.tolist() for x in results] == [[2, 2], [3, 3], [1, 1]]
+
+
+@pytest.mark.parametrize("library", ["numpy", "torch"])
+def test_tied_arguments_are_not_updated_apart(library):
+    flat, update = pytest.importorskip(library).ones(6), jit(descend, target="numpy")
+    grads = [flat[4:], flat[4:]]
+    for _ in range(3):
+        assert [x.tolist() for x in update([flat[:4:2], flat[1:4:2]], grads)] == [[0.5, 0.5]] * 2
+    for params in ([flat[:2]] * 2, [flat[:2], flat[1:3]], [flat[:2], flat[4:]]):
+        with pytest.raises(InputError, match="share their elements"):
+            update(params, grads)
+    with pytest.raises(InputError, match="view of the same"):
+        jit(lambda w: value_and_grad(lambda ws: sum(descend(ws, [1, 1])).sum())([w, w]))(flat)
 
 
 def test_a_scan_cannot_update_what_lies_outside_it():

@@ -70,6 +70,11 @@ QUESTIONS = [
     "isinstance(x.shape[0], int), isinstance(n > 0, bool), isinstance(n / 2, float)",
     "type(s) is float, type(n) == int, type(x.shape[0]) is int, type(n).__name__",
     "hasattr(s, 'shape'), hasattr(n, 'dtype'), hasattr(x.shape[0], 'ndim'), hasattr(n, 'bit_length')",
+    "[hasattr(s, name) for name in ('__len__', '__iter__', '__array__', '__getitem__', '__float__')]",
+    "hasattr(x.sum(), '__len__'), hasattr(x, '__iter__'), np.asarray(s) * 2, np.prod(x.shape)",
+    "(x.shape[0] > 2) is True, (n > 1) is False, (s < 2) is True",
+    "type(n)(2.5), type(x.shape[0])(s)",
+    "type(n).__name__, type(x.shape[0]).__name__",
     "f'layer{n}', str(n), repr(x.shape), '%d' % n, f'{x.shape[0]:03d}', '{}'.format(n)",
     "f'{s}', str(s), f'{s:.1f}', s.is_integer(), n.bit_length(), {2: 'two'}.get(n, 'other')",
     "math.exp(s), math.sqrt(x.shape[0]), float(s), x * np.float32(s), math.gcd(n, 6), np.cbrt(s)",
@@ -158,6 +163,35 @@ def test_static_arguments_that_are_equal_but_not_alike_get_their_own_code(values
     for given in values:
         ours, theirs = (f(np.ones(1, np.int8), given) for f in (compiled, scaled))
         assert (ours.dtype, ours.tobytes()) == (theirs.dtype, theirs.tobytes())
+
+
+def test_a_number_stays_a_number_through_a_transform():
+    sized = value_and_grad(lambda x: (x.sum(), x.shape[0]), has_aux=True)
+    assert [repr(sized(np.ones(n))[0][1]) for n in (2, 3)] == ["2", "3"]
+    counted = jit(lambda x: scan(lambda count, _: (count + 1, None), 0, x)[0] * x, target="numpy")
+    assert_same(counted(ONE), ONE)
+
+
+def test_keys_that_are_equal_but_not_alike_get_their_own_code():
+    names = jit(lambda table: [str(key) for key in table], target="numpy")
+    assert [names({key: ONE})[0] for key in (1, 1.0, True)] == ["1", "1.0", "True"]
+
+
+def test_a_number_may_be_a_key_of_the_result():
+    keyed = jit(lambda x, n: {n: x, x.shape[0]: x}, target="numpy")
+    assert [repr(list(keyed(np.ones(n), -n))) for n in (2, 3)] == ["[-2, 2]", "[-3, 3]"]
+
+
+def test_a_container_keeps_its_class():
+    class Attributes(dict):
+        __getattr__ = dict.__getitem__
+
+    scaled = jit(lambda given: given.x * getattr(given, "scale", 1.0), target="numpy")
+    given = Attributes(x=ONE, scale=2.0)
+    assert scaled(given) == 2
+    given.scale = 3.0
+    with pytest.raises(InputError, match="attributes of its own"):
+        scaled(given)
 
 
 DTYPES = ["bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64", "f2", "f4", "f8"]
