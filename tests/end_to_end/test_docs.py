@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -59,3 +60,16 @@ def test_the_links_lead_somewhere(page):
                 path,
                 anchor,
             )
+
+
+def test_the_files_that_the_architecture_names_exist():
+    root = Path(__file__).parents[2]
+    files = [
+        str(path)
+        for folder in ("cellfuse", "cases", "docs", "tests")
+        for path in (root / folder).rglob("*.py")
+    ]
+    named = set(
+        re.findall(r"`([\w/]+\.py)`", (root / "docs" / "architecture.md").read_text(encoding="utf-8"))
+    )
+    assert len(named) > 50 and not [name for name in named if not any(x.endswith(f"/{name}") for x in files)]
