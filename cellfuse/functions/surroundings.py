@@ -16,7 +16,6 @@ from abc import ABC
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, namedtuple
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -43,7 +42,7 @@ _CONTAINERS = (tuple, list, dict, set, frozenset)
 # Library classes whose instances hold nothing but their items and attributes.
 _PLAIN_BASES = {object, *_CONTAINERS, OrderedDict, defaultdict, int, float, str, ABC, Generic}
 _RECORDS = {SimpleNamespace, *Namespace.__mro__[:-1]}  # whose own methods read every attribute
-_DUCK_METHODS = {*dir(np.ndarray), *dir(dict)}  # which NumPy and Python call on whatever they are given
+_DUCK_METHODS = {*dir(np.ndarray), "keys", "items", "values", "get"}  # which libraries call on any object
 _LIBRARIES = ("cellfuse", "numpy", "scipy")  # whose modules nobody changes, and which load members lazily
 # Ways to reach an attribute without naming it in the code.
 _ATTRIBUTE_READERS = (getattr, hasattr, vars, operator.attrgetter, operator.methodcaller)
@@ -61,14 +60,6 @@ _PARTS: dict[type, tuple[str, ...]] = {
 }
 _FIELD = type(namedtuple("Example", "field").field)  # type: ignore[attr-defined]
 _MISSING = object()
-
-
-@dataclass
-class _Namespace:
-    """The attributes of a module, a class or an object. They are followed once some code names them."""
-
-    owner: Any
-    unvisited: set[str]
 
 
 class Surroundings:
@@ -107,7 +98,7 @@ class _Walk:
     def __init__(self, found: Surroundings) -> None:
         self.found, self.pending = found, list(found.roots)
         self.seen: dict[int, Any] = {}
-        self.namespaces: dict[int, _Namespace] = {}
+        self.namespaces: dict[int, tuple[Any, set[str]]] = {}  # each with its attributes not yet followed
         self.attributes: set[str] = set()  # that some code names
         self.strings: set[str] = set()  # which `getattr` may be given
         self.computed: set[int] = set()  # the objects of which `getattr` takes a computed attribute
@@ -142,7 +133,7 @@ class _Walk:
                     self.pending.clear()
                     return self.give_up(f"over {MAX_OBJECTS} objects")
             for namespace in list(self.namespaces.values()):
-                self.follow(namespace)
+                self.follow(*namespace)
             if not self.pending:
                 return None
 
@@ -250,35 +241,34 @@ class _Walk:
             self.reads_any_attribute = True
         self.add_namespace(function)
 
-    def visit_class(self, kind: type, is_callable: bool) -> None:
-        """Visits a class. Its constructors are followed only if some code can call it."""
+    def visit_class(self, kind: type, is_callable: bool, instance: Any = None) -> None:
+        """Visits a class, and an instance's slots. Constructors are followed only if code can call them."""
         for base in kind.__mro__:
-            if base in _PLAIN_BASES or base in _RECORDS or is_pure(base):
+            is_stateless = base.__module__ == "enum" or (instance is None and is_pure(base))
+            if base in _PLAIN_BASES or base in _RECORDS or is_stateless:
                 continue
             if self.is_foreign(base.__module__):
-                self.give_up(f"{base.__module__}.{base.__qualname__}")
+                name = f"{base.__module__}.{base.__qualname__}"
+                self.give_up(getattr(instance, "__qualname__", None) or name)
                 continue
             self.add_namespace(base)
-            if getattr(vars(base).get("__dataclass_params__"), "frozen", False):
-                self.namespaces[id(base)].unvisited -= {"__setattr__", "__delattr__"}  # which only raise
             self.pending.append(type(base))
+            if getattr(vars(base).get("__dataclass_params__"), "frozen", False):
+                self.namespaces[id(base)][1].difference_update(
+                    ["__setattr__", "__delattr__"]
+                )  # they only raise
             if is_callable or issubclass(kind, _CONTAINERS):
                 self.callable_classes.add(base)
+            for name, member in vars(base).items():
+                if instance is not None and type(member) is MemberDescriptorType:
+                    self.bind(lambda slot: getattr(instance, slot, _MISSING), name)
 
     def visit_object(self, item: Any) -> None:
         """Visits an instance. A library's is opaque, since it may hold more than its attributes."""
         kind = type(item)
         if kind.__module__ in ("dataclasses", "typing") or kind is MemberDescriptorType or kind is _FIELD:
             return  # markers, and the accessors of slots and named tuples
-        for base in kind.__mro__:
-            if base in _PLAIN_BASES or base in _RECORDS or base.__module__ == "enum":
-                continue
-            if self.is_foreign(base.__module__):
-                self.give_up(getattr(item, "__qualname__", None) or f"a {kind.__qualname__}")
-            elif "__slots__" in vars(base):
-                for member in (x for x in vars(base).values() if type(x) is MemberDescriptorType):
-                    self.bind(partial(_slot, item), member)
-        self.visit_class(kind, is_callable=False)
+        self.visit_class(kind, is_callable=False, instance=item)
         if isinstance(item, enum.Enum):
             self.pending.append(item.value)
         if isinstance(item, _CONTAINERS):
@@ -305,32 +295,32 @@ class _Walk:
 
     def add_namespace(self, owner: Any) -> None:
         if id(owner) not in self.namespaces:
-            is_library = _is_library(owner)
-            self.namespaces[id(owner)] = _Namespace(
-                owner, {*vars(owner), *(dir(owner) if is_library else ())}
+            self.namespaces[id(owner)] = (
+                owner,
+                set(dir(owner) if _is_library(owner) else ()) | set(vars(owner)),
             )
-            if not is_library and type(owner) is not FunctionType:
+            if not _is_library(owner) and type(owner) is not FunctionType:
                 self.compare(tuple, vars(owner))  # a new name may hide another, or answer `hasattr`
 
-    def follow(self, namespace: _Namespace) -> None:
-        owner = namespace.owner
+    def follow(self, owner: Any, unvisited: set[str]) -> None:
+        """Follows those attributes of a module, a class or an object that the code met so far can read."""
         is_computed = self.reads_any_attribute or id(owner) in self.computed
         if _is_library(owner):  # Its members never change. A computed name is one of the strings in reach.
-            named = namespace.unvisited & (self.attributes | self.strings if is_computed else self.attributes)
-            namespace.unvisited -= named
+            named = unvisited & (self.attributes | self.strings if is_computed else self.attributes)
+            unvisited -= named
             self.pending += [getattr(owner, name, None) for name in sorted(named)]
             return
         if not isinstance(owner, type | ModuleType):
             is_computed |= self.copies_objects or not self.attributes.isdisjoint(_FORMATTING)
             is_computed |= self.shows_records and not _RECORDS.isdisjoint(type(owner).__mro__)
-        for name in sorted(namespace.unvisited, key=str):
+        for name in sorted(unvisited, key=str):
             is_special = name.startswith("__") and name.endswith("__")
             if (
                 name in self.attributes
                 or (is_computed and not is_special)
                 or self.is_implied(owner, name, is_special)
             ):
-                namespace.unvisited.remove(name)
+                unvisited.remove(name)
                 self.bind(vars(owner).get, name)
 
     def is_implied(self, owner: Any, name: str, is_special: bool) -> bool:
@@ -346,7 +336,3 @@ class _Walk:
 
 def _is_library(owner: Any) -> bool:
     return isinstance(owner, ModuleType) and owner.__name__.partition(".")[0] in _LIBRARIES
-
-
-def _slot(item: Any, member: MemberDescriptorType) -> Any:
-    return getattr(item, member.__name__, _MISSING)

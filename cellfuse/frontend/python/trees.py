@@ -17,37 +17,38 @@ Path: TypeAlias = tuple[Any, ...]  # the index or key at each level
 _CONTAINERS = (list, tuple, dict)
 _PLAIN = {*_CONTAINERS, OrderedDict, defaultdict}
 _ACCESSORS = ("__getitem__", "__iter__", "get")
-_are_strings = {str}.issuperset
 
 
 def flatten(tree: Any, others: list[Any] | None = None) -> tuple[list[Any], Structure]:
     """The leaves and the structure. `others` gets the containers' own classes, and keys that are objects."""
+    if not isinstance(tree, _CONTAINERS):
+        return [tree], None
     leaves: list[Any] = []
     return leaves, _walk(tree, leaves, [] if others is None else others)
 
 
 def _walk(tree: Any, leaves: list[Any], others: list[Any]) -> Structure:
-    if not isinstance(tree, _CONTAINERS):
-        leaves.append(tree)
-        return None
+    """Every compiled call runs this, so it has plain loops, which are quicker than comprehensions."""
     kind, keys, text = type(tree), None, ""
     if kind not in _PLAIN and kind.__module__.partition(".")[0] not in ("collections", "numpy", "torch"):
-        _check_subclass(tree)
+        if getattr(kind, "__slots__", ()) or (kind.__dictoffset__ and vars(tree)):
+            raise _unfollowed(kind, "attributes of its own")
         others.append(kind)
-    if isinstance(tree, dict):
+    if kind is not tuple and isinstance(tree, dict):
         keys, tree = tuple(tree), tree.values()
-        if keys and not _are_strings(map(type, keys)):
-            text = repr(keys)
-            others += [key for key in keys if type(key) not in (str, int, float, bool, tuple)]
-    keep: Callable[[Any], Any] = leaves.append
-    children = [_walk(x, leaves, others) if isinstance(x, _CONTAINERS) else keep(x) for x in tree]
+        for key in keys:
+            if type(key) is not str:
+                text = text or repr(keys)
+                if type(key) not in (int, float, bool, tuple):
+                    others.append(key)
+    children: list[Structure] = []
+    for x in tree:
+        if isinstance(x, _CONTAINERS):
+            children.append(_walk(x, leaves, others))
+        else:
+            children.append(None)
+            leaves.append(x)
     return kind, keys, tuple(children), text
-
-
-def _check_subclass(tree: Any) -> None:
-    kind = type(tree)
-    if getattr(kind, "__slots__", ()) or (kind.__dictoffset__ and vars(tree)):
-        raise _unfollowed(kind, "attributes of its own")
 
 
 def _unfollowed(kind: type, what: str) -> InputError:
