@@ -33,7 +33,9 @@ def scale_gradient(x: Any, scale: Any) -> Any:
         if isinstance(leaf, TracedSteps):
             return TracedSteps(_scaled(leaf.rows, scale), leaf.counts)
         if isinstance(leaf, TracedArray):
-            return leaf.holding(_scaled(leaf.value, scale))
+            view = leaf.holding(_scaled(leaf.value, scale))
+            view.extent = leaf.extent.for_view()
+            return view
         if not is_torch(leaf) or not leaf.requires_grad:
             return leaf
         from cellfuse.functions.autograd import ScaledGradient

@@ -145,7 +145,7 @@ class TracedArray:
             real = sys.modules["torch"].Tensor if self.is_tensor else np.ndarray
             if hasattr(real, name):
                 raise NeedsContentsError(
-                    f"a traced array has no .{name}, although a {real.__name__} does. Fix: use it outside "
+                    f"a traced array has no .{name}, unlike a real {real.__name__}. Fix: use it outside "
                     "the function; inside, write NumPy's functions or cellfuse.nn's."
                 )
         raise AttributeError(f"a traced array has no attribute {name!r}")

@@ -25,7 +25,7 @@ def test_parameters_are_updated_in_the_results_alone():
 
 
 def function_of(lines):
-    scope = {"np": np, "copy": copy}
+    scope = {"np": np, "copy": copy, "nn": nn}
     exec("def f(x):\n    " + lines.replace("; ", "\n    "), scope)
     return scope["f"]
 
@@ -67,6 +67,7 @@ def test_updates_follow_numpy(lines):
         ("row = x[0]; row += 1; return row, x[0, 1]", "view of the same"),
         ("a, b = x[:2], x[-2:]; a += 1; return a, b", "view of the same"),
         ("for row in x: row -= 1; return x", "view of the same"),
+        ("a = nn.stop_gradient(x); a += 1; return a, x", "view of the same"),
         ("x -= 1", "never written"),
         ("loss = x.sum(); x -= 1; return loss", "never written"),
         ("n = x.astype(int); n += 0.5; return n", "cannot store float64"),
