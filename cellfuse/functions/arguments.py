@@ -42,21 +42,21 @@ class Static:
 
 
 @dataclass(frozen=True, eq=False)
-class Packed:
+class JoinedList:
     """A list of arrays, joined along their first axis, and the number of rows in each."""
 
     rows: Any
     counts: np.ndarray
 
 
-def packed(arrays: Any) -> Any:
+def joined_list(arrays: Any) -> Any:
     """Joins a list of arrays. Anything else stays as it is, for the trace to judge."""
     if not isinstance(arrays, list | tuple) or (rows := concatenated(arrays)) is None:
         return arrays
-    return Packed(rows, np.array([x.shape[0] for x in arrays], np.int64))
+    return JoinedList(rows, np.array([x.shape[0] for x in arrays], np.int64))
 
 
-def unpacked(rows: Any, counts: Any) -> list[Any]:
+def split_list(rows: Any, counts: Any) -> list[Any]:
     sizes = to_numpy(counts).tolist()
     if is_torch(rows):
         return list(rows.split(sizes))
@@ -117,10 +117,10 @@ class Arguments:
         kind = type(leaf)
         if is_torch(leaf):
             return self._tensor(leaf)
-        if kind is Packed:
+        if kind is JoinedList:
             rows = self._role(leaf.rows)
             self.arrays.append(leaf.counts)
-            return Packed, rows
+            return JoinedList, rows
         if kind is int or kind is float:
             if self._keeps_numbers:
                 self.plain_numbers += (repr(leaf),)
@@ -246,7 +246,7 @@ class Arguments:
             names += (
                 []
                 if is_static(role)
-                else [name, f"the batch sizes of {name}"][: 1 + isinstance(leaf, Packed)]
+                else [name, f"the batch sizes of {name}"][: 1 + isinstance(leaf, JoinedList)]
             )
         return names
 

@@ -18,7 +18,7 @@ from cellfuse.runtime.arrays.torch import as_tensor, readable
 RunBackward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
 
 
-def joined(backward: Backward, run: RunBackward, arguments: Arguments, results: list[Any]) -> list[Any]:
+def with_history(backward: Backward, run: RunBackward, arguments: Arguments, results: list[Any]) -> list[Any]:
     """The function's outputs among `results`, made to depend on the tensors that need gradients."""
     count = len(arguments.arrays)
 
@@ -38,7 +38,7 @@ def joined(backward: Backward, run: RunBackward, arguments: Arguments, results: 
             [kept(position) for position in backward.saved],
             [outputs[n] for n in backward.differentiable],
         )
-        tracked = _Compiled.apply(work, *(arguments.tensors[n] for n in arguments.needing_gradients))
+        tracked = _apply(work, *(arguments.tensors[n] for n in arguments.needing_gradients))
         for position, output in zip(backward.differentiable, tracked, strict=True):
             outputs[position] = output
     return outputs
@@ -71,6 +71,10 @@ class _Compiled(torch.autograd.Function):
             x if x is None or x.device == device else x.to(device)
             for x, device in zip(tensors, context.devices, strict=True)
         )
+
+
+# The Python half of `apply` only serves torch.func, which a call with tensors has already ruled out.
+_apply = super(torch.autograd.Function, _Compiled).apply
 
 
 class ScaledGradient(torch.autograd.Function):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cellfuse.base.concurrency import Recent
 from cellfuse.dispatch.conditions import Free
 from cellfuse.frontend.python.trace import FirstNumbers
-from cellfuse.functions.arguments import Arguments, Packed
+from cellfuse.functions.arguments import Arguments, JoinedList
 
 _KEPT_LENGTHS = 256
 
@@ -22,8 +22,8 @@ class Axes:
         self._fixed: dict[tuple[str, int], list[int | None]] = {}
         self.first_numbers: FirstNumbers = {}  # whole numbers likewise stay constants until they change
         self._first_batches = Recent[tuple[bytes, ...]](_KEPT_LENGTHS)
-        # The length of a packed list is free from the start: it nearly always changes.
-        counts = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, Packed)}
+        # The length of a joined list is free from the start: it nearly always changes.
+        counts = {id(leaf.counts) for leaf in arguments.leaves if isinstance(leaf, JoinedList)}
         for position, array in enumerate(arguments.arrays):
             for n in (position - 1, position) if id(array) in counts else ():
                 self._fixed[names[n], arguments.arrays[n].ndim] = [None, *arguments.arrays[n].shape[1:]]
@@ -39,7 +39,7 @@ class Axes:
         )
 
     def has_fixed_batches(self, arguments: Arguments) -> bool:
-        """Whether packed lists have the first batch sizes seen at their lengths. Those stay numbers."""
-        lists = [leaf.counts for leaf in arguments.leaves if isinstance(leaf, Packed)]
+        """Whether joined lists have the first batch sizes seen at their lengths. Those stay numbers."""
+        lists = [leaf.counts for leaf in arguments.leaves if isinstance(leaf, JoinedList)]
         lengths, batches = tuple(map(len, lists)), tuple(x.tobytes() for x in lists)
         return (self._first_batches.get(lengths) or self._first_batches.put(lengths, batches)) == batches

@@ -18,7 +18,7 @@ from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
-from cellfuse.functions.arguments import SEED, Arguments, packed
+from cellfuse.functions.arguments import SEED, Arguments, joined_list
 from cellfuse.functions.axes import Axes
 from cellfuse.functions.results import returned, with_backward
 from cellfuse.functions.retracing import Retracer
@@ -92,7 +92,7 @@ class _Program:
         plan = dispatcher.repeated
         if plan is None or (results := plan.bound(feed)) is None:
             made = dispatcher.variants.made
-            plan = dispatcher.plan(Invocation(Call(feed, self.on_gpu), arguments, self.owner.packed))
+            plan = dispatcher.plan(Invocation(Call(feed, self.on_gpu), arguments, self.owner.joined))
             if dispatcher.variants.made != made:
                 self.owner.count_variant(dispatcher.variants.made)
                 if self.surroundings and not self.surroundings.are_unchanged(arguments.roots):
@@ -114,9 +114,18 @@ class _Program:
             )
         if found.asks_types:  # which no stand-in can answer as a number does
             self.retracer.has_real_sizes = self.has_plain_numbers = True
+        self.has_plain_numbers |= found.unrepeatable is not None  # so that no real number costs a second run
         if found.opaque or found.asks_types or self.surroundings:
             self.dispatcher = None
         self.surroundings = found
+
+    def check_repeatable(self) -> None:
+        """Refuses to run the function a second time in one call, if the first run has counted something."""
+        if self.surroundings and self.surroundings.has_rebound():
+            raise InputError(
+                "the function changes a number outside it, and tracing has to run it twice in this call. "
+                "Fix: pass that number in as an argument, and return its new value."
+            ) from None
 
 
 class Programs:
@@ -126,8 +135,8 @@ class Programs:
     function is traced in every call, and one of the "library" depends on its arguments alone.
     """
 
-    def __init__(self, target: str, options: Options, kind: str, packed: Sequence[trees.Path] = ()) -> None:
-        self.target, self.store, self.kind, self.packed = target, Store(options), kind, frozenset(packed)
+    def __init__(self, target: str, options: Options, kind: str, joined: Sequence[trees.Path] = ()) -> None:
+        self.target, self.store, self.kind, self.joined = target, Store(options), kind, frozenset(joined)
         self._programs = Recent[_Program](MAX_PROGRAMS)
         self.compilations, self._lock = 0, fork_safe_lock()
         self._last: _Program | None = None
@@ -153,8 +162,8 @@ class Programs:
         plain_numbers = False
         while True:
             tree = arguments, keywords
-            for path in self.packed:
-                tree = trees.replaced(tree, path, packed)
+            for path in self.joined:
+                tree = trees.replaced(tree, path, joined_list)
             given = Arguments(function, tree, self.kind == "unjitted")
             key = given.structure, *given.roles
             program = self._last = self._programs.get(key) or self._new_program(key, given)
@@ -166,13 +175,15 @@ class Programs:
                     return program.dispatch(dispatcher, given)
                 if plain_numbers or program.has_plain_numbers:
                     given = Arguments(function, tree, given.any_object, plain_numbers=True)
-                result = program.retracer.call(given, self.packed, program.surroundings)
+                result = program.retracer.call(given, self.joined, program.surroundings)
             except StartAgain as wish:
+                program.check_repeatable()
                 plain_numbers |= wish.plain_numbers
                 self._rearrange(program, wish)
             except (UnsupportedError, TypeError) as error:
                 if not given.has_numbers or self.kind == "library" or not may_need_real_numbers(error):
                     raise
+                program.check_repeatable()
                 plain_numbers = True
             except MemoryError as error:
                 raise explained(error, None) from None
@@ -187,8 +198,8 @@ class Programs:
 
     def _rearrange(self, program: _Program, wish: StartAgain) -> None:
         with self._lock:
-            if wish.packed:
-                self.packed |= {wish.packed}
+            if wish.joined:
+                self.joined |= {wish.joined}
             if wish.retraced:
                 program.dispatcher = None
             if wish.seeded and program.dispatcher and not program.is_seeded:

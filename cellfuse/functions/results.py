@@ -27,7 +27,7 @@ def returned(traced: Traced, results: Sequence[Any], arguments: Arguments, plan:
     if arguments.tensors:
         results = list(map(as_tensor, results))
     if backward := traced.backward:
-        from cellfuse.functions.autograd import joined
+        from cellfuse.functions.autograd import with_history
 
-        results = joined(backward, partial(backward.run, store, plan), arguments, list(results))
+        results = with_history(backward, partial(backward.run, store, plan), arguments, list(results))
     return traced.nested(results, arguments)

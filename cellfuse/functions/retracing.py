@@ -60,7 +60,7 @@ class Retracer:
         self.has_real_sizes = False  # whether the function needs Python's own integers for them
 
     def call(
-        self, arguments: Arguments, packed: frozenset[trees.Path], surroundings: Surroundings | None
+        self, arguments: Arguments, joined: frozenset[trees.Path], surroundings: Surroundings | None
     ) -> Any:
         """Without `surroundings`, or with opaque ones, the function is traced whatever came before."""
         key = *(x.shape for x in arguments.arrays), *arguments.plain_numbers
@@ -75,7 +75,7 @@ class Retracer:
             repeat.plan.bind(Call.of(feed))
             return returned(repeat.traced, repeat.plan.run(feed), arguments, repeat.plan, self._store)
         names, roots, given = arguments.names(), list(arguments.roots), len(arguments.roles)
-        invocation = Invocation(arguments.as_call(names), arguments, packed)
+        invocation = Invocation(arguments.as_call(names), arguments, joined)
         traced = self._trace(invocation, surroundings)
         arguments.extend(invocation.captured.values())
         call = arguments.as_call([*names, *invocation.captured])

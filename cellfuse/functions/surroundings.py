@@ -87,6 +87,18 @@ class Surroundings:
         except (AttributeError, LookupError, ValueError):  # an attribute or a cell that is now empty
             return False
 
+    def has_rebound(self) -> bool:
+        """Whether a variable, an attribute or an item that held one number now holds another."""
+        numbers = [
+            x
+            for x in zip(self._getters, self._keys, self._bound, strict=True)
+            if type(x[2]) in (int, float, bool)
+        ]
+        try:
+            return any(getter(key) != bound for getter, key, bound in numbers)
+        except (AttributeError, LookupError, ValueError):
+            return True
+
     def random_states(self) -> list[Any]:
         """The states of the random generators that the function can reach. A draw changes them."""
         return [repr(read()) for read in self._generators]

@@ -28,7 +28,7 @@ from cellfuse.frontend.python.trace import (
     escaped,
 )
 from cellfuse.functions.aliases import check_unshared
-from cellfuse.functions.arguments import DENORMAL, SEED, Arguments, Packed, Static, is_static, unpacked
+from cellfuse.functions.arguments import DENORMAL, SEED, Arguments, JoinedList, Static, is_static, split_list
 from cellfuse.functions.backward import Backward
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value
@@ -63,16 +63,16 @@ class Traced(Imported):
 
 def _result(leaf: int | str | None, results: Iterator[Any]) -> Any:
     if leaf == _STEPS:
-        return unpacked(next(results), next(results))
+        return split_list(next(results), next(results))
     return next(results) if leaf == _ARRAY else next(results).item() if leaf == _NUMBER else leaf
 
 
 class Invocation(HostCopies):
     """A call's arrays, with all that is needed to trace the function on them."""
 
-    def __init__(self, call: Call, arguments: Arguments, packed: frozenset[trees.Path]) -> None:
+    def __init__(self, call: Call, arguments: Arguments, joined: frozenset[trees.Path]) -> None:
         super().__init__(call)
-        self.arguments, self.packed = arguments, packed
+        self.arguments, self.joined = arguments, joined
         self.captured: dict[str, Any] = {}  # by the last trace, in the order of their parameters
 
     def trace(
@@ -109,7 +109,7 @@ class Invocation(HostCopies):
         state = Trace(
             prober,
             exact,
-            self.packed,
+            self.joined,
             seed,
             capture if capturing else None,
             branches_on_data=arguments.any_object,
@@ -161,7 +161,7 @@ def _stand_ins(arguments: Arguments, parameters: Iterator[Value]) -> Any:
     def stand_in(path: trees.Path, leaf: Any, role: Any) -> Any:
         if is_static(role):
             return leaf.value if isinstance(leaf, Static) else leaf
-        if isinstance(leaf, Packed):
+        if isinstance(leaf, JoinedList):
             return TracedSteps(next(parameters), next(parameters))
         if role is int or role is float or role is DENORMAL:
             number = TracedNumber(next(parameters))

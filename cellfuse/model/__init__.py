@@ -22,7 +22,7 @@ from cellfuse.model.saving.signing import user_secret
 from cellfuse.model.source import FileSource
 from cellfuse.runtime import targets
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
-from cellfuse.runtime.arrays.torch import to_torch
+from cellfuse.runtime.arrays.torch import host_views, to_torch
 from cellfuse.runtime.capacity import explained
 from cellfuse.runtime.store import Store
 
@@ -253,7 +253,9 @@ class Model:
         return selected or results
 
     def _run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """Any call that is not just like the last one."""
+        """Runs any call that is not just like the last one. It may still be that, but with tensors."""
+        if type(feed) is dict and (views := host_views(feed)) and (results := self.dispatcher.repeat(views)):
+            return list(map(to_torch, results))
         call = self.signature.check(feed)
         results = self.dispatcher.dispatch(call)
         return [to_torch(result) for result in results] if call.from_torch else results

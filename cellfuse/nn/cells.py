@@ -155,7 +155,7 @@ def n_step_birnn(
     )
 
 
-_programs = Programs("auto", Options(), "library", packed=[(0, 6)])  # the position of xs
+_programs = Programs("auto", Options(), "library", joined=[(0, 6)])  # the position of xs
 
 
 def _call(
@@ -208,7 +208,7 @@ def _n_step(
                 ys.append(y)
             x = ops.concat(ys, 2)
         last = [TracedArray(ops.cast(ops.stack(state), dtype)) for state in zip(*finals, strict=True)]
-        return *last, TracedSteps(ops.cast(layout.packed(x), dtype), steps.counts)
+        return *last, TracedSteps(ops.cast(layout.joined(x), dtype), steps.counts)
 
 
 def _state_sizes(hx: Any) -> tuple[Dim, int]:

@@ -1,4 +1,4 @@
-"""Between rows that are packed step after step, and `[steps, rows, features]` with padding."""
+"""Between rows that are joined step after step, and `[steps, rows, features]` with padding."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ class Ragged:
             ops.full([total + 1], 0, INT64), [starts], ops.full([steps], 1, INT64), 0, "add"
         )
         time = ops.cumulative("add", ops.slice_axis(beginnings, 0, 0, total), 0) - 1
-        # The step and the row of each packed row. Only counts that fail the checks give one place twice.
+        # The step and the row of each joined row. Only counts that fail the checks give one place twice.
         self.places = [time, ops.minimum(ops.iota(total) - ops.gather(starts, [time]), rows - 1)]
 
     def padded(self, x: Value) -> Value:
@@ -49,7 +49,7 @@ class Ragged:
             return ops.reshape(x, shape)
         return ops.scatter(ops.full(shape, 0, x.dtype), self.places, x, distinct=True)
 
-    def packed(self, y: Value) -> Value:
+    def joined(self, y: Value) -> Value:
         if self.lengths is None:
             return ops.reshape(y, (self.total, y.shape[2]))
         return ops.gather(y, self.places, distinct=True)

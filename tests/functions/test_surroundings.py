@@ -366,3 +366,35 @@ def test_a_seed_fixes_dropout_on_every_target():
     assert (nn.dropout(x, 0.5, seed=8) != mask).any() and (nn.dropout(x, 0) == x).all()
     with pytest.raises(InputError, match="ratio"):
         nn.dropout(x, 1.0)
+
+
+def test_a_call_that_needs_a_real_number_takes_one_item_of_an_iterator():
+    items = itertools.count(1)
+    scaled = jit(lambda x, s: x * next(items) * math.exp(s), target="numpy")
+    assert [scaled(ONES, 0.0)[0] for _ in range(3)] == [1, 2, 3]
+
+
+def test_a_counter_is_never_advanced_twice_in_silence():
+    count = [0]
+
+    def counted(x):
+        count[0] += 1
+        return nn.dropout(x, 1e-9) * count[0]
+
+    with pytest.raises(InputError, match="run it twice"):
+        jit(counted, target="numpy")(ONES)
+
+
+def test_a_function_that_undoes_a_change_from_outside_runs_every_time():
+    flags = argparse.Namespace()
+
+    def once(x):
+        was_reset, flags.reset = flags.reset, False
+        return x * 0 if was_reset else x
+
+    step, results = jit(once, target="numpy"), []
+    for _ in range(3):
+        flags.reset = True
+        results += [step(ONES)[0], step(ONES)[0]]
+    flags.reset = True
+    assert [*results, step(ONES)[0]] == [0, 1, 0, 1, 0, 1, 0]

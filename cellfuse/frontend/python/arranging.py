@@ -22,7 +22,7 @@ from cellfuse.frontend.python.array import (
 )
 from cellfuse.frontend.python.builders import along, gives_values, of_values
 from cellfuse.frontend.python.sizes import to_axes, to_shape, to_size
-from cellfuse.frontend.python.steps import TracedSteps, prefer_packed
+from cellfuse.frontend.python.steps import TracedSteps, prefer_joined
 from cellfuse.frontend.python.ufuncs import example, promoted
 from cellfuse.ir import ops, scope
 from cellfuse.ir.graph import BOOL, INT64, Value
@@ -159,7 +159,7 @@ def concatenate(arrays: Any, axis: Any = 0) -> Value:
         return arrays.rows
     arrays = list(arrays)
     if axis == 0:
-        prefer_packed(arrays)
+        prefer_joined(arrays)
     lines = [along(x, axis) for x in promoted(arrays)]
     return ops.concat([x for x, _ in lines], lines[0][1])
 

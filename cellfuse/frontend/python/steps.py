@@ -75,13 +75,13 @@ class _Step(TracedArray):
         return self._steps.pieces[self._time]
 
 
-def prefer_packed(arrays: Sequence[Any]) -> None:
+def prefer_joined(arrays: Sequence[Any]) -> None:
     """Starts again if these are exactly a list among the arguments, which can come as one array."""
     source = getattr(arrays[0], "source", None) if arrays else None
-    if source and source[0][:-1] not in current().packed:
+    if source and source[0][:-1] not in current().joined:
         path = source[0][:-1]
         if all(getattr(x, "source", None) == ((*path, n), len(arrays)) for n, x in enumerate(arrays)):
-            raise StartAgain(packed=path)
+            raise StartAgain(joined=path)
 
 
 def as_steps(arrays: Any, name: str) -> TracedSteps:
@@ -95,7 +95,7 @@ def as_steps(arrays: Any, name: str) -> TracedSteps:
     require(
         isinstance(arrays, list | tuple) and len(arrays) > 0, f"{name} must be a list of at least one array"
     )
-    prefer_packed(arrays)
+    prefer_joined(arrays)
     kinds = {(x.dtype, x.shape[1:]) if type(x) is np.ndarray and x.ndim else None for x in arrays}
     if len(kinds) == 1 and None not in kinds:
         return TracedSteps(

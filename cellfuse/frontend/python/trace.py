@@ -37,7 +37,7 @@ def is_grad_enabled() -> bool:
 class StartAgain(BaseException):
     """The function needs its call arranged differently. No `except Exception` of its own may catch this."""
 
-    packed: Path | None = None  # this list argument as one array, so that its length is a size
+    joined: Path | None = None  # this list argument as one array, so that its length is a size
     seeded: bool = False  # a fresh random number as a further argument
     retraced: bool = False  # a trace in every call, since it uses another library's array from outside
     plain_numbers: bool = False  # its number arguments as they are, and so a trace in every call
@@ -56,8 +56,8 @@ class Trace:
     """
 
     prober: Prober
-    exact: bool  # whether the batch sizes of a packed list become numbers, where Python goes through it
-    packed: frozenset[Path]
+    exact: bool  # whether the batch sizes of a joined list become numbers, where Python goes through it
+    joined: frozenset[Path]
     make_seed: Callable[[], Value]
     make_parameter: Callable[[Any], Value] | None
     branches_on_data: bool

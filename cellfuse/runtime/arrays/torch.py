@@ -115,8 +115,14 @@ def to_torch(array: np.ndarray) -> Any:
 
 def readable(tensor: Any) -> Any:
     """Gives a tensor as compiled code takes it: contiguous, and as NumPy's array if it is on the host."""
-    tensor = tensor if tensor.is_contiguous() else tensor.detach().contiguous()
-    return to_numpy(tensor) if tensor.is_cpu else tensor.detach().resolve_neg()
+    if not tensor.is_contiguous():
+        tensor = tensor.detach().contiguous()
+    if not tensor.is_cpu:
+        return tensor.detach().resolve_neg()
+    try:
+        return (tensor.detach() if tensor.requires_grad else tensor).numpy()  # twice as quick as `force=True`
+    except (RuntimeError, TypeError):
+        return to_numpy(tensor)
 
 
 def as_tensor(array: Any) -> Any:
