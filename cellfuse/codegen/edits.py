@@ -6,7 +6,7 @@ a sum with a tensor that is mostly zeros. Each would touch every element.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from cellfuse.codegen.fusion import amount
@@ -84,6 +84,16 @@ def _is_widened(value: Value) -> bool:
     return value.dtype == FLOAT32 and isinstance(value.op, p.Cast | p.Scatter)
 
 
+def _bases(value: Value) -> Iterator[Value]:
+    """What lies behind the views among the value's operands, and the transposes on the way there."""
+    for base in value.inputs:
+        while isinstance(base.op, p.View) or (value.dtype in HALVES and _is_widened(base)):
+            if isinstance(base.op, p.Transpose):
+                yield base
+            base = base.inputs[0]
+        yield base
+
+
 def _count(edits: list[_Edit]) -> Dim:
     return total(edit.updates.size for edit in edits)
 
@@ -111,9 +121,7 @@ class _Search:
         self.visits = 0
 
     def patch(self, value: Value) -> Patch | None:
-        for base in value.inputs:
-            while isinstance(base.op, p.View) or (value.dtype in HALVES and _is_widened(base)):
-                base = base.inputs[0]
+        for base in _bases(value):
             if (base.dtype, base.size) == (value.dtype, value.size):
                 positions = Node(p.Iota(value.size), ()).outputs[0]  # not folded to a table
                 edits = self.edits(value, _Spot(ops.reshape(positions, value.shape)), base)

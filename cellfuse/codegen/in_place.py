@@ -9,14 +9,19 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from graphlib import CycleError
 
 from cellfuse.codegen.edits import find_patch, is_few
-from cellfuse.ir import closure, ops
+from cellfuse.codegen.layout import Place
+from cellfuse.ir import closure
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, crossings
-from cellfuse.ir.graph import Node, Value, originating_from, reachable
+from cellfuse.ir.graph import Node, Shape, Value, behind, originating_from, reachable
+from cellfuse.ir.positions import Position, any_position, reshaped, source_position
 from cellfuse.ir.walks import in_order
+
+_MOVES = (p.Reshape, p.Transpose)
 
 
 @dataclass
@@ -24,7 +29,7 @@ class Updates:
     """A body's results, and how to compute some of them in place."""
 
     results: list[Value]
-    links: dict[int, list[Value]] = field(default_factory=dict)  # for each such result, every later version
+    links: dict[int, list[Value]] = field(default_factory=dict)  # for each such result, its whole history
     readers: set[Value] = field(default_factory=set)  # to be stored in their turn, before a link
     order: list[Node] | None = None  # of the body's nodes, where their own will not do
 
@@ -42,9 +47,9 @@ def plan_updates(results: Sequence[Value], olds: Mapping[int, Value], start: int
         for x in node.inputs:
             users[x].append(node)
     for n in edited:
-        *newer, oldest = _history(updates.results[n], start)
-        links = [x for x in newer if not isinstance(x.op, p.Reshape)]
-        if oldest is not olds[n] or any(map(_is_dense, links)):
+        history = _history(updates.results[n], start)
+        links = [x for x in history[:-1] if not isinstance(x.op, _MOVES)]
+        if history[-1] is not olds[n] or any(map(_is_dense, links)):
             continue
         readers = [_readers(link, users, updates.results) for link in links]
         if None in readers:
@@ -56,9 +61,27 @@ def plan_updates(results: Sequence[Value], olds: Mapping[int, Value], start: int
             updates.order, needs = list(in_order(stricter, lambda node: node.serial)), stricter
         except CycleError:  # something needs an old version together with a newer one
             continue
-        updates.links[n] = links
+        updates.links[n] = history
         updates.readers.update(x for values in readers for x in values or ())
     return updates
+
+
+def pinned(history: Sequence[Value], place: Place) -> dict[Value, Place]:
+    """Where the result of each link lies, if the first and the last version lie in `place`."""
+    return {
+        x: place.through(partial(_oldest_position, history[n:], history[0].shape))
+        for n, x in enumerate(history[:-1])
+        if not isinstance(x.op, _MOVES)
+    }
+
+
+def _oldest_position(history: Sequence[Value], wanted: Shape, at: Position) -> Position:
+    """Where an element of the newest version lies in the oldest, reshaped as `wanted`."""
+    shape = history[0].shape
+    for x in history[:-1]:
+        if isinstance(x.op, p.Transpose):
+            at, shape = source_position(x, reshaped(at, shape, x.shape)), x.inputs[0].shape
+    return reshaped(at, shape, wanted)
 
 
 def edited_operand(value: Value) -> int | None:
@@ -67,7 +90,7 @@ def edited_operand(value: Value) -> int | None:
     if isinstance(node.op, p.Scatter):
         return 0 if is_few(node.inputs[1].size, value.size) else None
     histories = [_history(body.results[value.index]) for body in node.op.bodies]
-    if all(isinstance(x.op, p.Reshape) for history in histories for x in history[:-1]):
+    if all(isinstance(x.op, _MOVES) for history in histories for x in history[:-1]):
         return None
     for crossing in crossings(node):
         leads_there = all(history[-1] in crossing.receivers for history in histories)
@@ -85,17 +108,18 @@ def _is_dense(value: Value) -> bool:
 
 
 def _history(value: Value, start: int = -1) -> list[Value]:
-    """The value, and the ever older versions of it."""
+    """The value, and the ever older versions of it. There are none if its transposes do not cancel out."""
     history = [value]
     while value.node.serial > start:
         if _is_dense(value) and (patch := find_patch(value)):
             value = patch.base
-        elif (position := 0 if isinstance(value.op, p.Reshape) else edited_operand(value)) is not None:
+        elif (position := 0 if isinstance(value.op, _MOVES) else edited_operand(value)) is not None:
             value = value.inputs[position]
         else:
             break
         history.append(value)
-    return history
+    at = any_position(history[0].shape)
+    return history if _oldest_position(history, history[0].shape, at) == at else history[:1]
 
 
 def _with_scatters(results: Sequence[Value], edited: Sequence[Value], start: int) -> list[Value]:
@@ -117,7 +141,7 @@ def _readers(link: Value, users: Mapping[Value, list[Node]], results: Sequence[V
     Returns None if the version itself is needed later.
     """
     operands = list(link.inputs)
-    version = ops.behind_reshapes(operands.pop(edited_operand(link) or 0))
+    version = behind(operands.pop(edited_operand(link) or 0), *_MOVES)
     exposed = {*results, *operands}
     if version in exposed:
         return None

@@ -8,11 +8,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from cellfuse.codegen import axes, elements, layout, loops, scalars
 from cellfuse.codegen.assembly import Assembler, Tables
 from cellfuse.codegen.fusion import Block, Fusion, Group, Policy, Read, Recorder
-from cellfuse.codegen.in_place import Updates, edited_operand, plan_updates
+from cellfuse.codegen.in_place import Updates, edited_operand, pinned, plan_updates
 from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step, with_nested
 from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer
@@ -108,8 +109,8 @@ class _Lowering:
         for n, value in copied.items():
             fusion.store(fusion.view_of(following[n], value), [replaced[n]], body)
         places |= {n: [replace(place, needed_by=fusion.step_count)] for n, place in following.items()}
-        for n, links in updates.links.items():
-            fusion.pinned |= {x: _reshaped(replaced[n], updates.results[n], x) for x in links}
+        for n, history in updates.links.items():
+            fusion.pinned |= pinned(history, replaced[n])
         fusion.stored_early |= updates.readers
         fusion.tangles.copied.update(x for x in updates.readers if isinstance(x.op, p.View))
         fusion.fill(
@@ -191,7 +192,8 @@ class _Lowering:
             position = edited_operand(outputs[n])
             assert position
             old = operands[position]
-            olds[n] = operands[position] = fusion.view_of(_reshaped(place, outputs[n], old), old)
+            as_old = place.through(partial(reshaped, old=old.shape, new=outputs[n].shape))
+            olds[n] = operands[position] = fusion.view_of(as_old, old)
         sides = Block(in_loop=block.in_loop), Block(in_loop=block.in_loop)
         for side, body in zip(sides, op.bodies, strict=True):
             start = watermark()
@@ -281,11 +283,6 @@ class _Lowering:
                 past_the_end = [replace(x, when=lambda at: (at[0] - length_at(at[1:]),)) for x in ys]
                 fusion.store(ops.full(outputs[n].shape, 0, outputs[n].dtype), past_the_end, block)
             self.fill_private(given.lengths, lengths, block)
-
-
-def _reshaped(place: Place, old: Value, new: Value) -> Place:
-    """The place of `old`, for a value with as many elements."""
-    return place.through(lambda at: reshaped(at, new.shape, old.shape))
 
 
 def _row_count(carries: Sequence[Value]) -> Dim:

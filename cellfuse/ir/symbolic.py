@@ -93,7 +93,7 @@ class Binary(Atom):
             corners = [a // max(b, 1) for a in (left_low, left_high) for b in (right_low, right_high)]
             self.low, self.high = min(corners), max(corners)
         elif function == "mod":
-            self.low, self.high = 0, right_high - 1
+            self.low, self.high = 0, min(right_high - 1, left_high) if left_low >= 0 else right_high - 1
         else:
             pick = min if function == "min" else max
             self.low, self.high = pick(left_low, right_low), pick(left_high, right_high)

@@ -87,6 +87,12 @@ SMALL_STEPS = {
     "fixed places": lambda scan, x, c, t: (c.at[1].set(x[t] + c[0]).at[t].add(c[1]).at[0, 0].add(1), c[1]),
     "a condition": lambda scan, x, c, t: (np.where(x[t, 0] > 0, c.at[t].set(c[t - 1]).at[0].add(1), c), t),
     "a product of the new row": lambda scan, x, c, t: (new := c.at[t].add(c[t - 1]), new[t] @ x[:3]),
+    "transposed": lambda scan, x, c, t: (c.T.at[:, t].set(x[t] + c[t - 1]).T, c.T[0, t]),
+    "both ways": lambda scan, x, c, t: (
+        (u := c.at[t].add(1).T).at[0, t].add(u[1, t - 1]).at[:, 0].add(1).T,
+        t,
+    ),
+    "transposed twice": lambda scan, x, c, t: (c.T.reshape(-1).at[t].add(c[t, 1]).reshape(3, -1).T, t),
     "both versions": reads_both_versions,
     "an inner loop": in_an_inner_loop,
 }
@@ -95,6 +101,7 @@ LARGE_STEPS = {
     "the old one reversed": lambda scan, x, c, t: (c.at[t].set(x[t] + 1), c[::-1]),
     "their difference": lambda scan, x, c, t: (new := c.at[t].add(x[t]), (new - c).sum(0)),
     "a sum of the old one": lambda scan, x, c, t: (c.at[t].set(c.mean(0)), c.max(0)),
+    "transposed once": lambda scan, x, c, t: (c.T.at[:, t].set(x[t]).reshape(c.shape), c[t]),
     "an unused edit": lambda scan, x, c, t: (c.at[t].set(x[t] + 1), c.at[t - 1].set(5).sum(0)),
 }
 
@@ -136,10 +143,12 @@ def test_rows_that_have_ended_are_not_edited(programs):
     assert_steps_are_small(programs)
 
 
-@pytest.mark.parametrize("shape", [(STEPS,), (STEPS, 3)])
-def test_so_does_the_gradient(shape, programs):
+@pytest.mark.parametrize(
+    ("shape", "name"), [((STEPS,), "rows"), ((STEPS, 3), "rows"), ((STEPS, 3), "transposed")]
+)
+def test_so_does_the_gradient(shape, name, programs):
     def loss(x, weights):
-        step = lambda c, t: (c.at[t].set(x[t] + c[t - 1]), None)  # noqa: E731
+        step = lambda c, t: (SMALL_STEPS[name](None, x, c, t)[0], None)  # noqa: E731
         return (cellfuse.scan(step, np.zeros_like(x), np.arange(STEPS))[0] * weights).sum()
 
     weights = normal(*shape)
@@ -224,6 +233,14 @@ EDITS = {
         node("ReduceMax", "row", "most"),
         node("ScatterND", "c place most", "new"),
     ],
+    "transposed": [
+        node("Transpose", "c", "columns"),
+        node("Transpose", "rows", "column"),
+        node("Expand", "at row_shape", "all"),
+        node("Transpose", "all", "places"),
+        node("ScatterElements", "columns places column", "edited", axis=1),
+        node("Transpose", "edited", "new"),
+    ],
     "If": only_if_positive(),
 }
 
@@ -263,6 +280,8 @@ def random_step(seed, x, carries, t):
             inner = lambda c, j: (c.at[at, j].add(c[t - 1, j - 1] / 4 + other[t, j] / 4), None)  # noqa: E731
             return cellfuse.scan(inner, c, np.arange(3))[0]
         index = [at, at, (at, slice(1, None)), np.stack([t, t // 3]), slice(2, 4)][kind]
+        if kind < 2 and seed % 2:
+            return pick([c.T.at[:, at].set, c.T.at[:, at].add])(row).T
         return pick([c.at[index].set, c.at[index].add])(row[1:] if kind == 2 else row)
 
     for _ in range(rng.integers(2, 9)):

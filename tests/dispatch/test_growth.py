@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import cellfuse
+from cellfuse.codegen.cpu.emit import module
+from cellfuse.codegen.cpu.schedule.program import Schedule
+from cellfuse.ir.symbolic import bounds
 from tests.support import assert_matches, make_model, node, run_onnxruntime, single_node_model
 from tests.support.native import normal
 
@@ -73,3 +76,56 @@ def test_a_long_sum_is_as_accurate_after_short_ones(second_shape):
     for shape in [(1, 1), second_shape, (2, 5_000_000)]:
         np.testing.assert_allclose(model(x=np.full(shape, 0.1, np.float32))["y"], 0.1, rtol=1e-3)
     assert model.compilations == 2
+
+
+def attention(shape):
+    swapped = [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    nodes = [node("Transpose", "x", "t", perm=swapped), node("MatMul", "x t", "a"), node("Softmax", "a", "b")]
+    return make_model([*nodes, node("MatMul", "b x", "y")], {"x": (np.float32, shape)}, ["y"])
+
+
+def convolutions(shape):
+    ones = [1] * (len(shape) - 2)
+    nodes = [node("Conv", "x u", "a", pads=ones * 2), node("Relu", "a", "b"), node("Conv", "b v", "y")]
+    weights = {"u": normal(128, 2, *(3 * n for n in ones)), "v": normal(2, 128, *ones) / 20}
+    return make_model(nodes, {"x": (np.float32, shape)}, ["y"], weights)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(
+    ("build", "axes", "shapes"),
+    [
+        (attention, ["n", 8], [(2, 8), (30, 8), (1, 8), (1501, 8)]),
+        (attention, ["b", 3, "n", 8], [(1, 3, 2, 8), (2, 3, 5, 8), (701, 3, 17, 8), (2, 3, 1001, 8)]),
+        (convolutions, ["b", 2, "n"], [(1, 2, 2), (1, 2, 3), (1001, 2, 7), (2, 2, 20_001)]),
+        (convolutions, ["b", 2, "h", "w"], [(1, 2, 2, 3), (2, 2, 9, 8), (5, 2, 70, 31), (2, 2, 3, 5001)]),
+    ],
+)
+def test_pieces_stay_small_however_many_axes_vary(build, axes, shapes, threads):
+    proto = build(axes)
+    model = cellfuse.compile(proto, "cpu", threads=threads)
+    for shape in shapes:
+        feed = {"x": normal(*shape)}
+        assert_matches(model(feed), run_onnxruntime(proto, feed))
+        assert model.memory(feed).arena_bytes < 4 * MIB * threads
+    assert model.compilations == 2
+
+
+@pytest.fixture
+def schedules(monkeypatch):
+    """Every schedule that is made."""
+    monkeypatch.setenv("CELLFUSE_CACHE", "")
+    seen = []
+    monkeypatch.setattr(module, "Schedule", lambda *given: seen.append(Schedule(*given)) or seen[-1])
+    return seen
+
+
+@pytest.mark.parametrize(("shape", "axis"), [(["n"], 0), (["n", "m"], 0), (["n", "m"], 1)])
+def test_a_top_k_sorts_only_its_k_places(shape, axis, schedules):
+    only = node("TopK", "x k", ["y", "i"], axis=axis)
+    proto = make_model([only], {"x": (np.float32, shape)}, ["y", "i"], {"k": [3]})
+    model = cellfuse.compile(proto, "cpu")
+    for length in (4, 5, 3, 100):
+        feed = {"x": normal(*(length, length + 1)[: len(shape)])}
+        assert_matches(model(feed), run_onnxruntime(proto, feed))
+    assert [bounds(count)[1] for x in schedules for count in x.sorted_counts.values()] == [3, 3]

@@ -5,16 +5,34 @@ A symbolic axis counts as long, whatever the call at hand shows, so that memory 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, over_pieces
-from cellfuse.codegen.kernels import Kernel, Loop, Step, stays_in_share, touched
+from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Dim, Var, bounds, ceildiv, leaves, minimum, substitute, terms, total
+from cellfuse.ir.symbolic import (
+    Dim,
+    Var,
+    bounds,
+    ceildiv,
+    flatten,
+    leaves,
+    maximum,
+    minimum,
+    product,
+    stride,
+    substitute,
+    terms,
+    total,
+    unflatten,
+    volume,
+)
 
 _SMALL = 4 << 10  # bytes of results, too few to start a chain
 _LONGEST_CHAIN = 32  # finding one takes time that grows with the square of its length
@@ -23,12 +41,20 @@ _WHOLE_TILES = 24  # rows that the usual tiles divide
 Rings = dict[Buffer, tuple[Buffer, Dim]]  # for a temporary, the buffer that holds one piece, and its offset
 
 
+class _Span(NamedTuple):
+    """The part of one axis that a piece covers."""
+
+    extent: Dim
+    start: Dim
+    length: Dim
+
+
 @dataclass(frozen=True)
 class _Link:
-    """A step of a chain, and its axis along which the chain is cut."""
+    """A step of a chain, and its axes along which the chain is cut, outermost first."""
 
     step: Kernel | Loop
-    axis: Var
+    axes: tuple[Var, ...]
 
     @property
     def kernels(self) -> list[Kernel]:
@@ -36,14 +62,16 @@ class _Link:
         return [step for step in steps if isinstance(step, Kernel)]
 
     def is_aligned(self, buffer: Buffer) -> bool:
-        """Whether each step of the axis has its own equal share of the buffer, and no condition to itself."""
+        """Whether each point of the axes has an equal share of the buffer to itself, and no condition."""
         return all(
-            stays_in_share(buffer, offset, conditions, self.axis)
+            (share := stride(offset, axis)) is not None
+            and share * volume(self.axes[: n + 1]) == buffer.size
             and not lookups([offset, *conditions])
-            and not any(self.axis in leaves(condition) for condition in conditions)
+            and not any(axis in leaves(condition) for condition in conditions)
             for kernel in self.kernels
             for touched_buffer, offset, conditions in kernel.accesses()
             if touched_buffer is buffer
+            for n, axis in enumerate(self.axes)
         )
 
 
@@ -77,8 +105,8 @@ class Chunker:
         result: list[Step] = []
         for step in steps:
             if isinstance(step, Loop) and not step.lengths and result and isinstance(result[-1], Kernel):
-                chain = _started(result[-1])
-                link = _Link(step, step.time)
+                chain = [x for x in _starts(result[-1]) if len(x.axes) == 1][:1]
+                link = _Link(step, (step.time,))
                 plain = len(link.kernels) == len(step.body) and not self._passed(chain, step.setup)
                 if chain and plain and self._joins(chain, link) and (cut := self._cut_loop(chain[0], link)):
                     result[-1] = cut
@@ -91,18 +119,23 @@ class Chunker:
         pending = list(kernels)
         while pending:
             written = _bytes(store.buffer for store in pending[0].stores)
-            chain = [] if isinstance(written, int) and written < _SMALL else _started(pending[0])
-            for kernel in pending[1:_LONGEST_CHAIN] if chain else ():
-                links = (x for x in _links(kernel) if self._joins(chain, x))
-                link = next((x for x in links if isinstance(_unit_bytes([*chain, x]), int)), None)
-                # The weights must stay in cache from piece to piece.
-                if link is None or _constant_bytes([*chain, link]) > self.machine.l2_bytes // 3:
-                    break
-                chain.append(link)
-            cut = self._cut_kernels(chain) if len(chain) > 1 else None
+            starts = [] if isinstance(written, int) and written < _SMALL else _starts(pending[0])
+            chains = (self._grown([start], pending[1:_LONGEST_CHAIN]) for start in starts)
+            chain = next((x for x in chains if len(x) > 1), [])
+            cut = self._cut_kernels(chain) if chain else None
             result.append(cut or pending[0])
             del pending[: len(chain) if cut else 1]
         return result
+
+    def _grown(self, chain: list[_Link], kernels: Sequence[Kernel]) -> list[_Link]:
+        for kernel in kernels:
+            longer = ([*chain, x] for x in _links(kernel) if self._joins(chain, x))
+            grown = next(filter(_is_fine, longer), None)
+            # The weights must stay in cache from piece to piece.
+            if grown is None or _constant_bytes(grown) > self.machine.l2_bytes // 3:
+                break
+            chain = grown
+        return chain
 
     def _passed(self, chain: Sequence[_Link], steps: Iterable[Step]) -> set[Buffer]:
         """The buffers that tie the steps to the chain."""
@@ -135,7 +168,7 @@ class Chunker:
         return rings
 
     def _cut_loop(self, producer: _Link, link: _Link) -> Loop | None:
-        loop, units = link.step, link.axis.extent
+        loop, units = link.step, volume(link.axes)
         assert isinstance(loop, Loop)
         step_bytes = _bytes(self._private([producer, link])) // units
         piece_bytes = self.machine.l2_bytes  # enough to make up for fetching both sets of weights anew
@@ -157,32 +190,32 @@ class Chunker:
         change = _Cut(clock, {loop.time: time.expr}, rings)
         body = tuple(kernel.rewritten(change) for kernel in link.kernels)
         inner = replace(loop, step=step, time=time, remaining=remaining, setup=(), body=body)
-        outer = self._over(piece, [_restricted(producer, units, start, count, rings), inner], loop.origins)
+        outer = self._over(
+            piece, [_restricted(producer, [_Span(units, start, count)], rings), inner], loop.origins
+        )
         return replace(outer, setup=loop.setup, state=loop.state)
 
     def _cut_kernels(self, chain: Sequence[_Link]) -> Loop | None:
         units, unit_bytes = _units(chain), _unit_bytes(chain)
         piece_bytes = self.machine.l2_bytes // 3
-        if not isinstance(unit_bytes, int) or unit_bytes * bounds(units)[1] < 8 * piece_bytes:
+        if bounds(unit_bytes * units)[1] < 8 * piece_bytes:
             return None
-        size = max(piece_bytes // unit_bytes, 1)
-        even = [
-            n for n in range(size // 3 + 1, size + size // 2 + 1) if isinstance(units, int) and units % n == 0
-        ]
-        if even and estimate(units) // even[0] >= 4 * self.threads:  # equal pieces keep the sizes fixed
-            units, size = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - size))), 1
-        size -= size % _WHOLE_TILES if size > _WHOLE_TILES else 0
+        if isinstance(unit_bytes, int):
+            most = max(piece_bytes // unit_bytes, 1)
+            near = range(most // 3 + 1, most + most // 2 + 1)
+            even = [n for n in near if isinstance(units, int) and units % n == 0]
+            if even and estimate(units) // even[0] >= 4 * self.threads:  # equal pieces keep the sizes fixed
+                units, most = units // min(even, key=lambda n: (-math.gcd(n, _WHOLE_TILES), abs(n - most))), 1
+            size: Dim = most - most % _WHOLE_TILES if most > _WHOLE_TILES else most
+        else:
+            size = maximum(piece_bytes // _WHOLE_TILES // (unit_bytes + 1), 1) * _WHOLE_TILES
         threads = self.threads
         if not isinstance(units, int) and estimate(units) < self.enough:
-            threads, size = 1, max(size, self.enough)  # too few to deal out, so each kernel is shared instead
-        part, parts = (PART.expr, PARTS.expr) if threads > 1 else (0, 1)
-        first, stop = units * part // parts, units * (part + 1) // parts
-        piece = Var("piece", ceildiv(stop - first, size))
-        start = first + piece.expr * size
-        count = 1 if size == 1 else minimum(size, stop - start)
+            threads, size = 1, maximum(size, self.enough)  # too few to deal out, so each kernel is shared
+        piece, spans = _pieces(chain, units, size, *((PART.expr, PARTS.expr) if threads > 1 else (0, 1)))
         rings = self._rings(chain, units, size, threads)
         origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
-        loop = self._over(piece, [_restricted(x, units, start, count, rings) for x in chain], tuple(origins))
+        loop = self._over(piece, [_restricted(x, spans, rings) for x in chain], tuple(origins))
         if threads == self.threads:
             self.chains.add(loop)
         return loop
@@ -197,16 +230,46 @@ def _links(kernel: Kernel) -> list[_Link]:
     weights = [x for x in kernel.loads() if x.buffer.data is not None and not lookups([x.offset])]
     free = [axis for axis in kernel.axes if not any(axis in load.leaves for load in weights)]
     is_scatter = kernel.serial or lookups(x.offset for x in kernel.stores)
-    return [] if is_scatter else [_Link(kernel, axis) for axis in free]
+    depths = () if is_scatter else (1,) if isinstance(kernel.points, int) else (1, 2, 3)
+    return [_Link(kernel, axes) for depth in depths for axes in itertools.combinations(free, depth)]
 
 
-def _started(kernel: Kernel) -> list[_Link]:
-    return [link for link in _links(kernel) if link.is_aligned(kernel.stores[0].buffer)][:1]
+def _starts(kernel: Kernel) -> list[_Link]:
+    return [link for link in _links(kernel) if link.is_aligned(kernel.stores[0].buffer)]
+
+
+def _is_fine(chain: Sequence[_Link]) -> bool:
+    """Whether the links' axes nest alike, and a unit has a fixed size or is a row that some link reduces."""
+    outer = [{volume(x.axes[:n]) for n in range(1, len(x.axes))} for x in chain]
+    deepest, units = max(outer, key=len), _units(chain)
+    if any(not x <= deepest for x in outer) or any(units % x != 0 for x in deepest):
+        return False
+    was_fixed = len(chain) > 2 and isinstance(_unit_bytes(chain[:-1]), int)
+    reduces = any(isinstance(x.kernels[0].points // units, int) for x in chain)
+    return isinstance(_unit_bytes(chain), int) or (reduces and not was_fixed)
+
+
+def _pieces(chain: Sequence[_Link], units: Dim, size: Dim, part: Dim, parts: Dim) -> tuple[Var, list[_Span]]:
+    """One thread's pieces, of up to `size` adjacent units, and what a piece covers of each nested axis."""
+    outer = max((link.axes[:-1] for link in chain), key=len)
+    if not outer:
+        first, stop = units * part // parts, units * (part + 1) // parts
+        piece = Var("piece", ceildiv(stop - first, size))
+        start = first + piece.expr * size
+        return piece, [_Span(units, start, 1 if size == 1 else minimum(size, stop - start))]
+    extents = [*(axis.extent for axis in outer), units // volume(outer)]
+    size = size if parts == 1 else minimum(size, ceildiv(units, parts))
+    sizes = [maximum(size // maximum(product(extents[n + 1 :]), 1), 1) for n in range(len(extents))]
+    counts = [maximum(ceildiv(*pair), 1) for pair in zip(extents, sizes, strict=True)]
+    first, stop = (product(counts) * n // parts for n in (part, part + 1))
+    piece = Var("piece", stop - first)
+    places = zip(extents, sizes, unflatten(first + piece.expr, counts), strict=True)
+    return piece, [_Span(extent, n * most, minimum(most, extent - n * most)) for extent, most, n in places]
 
 
 def _units(chain: Sequence[_Link]) -> Dim:
     """The most pieces that all the axes can be cut into."""
-    extents = list(dict.fromkeys(link.axis.extent for link in chain))
+    extents = list(dict.fromkeys(volume(link.axes) for link in chain))
     numbers = [math.gcd(*(factor for _, factor in terms(extent))) for extent in extents]
     rests = [extent // number for extent, number in zip(extents, numbers, strict=True)]
     shared = (rest for rest in rests if all(other % rest == 0 for other in rests))
@@ -227,9 +290,14 @@ def _bytes(buffers: Iterable[Buffer]) -> Dim:
     return total(buffer.size * buffer.dtype.itemsize for buffer in buffers)
 
 
-def _restricted(link: _Link, units: Dim, start: Dim, count: Dim, rings: Rings) -> Kernel:
-    (kernel,), scale = link.kernels, link.axis.extent // units
-    inside = Var(link.axis.name, count * scale)
-    axes = [inside if axis is link.axis else axis for axis in kernel.axes]
-    change = _Cut({link.axis: start * scale + inside.expr}, {link.axis: inside.expr}, rings)
-    return kernel.rewritten(change, [axis for axis in axes if axis.extent != 1])
+def _restricted(link: _Link, spans: Sequence[_Span], rings: Rings) -> Kernel:
+    (kernel,), inside, moved = link.kernels, {}, {}
+    for axis in link.axes:
+        ends = (n for n in range(len(spans)) if product(x.extent for x in spans[:n]) == axis.extent)
+        end = len(spans) if axis is link.axes[-1] else next(ends)
+        (extents, starts, lengths), spans = zip(*spans[:end], strict=True), spans[end:]
+        scale = axis.extent // product(extents)
+        inside[axis] = Var(axis.name, product(lengths) * scale)
+        moved[axis] = flatten(starts, extents) * scale + inside[axis].expr
+    change = _Cut(moved, {axis: new.expr for axis, new in inside.items()}, rings)
+    return kernel.rewritten(change, [new for x in kernel.axes if (new := inside.get(x, x)).extent != 1])

@@ -32,7 +32,7 @@ from cellfuse.codegen.memory import buffers_of, in_turn
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, maximum, minimum, product, substitute, total
+from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, leaves, maximum, minimum, product, substitute, total
 
 CYCLE = 256  # units of work, which is counted in integers
 THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
@@ -238,12 +238,15 @@ class Schedule:
 
 def _sorted_count(sort: Sort, program: Sequence[Step]) -> Dim:
     """How many entries at the start of each sorted row are read. For a top-k, they are few."""
-    most = 1
+    most: Dim = 1
     for step in all_steps(program):
         reader = step.kernel if isinstance(step, Prefix) else step
         if isinstance(reader, Kernel):
-            offsets = [load.offset for load in reader.loads() if load.buffer is sort.order]
-            most = max([most, *(bounds(offset % sort.length)[1] + 1 for offset in offsets)])
+            for at in (load.offset for load in reader.loads() if load.buffer is sort.order):
+                ends = (
+                    x.extent for x in leaves(at) if isinstance(x, Var) and (at - x.expr) % sort.length == 0
+                )
+                most = maximum(most, next(ends, bounds(at % sort.length)[1] + 1))
         elif sort.order in (getattr(reader, "keys", None), getattr(reader, "lengths", None)):
             return sort.length
     return minimum(most, sort.length) if sort.order.kind == "temporary" else sort.length
