@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import tempfile
@@ -18,8 +19,8 @@ Feed = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
 
 
-def open_cellfuse(model: bytes, feed: Feed, threads: int) -> Run:
-    compiled = cellfuse.compile(model, target="cpu", threads=threads)
+def open_cellfuse(model: bytes, feed: Feed, threads: int, **options: Any) -> Run:
+    compiled = cellfuse.compile(model, target="cpu", threads=threads, **options)
     return lambda: compiled.run(None, feed)
 
 
@@ -38,7 +39,23 @@ def open_onnxruntime(model: bytes, feed: Feed, threads: int) -> Run:
     return lambda: session.run(None, feed)
 
 
-def open_openvino(model: bytes, feed: Feed, threads: int) -> Run:
+def open_quantised_onnxruntime(model: bytes, feed: Feed, threads: int) -> Run:
+    """Runs the model that onnxruntime's `quantize_dynamic` makes."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    from onnxruntime.quantization import quantize_dynamic
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "model.onnx")).write_bytes(model)
+        logging.disable(logging.WARNING)  # it has advice on nearly every tensor
+        try:
+            quantize_dynamic(path, quantised := Path(folder, "quantised.onnx"))
+        finally:
+            logging.disable(logging.NOTSET)
+        return open_onnxruntime(quantised.read_bytes(), feed, threads)
+
+
+def open_openvino(model: bytes, feed: Feed, threads: int, float32: bool = True) -> Run:
+    """Without `float32`, OpenVINO computes in bfloat16 where the processor has it."""
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino
 
@@ -46,7 +63,7 @@ def open_openvino(model: bytes, feed: Feed, threads: int) -> Run:
     graph = core.read_model(model)
     graph.reshape({name: openvino.PartialShape(list(array.shape)) for name, array in feed.items()})
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",
+        **({"INFERENCE_PRECISION_HINT": "f32"} if float32 else {}),
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_CPU_PINNING": False,
     }

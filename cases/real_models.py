@@ -26,6 +26,18 @@ def _manifest(kind):
 
 
 MODELS, EXPORTS = (list(_manifest(kind)) if _FOLDER else [] for kind in ("models", "exports"))
+# The models in the folder that CELLFUSE_HEAVY names, each with its one input.
+_EXTRA = {"ppocr_v2_rec": ("x", (1, 3, 32, 320)), "captcha_crnn": ("image", (1, 3, 60, 160))}
+HEAVY = (
+    "silero_vad_seq",
+    "dfn3_enc",
+    "dfn3_erb_dec",
+    "aecmos",
+    "pyannote_seg3",
+    "tashkeel",
+    "nnsplit",
+    *_EXTRA,
+)
 
 
 @dataclass
@@ -54,11 +66,21 @@ def _fill(spec, shape, rng):
 
 def model_case(name, seed=0, shapes=None):
     """A published model with random inputs as its users give them. `shapes` overrides theirs by name."""
+    if name in _EXTRA:
+        return _extra_case(name, seed, shapes or {})
     entry, rng = _manifest("models")[name], np.random.default_rng(seed)
     feed = {
         key: _fill(spec, (shapes or {}).get(key, spec["shape"]), rng) for key, spec in entry["inputs"].items()
     }
     return RealCase(shared_folder() / "models" / f"{name}.onnx", feed, entry["state"], kind=entry["kind"])
+
+
+def _extra_case(name, seed, shapes):
+    if not (folder := os.environ.get("CELLFUSE_HEAVY")):
+        raise NoSharedFolderError(f"CELLFUSE_HEAVY does not name the folder of {name}.onnx")
+    key, shape = _EXTRA[name]
+    image = np.random.default_rng(seed).uniform(-1, 1, shapes.get(key, shape)).astype(np.float32)
+    return RealCase(Path(folder, f"{name}.onnx"), {key: image}, {}, kind="sequence")
 
 
 def export_case(name):
