@@ -9,6 +9,9 @@ serve what is an attribute in old opsets and an input in new ones. Annotations a
 
 A parameter named `outputs` receives the number of outputs, one named `prober` the import's `Prober`, and
 one named `graph` the graph that the node stands in.
+
+Operators that share attributes take them as `**attributes`. They are the keyword-only parameters of the
+function that the entry `passes_to`.
 """
 
 from __future__ import annotations
@@ -58,17 +61,23 @@ class Lowering:
     since: int = 1
     keeps_halves: bool = False  # it only moves or casts. Any other sees float32 for float16 and bfloat16
     note: str = ""  # for the list of operators
+    passes_to: Callable[..., Any] | None = None
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        own = inspect.signature(self.function).parameters.values()
+        others = inspect.signature(self.passes_to).parameters.values() if self.passes_to else ()
+        shared = [x for x in others if x.kind is x.KEYWORD_ONLY]
+        return inspect.Signature([*(x for x in own if x.kind is not x.VAR_KEYWORD), *shared])
 
     @cached_property
     def _hints(self) -> dict[str, Any]:
         """Each parameter's annotation, less any `| None`."""
-        annotations = inspect.get_annotations(self.function).items()
-        names = self.function.__globals__
-        return {name: eval(text.removesuffix(" | None"), names) for name, text in annotations}
+        return {
+            name: eval(text.removesuffix(" | None"), function.__globals__)
+            for function in filter(None, [self.passes_to, self.function])
+            for name, text in inspect.get_annotations(function).items()
+        }
 
     def conversion(self, name: str, kind: type[T]) -> T | None:
         return next(
@@ -89,15 +98,13 @@ class Lowering:
 TABLE: dict[tuple[str, str], list[Lowering]] = {}  # by domain and operator, newest first
 
 
-def lowering(
-    *op_types: str, since: int = 1, domain: str = "", keeps_halves: bool = False, note: str = ""
-) -> Callable[[F], F]:
-    """Registers a function for these operators, from an opset until a later entry takes over."""
+def lowering(*op_types: str, domain: str = "", **fields: Any) -> Callable[[F], F]:
+    """Registers a `Lowering` of these operators, from its opset until a later entry takes over."""
 
     def register(function: F) -> F:
         for op_type in op_types:
             entries = TABLE.setdefault((domain, op_type), [])
-            entries.append(Lowering(function, since, keeps_halves, note))
+            entries.append(Lowering(function, **fields))
             entries.sort(key=lambda entry: -entry.since)
         return function
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from cellfuse.frontend.operators.reductions import log_softmax
 from cellfuse.frontend.table import lowering
@@ -48,17 +48,9 @@ def negative_log_likelihood(
     return ops.sum(losses) if reduction == "sum" else losses
 
 
-@lowering("SoftmaxCrossEntropyLoss")
+@lowering("SoftmaxCrossEntropyLoss", passes_to=negative_log_likelihood)
 def softmax_cross_entropy(
-    scores: Value,
-    labels: Value,
-    weights: Value | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    scores: Value, labels: Value, weights: Value | None = None, **attributes: Any
 ) -> list[Value]:
     logs = log_softmax(scores, axis=1)
-    return [
-        negative_log_likelihood(logs, labels, weights, ignore_index=ignore_index, reduction=reduction),
-        logs,
-    ]
+    return [negative_log_likelihood(logs, labels, weights, **attributes), logs]

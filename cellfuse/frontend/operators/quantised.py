@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from cellfuse.frontend.operators.indexing import reverse_rows
 from cellfuse.frontend.operators.pointwise import as_one_number
-from cellfuse.frontend.operators.recurrent import LSTM_ACTIVATIONS, Direction, Layer, Values, lstm_gates
-from cellfuse.frontend.operators.windows import AutoPad, Numbers, conv
+from cellfuse.frontend.operators.recurrent import LSTM_ACTIVATIONS, Layer, Values, lstm_gates
+from cellfuse.frontend.operators.windows import Numbers, conv, sliding_windows
 from cellfuse.frontend.table import Flag, lowering
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import closure, ops, scope
@@ -109,32 +109,20 @@ def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Valu
     return _centred(a, a_zero) @ _centred(b, b_zero)
 
 
-@lowering("ConvInteger")
+@lowering("ConvInteger", passes_to=sliding_windows)
 def integer_conv(
     x: Value,
     w: Value,
     x_zero: Value | None = None,
     w_zero: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Numbers = (),
     group: int = 1,
     kernel_shape: Numbers = (),
-    pads: Numbers = (),
-    strides: Numbers = (),
+    **attributes: Any,
 ) -> Value:
     x = _centred(x, x_zero and as_one_number(x_zero, "x_zero_point"))
     w = _centred(w, w_zero and _spread(w_zero, w, 0))
-    return conv(
-        x,
-        w,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    return conv(x, w, group=group, kernel_shape=kernel_shape, **attributes)
 
 
 def _quantised_weights(name: str, weights: Value, scale: Value, zero: Value) -> tuple[Value, Value]:
@@ -157,6 +145,7 @@ def _quantised_product(x: Value, weights: Value, weight_scale: Value) -> Value:
 @lowering(
     "DynamicQuantizeLSTM",
     domain="com.microsoft",
+    passes_to=Layer.__init__,
     note="as in onnxruntime, rows share one range, so they affect each other",
 )
 def quantised_lstm(
@@ -173,19 +162,13 @@ def quantised_lstm(
     r_scale: Value,
     r_zero: Value,
     *,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: Flag = 0,
+    **attributes: Any,
 ) -> list[Value]:
     (w, w_scale) = _quantised_weights("W", w, w_scale, w_zero)
     (r, r_scale) = _quantised_weights("R", r, r_scale, r_zero)
-    layer = Layer(x, w, r, bias, 4, direction, hidden_size, 0)
+    layer = Layer(x, w, r, bias, 4, LSTM_ACTIVATIONS, 0, **attributes)
     layer.expect("P", peepholes, (len(layer.reversed), 3 * layer.hidden))
-    functions = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta, clip)
 
     def walk(d: int, x: Value, states: Values, lengths: Value | None, reverse: bool) -> tuple[Values, Value]:
         """Runs one direction. All rows share h's range, so they start together and are masked here."""
@@ -202,7 +185,7 @@ def quantised_lstm(
             total = inputs[0] + _quantised_product(
                 output[0] if masks else h, weights.recurrent, ops.index_axis(r_scale, 0, d)
             )
-            new = lstm_gates(ops.split(total, 4, -1), c, p, functions[d], bool(input_forget))
+            new = lstm_gates(ops.split(total, 4, -1), c, p, layer.functions[d], bool(input_forget))
             if masks:
                 new = [ops.where(inputs[1], a, b) for a, b in zip([*new, new[0]], [h, c, 0], strict=True)]
             return new, [new[-1] if masks else new[0]]

@@ -114,9 +114,15 @@ class Layer:
         r: Value,
         bias: Value | None,
         gates: int,
-        direction: Direction,
-        hidden_size: int | None,
+        defaults: Sequence[str],
         layout: int,
+        *,
+        activations: Sequence[str] | None = None,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        clip: float | None = None,
+        direction: Direction = "forward",
+        hidden_size: int | None = None,
     ) -> None:
         require(x.rank == r.rank == 3, f"X and R need rank 3, but are {x.type} and {r.type}")
         self.x, self.w, self.r, self.bias, self.layout = ops.move_axis(x, layout, 0), w, r, bias, layout
@@ -130,6 +136,7 @@ class Layer:
             require(fits, f"X has {features} features per step, but W expects {w.shape[2]}")
         self.expect("W", w, (count, width, features))
         self.expect("B", bias, (count, 2 * width))
+        self.functions = _activations(activations, defaults, count, activation_alpha, activation_beta, clip)
 
     def expect(self, name: str, value: Value | None, shape: Sequence[Dim]) -> None:
         if value is not None:
@@ -146,29 +153,6 @@ class Layer:
         if self.bias is None:
             return Weights(w, r, None, None)
         return Weights(w, r, *ops.split(ops.index_axis(self.bias, 0, direction), 2, 0))
-
-    def activations(
-        self,
-        names: Sequence[str] | None,
-        defaults: Sequence[str],
-        alphas: Sequence[float],
-        betas: Sequence[float],
-        clip: float | None,
-    ) -> list[list[Activation]]:
-        """Each direction's functions. `clip` limits the input of all but the third, which reads LSTM's c."""
-        if clip is not None and not clip > 0:
-            raise ModelError(f"clip is {clip}, but must be positive")
-        needed = len(defaults) * len(self.reversed)
-        names = names or [*defaults] * len(self.reversed)
-        if len(names) != needed and (needed, len(names)) != (1, 2):
-            raise ModelError(f"it lists {len(names)} activations, but needs {needed}")
-        queues = {"alpha": list(alphas), "beta": list(betas)}
-        functions = [_activation(name, queues) for name in names[:needed]]
-        if clip is not None:
-            functions = [
-                f if n % len(defaults) == 2 else partial(_clipped, f, clip) for n, f in enumerate(functions)
-            ]
-        return [functions[start : start + len(defaults)] for start in range(0, needed, len(defaults))]
 
     def run(self, walk: Walk, lengths: Value | None, **initial: Value | None) -> list[Value]:
         """Gives Y and each final state. `walk(direction, x, states, lengths, reverse)` runs one direction."""
@@ -198,6 +182,30 @@ class Layer:
             ops.stack(ys, 1 + self.layout),
             *(ops.stack(x, self.layout) for x in zip(*finals, strict=True)),
         ]
+
+
+def _activations(
+    names: Sequence[str] | None,
+    defaults: Sequence[str],
+    directions: int,
+    alphas: Sequence[float],
+    betas: Sequence[float],
+    clip: float | None,
+) -> list[list[Activation]]:
+    """Each direction's functions. `clip` limits the input of all but the third, which reads LSTM's c."""
+    if clip is not None and not clip > 0:
+        raise ModelError(f"clip is {clip}, but must be positive")
+    needed = len(defaults) * directions
+    names = names or [*defaults] * directions
+    if len(names) != needed and (needed, len(names)) != (1, 2):
+        raise ModelError(f"it lists {len(names)} activations, but needs {needed}")
+    queues = {"alpha": list(alphas), "beta": list(betas)}
+    functions = [_activation(name, queues) for name in names[:needed]]
+    if clip is not None:
+        functions = [
+            f if n % len(defaults) == 2 else partial(_clipped, f, clip) for n, f in enumerate(functions)
+        ]
+    return [functions[start : start + len(defaults)] for start in range(0, needed, len(defaults))]
 
 
 def _clipped(function: Activation, limit: float, x: Value) -> Value:
@@ -237,7 +245,7 @@ def scanning(cells: Callable[[int], Cell]) -> Walk:
     return lambda direction, *operands: run_cell(cells(direction), *operands)
 
 
-@lowering("RNN")
+@lowering("RNN", passes_to=Layer.__init__)
 def rnn(
     x: Value,
     w: Value,
@@ -246,25 +254,16 @@ def rnn(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     layout: Flag = 0,
     output_sequence: int = 0,  # says only whether Y may be left out
+    **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(x, w, r, bias, 1, direction, hidden_size, layout)
-    functions = layer.activations(activations, ["Tanh"], activation_alpha, activation_beta, clip)
-    return layer.run(
-        scanning(lambda d: partial(rnn_cell, w=layer.weights(d), f=functions[d][0])),
-        lengths,
-        initial_h=initial_h,
-    )
+    layer = Layer(x, w, r, bias, 1, ["Tanh"], layout, **attributes)
+    walk = scanning(lambda d: partial(rnn_cell, w=layer.weights(d), f=layer.functions[d][0]))
+    return layer.run(walk, lengths, initial_h=initial_h)
 
 
-@lowering("GRU")
+@lowering("GRU", passes_to=Layer.__init__)
 def gru(
     x: Value,
     w: Value,
@@ -273,21 +272,15 @@ def gru(
     lengths: Value | None = None,
     initial_h: Value | None = None,
     *,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     layout: Flag = 0,
     linear_before_reset: int = 0,
     output_sequence: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(x, w, r, bias, 3, direction, hidden_size, layout)
-    functions = layer.activations(activations, ["Sigmoid", "Tanh"], activation_alpha, activation_beta, clip)
+    layer = Layer(x, w, r, bias, 3, ["Sigmoid", "Tanh"], layout, **attributes)
 
     def cell(d: int) -> Cell:
-        f, g = functions[d]
+        f, g = layer.functions[d]
         return partial(gru_cell, w=layer.weights(d), f=f, g=g, linear_before_reset=bool(linear_before_reset))
 
     return layer.run(scanning(cell), lengths, initial_h=initial_h)
@@ -296,7 +289,7 @@ def gru(
 LSTM_ACTIVATIONS = ("Sigmoid", "Tanh", "Tanh")
 
 
-@lowering("LSTM")
+@lowering("LSTM", passes_to=Layer.__init__)
 def lstm(
     x: Value,
     w: Value,
@@ -307,22 +300,16 @@ def lstm(
     initial_c: Value | None = None,
     peepholes: Value | None = None,
     *,
-    activations: Sequence[str] | None = None,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int | None = None,
     input_forget: Flag = 0,
     layout: Flag = 0,
     output_sequence: int = 0,
+    **attributes: Any,
 ) -> list[Value]:
-    layer = Layer(x, w, r, bias, 4, direction, hidden_size, layout)
+    layer = Layer(x, w, r, bias, 4, LSTM_ACTIVATIONS, layout, **attributes)
     layer.expect("P", peepholes, (len(layer.reversed), 3 * layer.hidden))
-    functions = layer.activations(activations, LSTM_ACTIVATIONS, activation_alpha, activation_beta, clip)
 
     def cell(d: int) -> Cell:
-        w, p = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d)
-        return partial(lstm_cell, w=w, peepholes=p, functions=functions[d], input_forget=bool(input_forget))
+        w, p, fs = layer.weights(d), peepholes and ops.index_axis(peepholes, 0, d), layer.functions[d]
+        return partial(lstm_cell, w=w, peepholes=p, functions=fs, input_forget=bool(input_forget))
 
     return layer.run(scanning(cell), lengths, initial_h=initial_h, initial_c=initial_c)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from cellfuse import limits
 from cellfuse.errors import ModelError, UnsupportedError
@@ -40,8 +40,14 @@ def _share_before(total: Dim, auto_pad: AutoPad) -> Dim:
     return total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
 
 
-def _windows(
-    x: Value, kernel: Numbers, strides: Numbers, dilations: Numbers, pads: Numbers, auto_pad: AutoPad
+def sliding_windows(
+    x: Value,
+    kernel: Numbers,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Numbers = (),
+    pads: Numbers = (),
+    strides: Numbers = (),
 ) -> list[Window]:
     windows = _stated(x, kernel, strides, dilations, pads if auto_pad == "NOTSET" else ())
     if auto_pad.startswith("SAME"):
@@ -65,20 +71,17 @@ def _fixed(w: Value) -> Value:
     return ops.reshape(w, [scope.specialise(size) for size in w.shape])
 
 
-@lowering("Conv")
+@lowering("Conv", passes_to=sliding_windows)
 def conv(
     x: Value,
     w: Value,
     bias: Value | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Numbers = (),
     group: int = 1,
     kernel_shape: Numbers = (),
-    pads: Numbers = (),
-    strides: Numbers = (),
+    **attributes: Any,
 ) -> Value:
-    windows = _windows(x, _kernel(w, kernel_shape, group), strides, dilations, pads, auto_pad)
+    windows = sliding_windows(x, _kernel(w, kernel_shape, group), **attributes)
     y = ops.conv(x, _fixed(w), windows, group)
     return y if bias is None else y + per_channel(bias, y)
 
@@ -143,20 +146,17 @@ def _taps(x: Value, windows: Sequence[Window], fill: float) -> Value:
     return ops.stack(seen)
 
 
-@lowering("MaxPool")
+@lowering("MaxPool", passes_to=sliding_windows)
 def max_pool(
     x: Value,
     *,
     kernel_shape: Numbers,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: Flag = 0,
-    dilations: Numbers = (),
-    pads: Numbers = (),
     storage_order: Flag = 0,
-    strides: Numbers = (),
     outputs: int,
+    **attributes: Any,
 ) -> list[Value]:
-    windows = _rounded_up(_windows(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
+    windows = _rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
     y = ops.reduce_window("max", x, windows)
     if outputs == 1:
         return [y]
@@ -171,19 +171,11 @@ def max_pool(
     return [y, first]
 
 
-@lowering("AveragePool")
+@lowering("AveragePool", passes_to=sliding_windows)
 def average_pool(
-    x: Value,
-    *,
-    kernel_shape: Numbers,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Flag = 0,
-    count_include_pad: int = 0,
-    dilations: Numbers = (),
-    pads: Numbers = (),
-    strides: Numbers = (),
+    x: Value, *, kernel_shape: Numbers, ceil_mode: Flag = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
-    stated = _windows(x, kernel_shape, strides, dilations, pads, auto_pad)
+    stated = sliding_windows(x, kernel_shape, **attributes)
     windows = _rounded_up(stated, ceil_mode)
     total = ops.reduce_window("add", x, windows)
     counted, counting = list(x.shape[2:]), windows
@@ -213,19 +205,9 @@ def _root(total: Value, p: int) -> Value:
     return _raised(total, 1 / p)
 
 
-@lowering("LpPool", since=2)
-def lp_pool(
-    x: Value,
-    *,
-    kernel_shape: Numbers,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: Flag = 0,
-    dilations: Numbers = (),
-    p: int = 2,
-    pads: Numbers = (),
-    strides: Numbers = (),
-) -> Value:
-    windows = _rounded_up(_windows(x, kernel_shape, strides, dilations, pads, auto_pad), ceil_mode)
+@lowering("LpPool", since=2, passes_to=sliding_windows)
+def lp_pool(x: Value, *, kernel_shape: Numbers, ceil_mode: Flag = 0, p: int = 2, **attributes: Any) -> Value:
+    windows = _rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
     return _root(ops.reduce_window("add", _raised(ops.absolute(x), p), windows), p)
 
 
