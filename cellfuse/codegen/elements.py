@@ -24,8 +24,7 @@ FOLDS = (p.Reduce, p.Dot, p.Conv, p.ReduceWindow)
 class ByteDot(p.Dot):
     """A product of int32 words that each hold four bytes: unsigned on the left, signed on the right."""
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        left, right = operands
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> Any:
         bytes_of = [((left >> n) & 255, (right << 24 - n) >> 24) for n in (0, 8, 16, 24)]
         return sum(p.Dot.evaluate(self, *pair) for pair in bytes_of)
 

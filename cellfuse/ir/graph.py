@@ -48,11 +48,11 @@ class TensorType:
 class Op:
     """A primitive. Subclasses are frozen dataclasses whose fields are its attributes."""
 
-    def infer(self, *operands: TensorType) -> TensorType | Sequence[TensorType]:
-        """The type rule. Raises `ShapeError`."""
+    def infer(self, *operands: Any, **_: Any) -> TensorType | Sequence[TensorType]:
+        """The type rule, over a `TensorType` for each operand. Raises `ShapeError`."""
         raise NotImplementedError
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
+    def evaluate(self, *operands: Any, **_: Any) -> Any:
         """The NumPy meaning, once symbolic attributes have been replaced by numbers."""
         raise NotImplementedError
 

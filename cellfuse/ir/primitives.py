@@ -37,7 +37,7 @@ class Parameter(Op):
     type: TensorType
     name: str = ""
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    def infer(self) -> TensorType:
         return self.type
 
 
@@ -47,10 +47,10 @@ class Const(Op):
 
     array: np.ndarray
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    def infer(self) -> TensorType:
         return TensorType(self.array.dtype, self.array.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+    def evaluate(self) -> np.ndarray:
         return self.array
 
     @cached_property
@@ -74,10 +74,10 @@ class Sizes(Op):
     shape: Ints
     dtype: np.dtype
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    def infer(self) -> TensorType:
         return TensorType(self.dtype, self.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+    def evaluate(self) -> np.ndarray:
         return np.array(self.values).astype(self.dtype).reshape(self.shape)
 
 
@@ -87,10 +87,10 @@ class Iota(Op):
 
     size: Dim
 
-    def infer(self, *operands: TensorType) -> TensorType:
+    def infer(self) -> TensorType:
         return TensorType(INT64, (self.size,))
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+    def evaluate(self) -> np.ndarray:
         return np.arange(_ints([self.size])[0], dtype=INT64)
 
 
@@ -122,11 +122,11 @@ class Elementwise(Op):
 class Cast(Op):
     dtype: np.dtype
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(self.dtype, operands[0].shape)
+    def infer(self, x: TensorType) -> TensorType:
+        return TensorType(self.dtype, x.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return operands[0].astype(self.dtype)
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.astype(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -135,11 +135,11 @@ class ScaleGradient(Op):
 
     scale: float
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return operands[0]
+    def infer(self, x: TensorType) -> TensorType:
+        return x
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return operands[0]
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x
 
 
 @dataclass(frozen=True)
@@ -154,12 +154,11 @@ class Bounded(Op):
     subject: str  # "GRU node 'g': a length in sequence_lens"
     fix: str
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        require(operands[0].dtype == INT64, f"a range check takes int64, not {operands[0].dtype}")
-        return operands[0]
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype == INT64, f"a range check takes int64, not {x.dtype}")
+        return x
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (x,) = operands
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         low, high = _ints([self.low, self.high])
         outside = x[(x < low) | (x > high)]
         if outside.size:
@@ -178,13 +177,11 @@ class Reduce(Op):
     function: str
     axes: Ints
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def infer(self, x: TensorType) -> TensorType:
         _require_numbers(x)
         return TensorType(x.dtype, tuple(size for axis, size in enumerate(x.shape) if axis not in self.axes))
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        (x,) = operands
+    def evaluate(self, x: np.ndarray) -> Any:
         return REDUCERS[self.function].reduce(x, self.axes, x.dtype, initial=identity(self.function, x.dtype))
 
 
@@ -197,13 +194,13 @@ class Cumulative(Op):
     exclusive: bool
     reverse: bool
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        _require_numbers(*operands)
-        return operands[0]
+    def infer(self, x: TensorType) -> TensorType:
+        _require_numbers(x)
+        return x
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         direction = -1 if self.reverse else 1
-        x = np.moveaxis(operands[0], self.axis, 0)[::direction]
+        x = np.moveaxis(x, self.axis, 0)[::direction]
         if self.exclusive:
             x = np.concatenate([np.full_like(x[:1], identity(self.function, x.dtype)), x[:-1]])
         return np.moveaxis(REDUCERS[self.function].accumulate(x, 0, x.dtype)[::direction], 0, self.axis)
@@ -215,12 +212,11 @@ class ArgSort(Op):
 
     descending: bool
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        _require_numbers(*operands)
-        return TensorType(INT64, operands[0].shape)
+    def infer(self, x: TensorType) -> TensorType:
+        _require_numbers(x)
+        return TensorType(INT64, x.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        (x,) = operands
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         if not self.descending:
             return np.argsort(x, kind="stable")
         return x.shape[-1] - 1 - np.argsort(x[..., ::-1], kind="stable")[..., ::-1]
@@ -241,8 +237,7 @@ class Dot(Op):
     def contracted(self) -> Ints:
         return tuple(label for label in dict.fromkeys(self.left + self.right) if label not in self.result)
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        left, right = operands
+    def infer(self, left: TensorType, right: TensorType) -> TensorType:
         _require_numbers(left, right)
         sizes = self.sizes(left.shape, right.shape)
         for labels, x in ((self.left, left), (self.right, right)):
@@ -250,8 +245,8 @@ class Dot(Op):
             require(fits, f"cannot multiply {left} by {right}: their shared axes differ in size")
         return TensorType(left.dtype, tuple(sizes[label] for label in self.result))
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        return np.einsum(operands[0], self.left, operands[1], self.right, self.result, optimize=True)
+    def evaluate(self, left: np.ndarray, right: np.ndarray) -> Any:
+        return np.einsum(left, self.left, right, self.right, self.result, optimize=True)
 
 
 @dataclass(frozen=True)
@@ -312,8 +307,7 @@ class Conv(Op):
     windows: tuple[Window, ...]
     groups: int
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, w = operands
+    def infer(self, x: TensorType, w: TensorType) -> TensorType:
         _require_numbers(x, w)
         rank = len(self.windows) + 2
         require(len(x.shape) == len(w.shape) == rank, f"the input {x} and the weights {w} need rank {rank}")
@@ -327,9 +321,8 @@ class Conv(Op):
         space = [window.outputs(length) for window, length in zip(self.windows, x.shape[2:], strict=True)]
         return TensorType(x.dtype, (x.shape[0], w.shape[0], *space))
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        x, w = operands
-        shape = _ints(self.infer(*(TensorType(a.dtype, a.shape) for a in operands)).shape)
+    def evaluate(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        shape = _ints(self.infer(*(TensorType(a.dtype, a.shape) for a in (x, w))).shape)
         result = np.zeros(shape, x.dtype)
         for tap, outputs, seen in _taps(x, self.windows):
             weights = w[tap].reshape(self.groups, shape[1] // self.groups, w.shape[1])
@@ -345,8 +338,7 @@ class ReduceWindow(Op):
     function: str
     windows: tuple[Window, ...]
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def infer(self, x: TensorType) -> TensorType:
         _require_numbers(x)
         require(len(self.windows) == len(x.shape), f"{len(self.windows)} windows do not fit {x}")
         pairs = zip(self.windows, x.shape, strict=True)
@@ -354,8 +346,7 @@ class ReduceWindow(Op):
             x.dtype, tuple(n if window == Window(1) else window.outputs(n) for window, n in pairs)
         )
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        (x,) = operands
+    def evaluate(self, x: np.ndarray) -> Any:
         shape = _ints(self.infer(TensorType(x.dtype, x.shape)).shape)
         result = np.full(shape, identity(self.function, x.dtype))
         for _, outputs, seen in _taps(x, self.windows):
@@ -371,27 +362,25 @@ class View(Op):
 class Reshape(View):
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def infer(self, x: TensorType) -> TensorType:
         fits = equal(product(x.shape), product(self.shape), assume=True)
         require(fits, f"cannot reshape {list(x.shape)} to {list(self.shape)}")
         return TensorType(x.dtype, self.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return operands[0].reshape(_ints(self.shape))
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.reshape(_ints(self.shape))
 
 
 @dataclass(frozen=True)
 class Transpose(View):
     order: Ints
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def infer(self, x: TensorType) -> TensorType:
         require(sorted(self.order) == list(range(len(x.shape))), f"{self.order} is no permutation of {x}")
         return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.order))
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return operands[0].transpose(self.order)
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return x.transpose(self.order)
 
 
 @dataclass(frozen=True)
@@ -400,15 +389,14 @@ class Broadcast(View):
 
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        (x,) = operands
+    def infer(self, x: TensorType) -> TensorType:
         pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
         fits = len(x.shape) <= len(self.shape) and all(a == 1 or equal(a, b, assume=True) for a, b in pairs)
         require(fits, f"cannot broadcast {list(x.shape)} to {list(self.shape)}")
         return TensorType(x.dtype, self.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(operands[0], _ints(self.shape))
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        return np.broadcast_to(x, _ints(self.shape))
 
 
 @dataclass(frozen=True)
@@ -419,13 +407,13 @@ class Slice(View):
     steps: Ints
     shape: Shape
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        require(len(self.shape) == len(operands[0].shape), f"the slice does not fit {operands[0]}")
-        return TensorType(operands[0].dtype, self.shape)
+    def infer(self, x: TensorType) -> TensorType:
+        require(len(self.shape) == len(x.shape), f"the slice does not fit {x}")
+        return TensorType(x.dtype, self.shape)
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
         tails = tuple(slice(at, None, step) for at, step in zip(_ints(self.starts), self.steps, strict=True))
-        return operands[0][tails][tuple(slice(size) for size in _ints(self.shape))]
+        return x[tails][tuple(slice(size) for size in _ints(self.shape))]
 
 
 @dataclass(frozen=True)
@@ -434,14 +422,12 @@ class Pad(Op):
 
     padding: Padding
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, fill = operands
+    def infer(self, x: TensorType, fill: TensorType) -> TensorType:
         require(fill == TensorType(x.dtype, ()), f"cannot pad {x} with {fill}")
         require(len(self.padding) == len(x.shape), f"{len(self.padding)} pairs of pads do not fit {x}")
         return TensorType(x.dtype, tuple(a + n + b for n, (a, b) in zip(x.shape, self.padding, strict=True)))
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        x, fill = operands
+    def evaluate(self, x: np.ndarray, fill: np.ndarray) -> np.ndarray:
         pads = [_ints(pair) for pair in self.padding]
         result = np.full([a + n + b for n, (a, b) in zip(x.shape, pads, strict=True)], fill, x.dtype)
         result[tuple(slice(a, a + n) for n, (a, _) in zip(x.shape, pads, strict=True))] = x
@@ -488,11 +474,11 @@ class Gather(Op):
     axis: int
     distinct: bool = False  # the builder's promise that no element is selected twice
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        return TensorType(operands[0].dtype, _indexed_shape(operands[0], self.axis, operands[1:]))
+    def infer(self, x: TensorType, *indices: TensorType) -> TensorType:
+        return TensorType(x.dtype, _indexed_shape(x, self.axis, indices))
 
-    def evaluate(self, *operands: np.ndarray) -> Any:
-        return operands[0][(slice(None),) * self.axis + operands[1:]]
+    def evaluate(self, x: np.ndarray, *indices: np.ndarray) -> Any:
+        return x[(slice(None),) * self.axis + indices]
 
 
 @dataclass(frozen=True)
@@ -506,8 +492,7 @@ class Scatter(Op):
     function: str | None
     distinct: bool = False  # as for `Gather`. The updates may then be made in any order
 
-    def infer(self, *operands: TensorType) -> TensorType:
-        x, updates, *indices = operands
+    def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         shape = _indexed_shape(x, self.axis, indices)
         fits = updates.dtype == x.dtype and same_shape(updates.shape, shape)
         require(fits, f"the updates are {updates}, but the indices select {TensorType(x.dtype, shape)}")
@@ -515,9 +500,9 @@ class Scatter(Op):
             _require_numbers(x)
         return x
 
-    def evaluate(self, *operands: np.ndarray) -> np.ndarray:
-        result, updates = operands[0].copy(), operands[1]
-        where: Any = (slice(None),) * self.axis + operands[2:]
+    def evaluate(self, x: np.ndarray, updates: np.ndarray, *indices: np.ndarray) -> np.ndarray:
+        result = x.copy()
+        where: Any = (slice(None),) * self.axis + indices
         if self.function:
             REDUCERS[self.function].at(result, where, updates)
         else:

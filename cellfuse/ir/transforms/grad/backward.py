@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Op, Value, is_float, originating_from, reachable
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, assembled
 
+OpT = TypeVar("OpT", bound=Op)
 Contribution: TypeAlias = "Cotangent | Piece | None"
 Seeds: TypeAlias = Sequence[tuple[Value, Cotangent]]
 NodeRule: TypeAlias = Callable[[Node, Sequence["Cotangent | None"], Sequence[bool]], Sequence[Contribution]]
 """From a node, its results' cotangents and which operands want one, to each operand's."""
-OperandRule: TypeAlias = Callable[[Value, Cotangent, int], Contribution]
-"""From a node's only result and its cotangent, to that of the operand at a position."""
+OperandRule: TypeAlias = Callable[[OpT, Value, Cotangent, int], Contribution]
+"""From a node's op, its only result and that result's cotangent, to that of the operand at a position."""
 
 # Sources have no operands, and the others give integers.
 RULES: dict[type[Op], NodeRule | None] = dict.fromkeys(
@@ -31,10 +32,10 @@ def node_rule(op_type: type[Op]) -> Callable[[NodeRule], NodeRule]:
     return register
 
 
-def operand_rule(op_type: type[Op]) -> Callable[[OperandRule], OperandRule]:
-    def register(function: OperandRule) -> OperandRule:
+def operand_rule(op_type: type[OpT]) -> Callable[[OperandRule[OpT]], OperandRule[OpT]]:
+    def register(function: OperandRule[Any]) -> OperandRule[OpT]:
         RULES[op_type] = lambda node, gs, wanted: [
-            function(node.outputs[0], gs[0], n) if is_wanted and gs[0] else None
+            function(node.op, node.outputs[0], gs[0], n) if is_wanted and gs[0] else None
             for n, is_wanted in enumerate(wanted)
         ]
         return function

@@ -16,7 +16,7 @@ from cellfuse.ir.transforms.grad.cotangents import Cotangent, Piece, constant_al
 
 
 @operand_rule(p.Reshape)
-def reshape(y: Value, g: Cotangent, position: int) -> Contribution:
+def reshape(op: p.Reshape, y: Value, g: Cotangent, position: int) -> Contribution:
     shape = y.inputs[0].shape
 
     def move(mask: Value) -> Value | None:
@@ -32,14 +32,13 @@ def reshape(y: Value, g: Cotangent, position: int) -> Contribution:
 
 
 @operand_rule(p.Transpose)
-def transpose(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Transpose)
-    undo = partial(ops.transpose, order=[y.op.order.index(axis) for axis in range(y.rank)])
+def transpose(op: p.Transpose, y: Value, g: Cotangent, position: int) -> Contribution:
+    undo = partial(ops.transpose, order=[op.order.index(axis) for axis in range(y.rank)])
     return g.moved(undo, undo)
 
 
 @operand_rule(p.Broadcast)
-def broadcast(y: Value, g: Cotangent, position: int) -> Contribution:
+def broadcast(op: p.Broadcast, y: Value, g: Cotangent, position: int) -> Contribution:
     (x,) = y.inputs
     added = y.rank - x.rank
     axes = [axis for axis in range(y.rank) if axis < added or x.shape[axis - added] == 1]
@@ -60,7 +59,7 @@ def spread_out(x: Value, axis: int, step: int, fill: float = 0) -> Value:
 
 
 @operand_rule(p.Slice)
-def slice_(y: Value, g: Cotangent, position: int) -> Contribution:
+def slice_(op: p.Slice, y: Value, g: Cotangent, position: int) -> Contribution:
     covered: dict[int, Range] = {}
     for axis, (start, size, step) in ranges(y).items():
         if step < 0:
@@ -81,9 +80,8 @@ def _taken(g: Cotangent, parts: dict[int, Range]) -> Cotangent:
 
 
 @operand_rule(p.Pad)
-def pad(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Pad)
-    x, padding = y.inputs[0], y.op.padding
+def pad(op: p.Pad, y: Value, g: Cotangent, position: int) -> Contribution:
+    x, padding = y.inputs[0], op.padding
     if position == 1:
         return Cotangent(
             ops.sum(ops.where(ops.pad(ops.full(x.shape, False, BOOL), padding, True), g.dense, 0))
@@ -115,9 +113,8 @@ def _kept_axes(x: Value, axis: int, indices: Sequence[Value]) -> list[int]:
 
 
 @operand_rule(p.Gather)
-def gather(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Gather)
-    (x, *indices), axis, distinct = y.inputs, y.op.axis, y.op.distinct
+def gather(op: p.Gather, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x, *indices), axis, distinct = y.inputs, op.axis, op.distinct
     kept = _kept_axes(x, axis, indices)
     picked = [a for a, label in enumerate(kept) if label != a and x.shape[a] != 1]
     if x.rank == len(indices) == y.rank and len(picked) == 1:
@@ -133,9 +130,8 @@ def gather(y: Value, g: Cotangent, position: int) -> Contribution:
 
 
 @operand_rule(p.Scatter)
-def scatter(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Scatter)
-    (x, updates, *indices), axis, distinct = y.inputs, y.op.axis, y.op.distinct
+def scatter(op: p.Scatter, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x, updates, *indices), axis, distinct = y.inputs, op.axis, op.distinct
 
     def picked(whole: Value) -> Value:
         return ops.gather(whole, indices, axis, distinct)
@@ -148,7 +144,7 @@ def scatter(y: Value, g: Cotangent, position: int) -> Contribution:
 
     if position == 1:
         g = g.moved(picked, lambda mask: relabelled(mask, _kept_axes(x, axis, indices), range(updates.rank)))
-    match y.op.function, position:
+    match op.function, position:
         case "add", _:
             return g
         case None, 0:

@@ -62,20 +62,19 @@ PARTIALS: dict[str, tuple[Partial | None, ...]] = {
 
 
 @operand_rule(p.Elementwise)
-def elementwise(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Elementwise)
-    match y.op.function, position:
+def elementwise(op: p.Elementwise, y: Value, g: Cotangent, position: int) -> Contribution:
+    match op.function, position:
         case ("add", _) | ("sub", 0):
             return g
         case ("neg", _) | ("sub", 1):
             return g.moved(lambda g: -g)
         case "where", _:
             return g.where(y.inputs[0] if position == 1 else _negated(y.inputs[0]))
-    partial = PARTIALS[y.op.function][position]
+    partial = PARTIALS[op.function][position]
     if partial is None:
         return None
     g, x = g.scaled(lambda g: partial(g, y, *y.inputs)), y.inputs[position]
-    if y.op.function in ("max", "min"):
+    if op.function in ("max", "min"):
         return g.where(ops.equal(x, y))
     return g.where(ops.not_equal(x, 0)) if position == 0 and _is_norm(y) else g
 
@@ -124,32 +123,29 @@ def _negated(condition: Value) -> Value:
 
 
 @operand_rule(p.Cast)
-def cast(y: Value, g: Cotangent, position: int) -> Contribution:
+def cast(op: p.Cast, y: Value, g: Cotangent, position: int) -> Contribution:
     return g.moved(lambda g: ops.cast(g, summing_type(y.inputs[0])))
 
 
 @operand_rule(p.ScaleGradient)
-def scale_gradient(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.ScaleGradient)
-    scale = y.op.scale
-    return g.scaled(lambda g: g * scale) if scale else None
+def scale_gradient(op: p.ScaleGradient, y: Value, g: Cotangent, position: int) -> Contribution:
+    return g.scaled(lambda g: g * op.scale) if op.scale else None
 
 
 @operand_rule(p.Reduce)
-def reduce(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Reduce)
-    (x,), axes = y.inputs, y.op.axes
+def reduce(op: p.Reduce, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x,), axes = y.inputs, op.axes
 
     def restored(value: Value) -> Value:
         return ops.unsqueeze(value, axes)
 
-    if y.op.function in ("max", "min"):
+    if op.function in ("max", "min"):
         wins = ops.equal(x, restored(y))
         g = g.scaled(lambda g: g / ops.sum(ops.cast(wins, x.dtype), axes))
     g = g.moved(lambda g: ops.broadcast(restored(g), x.shape), restored)
-    if y.op.function == "mul":
+    if op.function == "mul":
         return g.scaled(lambda g: g * product_of_others(x, axes))
-    return g if y.op.function == "add" else g.where(wins)
+    return g if op.function == "add" else g.where(wins)
 
 
 def product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
@@ -162,9 +158,8 @@ def product_of_others(x: Value, axes: tuple[int, ...]) -> Value:
 
 
 @operand_rule(p.Cumulative)
-def cumulative(y: Value, g: Cotangent, position: int) -> Contribution:
-    op, (x,) = y.op, y.inputs
-    assert isinstance(op, p.Cumulative)
+def cumulative(op: p.Cumulative, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x,) = y.inputs
     along = constant_along([op.axis])
     if op.function == "add":
         return g.moved(lambda g: ops.cumulative("add", g, op.axis, op.exclusive, not op.reverse), along)

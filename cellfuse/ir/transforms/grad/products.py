@@ -23,10 +23,9 @@ from cellfuse.ir.transforms.grad.moves import spread_out
 
 
 @operand_rule(p.Dot)
-def dot(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Dot)
-    x, other, result = y.inputs[position], y.inputs[1 - position], y.op.result
-    own, others = (y.op.right, y.op.left) if position else (y.op.left, y.op.right)
+def dot(op: p.Dot, y: Value, g: Cotangent, position: int) -> Contribution:
+    x, other, result = y.inputs[position], y.inputs[1 - position], op.result
+    own, others = (op.right, op.left) if position else (op.left, op.right)
     moved = {mask: relabelled(mask, result, own) for mask in g.masks}
     # What is summed over padding must be zero in both factors, since 0 * NaN is NaN.
     summed = [relabelled(mask, result, others) for mask, kept in moved.items() if kept is None]
@@ -72,9 +71,8 @@ def _patches(x: Value, windows: Sequence[Window], fill: float = 0) -> Value:
 
 
 @operand_rule(p.Conv)
-def conv(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.Conv)
-    (x, weights), windows, groups = y.inputs, y.op.windows, y.op.groups
+def conv(op: p.Conv, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x, weights), windows, groups = y.inputs, op.windows, op.groups
     turned = _transposed(windows, x.shape[2:], y.shape[2:])
     if position == 0:
         back = partial(ops.conv, weights=ops.turn_filters(weights, groups), windows=turned, groups=groups)
@@ -100,11 +98,10 @@ def _correlated(x: Value, windows: Sequence[Window], g: Value, groups: int) -> V
 
 
 @operand_rule(p.ReduceWindow)
-def reduce_window(y: Value, g: Cotangent, position: int) -> Contribution:
-    assert isinstance(y.op, p.ReduceWindow)
-    (x,), function = y.inputs, y.op.function
-    first = next((axis for axis, window in enumerate(y.op.windows) if window != Window(1)), x.rank)
-    windows, along = y.op.windows[first:], constant_along(range(first, x.rank))
+def reduce_window(op: p.ReduceWindow, y: Value, g: Cotangent, position: int) -> Contribution:
+    (x,), function = y.inputs, op.function
+    first = next((axis for axis, window in enumerate(op.windows) if window != Window(1)), x.rank)
+    windows, along = op.windows[first:], constant_along(range(first, x.rank))
     if not windows:
         return g
     turned, taps = _transposed(windows, x.shape[first:], y.shape[first:]), product(w.size for w in windows)
