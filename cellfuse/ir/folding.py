@@ -218,9 +218,7 @@ def _fold_constants(result: Value) -> Value | None:
         return None
     if result.size > max([MAX_FOLDED_SIZE, *(array.size for array in arrays)]):
         return None
-    if _has_symbols(op):
-        return None
-    if _is_slow(op, arrays, result.size):
+    if _has_symbols(op) or _is_slow(op, arrays, result.size):
         return None
     with np.errstate(all="ignore"):
         return const(op.evaluate(*arrays), result.dtype)

@@ -14,6 +14,7 @@ import numpy as np
 
 from cellfuse.base.concurrency import cached_property
 from cellfuse.ir.symbolic import Dim, product
+from cellfuse.ir.walks import reached_from
 
 Shape: TypeAlias = "tuple[Dim, ...]"
 Operand: TypeAlias = "Value | float | Dim"
@@ -152,13 +153,7 @@ def behind(value: Value, *skipped: type[Op]) -> Value:
 
 def following(values: Iterable[Value], operands: Callable[[Value], Iterable[Value]]) -> list[Value]:
     """The values and all that `operands` leads to from them, in the order in which they were made."""
-    seen = set(values)
-    pending = list(seen)
-    while pending:
-        new = set(operands(pending.pop())) - seen
-        seen |= new
-        pending += new
-    return sorted(seen, key=lambda x: (x.node.serial, x.index))
+    return sorted(reached_from(values, operands), key=lambda x: (x.node.serial, x.index))
 
 
 def reachable(values: Iterable[Value], after: int = -1) -> list[Node]:

@@ -45,10 +45,7 @@ class Guard:
     value: Dim
     relation: Relation
 
-    def holds(self, sizes: Mapping[Symbol, int]) -> bool:
-        return bool(self.satisfied(sizes))
-
-    def satisfied(self, sizes: Mapping[Symbol, Any]) -> Any:
+    def holds(self, sizes: Mapping[Symbol, Any]) -> Any:
         """Whether the guard holds, element by element where some sizes are arrays of candidates."""
         number = evaluate(self.value, sizes)
         return {"==": number == 0, "!=": number != 0, ">=": number >= 0}[self.relation]
@@ -103,7 +100,7 @@ def _decide(guard: Guard, opposite: Guard, assume: bool) -> bool:
     missing = [symbol for symbol in symbols if symbol not in scope.hints]
     if missing and not assume:
         raise UndecidedError(missing)
-    outcome = bool(missing) or guard.holds(scope.hints)
+    outcome = bool(missing or guard.holds(scope.hints))
     scope.guards.append(guard if outcome else opposite)
     return outcome
 

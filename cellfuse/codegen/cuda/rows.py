@@ -67,7 +67,6 @@ def _on_rows(kernel: Kernel, row: Var, earlier: Sequence[Kernel]) -> Kernel | No
 
 def longest_run(kernels: Sequence[Kernel]) -> RowRun:
     """The longest run that starts with the first kernel. It may be that kernel alone."""
-    kernels = kernels[:MAX_KERNELS]
     small = next((n for n, kernel in enumerate(kernels) if not _is_small(kernel)), len(kernels))
     best = RowRun(tuple(kernels[: max(small, 1)]), None)
     for axis in kernels[0].axes:

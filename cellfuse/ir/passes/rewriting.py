@@ -12,6 +12,7 @@ from cellfuse.ir.closure import rebuild
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
 from cellfuse.ir.primitives import Bounded, Parameter
+from cellfuse.ir.walks import reached_from
 
 Pass: TypeAlias = Callable[[Graph], Graph]
 Replacement: TypeAlias = "Value | Sequence[Value] | None"
@@ -89,13 +90,9 @@ class _Rewriter:
 
     def rewritten(self, values: Sequence[Value]) -> list[Value]:
         images = self.images
-        fresh: set[Node] = set()
-        pending = list(values)
-        while pending:
-            value = pending.pop()
-            if value not in images and value.node not in fresh:
-                fresh.add(value.node)
-                pending.extend(value.inputs)
+        fresh = {
+            x.node for x in reached_from(values, lambda x: () if x in images else x.inputs) if x not in images
+        }
         for node in sorted(fresh, key=lambda node: node.serial):
             self.record(node, self.visit(node))
         return [images[value] for value in values]

@@ -45,7 +45,7 @@ def solve(
         trial, fits = sizes(free | {root: _CANDIDATES}), np.ones(len(_CANDIDATES), bool)
         with np.errstate(all="ignore"):
             for guard in among:
-                fits &= guard.satisfied(trial) if root in roots(guard) else True
+                fits &= guard.holds(trial) if root in roots(guard) else True
         return _CANDIDATES[fits]
 
     for count, guard in enumerate(guards, 1):

@@ -11,9 +11,10 @@ from cellfuse.base.concurrency import cached_property
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.frontend.body import Step
 from cellfuse.ir import primitives as p
+from cellfuse.ir.closure import dependents
 from cellfuse.ir.control import Cond, Scan
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import Node, Value, reachable
+from cellfuse.ir.graph import Node, Value, behind, reachable
 from cellfuse.ir.symbolic import Dim
 
 
@@ -50,11 +51,8 @@ class Survey:
     @cached_property
     def from_data(self) -> set[Node]:
         """The nodes that depend on more than weights and sizes."""
-        found: set[Node] = set()
-        for node in self._nodes:
-            if isinstance(node.op, p.Parameter) or any(x.node in found for x in node.inputs):
-                found.add(node)
-        return found
+        values = [x for node in self._nodes for x in node.outputs]
+        return dependents([x for x in values if isinstance(x.op, p.Parameter)], values)
 
     def uses(self, inputs: Mapping[str, TensorInfo]) -> dict[str, Uses]:
         uses = {name: Uses(x.dtype.kind in "iu" and len(x.shape or ()) == 1) for name, x in inputs.items()}
@@ -148,8 +146,7 @@ def _note_measure(uses: Uses, trail: _Trail, steps: Dim) -> None:
 
 def _counted(value: Value) -> Dim | None:
     """Gives how far the value counts, if it counts 0, 1, ... along an axis as in a mask of lengths."""
-    while isinstance(value.op, p.View | p.Cast):
-        (value,) = value.inputs
+    value = behind(value, p.View, p.Cast)
     if isinstance(value.op, p.Const) and value.size > 1:  # type: ignore[operator]
         numbers = value.op.array.reshape(-1)
         row = numbers[: max(int(numbers[-1]), 1) + 1] if 0 <= numbers[-1] < numbers.size else numbers[:0]
