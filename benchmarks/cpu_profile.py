@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 
+import cellfuse
 from benchmarks.engines import Feed
 from cases.real_models import model_case
-from cellfuse.frontend.onnx import load
 from cellfuse.tools.inspect.kernels import Compilation
 
 
 def print_profile(model: bytes, feed: Feed, threads: int = 1, least: float = 0.005) -> None:
     """Steps in their order. Those with less than the share `least` of the time are summed."""
-    rows = Compilation(load(model), feed, {}, "cpu", threads).timed(seconds=1)
+    rows = Compilation(cellfuse.compile(model, "cpu", threads), feed, "cpu").timed(seconds=1)
     times = [row.seconds * 1e6 for row in rows]
     total, rest = sum(times), [x for x in times if x < least * sum(times)]
     print(f"{'us':>9} {'share':>6}  {'schedule':<52} nodes")

@@ -56,15 +56,14 @@ def bench_command(
         output.reporting_errors(as_json, debug),
         nullcontext() if against == "none" else Oracle(threads) as oracle,
     ):
-        from cellfuse.base.options import Options
-        from cellfuse.model import open_any
+        from cellfuse.model import compile
         from cellfuse.tools.check.checker import Settings
         from cellfuse.tools.inspect.benchmark import Benchmark, MismatchError
 
         _check_flags(against, seconds, plot, [model, archive])
         os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
         settings = Settings(seed=seed, atol=atol, rtol=rtol, state=flags.parse_state(state))
-        opened = open_any(model, target, Options(threads), flags.parse_shapes(shape, dim))
+        opened = compile(model, target, threads, flags.parse_shapes(shape, dim))
         if oracle:
             oracle.threads = opened.threads  # a saved folder has its own
         given = flags.parse_inputs(opened.file, values, archive)

@@ -44,8 +44,7 @@ def check_command(
     from cellfuse.tools.check.oracle import Oracle
 
     with output.reporting_errors(as_json, debug), Oracle(threads) as oracle:
-        from cellfuse.base.options import Options
-        from cellfuse.model import open_any
+        from cellfuse.model import compile
         from cellfuse.tools.check.checker import Checker, Settings
 
         if junit:
@@ -59,7 +58,7 @@ def check_command(
         for path in models:
             start = time.perf_counter()
             try:
-                model = open_any(path, target, Options(threads), shapes)
+                model = compile(path, target, threads, shapes)
                 given = flags.parse_inputs(model.file, values, archive)
                 report = Checker(model, given, oracle, settings).run()
                 record = _record(report)

@@ -34,14 +34,13 @@ def inspect_command(
 ) -> None:
     """Shows a model's inputs, state, cells, kernels and memory, and what its exporter got wrong."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse.base.options import Options
-        from cellfuse.model import open_any
+        from cellfuse.model import compile
         from cellfuse.tools.inspect.description import describe
 
         compiled_for = {"auto": "cpu", "cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}.get(target)
         if compiled_for is None:
             raise InputError(f"the target {target!r} has no kernels to inspect. Fix: use 'cpu' or 'cuda'.")
-        opened = open_any(model, "cpu", Options(threads), flags.parse_shapes(shape, dim))
+        opened = compile(model, "cpu", threads, flags.parse_shapes(shape, dim))
         given = flags.parse_inputs(opened.file, values, archive)
         found = describe(opened, compiled_for, given, seed, ir, strict=ir or memory or kernels)
         if as_json:

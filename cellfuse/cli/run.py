@@ -34,8 +34,7 @@ def run_command(
 ) -> None:
     """Runs a model once or over a recording, and describes or saves its outputs."""
     with output.reporting_errors(as_json, debug):
-        from cellfuse.base.options import Options
-        from cellfuse.model import open_any
+        from cellfuse.model import compile
         from cellfuse.tools import npz
 
         if stream and random:
@@ -44,7 +43,7 @@ def run_command(
             raise InputError("--state has no effect on a single call. Fix: add --stream.")
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
-        compiled = open_any(model, target, Options(threads, dump=dump), flags.parse_shapes(shape, dim))
+        compiled = compile(model, target, threads, flags.parse_shapes(shape, dim), dump=dump)
         given = flags.parse_inputs(compiled.file, values, archive, mapped=stream)
         feed, guessed = compiled.signature.without_pinned(given), {}
         if stream:

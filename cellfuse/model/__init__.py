@@ -67,7 +67,12 @@ def compile(
         dump: a folder that receives the IR after every pass, and the generated source.
     """
     options = Options(threads, float64, None if dump is None else Path(dump))
-    return open_any(source, target, options, shapes, constants)
+    if not is_folder(source):
+        return Model(open_file(source), target, options, shapes, constants)
+    saved, code = read(Path(cast(str, source)))  # these settings go on top of the folder's own
+    if constants or options.dump:
+        saved, code = replace(saved, constants={**saved.constants, **(constants or {})}), None
+    return _restored(saved, code, user_secret(), None if target == "auto" else target, options, shapes)
 
 
 def load(folder: str | os.PathLike[str], target: str | None = None, threads: int | None = None) -> Model:
@@ -79,22 +84,6 @@ def _folder_path(folder: Any) -> Path:
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder) or "\0" in str(folder):
         raise InputError(f"a saved model is a folder, not {folder!r:.60}. Fix: give its path.")
     return Path(folder)
-
-
-def open_any(
-    source: ModelLike,
-    target: str,
-    options: Options,
-    shapes: Shapes | None = None,
-    constants: Mapping[str, Any] | None = None,
-) -> Model:
-    """An ONNX model, or a saved folder with these settings on top of its own."""
-    if not is_folder(source):
-        return Model(open_file(source), target, options, shapes, constants)
-    saved, code = read(Path(cast(str, source)))
-    if constants or options.dump:
-        saved, code = replace(saved, constants={**saved.constants, **(constants or {})}), None
-    return _restored(saved, code, user_secret(), None if target == "auto" else target, options, shapes)
 
 
 def _restored(
@@ -257,8 +246,7 @@ class Model:
         if type(feed) is dict and (views := host_views(feed)) and (results := self.dispatcher.repeat(views)):
             return list(map(to_torch, results))
         call = self.signature.check(feed)
-        results = self.dispatcher.dispatch(call)
-        return [to_torch(result) for result in results] if call.from_torch else results
+        return call.for_caller(self.dispatcher.dispatch(call))
 
 
 def save_model(model: Model, folder: Path, target: str, made_for: str, strict: bool) -> list[str]:

@@ -21,14 +21,12 @@ def is_folder(source: Any) -> bool:
     return isinstance(source, str | os.PathLike) and os.path.isdir(source)
 
 
-def model_and_pins(
-    source: Any, shapes: Mapping[str, Any] | None = None, constants: Mapping[str, Any] | None = None
-) -> tuple[Any, dict[str, Any], dict[str, Any]]:
-    """Gives a saved folder's ONNX model, and its pins overridden by these. Any other source is passed on."""
+def model_and_pins(source: Any, shapes: Mapping[str, Any]) -> tuple[Any, dict[str, Any], dict[str, Any]]:
+    """Gives a saved folder's ONNX model, and its pins with `shapes` on top. Any other source is passed on."""
     if not is_folder(source):
-        return source, {**(shapes or {})}, {**(constants or {})}
+        return source, dict(shapes), {}
     saved, _ = read(Path(source))
-    return saved.onnx, {**saved.shapes, **(shapes or {})}, {**saved.constants, **(constants or {})}
+    return saved.onnx, {**saved.shapes, **shapes}, dict(saved.constants)
 
 
 def read(folder: Path) -> tuple[Description, bytes | None]:

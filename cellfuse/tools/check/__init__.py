@@ -43,9 +43,9 @@ def check(
     The other arguments are those of `compile`.
     """
     with Oracle(threads) as oracle:  # onnxruntime loads while the compiler does
-        from cellfuse.model import open_any
+        from cellfuse.model import compile
         from cellfuse.tools.check.checker import Checker, Settings
 
         settings = Settings(against, seed, atol, rtol, state)
-        model = open_any(source, target, Options(threads), shapes, constants)
+        model = compile(source, target, threads, shapes, constants)
         return Checker(model, {} if inputs is None else inputs, oracle, settings).run()

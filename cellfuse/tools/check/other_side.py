@@ -42,7 +42,7 @@ class OtherSide:
                         "Fix: save it as floats (bfloat16 as float32), integers or flags."
                     )
         elif Path(against).exists():
-            self.proto = read_model(model_and_pins(against)[0])
+            self.proto = read_model(model_and_pins(against, {})[0])
         else:
             raise InputError(
                 f"there is nothing named {self.name!r} to compare with. "

@@ -147,5 +147,4 @@ class Benchmark:
     def kernels(self, seconds: float) -> list[KernelRow]:
         if self.target == "numpy":
             return []
-        constants, threads = self.signature.constants, self.model.threads
-        return Compilation(self.source, self.guess.feed, constants, self.target, threads).timed(seconds)
+        return Compilation(self.model, self.guess.feed, self.target).timed(seconds)

@@ -83,7 +83,7 @@ def describe(
     if feed is not None:
         found.traps += _forgetful_cells(model, feed)
         found.notes += _whole_sequence_cells(model, found)
-        compiled = Compilation(source, feed, signature.constants, target, model.threads)
+        compiled = Compilation(model, feed, target)
         found.shapes = {name: array.shape for name, array in feed.items()}
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
         if ir:

@@ -15,9 +15,8 @@ from cellfuse.codegen.cuda.actions import H100, Action, Choice, Gemm, Select, St
 from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.cuda.source import Launch
 from cellfuse.codegen.kernels import Loop, Step, all_steps
-from cellfuse.frontend.onnx import OnnxModel
-from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import evaluate
+from cellfuse.model import Model
 from cellfuse.runtime.cpu import jit
 from cellfuse.runtime.cpu.executable import CpuExecutable
 from cellfuse.runtime.cuda import CudaExecutable, open_device
@@ -40,20 +39,13 @@ class KernelRow:
 class Compilation:
     """A model at exactly one feed's shapes, as a first call compiles it. For "cuda" it needs no GPU."""
 
-    def __init__(
-        self,
-        model: OnnxModel,
-        feed: Mapping[str, np.ndarray],
-        constants: Mapping[str, np.ndarray],
-        target: str,
-        threads: int | None,
-    ) -> None:
-        self.target, self.feed, self.arguments, scope = target, dict(feed), list(feed.values()), Scope()
-        self.imported = model.to_graph(scope, {name: x.shape for name, x in feed.items()}, constants, feed)
-        graph, self.sizes = self.imported.graph, scope.hints
+    def __init__(self, model: Model, feed: Mapping[str, np.ndarray], target: str) -> None:
+        self.target, self.feed, self.arguments = target, dict(feed), list(feed.values())
+        self.imported = model.dispatcher.source.at(feed)
+        graph, scope, self.sizes = self.imported.graph, self.imported.scope, self.imported.scope.hints
         if target == "cpu":
             self.graph, self.program = pipeline.for_cpu(graph, scope.symbols, jit.host())
-            self._cpu = CpuExecutable(self.program, Options(threads), profile=True)
+            self._cpu = CpuExecutable(self.program, Options(model.threads), profile=True)
             self.memory = self._cpu.memory(self.sizes)
             self.kernels = [_cpu_row(step, schedule) for step, schedule in self._cpu.module.timed]
         else:
