@@ -11,6 +11,7 @@ from onnx import helper
 from onnx.backend import base
 
 from cellfuse.errors import BackendError, InputError
+from cellfuse.frontend.tensors import value_info
 from cellfuse.model import Model, compile
 
 _TARGETS = {"CPU": "cpu", "CUDA": "cuda", "CPU:0": "cpu", "CUDA:0": "cuda"}
@@ -54,10 +55,7 @@ class CellfuseBackend(base.Backend):
         if len(inputs) != len(names):
             raise InputError(f"{len(inputs)} inputs are given. Fix: give one for each of {names}.")
         feed = {name: np.asarray(array) for name, array in zip(names, inputs, strict=True)}
-        declared = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-            for name, array in feed.items()
-        ]
+        declared = [value_info(name, array.dtype, array.shape) for name, array in feed.items()]
         outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
         opset = helper.make_opsetid(
             node.domain, kwargs.get("opset_version", 1 if node.domain else onnx.defs.onnx_opset_version())

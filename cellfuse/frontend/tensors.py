@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
-from onnx import SparseTensorProto, TensorProto, helper, numpy_helper
+from onnx import SparseTensorProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from cellfuse.errors import ModelError, UnsupportedError
 
@@ -19,6 +21,10 @@ def numpy_dtype(code: int) -> np.dtype:
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{code} is not an ONNX element type")
     raise UnsupportedError(f"the element type {TensorProto.DataType.Name(code).lower()}")
+
+
+def value_info(name: str, dtype: np.dtype, shape: Sequence[int | str | None] | None) -> ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), shape)
 
 
 def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:

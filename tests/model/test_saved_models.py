@@ -73,7 +73,7 @@ def test_a_stream_starts_without_importing_the_model(tmp_path, monkeypatch):
         [node("Add", "x h", "h_out"), node("Neg", "h_out", "y")], ROWS | {"h": ROWS["x"]}, ["y", "h_out"]
     )
     cellfuse.compile(running_sum, "cpu", shapes={"n": 2}).save(tmp_path)
-    monkeypatch.setattr("cellfuse.frontend.onnx.OnnxModel._import", None)
+    monkeypatch.setattr("cellfuse.frontend.onnx.OnnxModel.to_graph", None)
     stream = cellfuse.load(tmp_path).stream()
     assert_matches([stream.step({"x": X})["y"] for _ in range(2)], [-X, -2 * X])
 

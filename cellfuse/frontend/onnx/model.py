@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -56,18 +55,23 @@ class OnnxModel:
 
         It stops without complaint at the first decision that needs a call.
         """
+        if any(info.shape is None for info in self.inputs):
+            return
         scope = Scope()
-        shapes: dict[str, list[Dim]] = {}
-        for info in self.inputs:
-            if info.shape is None:
-                return
-            shapes[info.name] = [x if isinstance(x, int) else scope.symbol(x).expr for x in info.labels()]
+        shapes = {
+            info.name: [x if isinstance(x, int) else scope.symbol(x).expr for x in info.labels()]
+            for info in self.inputs
+        }
         try:
-            with suppress(NeedsCallError, UndecidedError):
-                self._import(scope, shapes, {}, None, None)
-        except ShapeError as error:
-            raise ModelError(f"{error}. {REPAIR}") from None
+            self.to_graph(scope, shapes)
+        except NeedsCallError:
+            return
+        except InputError as error:
+            if isinstance(error.__context__, ShapeError):
+                raise ModelError(f"{error.__context__}. {REPAIR}") from None
+            raise
 
+    @compiling()
     def to_graph(
         self,
         scope: Scope,
@@ -94,7 +98,13 @@ class OnnxModel:
         `NeedsCallError` if a decision needs a hint or an array that is missing.
         """
         try:
-            return self._import(scope, shapes, constants or {}, arrays, run, observer)
+            parameters = {
+                name: ops.parameter(TensorType(self._dtypes[name], tuple(shape)), name)
+                for name, shape in shapes.items()
+            }
+            prober = Prober(scope, parameters, arrays, run)
+            pinned = {name: const(array) for name, array in (constants or {}).items()}
+            results = Importer(prober, observer).run_model(self.body, parameters | pinned)
         except ShapeError as error:
             given = ", ".join(
                 f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
@@ -111,23 +121,6 @@ class OnnxModel:
                 "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
             ) from None
 
-    @compiling()
-    def _import(
-        self,
-        scope: Scope,
-        shapes: Mapping[str, Sequence[Dim]],
-        constants: Mapping[str, np.ndarray],
-        arrays: Mapping[str, Any] | None,
-        run: RunGraph | None,
-        observer: Observer | None = None,
-    ) -> Imported:
-        parameters = {
-            name: ops.parameter(TensorType(self._dtypes[name], tuple(shape)), name)
-            for name, shape in shapes.items()
-        }
-        prober = Prober(scope, parameters, arrays, run)
-        pinned = {name: const(array) for name, array in constants.items()}
-        results = Importer(prober, observer).run_model(self.body, parameters | pinned)
         return Imported(Graph(tuple(parameters.values()), tuple(results)), scope, tuple(prober.probes))
 
 

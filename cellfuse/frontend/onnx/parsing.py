@@ -105,7 +105,7 @@ class _Parser:
         inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
         if not all(outputs):
             raise ModelError(f"an output of the graph {graph.name!r} has no name. {REPAIR}")
-        return _assemble(inputs, initializers, self.steps(graph.node, frame), outputs, declared)
+        return _assemble(inputs, initializers, [self.step(x, frame) for x in graph.node], outputs, declared)
 
     def function(
         self,
@@ -122,12 +122,9 @@ class _Parser:
         defaults = {attribute.name: attribute for attribute in function.attribute_proto}
         opsets = {**caller.opsets, **_opsets(function.opset_import)}
         frame = _Frame(opsets, {**defaults, **arguments}, origin)
-        body = _assemble(function.input, {}, self.steps(function.node, frame), outputs, {})
+        body = _assemble(function.input, {}, [self.step(x, frame) for x in function.node], outputs, {})
         _require_closed(body)
         return body
-
-    def steps(self, nodes: Sequence[NodeProto], frame: _Frame) -> list[Step]:
-        return [self.step(node, frame) for node in nodes]
 
     def step(self, node: NodeProto, frame: _Frame) -> Step:
         op_type = (

@@ -40,6 +40,9 @@ class Schema:
         self.output_variables = [formal.type_str for formal in schema.outputs]
         self.input_counts = range(schema.min_input, schema.max_input + 1)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
+        # Whether the definition as a function depends on the node and its operands.
+        self.needs_types = schema.has_context_dependent_function  # type: ignore[attr-defined]
+        self.is_function = schema.has_function or self.needs_types  # type: ignore[attr-defined]
 
     def check_node(self, node: NodeProto, attributes: Mapping[str, AttributeProto]) -> None:
         for name, attribute in attributes.items():
@@ -77,15 +80,6 @@ class Schema:
             if variable and bound.setdefault(variable, operand.dtype) != operand.dtype:
                 raise ModelError(f"the input {name!r} is {actual}, unlike the {bound[variable]} before it")
         return bound
-
-    @property
-    def is_function(self) -> bool:
-        return self.schema.has_function or self.needs_types  # type: ignore[attr-defined]
-
-    @property
-    def needs_types(self) -> bool:
-        """Whether the definition as a function depends on the node and its operands."""
-        return self.schema.has_context_dependent_function  # type: ignore[attr-defined]
 
     def function(self, node: NodeProto, operands: Sequence[Operand | None] = ()) -> FunctionProto:
         schema = self.schema

@@ -12,6 +12,7 @@ from onnx import helper, numpy_helper
 
 from cellfuse.frontend.body import Body, Step
 from cellfuse.frontend.onnx.reading import graphs
+from cellfuse.frontend.tensors import value_info
 
 RECURRENT = ("RNN", "GRU", "LSTM")
 _LISTED_CHANGES = 5
@@ -130,7 +131,7 @@ class Tapped:
     ) -> str:
         name = self._new_name()
         graph.node.append(helper.make_node(op_type, inputs, [name], **attributes))
-        _declare(graph, name, dtype, rank)
+        graph.output.append(value_info(name, dtype, [None] * rank))
         return name
 
     def _pass_up(
@@ -151,14 +152,9 @@ class Tapped:
             count = len(subgraph(node, attribute).output) - (node.op_type == "Loop")
             node.output.extend(self._new_name() for _ in range(count - len(node.output)))
             name = node.output[-1]
-            _declare(self._nodes.graph(site), name, dtype, len(shape))
+            self._nodes.graph(site).output.append(value_info(name, dtype, [None] * len(shape)))
             attribute, site = site.attribute, site.outer
         return name
-
-
-def _declare(graph: Any, name: str, dtype: np.dtype, rank: int) -> None:
-    element = helper.np_dtype_to_tensor_dtype(dtype)
-    graph.output.append(helper.make_tensor_value_info(name, element, [None] * rank))
 
 
 def without_functions(proto: onnx.ModelProto) -> onnx.ModelProto:

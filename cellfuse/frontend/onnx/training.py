@@ -10,6 +10,7 @@ from onnx import helper
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.frontend.body import GRADIENT_DOMAIN
 from cellfuse.frontend.onnx.model import OnnxModel
+from cellfuse.frontend.tensors import value_info
 
 
 def with_gradients(model: OnnxModel, of: str, wrt: Sequence[TensorInfo], suffix: str) -> onnx.ModelProto:
@@ -25,10 +26,6 @@ def with_gradients(model: OnnxModel, of: str, wrt: Sequence[TensorInfo], suffix:
     graph.node.append(
         helper.make_node("Gradient", xs + zs, outputs, domain=GRADIENT_DOMAIN, y=of, xs=xs, zs=zs or None)
     )
-    graph.input.extend(_declared(info.name, info) for info in wrt if info.name not in model.body.inputs)
-    graph.output.extend(map(_declared, outputs, wrt))
+    graph.input.extend(value_info(x.name, x.dtype, x.shape) for x in wrt if x.name not in model.body.inputs)
+    graph.output.extend(value_info(x.name + suffix, x.dtype, x.shape) for x in wrt)
     return proto
-
-
-def _declared(name: str, like: TensorInfo) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(like.dtype), like.shape)
