@@ -213,9 +213,6 @@ class Program:
     steps: tuple[Step, ...]
     checks: tuple[Bounded, ...] = ()  # `Checked.check` is a position in this
 
-    def output_shapes(self, sizes: Mapping[Symbol, int]) -> list[tuple[int, ...]]:
-        return [tuple(evaluate(size, sizes) for size in type_.shape) for type_ in self.output_types]
-
 
 def nested(step: Step) -> tuple[Step, ...]:
     match step:

@@ -8,12 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.errors import InputError
-from cellfuse.ir.symbolic import Symbol, evaluate
+from cellfuse.ir.symbolic import Symbol
 
 if TYPE_CHECKING:
     from cellfuse.base.memory_report import MemoryReport
-    from cellfuse.codegen.kernels import Program
 
 Sizes: TypeAlias = Mapping[Symbol, int]
 Into: TypeAlias = "Mapping[int, Any] | None"
@@ -32,7 +30,7 @@ class ExpectedInput:
     name: str
     dtype: np.dtype
     shape: tuple[int, ...]
-    parameter: int | None  # its position among the graph's parameters, if it is one
+    parameter: int  # its position among the graph's parameters
     contents: bytes | None  # if the variant or its sizes depend on the value
 
 
@@ -73,7 +71,7 @@ class Executable:
         return self._checking(expected, sizes)
 
     def _checking(self, expected: Sequence[ExpectedInput], sizes: Sizes, into: Into = None) -> BoundCall:
-        ordered = sorted((x.parameter, x.name) for x in expected if x.parameter is not None)
+        ordered = sorted((x.parameter, x.name) for x in expected)
 
         def call(feed: Any) -> list[Any] | None:
             if type(feed) is not dict or len(feed) != len(expected):
@@ -104,9 +102,3 @@ class Executable:
     def accepts(self, array: Any) -> bool:
         """Whether a bound call may pass this to `run` as it is."""
         return type(array) is np.ndarray
-
-
-def failed_check(program: Program, error_words: Sequence[int], sizes: Sizes) -> InputError:
-    """The error that generated code reported: a check's number from 1, and the offending value."""
-    check = program.checks[int(error_words[0]) - 1]
-    return check.error(int(error_words[1]), evaluate(check.low, sizes), evaluate(check.high, sizes))

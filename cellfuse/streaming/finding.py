@@ -24,15 +24,8 @@ if TYPE_CHECKING:
 Model = Dispatcher[ModelSource]
 
 
-def find_pairs(
-    model: Model, state: Mapping[str, str] | None = None, feed: Mapping[str, Any] | None = None
-) -> Pairs:
-    """Each state output, with the input that it feeds. A whole `feed` settles what the file leaves open."""
-    return find_state(model, state, feed).sure_pairs()
-
-
 def find_state(model: Model, state: Mapping[str, str] | None, feed: Mapping[str, Any] | None) -> Finding:
-    """As `find_pairs`, but a doubt is returned rather than raised."""
+    """Finds which outputs feed which inputs. A whole `feed` settles what the file leaves open."""
     source = model.source
     if state is not None:
         return Finding(given_pairs(source, state))

@@ -19,6 +19,7 @@ from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
 from cellfuse.runtime.arrays import HOST, Device, to_numpy
 from cellfuse.runtime.cache import key_of
+from cellfuse.runtime.frozen import freeze, thaw
 from cellfuse.streaming import finding
 from cellfuse.streaming.double_buffer import State
 
@@ -119,12 +120,10 @@ class Stateful:
         """The file's values for the state inputs that have one. A saved model has them without onnx."""
 
         def default(name: str) -> np.ndarray:
-            def find() -> tuple[Sequence[int], str]:
-                array = self.source.default(name)
-                return array.shape, array.tobytes().hex()
-
-            shape, digits = self.model.store.remembered(self.source.note_key(f"default {name}"), find)
-            return np.frombuffer(bytes.fromhex(digits), self.signature.optional[name].dtype).reshape(shape)
+            key = self.source.note_key(f"default {name}")
+            return thaw(
+                self.model.store.remembered(key, lambda: freeze(self.source.default(name)).decode()).encode()
+            )
 
         return {name: default(name) for name in self.state if name in self.signature.optional}
 

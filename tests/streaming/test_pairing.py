@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import cellfuse
-from cellfuse.streaming import find_pairs
+from cellfuse.streaming import find_state
 from tests.support import EXPORTS, MODELS, export_case, make_model, model_case, node
 
 ROW = (np.float32, [1, 4])
@@ -107,7 +107,7 @@ def test_a_pair_of_unlike_shapes_is_refused():
 @pytest.mark.parametrize("name", [*MODELS, *EXPORTS])
 def test_real_files_have_the_pairs_that_their_authors_give(name):
     case = model_case(name) if name in MODELS else export_case(name)
-    assert find_pairs(cellfuse.compile(case.path).dispatcher, feed=case.feed) == case.state
+    assert find_state(cellfuse.compile(case.path).dispatcher, None, case.feed).sure_pairs() == case.state
 
 
 def test_numbers_that_an_exporter_gave_are_no_names():

@@ -67,28 +67,19 @@ def bind(binding: Binding) -> BoundCall:
         kept.append(word_array("q", numbers))
         return int(kept[-1].buffer_info()[0])
 
-    table = [
-        binding.run,
-        words(binding.words),
-        len(binding.words),
-        len(binding.inputs),
-        len(binding.outputs),
-        binding.arena_bytes,
-    ]
-    table += [
-        *map(address, (binding.arenas, binding.arenas.pop, binding.make_arena, binding.fail)),
-        binding.releases_gil,
-    ]
+    table = [binding.run, words(binding.words), len(binding.words), len(binding.inputs), len(binding.outputs)]
+    objects = binding.arenas, binding.arenas.pop, binding.make_arena, binding.fail
+    table += [binding.arena_bytes, *map(address, objects), binding.releases_gil]
     for x in binding.inputs:
-        slot = len(binding.words) if x.parameter is None else convention.FIRST_ARRAY + x.parameter
-        contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value if x.contents else 0
+        slot = convention.FIRST_ARRAY + x.parameter
+        contents = ctypes.cast(ctypes.c_char_p(x.contents), ctypes.c_void_p).value or 0
         table += [
             id(x.name),
             id(x.dtype),
             len(x.shape),
             words(x.shape),
             slot,
-            contents or 0,
+            contents,
             len(x.contents or b""),
         ]
     for slot, dtype, shape in binding.outputs:
@@ -167,7 +158,7 @@ class _Entry:
         self.numpy = f.load(Val("@numpy", "ptr"), "ptr")
         self.array_type = f.word(self.numpy, _ARRAY_TYPE, "ptr")
         count = f.word(self.table, _WORD_COUNT)
-        self.words = f.here(f"alloca i64, {f.op('add', count, 1)}", "ptr")  # the last takes unused inputs
+        self.words = f.here(f"alloca i64, {count}", "ptr")
         f.call("memcpy", "ptr", self.words, self.object(_WORDS), f.op("mul", count, 8))
         self.inputs = f.word(self.table, _INPUTS)
         self.arrays = f.here(f"alloca ptr, {self.inputs}", "ptr")

@@ -28,10 +28,8 @@ KEPT_SETTINGS = 256
 class Setting:
     """An `Outline` at one call's sizes, in plain numbers and names."""
 
-    inputs: int
     outputs: Sequence[tuple[str, Sequence[int]]]  # dtypes and shapes
     symbols: Sequence[int]  # their values, then any offsets in the arena
-    checks: Sequence[tuple[int, int, str, str]]  # the fields of each `Bounded`
     arena_bytes: int
     threads: int
     releases_gil: bool
@@ -49,7 +47,7 @@ class Outline:
     inputs: int
     outputs: Sequence[tuple[str, Sequence[Dim]]]
     symbols: Sequence[Symbol]
-    checks: Sequence[tuple[Dim, Dim, str, str]]
+    checks: Sequence[tuple[Dim, Dim, str, str]]  # the fields of each `Bounded`
     arena: Arena
     takes_offsets: bool
     threads: int
@@ -76,13 +74,8 @@ class NativeExecutable(Executable):
         layout = outline.arena.layout(sizes)
         offsets = layout.offsets if outline.takes_offsets else ()
         return Setting(
-            inputs=outline.inputs,
             outputs=[(dtype, [evaluate(size, sizes) for size in shape]) for dtype, shape in outline.outputs],
             symbols=[*(sizes[symbol] for symbol in outline.symbols), *offsets],
-            checks=[
-                (evaluate(low, sizes), evaluate(high, sizes), subject, fix)
-                for low, high, subject, fix in outline.checks
-            ],
             arena_bytes=layout.size + convention.SLACK,
             threads=outline.threads if evaluate(outline.worth_threads, sizes) >= 0 else 1,
             releases_gil=evaluate(outline.worth_releasing_gil, sizes) >= 0,
@@ -98,7 +91,7 @@ class NativeExecutable(Executable):
         with capacity.room_for(setting.call_bytes + copied, partial(self.memory, sizes)):
             feed = {str(n): np.require(x, requirements=["C", "A"]) for n, x in enumerate(arrays)}
             expected = [ExpectedInput(name, x.dtype, x.shape, int(name), None) for name, x in feed.items()]
-            held = {setting.inputs + position: array for position, array in (into or {}).items()}
+            held = {self.outline.inputs + position: array for position, array in (into or {}).items()}
             with self.arenas.lending(setting.arena_bytes):
                 results = self._bind(expected, setting, sizes, held)(feed)
         assert results is not None
@@ -116,7 +109,7 @@ class NativeExecutable(Executable):
         setting = self.setting(sizes)
         if setting.call_bytes >= capacity.LARGE:
             return super().bind_carrying(expected, sizes, carried)
-        slots = [*(x.parameter or 0 for x in carried.inputs), *(setting.inputs + n for n in carried.results)]
+        slots = [*(x.parameter for x in carried.inputs), *(self.outline.inputs + n for n in carried.results)]
         held = dict(zip(slots, [*carried.source, *carried.destination], strict=True))
         return self._bind(expected, setting, sizes, held)
 
@@ -128,7 +121,7 @@ class NativeExecutable(Executable):
         held: Mapping[int, np.ndarray] | None = None,
     ) -> BoundCall:
         """Makes a bound call. `held` has the arrays of every call, by input and then output position."""
-        held = held or {}
+        held, first_output = held or {}, self.outline.inputs
 
         def make_arena() -> np.ndarray:
             with capacity.reporting(partial(self.memory, sizes)):
@@ -139,14 +132,12 @@ class NativeExecutable(Executable):
                 raise capacity.OutOfMemoryError("the system refused room for the outputs", self.memory(sizes))
             from cellfuse.ir.primitives import Bounded
 
-            low, high, subject, fix = setting.checks[check - 1]
-            raise Bounded(low, high, subject, fix).error(value, low, high)
+            low, high, subject, fix = self.outline.checks[check - 1]
+            raise Bounded(low, high, subject, fix).error(value, evaluate(low, sizes), evaluate(high, sizes))
 
-        words = [0] * (convention.FIRST_ARRAY + setting.inputs + len(setting.outputs))
-        words[convention.CONSTANTS], words[convention.THREAD_COUNT] = (
-            self.constants.ctypes.data,
-            setting.threads,
-        )
+        words = [0] * (convention.FIRST_ARRAY + first_output + len(setting.outputs))
+        words[convention.CONSTANTS] = self.constants.ctypes.data
+        words[convention.THREAD_COUNT] = setting.threads
         for position, array in held.items():
             words[convention.FIRST_ARRAY + position] = array.ctypes.data
         binding = entry.Binding(
@@ -156,7 +147,7 @@ class NativeExecutable(Executable):
             inputs=tuple(expected),
             outputs=[
                 (convention.FIRST_ARRAY + position, dtype_named(dtype), tuple(shape))
-                for position, (dtype, shape) in enumerate(setting.outputs, setting.inputs)
+                for position, (dtype, shape) in enumerate(setting.outputs, first_output)
                 if position not in held
             ],
             arena_bytes=setting.arena_bytes,

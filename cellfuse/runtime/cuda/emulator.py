@@ -37,17 +37,7 @@ _library_numbers = itertools.count()
 def _build(source: str, flags: str, mode: int = ctypes.DEFAULT_MODE) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="cellfuse-") as folder:
         library = f"{folder}/kernels{next(_library_numbers)}.so"
-        command = [
-            "g++",
-            *_FLAGS.split(),
-            *flags.split(),
-            "-include",
-            str(HEADER),
-            "-xc++",
-            "-",
-            "-o",
-            library,
-        ]
+        command = [*f"g++ {_FLAGS} {flags} -xc++".split(), "-include", str(HEADER), "-", "-o", library]
         built = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
         if built.returncode:
             raise InternalError(f"g++ rejected the generated source:\n{built.stderr[:4000]}")

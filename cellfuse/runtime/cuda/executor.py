@@ -22,7 +22,7 @@ from cellfuse.runtime.capacity import OutOfMemoryError, explained
 from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer, UnfitError
 from cellfuse.runtime.cuda.execution import KEPT_SHAPES, Execution, Loaded, Region, Workspace
 from cellfuse.runtime.cuda.tuning import Tuner, eligible, row_bucket
-from cellfuse.runtime.executable import Executable, Into, Sizes, failed_check
+from cellfuse.runtime.executable import Executable, Into, Sizes
 from cellfuse.runtime.notes import Notes
 
 MAX_ELEMENTS = 2**31 - 2**24  # in one tensor: kernels index with 32 bits, and may step a little past the end
@@ -99,9 +99,10 @@ class _Resident:
         try:
             perform(execution, self.loaded)
             if plan.program.checks:
-                error_words = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
-                if error_words[0]:
-                    raise failed_check(plan.program, error_words, sizes)
+                number, value = struct.unpack("qq", device.read(workspace.arena.address, ERROR_BYTES))
+                if number:  # of the check that failed, from 1
+                    check = plan.program.checks[number - 1]
+                    raise check.error(value, evaluate(check.low, sizes), evaluate(check.high, sizes))
             if self.is_crowded:
                 workspace.last_call = transfer.mark()
             return transfer.results()
@@ -166,7 +167,6 @@ class CudaExecutable(Executable):
         return self.plan if limits == self.plan.limits else LaunchPlan(self.plan.program, limits)
 
     def _outputs(self, sizes: Sizes) -> list[OutputType]:
-        program = self.plan.program
         for buffer in self.plan.buffers:
             if (count := evaluate(buffer.size, sizes)) > MAX_ELEMENTS:
                 raise BackendError(
@@ -174,4 +174,4 @@ class CudaExecutable(Executable):
                     f"CUDA is {MAX_ELEMENTS:,}. Fix: use a smaller batch or shorter sequences."
                     f"\n\n{self.memory(sizes)}"
                 )
-        return list(zip(program.output_shapes(sizes), (x.dtype for x in program.output_types), strict=True))
+        return [(tuple(evaluate(n, sizes) for n in x.shape), x.dtype) for x in self.plan.program.output_types]

@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from cellfuse.base.options import Options
 from cellfuse.tools.check.oracle import Oracle
 from cellfuse.tools.check.report import Comparison, Difference, Report
 

@@ -17,7 +17,7 @@ from cellfuse.errors import BackendError, InputError
 from cellfuse.frontend.onnx import OnnxModel
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
-from cellfuse.streaming import find_pairs, find_state
+from cellfuse.streaming import find_state
 from cellfuse.tools.check.branches import Coverage
 from cellfuse.tools.check.drawing import OTHER_SPANS, UNIFORM, describe_span
 from cellfuse.tools.check.guessing import Guess, Guesser, finite_share, without_fix
@@ -97,7 +97,7 @@ class Checker:
         self.notes += self.guesser.remarks(first)
         if self.state is not None:
             # Now, so that a wrong pair is not put down to a guess.
-            find_pairs(self.model.dispatcher, self.state, first.feed)
+            find_state(self.model.dispatcher, self.state, first.feed).sure_pairs()
         if attempt := first.attempt:
             traced = [(axis.name, attempt.sizes[axis]) for axis in self.guesser.search.traced]
             self.notes += [f"axis {name!r} is declared dynamic, but was traced at {n}" for name, n in traced]

@@ -14,7 +14,7 @@ from cellfuse.base.options import Options
 from cellfuse.model import Model
 from cellfuse.runtime.arrays import HOST
 from cellfuse.runtime.capacity import room_for
-from cellfuse.streaming import find_pairs
+from cellfuse.streaming import find_state
 from cellfuse.streaming.stateful import Stateful
 from cellfuse.tools.check.checker import Checker, Settings
 from cellfuse.tools.check.guessing import Guess, Guesser
@@ -91,7 +91,7 @@ class Benchmark:
 
     def streams(self, count: int, seconds: float) -> Race:
         """Times a pool's step against a call of onnxruntime for each stream."""
-        pairs = find_pairs(self.model.dispatcher, self.settings.state, self.guess.feed)
+        pairs = find_state(self.model.dispatcher, self.settings.state, self.guess.feed).sure_pairs()
         attempt, feed = self.guess.attempt, self.guess.feed
         feeds = [
             self.guesser.draw(attempt, self.guess.span).feed if attempt else feed

@@ -19,7 +19,7 @@ from cellfuse.ir.graph import Graph, Node, all_nodes
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.model import Model, NodeArg
-from cellfuse.streaming import find_pairs
+from cellfuse.streaming import find_state
 from cellfuse.streaming.finding import declared_finding, finding_at
 from cellfuse.streaming.structure import forgetful_cells
 from cellfuse.tools.check.guessing import Guesser
@@ -77,7 +77,7 @@ def describe(
             raise
         found.notes.append(f"kernels and memory need a call: {error}")
     try:
-        found.state = find_pairs(model.dispatcher, None, feed)
+        found.state = find_state(model.dispatcher, None, feed).sure_pairs()
     except InputError as error:
         found.notes.append(str(error))
     if feed is not None:

@@ -26,9 +26,9 @@ def centred(x):
 
 @pytest.fixture(scope="module")
 def bound():
-    executable = executable_of(trace(centred, [X])[0])
+    executable = executable_of(trace(lambda x, rate: centred(x), [X, RATE])[0])
     expected = [
-        ExpectedInput("sr", RATE.dtype, (), None, RATE.tobytes()),
+        ExpectedInput("sr", RATE.dtype, (), 1, RATE.tobytes()),
         ExpectedInput("x", X.dtype, X.shape, 0, None),
     ]
     return executable.bind(expected, {})
