@@ -78,10 +78,7 @@ def parse_state(state: list[str] | None) -> dict[str, str] | None:
 
 
 def parse_inputs(
-    model: OnnxModel | OnnxFile,
-    inputs: list[str] | None,
-    archive: Path | None = None,
-    mapped: bool = False,
+    model: OnnxModel | OnnxFile, inputs: list[str] | None, archive: Path | None = None, mapped: bool = False
 ) -> dict[str, Any]:
     """Reads the inputs. `-i` overrides `--inputs`, and one number may stand for a vector of one."""
     from cellfuse.tools.npz import read_array, read_arrays

@@ -14,30 +14,11 @@ from typing import TypeAlias
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property
-from cellfuse.codegen.scalars import (
-    Buffer,
-    Conditions,
-    Fold,
-    Load,
-    Scalar,
-    Substitution,
-    as_index,
-    load,
-    walk,
-)
+from cellfuse.codegen import scalars
+from cellfuse.codegen.scalars import Buffer, Conditions, Fold, Load, Scalar, Substitution, walk
 from cellfuse.ir.graph import TensorType
 from cellfuse.ir.primitives import Bounded
-from cellfuse.ir.symbolic import (
-    Dim,
-    Symbol,
-    Var,
-    evaluate,
-    leaves,
-    lies_in,
-    stride,
-    total,
-    volume,
-)
+from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, leaves, lies_in, stride, total, volume
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +158,9 @@ class Loop:
         return self.row.extent if self.row else 1
 
     def length_of(self, row: Dim) -> Dim:
-        return self.steps if self.lengths is None else as_index(load(self.lengths, row), self.steps + 1)
+        if self.lengths is None:
+            return self.steps
+        return scalars.as_index(scalars.load(self.lengths, row), self.steps + 1)
 
     def clock(self, length: Dim, step: Dim) -> dict[Var, Dim]:
         """What to put for `time` and `remaining`, in a row of this length."""

@@ -9,29 +9,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from cellfuse.ir import primitives as p
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import BOOL, INT64, Graph, Node, Op, Shape, Value, behind, is_float
-from cellfuse.ir.primitives import (
-    Bounded,
-    Broadcast,
-    Cast,
-    Concat,
-    Const,
-    Conv,
-    Dot,
-    Elementwise,
-    Gather,
-    Iota,
-    Pad,
-    Parameter,
-    Reduce,
-    ReduceWindow,
-    Scatter,
-    Sizes,
-    View,
-    Window,
-)
 from cellfuse.ir.symbolic import Dim, Expr
 
 MAX_FOLDED_GROWTH = 1 << 18  # elements by which a folded constant may exceed its operands
@@ -44,7 +25,7 @@ _MAX_GUARDED = 1 << 61  # so that a guard on a size can itself be computed in in
 
 def const(array: Any, dtype: np.dtype | type | None = None) -> Value:
     """A constant. The array must not change afterwards."""
-    return Node(Const(np.asarray(array, dtype)), ()).outputs[0]
+    return Node(p.Const(np.asarray(array, dtype)), ()).outputs[0]
 
 
 def sizes(values: Any, dtype: np.dtype = INT64) -> Value:
@@ -53,15 +34,15 @@ def sizes(values: Any, dtype: np.dtype = INT64) -> Value:
     flat = tuple(value if isinstance(value, Expr) else int(value) for value in array.flat)
     if not any(isinstance(value, Expr) for value in flat):
         return const(np.array(flat, INT64).astype(dtype).reshape(array.shape))
-    return Node(Sizes(flat, array.shape, dtype), ()).outputs[0]
+    return Node(p.Sizes(flat, array.shape, dtype), ()).outputs[0]
 
 
 def as_array(value: Value) -> np.ndarray | None:
     """The contents of a constant, or of a broadcast of one, without copying."""
     match value:
-        case Value(Const(array)):
+        case Value(p.Const(array)):
             return array
-        case Value(Broadcast() as op, [Value(Const(array))]) if _fits_numpy(value.shape):
+        case Value(p.Broadcast() as op, [Value(p.Const(array))]) if _fits_numpy(value.shape):
             return op.evaluate(array)
     return None
 
@@ -73,8 +54,8 @@ def _fits_numpy(shape: Shape) -> bool:
 
 def as_scalar(value: Value) -> Any:
     """The one number that fills the whole tensor, or None."""
-    op = behind(value, View).op
-    if not isinstance(op, Const) or not op.array.size:
+    op = behind(value, p.View).op
+    if not isinstance(op, p.Const) or not op.array.size:
         return None
     array = op.array
     first = array.flat[0]
@@ -92,13 +73,13 @@ def as_sizes(value: Value) -> np.ndarray | None:
     if not _is_small(value):
         return None
     match value:
-        case Value(Sizes(values, shape)):
+        case Value(p.Sizes(values, shape)):
             return np.array(values, object).reshape(shape)
-        case Value(Broadcast() as op, [x]) if (inner := as_sizes(x)) is not None:
+        case Value(p.Broadcast() as op, [x]) if (inner := as_sizes(x)) is not None:
             return op.evaluate(inner)
-        case Value(Const(array)) if array.dtype.kind in "biu":
+        case Value(p.Const(array)) if array.dtype.kind in "biu":
             return array.astype(object)
-        case Value(Const(array)) if np.all(np.abs(array.astype(float)) < 2**24) and np.all(
+        case Value(p.Const(array)) if np.all(np.abs(array.astype(float)) < 2**24) and np.all(
             array == np.trunc(array)
         ):
             return array.astype(INT64).astype(object)
@@ -108,8 +89,8 @@ def as_sizes(value: Value) -> np.ndarray | None:
 def as_uniform_size(value: Value) -> Dim | None:
     """The one size that fills the whole tensor, or None."""
     casts = set()
-    while isinstance(value.op, View) or (isinstance(value.op, Cast) and _holds_sizes(value.dtype)):
-        casts |= {value.dtype, value.inputs[0].dtype} if isinstance(value.op, Cast) else set()
+    while isinstance(value.op, p.View) or (isinstance(value.op, p.Cast) and _holds_sizes(value.dtype)):
+        casts |= {value.dtype, value.inputs[0].dtype} if isinstance(value.op, p.Cast) else set()
         (value,) = value.inputs
     known = as_sizes(value)
     if known is None or len(set(known.flat)) != 1:
@@ -151,7 +132,7 @@ def _fits_range(size: Dim, low: int, high: int) -> bool:
 
 def varies(op: Op) -> bool:
     """Whether the op depends on the counter of a loop that is being traced. Only `Sizes` can."""
-    return isinstance(op, Sizes) and any(scope.counters(value) for value in op.values)
+    return isinstance(op, p.Sizes) and any(scope.counters(value) for value in op.values)
 
 
 def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
@@ -161,10 +142,10 @@ def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
         raise scope.VaryingError
     if op.bodies:
         return tuple(_filled(x, 0) if 0 in x.shape else x for x in node.outputs)
-    if isinstance(op, Parameter | Const | Sizes):
+    if isinstance(op, p.Parameter | p.Const | p.Sizes):
         return node.outputs
     (result,) = node.outputs
-    if isinstance(op, Broadcast) and result.size != inputs[0].size:
+    if isinstance(op, p.Broadcast) and result.size != inputs[0].size:
         return node.outputs
     try:
         return (
@@ -179,7 +160,7 @@ def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
 
 
 def _filled(like: Value, number: Any) -> Value:
-    return Node(Broadcast(like.shape), [const(number, like.dtype)]).outputs[0]
+    return Node(p.Broadcast(like.shape), [const(number, like.dtype)]).outputs[0]
 
 
 def _fold_empty(result: Value) -> Value | None:
@@ -190,15 +171,15 @@ def _fold_empty(result: Value) -> Value | None:
     if len(kept) == len(result.inputs):
         return None
     match result.op:
-        case Reduce(function) | ReduceWindow(function):
+        case p.Reduce(function) | p.ReduceWindow(function):
             return _filled(result, identity(function, result.dtype))
-        case Dot() | Conv():
+        case p.Dot() | p.Conv():
             return _filled(result, 0)
-        case Pad():
-            return apply(Broadcast(result.shape), kept)[0]
-        case Concat() if len(kept) > 1:
+        case p.Pad():
+            return apply(p.Broadcast(result.shape), kept)[0]
+        case p.Concat() if len(kept) > 1:
             return apply(result.op, kept)[0]
-        case Concat() | Scatter():
+        case p.Concat() | p.Scatter():
             return kept[0]
     return None
 
@@ -208,12 +189,12 @@ def _fold_constants(result: Value) -> Value | None:
     arrays = [array for value in result.inputs if (array := as_array(value)) is not None]
     if len(arrays) < len(result.inputs) or not isinstance(result.size, int):
         return None
-    if isinstance(op, Bounded):
+    if isinstance(op, p.Bounded):
         (x,) = arrays
         if not x.size or all(symbolic.lies_in(int(n), op.low, op.high) for n in (x.min(), x.max())):
             return result.inputs[0]
         return None  # an error only if the code is reached
-    stored = sum(x.op.array.size for x in result.inputs if isinstance(x.op, Const))
+    stored = sum(x.op.array.size for x in result.inputs if isinstance(x.op, p.Const))
     if max([result.size, *(array.size for array in arrays)]) > stored + MAX_FOLDED_GROWTH:
         return None
     if result.size > max([MAX_FOLDED_SIZE, *(array.size for array in arrays)]):
@@ -226,12 +207,12 @@ def _fold_constants(result: Value) -> Value | None:
 
 def _is_slow(op: Op, arrays: Sequence[np.ndarray], size: int) -> bool:
     """Whether NumPy would take seconds, where generated code is quicker or may never be reached."""
-    if isinstance(op, Conv | ReduceWindow) and math.prod(x.size for x in op.windows) > MAX_FOLDED_TAPS:
+    if isinstance(op, p.Conv | p.ReduceWindow) and math.prod(x.size for x in op.windows) > MAX_FOLDED_TAPS:
         return True
-    if not isinstance(op, Conv | Dot):
+    if not isinstance(op, p.Conv | p.Dot):
         return False
     left, right = (array.shape for array in arrays)
-    depth = right[1:] if isinstance(op, Conv) else [op.sizes(left, right)[label] for label in op.contracted]
+    depth = right[1:] if isinstance(op, p.Conv) else [op.sizes(left, right)[label] for label in op.contracted]
     most = MAX_FOLDED_PRODUCTS if arrays[0].dtype.kind == "f" else MAX_FOLDED_INTEGER_PRODUCTS
     return size * scope.estimate(symbolic.product(depth)) > most
 
@@ -240,7 +221,7 @@ def _expressions(item: Any) -> Iterator[Expr]:
     """The symbolic sizes in a graph, an op, a size or a tuple of those."""
     if isinstance(item, Graph):
         item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
-    elif isinstance(item, Op | Window):
+    elif isinstance(item, Op | p.Window):
         item = tuple(vars(item).values())
     if isinstance(item, Expr):
         yield item
@@ -297,24 +278,21 @@ _SIZE_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "lt": lambda a, b: not scope.at_least(a, b),
     "le": lambda a, b: scope.at_least(b, a),
 }
-_INTEGER_SIZE_FUNCTIONS = _SIZE_FUNCTIONS | {
-    "div": _truncating_divide,
-    "rem": _remainder,
-}
+_INTEGER_SIZE_FUNCTIONS = _SIZE_FUNCTIONS | {"div": _truncating_divide, "rem": _remainder}
 
 
 def _fold_quotient(result: Value) -> Value | None:
     """A size divided by a whole number in floats and then rounded, as Python's `math.ceil(n / 2)` exports."""
     rounding: Callable[[Dim, Dim], Dim]
     match result.op:
-        case Elementwise("floor" | "ceil" as function):
+        case p.Elementwise("floor" | "ceil" as function):
             rounding = symbolic.floordiv if function == "floor" else _ceiling_divide
-        case Cast(dtype) if dtype.kind == "i" and _holds_sizes(dtype):
+        case p.Cast(dtype) if dtype.kind == "i" and _holds_sizes(dtype):
             rounding = _truncating_divide
         case _:
             return None
     match result.inputs[0]:
-        case Value(Elementwise("div"), [a, b]) if a.dtype.kind == "f":
+        case Value(p.Elementwise("div"), [a, b]) if a.dtype.kind == "f":
             dividends, divisors = as_sizes(a), as_sizes(b)
             if (
                 dividends is not None
@@ -333,35 +311,35 @@ def _fold_sizes(result: Value) -> Value | None:
     What would wrap or round in its type is left to run time, so that it does so in every variant.
     """
     op = result.op
-    if not _is_small(result) or isinstance(op, Iota):
+    if not _is_small(result) or isinstance(op, p.Iota):
         return None
     operands = [array for value in result.inputs if (array := as_sizes(value)) is not None]
     if len(operands) < len(result.inputs) or not any(_has_symbols(tuple(x.flat)) for x in operands):
         return None
-    computes = isinstance(op, Cast | Elementwise | Reduce)
+    computes = isinstance(op, p.Cast | p.Elementwise | p.Reduce)
     if computes and not all(map(_is_exact, operands, (x.dtype for x in result.inputs))):
         return None
     functions = _SIZE_FUNCTIONS if result.dtype.kind == "f" else _INTEGER_SIZE_FUNCTIONS
     values: Any
     match op:
-        case View() | Concat() if not _has_symbols(op):
+        case p.View() | p.Concat() if not _has_symbols(op):
             values = op.evaluate(*operands)
-        case Gather() if not any(_has_symbols(tuple(index.flat)) for index in operands[1:]):
+        case p.Gather() if not any(_has_symbols(tuple(index.flat)) for index in operands[1:]):
             values = op.evaluate(operands[0], *(index.astype(INT64) for index in operands[1:]))
-        case Cast(dtype) if dtype == BOOL:
+        case p.Cast(dtype) if dtype == BOOL:
             values = np.frompyfunc(functions["ne"], 2, 1)(operands[0], 0)
-        case Cast(dtype) if _holds_sizes(dtype):
+        case p.Cast(dtype) if _holds_sizes(dtype):
             values = operands[0]
-        case Elementwise(function) if function in functions:
+        case p.Elementwise(function) if function in functions:
             values = np.frompyfunc(functions[function], len(operands), 1)(*operands)
-        case Reduce(function, axes) if operands[0].size:
+        case p.Reduce(function, axes) if operands[0].size:
             values = operands[0]
             for axis in sorted(axes, reverse=True):
                 values = np.frompyfunc(functions[function], 2, 1).reduce(values, axis)
-        case Bounded(low, high) if all(_within(x, low, high) for x in operands[0].flat):
+        case p.Bounded(low, high) if all(_within(x, low, high) for x in operands[0].flat):
             values = operands[0]
         case _:
             return None
     # `Sizes` rounds to a float as a cast does, so that needs no guard until something reads it.
-    must_fit = computes and not (isinstance(op, Cast) and is_float(result.dtype))
+    must_fit = computes and not (isinstance(op, p.Cast) and is_float(result.dtype))
     return sizes(values, result.dtype) if not must_fit or _is_exact(values, result.dtype) else None

@@ -6,20 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from cellfuse.ir.symbolic import (
-    MAX_SIZE,
-    Atom,
-    Dim,
-    Symbol,
-    Var,
-    bounds,
-    evaluate,
-    leaves,
-    nonnegative,
-    stride,
-    substitute,
-    terms,
-)
+from cellfuse.ir import symbolic
+from cellfuse.ir.symbolic import MAX_SIZE, Atom, Dim, Symbol, Var, bounds, evaluate, leaves, substitute, terms
 
 TYPICAL_SIZE = 64  # stands in for a size that no call has shown yet, in cost estimates only
 
@@ -119,13 +107,13 @@ def equal(left: Dim, right: Dim, *, assume: bool = False) -> bool:
 def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
     """Whether `left >= right`. With `assume`, it is unless something shows otherwise."""
     difference = left - right
-    if nonnegative(difference):
+    if symbolic.nonnegative(difference):
         return True
-    if nonnegative(-difference - 1):
+    if symbolic.nonnegative(-difference - 1):
         return False
     for counter in counters(difference)[-1:] if assume else ():
         # Something linear in the step holds throughout if it holds at the worse end.
-        if isinstance(slope := stride(difference, counter), int):
+        if isinstance(slope := symbolic.stride(difference, counter), int):
             worst = substitute(difference, {counter: 0 if slope > 0 else counter.extent - 1})
             if at_least(worst, 0, assume=True):
                 return True

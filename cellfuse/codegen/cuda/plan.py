@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from cellfuse.base.memory_report import MemoryReport
+from cellfuse.codegen import kernels
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import LoopGroup, Unit, group, spread, steps_of
@@ -19,18 +20,7 @@ from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, Ho
 from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
 from cellfuse.codegen.cuda.tiled import tiled_kernel, tiling_of
-from cellfuse.codegen.kernels import (
-    Branch,
-    Kernel,
-    Loop,
-    Prefix,
-    Program,
-    Repeat,
-    Sort,
-    Step,
-    all_steps,
-    touched,
-)
+from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repeat, Sort, Step
 from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
 from cellfuse.ir.graph import INT32
@@ -49,7 +39,9 @@ class LaunchPlan:
         self.program = program
         steps = spread(self.program.steps)
         grouped = cache(group)
-        self.counters = {s: Buffer("temporary", INT32, 1) for s in all_steps(steps) if isinstance(s, Loop)}
+        self.counters = {
+            s: Buffer("temporary", INT32, 1) for s in kernels.all_steps(steps) if isinstance(s, Loop)
+        }
         uses = [self._buffers(unit) for unit in in_turn(steps, grouped)]
         self.buffers = list(dict.fromkeys(buffer for buffers in uses for buffer in buffers))
         self.memory = plan_memory(uses, ALIGNMENT)
@@ -64,7 +56,7 @@ class LaunchPlan:
         return arena.report(sizes, arena.layout(sizes).size, weight_bytes)
 
     def _buffers(self, unit: Unit) -> dict[Buffer, str]:
-        loops = [step for step in all_steps(steps_of(unit)) if isinstance(step, Loop)]
+        loops = [step for step in kernels.all_steps(steps_of(unit)) if isinstance(step, Loop)]
         counters = {self.counters[loop]: "".join(loop.origins[-1:]) for loop in loops}
         return {
             buffer: node for step in steps_of(unit) for buffer, node in buffers_of(step).items()
@@ -144,7 +136,7 @@ class LaunchPlan:
 
         loops = [cell.loop for cell in cells]
         state = {buffer for loop in loops for buffer in loop.state}
-        writes = tuple(buffer for buffer in touched(loops)[1] if buffer not in state)
+        writes = tuple(buffer for buffer in kernels.touched(loops)[1] if buffer not in state)
         origins = tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins))
         return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes, origins)
 

@@ -17,11 +17,7 @@ _SHORT_CALL = 10_000 * CYCLE  # below which other threads gain less than giving 
 
 class CpuExecutable(NativeExecutable):
     def __init__(
-        self,
-        program: Program,
-        options: Options,
-        machine: Machine | None = None,
-        profile: bool = False,
+        self, program: Program, options: Options, machine: Machine | None = None, profile: bool = False
     ) -> None:
         machine = machine or jit.host()
         self.threads = threads.allowed(options.threads)
