@@ -95,7 +95,7 @@ def convolutions(shape):
 @pytest.mark.parametrize(
     ("build", "axes", "shapes"),
     [
-        (attention, ["n", 8], [(2, 8), (30, 8), (1, 8), (1501, 8)]),
+        (attention, ["n", "d"], [(2, 3), (3, 5), (1, 8), (1501, 8)]),
         (attention, ["b", 3, "n", 8], [(1, 3, 2, 8), (2, 3, 5, 8), (701, 3, 17, 8), (2, 3, 1001, 8)]),
         (convolutions, ["b", 2, "n"], [(1, 2, 2), (1, 2, 3), (1001, 2, 7), (2, 2, 20_001)]),
         (convolutions, ["b", 2, "h", "w"], [(1, 2, 2, 3), (2, 2, 9, 8), (5, 2, 70, 31), (2, 2, 3, 5001)]),
@@ -129,3 +129,25 @@ def test_a_top_k_sorts_only_its_k_places(shape, axis, schedules):
         feed = {"x": normal(*(length, length + 1)[: len(shape)])}
         assert_matches(model(feed), run_onnxruntime(proto, feed))
     assert [bounds(count)[1] for x in schedules for count in x.sorted_counts.values()] == [3, 3]
+
+
+def test_a_pooling_that_may_leave_rows_over_runs_in_pieces():
+    pooling = node("MaxPool", "a", "y", kernel_shape=[3], strides=[3])
+    nodes, inputs = [node("Conv", "x w", "a", pads=[1, 1]), pooling], {"x": (np.float32, [1, 2, "n"])}
+    proto = make_model(nodes, inputs, ["y"], {"w": normal(64, 2, 3)})
+    model = cellfuse.compile(proto, "cpu", threads=1)
+    for length in (3, 4, 5, 30_000, 30_002):
+        feed = {"x": normal(1, 2, length)}
+        assert_matches(model(feed), run_onnxruntime(proto, feed))
+        assert model.memory(feed).arena_bytes < 2 * MIB
+
+
+@pytest.mark.parametrize("op_type", ["Transpose", "ReduceSum", "ArgMax"])
+def test_code_that_saw_tiny_inputs_first_uses_vectors(op_type, schedules):
+    shape = ["n"] if op_type == "ArgMax" else ["n", "m"]
+    proto = single_node_model(op_type, {"x": (np.float32, shape)})
+    model = cellfuse.compile(proto, "cpu")
+    for length in (1, 2, 100):
+        feed = {"x": normal(*(length, length + 1)[: len(shape)])}
+        assert_matches(model(feed), run_onnxruntime(proto, feed))
+    assert all(nest.lane or nest.across for nest in schedules[-1].nests.values())

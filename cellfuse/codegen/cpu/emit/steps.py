@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
 from cellfuse.codegen.cpu.emit.blocks import Share
 from cellfuse.codegen.cpu.emit.builder import Val, constant
@@ -18,7 +19,7 @@ from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Repeat, Sort,
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
 from cellfuse.ir.scope import Scope
-from cellfuse.ir.symbolic import Dim, bounds, leaves
+from cellfuse.ir.symbolic import Atom, Dim, bounds, leaves
 
 TICKS = Val("@ticks", "ptr")
 THREADS = Scope().symbol("threads", 1, high=PARTS.high)  # that this call may use
@@ -141,6 +142,8 @@ class Emitter:
             frame.atoms[rows.active] = frame.index(rows.count)
         self._inline(frame, loop.setup)
         self._load_counts(frame, [loop.steps])
+        named = self.schedule.named.get(loop.step, {})
+        _work_out(frame, dict(takewhile(lambda item: loop.step not in leaves(item[1]), named.items())))
         steps, active = frame.index(loop.steps), []
         if rows and rows.length:
             steps, active = _data_index(frame, rows.length(0)), [ix.value(frame.leaf(rows.active))]
@@ -156,6 +159,7 @@ class Emitter:
                 _BACKWARDS: ix.binary("mod", step, fixed(2)),
             }
             frame.atoms[loop.time] = remaining if loop.reverse else step
+            _work_out(frame, named)
             frame.pointers.update(zip(buffers, region.values, strict=False))
             if rows and active:
                 active = [_drop_ended(frame, rows, region.values[-1], step)]
@@ -164,6 +168,13 @@ class Emitter:
             region.values = [region.values[n ^ 1] for n in range(len(buffers))] + active
         frame.pointers.update(zip(buffers, outside, strict=True))
         frame.atoms |= atoms
+
+
+def _work_out(frame: Frame, named: Mapping[Atom, Dim]) -> None:
+    for symbol, formula in named.items():
+        frame.atoms[symbol] = frame.indices.of(
+            frame.indices.value(frame.index(formula)), symbol.low, symbol.high
+        )
 
 
 def _data_index(frame: Frame, value: Dim) -> Affine:

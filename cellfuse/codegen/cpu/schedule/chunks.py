@@ -12,17 +12,19 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, over_pieces
+from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, late_size, over_pieces
 from cellfuse.codegen.kernels import Kernel, Loop, Step, touched
 from cellfuse.codegen.scalars import Buffer, Substitution, lookups
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import (
+    Atom,
     Dim,
     Var,
     bounds,
     ceildiv,
     flatten,
     leaves,
+    lies_in,
     maximum,
     minimum,
     product,
@@ -92,8 +94,11 @@ class _Cut(Substitution):
 class Chunker:
     """Cuts chains of steps into pieces. It serves only a program's top level, where it sees all uses."""
 
-    def __init__(self, steps: Sequence[Step], machine: Machine, threads: int) -> None:
-        self.machine, self.threads = machine, threads
+    def __init__(
+        self, steps: Sequence[Step], machine: Machine, threads: int, guesses: dict[Atom, Dim]
+    ) -> None:
+        self.machine, self.threads, self.guesses = machine, threads, guesses
+        self.named: dict[Var, dict[Atom, Dim]] = {}  # what the loop over each piece must work out
         self.uses = {step: touched([step]) for step in steps}
         self.chains: set[Loop] = set()  # the loops over pieces that threads may share
         self.enough = max(16, 4 * threads)  # units for the threads to share
@@ -212,7 +217,7 @@ class Chunker:
         threads = self.threads
         if not isinstance(units, int) and estimate(units) < self.enough:
             threads, size = 1, maximum(size, self.enough)  # too few to deal out, so each kernel is shared
-        piece, spans = _pieces(chain, units, size, *((PART.expr, PARTS.expr) if threads > 1 else (0, 1)))
+        piece, spans = self._spans(chain, units, size, threads)
         rings = self._rings(chain, units, size, threads)
         origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
         loop = self._over(piece, [_restricted(x, spans, rings) for x in chain], tuple(origins))
@@ -220,9 +225,73 @@ class Chunker:
             self.chains.add(loop)
         return loop
 
+    def _spans(self, chain: Sequence[_Link], units: Dim, size: Dim, threads: int) -> tuple[Var, list[_Span]]:
+        """One thread's pieces, of up to `size` adjacent units, and what each covers of the nested axes."""
+        part, parts = (PART.expr, PARTS.expr) if threads > 1 else (0, 1)
+        outer = max((link.axes[:-1] for link in chain), key=len)
+        if not outer:
+            first, stop = units * part // parts, units * (part + 1) // parts
+            piece = Var("piece", ceildiv(stop - first, size))
+            start = first + piece.expr * size
+            return piece, [_Span(units, start, 1 if size == 1 else minimum(size, stop - start))]
+        named: dict[Atom, Dim] = {}
+
+        def name(value: Dim, limit: Dim, guess: Dim = 1) -> Dim:
+            """A symbol for the value, whose formula would make every index long. Work counts as one piece."""
+            symbol = late_size("span", estimate(value), limit)
+            named[symbol], self.guesses[symbol] = value, guess
+            return symbol.expr
+
+        extents = [*(axis.extent for axis in outer), units // volume(outer)]
+        size = name(minimum(size, ceildiv(units, parts)), size)
+        sizes = [
+            name(maximum(size // maximum(product(extents[n + 1 :]), 1), 1), size) for n in range(len(extents))
+        ]
+        counts = [name(maximum(ceildiv(a, b), 1), a + 1) for a, b in zip(extents, sizes, strict=True)]
+        first, stop = (product(counts) * n // parts for n in (part, part + 1))
+        piece, spans = Var("piece", stop - first), []
+        self.named[piece] = named
+        for extent, most, n in zip(extents, sizes, unflatten(first + piece.expr, counts), strict=True):
+            start = name(n * most, extent)
+            spans.append(
+                _Span(extent, start, name(minimum(most, extent - start), minimum(most, extent), extent))
+            )
+        return piece, spans
+
     def _over(self, piece: Var, body: Sequence[Step], origins: tuple[str, ...]) -> Loop:
         self.pieces.append(piece)
+        self.guesses[piece] = 0
         return over_pieces(piece, body, origins)
+
+
+def without_tails(steps: Sequence[Step]) -> list[Step]:
+    """Drops the last rows of a tensor of varying length, if the next pooling would leave them over."""
+    result = list(steps)
+    for n in range(len(result) - 1):
+        writer, reader = result[n : n + 2]
+        if not (isinstance(writer, Kernel) and isinstance(reader, Kernel) and len(writer.stores) == 1):
+            continue
+        old = writer.stores[0].buffer
+        offsets = [x.offset for x in reader.loads() if x.buffer is old]
+        for link, row in itertools.product(_starts(writer) if len(offsets) == 1 else (), reader.axes):
+            rows, step = volume(link.axes), stride(offsets[0], row)
+            if len(link.axes) > 1 or step is None:
+                continue
+            window = step // (old.size // rows)
+            if (
+                isinstance(window, int)
+                and window > 1
+                and (rows // window, window * old.size) == (row.extent, step * rows)
+                and not isinstance(rows % window, int)
+                and lies_in(offsets[0] - row.expr * step, 0, step - 1)
+                and old.kind == "temporary"
+                and not any(old in side for side in touched(result[:n] + result[n + 2 :]))
+            ):
+                change = Substitution({}, buffers={old: replace(old, size=step * row.extent)})
+                trimmed = _restricted(link, [_Span(rows, 0, window * row.extent)], {})
+                result[n : n + 2] = trimmed.rewritten(change), reader.rewritten(change)
+                break
+    return result
 
 
 def _links(kernel: Kernel) -> list[_Link]:
@@ -244,27 +313,9 @@ def _is_fine(chain: Sequence[_Link]) -> bool:
     deepest, units = max(outer, key=len), _units(chain)
     if any(not x <= deepest for x in outer) or any(units % x != 0 for x in deepest):
         return False
-    was_fixed = len(chain) > 2 and isinstance(_unit_bytes(chain[:-1]), int)
-    reduces = any(isinstance(x.kernels[0].points // units, int) for x in chain)
-    return isinstance(_unit_bytes(chain), int) or (reduces and not was_fixed)
-
-
-def _pieces(chain: Sequence[_Link], units: Dim, size: Dim, part: Dim, parts: Dim) -> tuple[Var, list[_Span]]:
-    """One thread's pieces, of up to `size` adjacent units, and what a piece covers of each nested axis."""
-    outer = max((link.axes[:-1] for link in chain), key=len)
-    if not outer:
-        first, stop = units * part // parts, units * (part + 1) // parts
-        piece = Var("piece", ceildiv(stop - first, size))
-        start = first + piece.expr * size
-        return piece, [_Span(units, start, 1 if size == 1 else minimum(size, stop - start))]
-    extents = [*(axis.extent for axis in outer), units // volume(outer)]
-    size = size if parts == 1 else minimum(size, ceildiv(units, parts))
-    sizes = [maximum(size // maximum(product(extents[n + 1 :]), 1), 1) for n in range(len(extents))]
-    counts = [maximum(ceildiv(*pair), 1) for pair in zip(extents, sizes, strict=True)]
-    first, stop = (product(counts) * n // parts for n in (part, part + 1))
-    piece = Var("piece", stop - first)
-    places = zip(extents, sizes, unflatten(first + piece.expr, counts), strict=True)
-    return piece, [_Span(extent, n * most, minimum(most, extent - n * most)) for extent, most, n in places]
+    is_coarser = len(chain) > 2 and _units(chain[:-1]) != units
+    rows = {atoms for x in chain for atoms, _ in terms(x.kernels[0].fold_terms) if not is_coarser}
+    return all(not atoms or atoms in rows for atoms, _ in terms(_unit_bytes(chain)))
 
 
 def _units(chain: Sequence[_Link]) -> Dim:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule import loops
-from cellfuse.codegen.cpu.schedule.chunks import Chunker
+from cellfuse.codegen.cpu.schedule.chunks import Chunker, without_tails
 from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
 from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings
 from cellfuse.codegen.cpu.schedule.packing import pack
@@ -58,15 +58,16 @@ class Schedule:
     sorted_counts: dict[Sort, Dim] = field(default_factory=dict)  # where only the first are read
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
     rings: set[Buffer] = field(default_factory=set)  # see `Chunker`
+    named: dict[Var, dict[Atom, Dim]] = field(default_factory=dict)  # likewise
 
     def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
         """The steps as they will run, with copies and sorts added. Threads take part only if `shared`."""
         shared &= self.threads > 1
         sorts = [step for step in all_steps(steps) if is_top and isinstance(step, Sort)]
         self.sorted_counts |= {sort: _sorted_count(sort, steps) for sort in sorts}
-        steps = without_padding(steps, self.counts)
+        steps = without_padding(without_tails(steps) if is_top else steps, self.counts)
         self.guesses |= {symbol: guess for symbol, (_, guess) in self.counts.items()}
-        chunker = Chunker(steps if is_top else (), self.machine, self.threads)
+        chunker = Chunker(steps if is_top else (), self.machine, self.threads, self.guesses)
         steps = _interleaved(chunker.before_loops(steps) if is_top else steps)
         groups = loops.side_by_side(steps, lambda group, new: shared and self._can_pair([*group, new]))
         planned: list[Step] = []
@@ -76,7 +77,7 @@ class Schedule:
             if are_kernels:
                 kernels = [group[0] for group in run if isinstance(group[0], Kernel)]
                 run = ([step] for step in chunker.between_kernels(kernels))
-            self.guesses |= dict.fromkeys(chunker.pieces, 0)
+            self.named |= chunker.named
             for group in run:
                 if len(group) > 1:
                     planned += self._side_by_side([self._step(loop, False) for loop in group])
@@ -149,7 +150,7 @@ class Schedule:
             loop, rows = loops.by_rank(loop, order, self.threads if by_rows else 1)
             self.guesses[rows.active] = loop.rows
         written = frozenset([*touched([loop])[1], *loop.state])
-        clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART])
+        clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART, *self.named.get(loop.step, ())])
         around = Surroundings(max(estimate(loop.steps), 2), written, clock)
         body: list[Step] = []
         for step in _interleaved(loop.body):

@@ -26,12 +26,21 @@ _COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
 def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
-    options, kernel = [], _with_folds_apart(kernel)
-    for across in (False, True) if kernel.folds() else (False,):
-        tiler = _Tiler(_with_ordered_folds(kernel, across), machine, around)
-        lanes = [] if across else [axis for axis in kernel.axes if axis not in kernel.serial]
-        options += [tiler.best(lane, across) for lane in (*lanes, None)]
-    return min(options, key=lambda option: option[0])[1]
+    kernel = _with_folds_apart(kernel)
+
+    def best(least: int) -> Nest:
+        options = []
+        for across in (False, True) if kernel.folds() else (False,):
+            tiler = _Tiler(_with_ordered_folds(kernel, across), machine, around, least)
+            lanes = [] if across else [axis for axis in kernel.axes if axis not in kernel.serial]
+            options += [tiler.best(lane, across) for lane in (*lanes, None)]
+        return min(options, key=lambda option: option[0])[1]
+
+    nest = best(1)
+    if nest.lane or nest.across or isinstance(kernel.points * (kernel.fold_terms + 1), int):
+        return nest
+    # The call at hand may be too small for vectors, but later ones need not be.
+    return replace(best(_MANY_ROWS), cycles=nest.cycles)
 
 
 def _distance(offset: Dim, axis: Var) -> float:
@@ -85,11 +94,13 @@ class _Phase:
 
 
 class _Tiler:
-    def __init__(self, kernel: Kernel, machine: Machine, around: Surroundings) -> None:
+    def __init__(self, kernel: Kernel, machine: Machine, around: Surroundings, least: int) -> None:
         self.kernel, self.machine, self.around = kernel, machine, around
         self.groups = kernel.fold_groups()
         self.fold_axes = {axis for axes in self.groups for axis in axes}
-        self.extents = {axis: max(estimate(axis.extent), 1) for axis in (*kernel.axes, *self.fold_axes)}
+        self.extents = {
+            x: max(estimate(x.extent), min(least, x.high + 1)) for x in (*kernel.axes, *self.fold_axes)
+        }
         self.scalars = kernel.scalars()
         computed = [x.dtype for x in self.scalars if x.dtype.kind == "f"] or [
             x.value.dtype for x in kernel.stores
