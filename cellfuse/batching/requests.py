@@ -41,8 +41,7 @@ class Batcher:
     """Groups the requests of `run_batch`, and runs each group as one call."""
 
     def __init__(self, model: Dispatcher[ModelSource]) -> None:
-        self.model, self.signature, self.stacker = model, model.source.signature, Stacker(model)
-        self._padders: dict[frozenset[Axis], Stacker] = defaultdict(partial(Stacker, model))
+        self.model, self.signature, self.stacker = model, model.source.signature, Stacker(model, "requests")
 
     def run(self, feeds: Iterable[Mapping[str, Any]]) -> list[list[Any]]:
         if isinstance(feeds, Mapping | str) or not isinstance(feeds, Iterable):
@@ -58,7 +57,8 @@ class Batcher:
         time = _time_axes(requests)
         if not time:
             return self._stack(requests)
-        padder, axis = self._padders[time], min(time)
+        purpose = f"requests padded in {sorted(time)}"
+        padder, axis = self.model.shared(purpose, partial(Stacker, self.model, purpose)), min(time)
         empty = [x for x in requests if not x.size(axis)]
         by_length = sorted((x for x in requests if x.size(axis)), key=lambda x: -x.size(axis))
         self._stack(empty)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -14,6 +15,7 @@ from cellfuse.dispatch.conditions import Free
 from cellfuse.dispatch.dispatcher import Dispatcher, target_for
 from cellfuse.dispatch.source import ModelSource, Shapes, Source
 from cellfuse.ir.scope import Scope
+from cellfuse.runtime.notes import Address
 
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Imported
@@ -93,9 +95,10 @@ class Stacked:
 class Stacker:
     """Keeps the forms of a model that have been needed, and learns which items can share a call."""
 
-    def __init__(self, model: Dispatcher[ModelSource]) -> None:
-        self.model = model
-        self.reads: frozenset[str] = frozenset()  # the items of a call must agree in these inputs
+    def __init__(self, model: Dispatcher[ModelSource], purpose: str) -> None:
+        self.model, self._note = model, Address(model.source.note_key(f"items of {purpose} agree in"))
+        # The items of a call must agree in these inputs.
+        self.reads: frozenset[str] = frozenset(json.loads(model.store.read_own(self._note) or b"[]"))
         self._refused, self._has_refused = Recent[bool](MAX_REFUSALS), False
         self._forms: dict[Form, Stacked] = {}
 
@@ -119,6 +122,7 @@ class Stacker:
                 return stacked()
             except UnstackableError as refusal:
                 self.reads |= refusal.reads.difference(state)
+                self.model.store.write_own(self._note, json.dumps(sorted(self.reads)).encode())
                 if refusal.is_final or not refusal.reads.isdisjoint(state):
                     self._has_refused = self._refused.put(kind(self.reads), True)
                     break

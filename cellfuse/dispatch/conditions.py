@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from cellfuse.dispatch.call import HostCopies, are_short
+from cellfuse.dispatch.call import HostCopies
 from cellfuse.ir.scope import Guard
 from cellfuse.ir.symbolic import Symbol
 
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Probe, RunGraph
+
+MAX_STORED_VALUES = 8  # of one input
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,8 @@ class Conditions:
 
     def sizes(self, inputs: HostCopies, run: RunGraph | None = None) -> list[int] | None:
         """The value of each symbol in a call, or None if the variant does not serve it."""
+        if self.depends_on_data and not self.probes:
+            return None
         free = _fit(self.pattern, inputs.arrays)
         if free is None or any(inputs[name].tobytes() != x.tobytes() for name, x in self.values.items()):
             return None
@@ -62,10 +66,11 @@ class Conditions:
         holds = all(guard.holds(sizes) for guard in self.guards[checked:])
         return [sizes[symbol] for symbol in self.symbols] if holds else None
 
-    def storable(self, inputs: Mapping[str, np.ndarray]) -> Conditions | None:
+    def storable(self, inputs: Mapping[str, np.ndarray]) -> Conditions:
         """The conditions without probes, for the values of the call that the variant was made for.
 
-        None if only the probes can tell whether the variant serves a call with those values.
+        Only a few integers are kept, such as a sample rate or some axes, so that no user's data is stored.
+        If those do not decide, the result serves no call, and only tells which pattern to trace again.
         """
         if not self.probes:
             return self
@@ -73,8 +78,11 @@ class Conditions:
 
         count = len(free_axes(self.pattern))
         follows_sizes = any(mentions(x.graph, size) for x in self.probes for size in self.symbols[:count])
-        if self.depends_on_data or follows_sizes or not are_short(inputs, self.read_inputs):
-            return None
+        is_data = (
+            inputs[x].dtype.kind == "f" or inputs[x].size > MAX_STORED_VALUES for x in self.read_inputs
+        )
+        if self.depends_on_data or follows_sizes or any(is_data):
+            return Conditions(self.pattern, (), (), (), depends_on_data=True)
         values = {name: np.array(inputs[name]) for name in self.read_inputs}
         return replace(
             self, probes=(), values=values, computed=[x.scope.hints[x] for x in self.symbols[count:]]

@@ -84,8 +84,8 @@ class Variants:
             known = self.of(target)
             if found := self._first_valid([x for x in known if x not in tried], inputs, target):
                 return found
-            # A noted variant takes only the values that it was made for, but its code may suit others too.
-            noted = [x.conditions.pattern for x in known if x.conditions.values]
+            # A noted variant lacks its probes, so it may refuse a call that its code would suit.
+            noted = [x.conditions.pattern for x in known if x.imported is None]
             exact = not known or self._pattern(inputs, exact=True) in noted
             self._add(variant := self._new(inputs, target, exact), target)
         if found := self._first_valid([variant], inputs, target):
@@ -158,7 +158,7 @@ class Variants:
                 # Limits on fixed sizes do not bind general code, for which only the memory decides.
                 return self._new(inputs, target, exact=False)
         variant = self._compiled(translation, target, inputs, probes)
-        if address and variant.record:
+        if address and variant.record and not variant.record.conditions.depends_on_data:
             self.store.write_disk(address, freeze([variant.record, *records[: MAX_VARIANTS - 1]]))
         return variant
 

@@ -115,7 +115,7 @@ class Retracer:
     def _plan(self, traced: Traced, arguments: Arguments, given: int, target: str) -> tuple[_Variant, Plan]:
         """Finds or makes the variant with this graph. The arguments after the first `given` were captured."""
         scope = traced.scope
-        graph = graph_digest(traced.graph), [(x.name, x.low, x.high) for x in scope.symbols]
+        graph = graph_digest(traced.graph, scope)
         identity = (
             target,
             arguments.roles[given:],

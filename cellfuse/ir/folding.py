@@ -217,7 +217,7 @@ def _is_slow(op: Op, arrays: Sequence[np.ndarray], size: int) -> bool:
     return size * scope.estimate(symbolic.product(depth)) > most
 
 
-def _expressions(item: Any) -> Iterator[Expr]:
+def expressions_in(item: Any) -> Iterator[Expr]:
     """The symbolic sizes in a graph, an op, a size or a tuple of those."""
     if isinstance(item, Graph):
         item = tuple((node.op, *(x.shape for x in node.outputs)) for node in item.nodes)
@@ -227,16 +227,16 @@ def _expressions(item: Any) -> Iterator[Expr]:
         yield item
     elif isinstance(item, tuple):
         for part in item:
-            yield from _expressions(part)
+            yield from expressions_in(part)
 
 
 def _has_symbols(item: Any) -> bool:
-    return next(_expressions(item), None) is not None
+    return next(expressions_in(item), None) is not None
 
 
 def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
     """Whether a graph, an op, a size or a tuple of those depends on the symbol."""
-    return any(symbol in symbolic.leaves(size) for size in _expressions(item))
+    return any(symbol in symbolic.leaves(size) for size in expressions_in(item))
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import re
 from collections.abc import Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
 import numpy as np
 
+from cellfuse.ir.folding import expressions_in
 from cellfuse.ir.graph import Graph, Node, Op, Value, all_nodes
 from cellfuse.ir.primitives import Const, Parameter
+from cellfuse.ir.scope import Scope
 
 MAX_PRINTED_ELEMENTS = 8
 
@@ -20,9 +23,14 @@ def format_graph(graph: Graph, *, origins: bool = True) -> str:
     return "".join(f"{line}\n" for _, line in graph_lines(graph, origins))
 
 
-def graph_digest(graph: Graph) -> str:
-    """A hash of the graph's text and of every byte of its constants, which the text abridges."""
-    digest = hashlib.sha256(format_graph(graph).encode(errors="surrogatepass"))
+def graph_digest(graph: Graph, scope: Scope) -> str:
+    """A hash of all that decides a graph's code: its text, sizes and guards, and its constants' bytes."""
+    # The text names symbols as the file does, which may give several one name. Here they go by position.
+    positions = {symbol.key: f"s{n}" for n, symbol in enumerate(scope.symbols)}
+    sizes = expressions_in((graph, *(x.shape for x in graph.parameters), *(x.value for x in scope.guards)))
+    keys = re.sub(r"s\d+", lambda found: positions.get(found[0], found[0]), " ".join(x.key for x in sizes))
+    text = repr([format_graph(graph), keys, scope.guards, [(x.low, x.high) for x in scope.symbols]])
+    digest = hashlib.sha256(text.encode())
     for node in all_nodes(graph):
         if isinstance(node.op, Const):
             digest.update(node.op.array.tobytes())

@@ -76,8 +76,7 @@ class Store(Notes):
 
         symbols, known = list(scope.symbols), len(scope.guards)
         hints = [scope.hints.get(symbol) for symbol in symbols]
-        described = repr([[(x.name, x.low, x.high) for x in symbols], scope.guards])
-        address = Address(self.key(target, graph_digest(graph), described), tuning_for(hints), is_shared=True)
+        address = Address(self.key(target, graph_digest(graph, scope)), tuning_for(hints), is_shared=True)
         if code := self.find(address, target):
             ours = {theirs: symbol.expr for theirs, symbol in zip(code.symbols, symbols, strict=True)}
             guards = [Guard(substitute(x.value, ours), x.relation) for x in code.guards]

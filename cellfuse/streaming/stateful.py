@@ -44,7 +44,7 @@ class Stateful:
         )
         declared = [self.signature.accepted[name].shape for name in self.state]
         self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
-        self.stacker = Stacker(model)
+        self.stacker = Stacker(model, f"streams with {self.state}")
         self._least_frame: list[int] = []  # the sizes of the last frame that `require_memory` looked into
         self._facts: Recent[Any] = Recent(MAX_REMEMBERED_FRAMES)
 

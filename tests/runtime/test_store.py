@@ -149,3 +149,50 @@ def test_tuned_schedules_travel_with_a_model(stand_in, monkeypatch, tmp_path):
     expected = model(feed)["scores"]
     monkeypatch.setattr(tuning.Tuner, "_trial", None)
     assert_array_equal(saved_copy(model, tmp_path)(feed)["scores"], expected)
+
+
+def test_sizes_that_the_file_gives_one_name_are_told_apart():
+    sums = parsed("""(float[n] x, float[n] y, float[n] z) => (float a, float b, float c) {
+        a = ReduceSum<keepdims = 0>(x)
+        b = ReduceSum<keepdims = 0>(y)
+        c = ReduceSum<keepdims = 0>(z)
+    }""")
+    model = cellfuse.compile(sums)
+    for sizes in [(2, 2, 2), (3, 5, 3), (3, 5, 5), (5, 5, 3)]:
+        assert model.run(
+            None, {name: np.ones(n, np.float32) for name, n in zip("xyz", sizes, strict=True)}
+        ) == [*sizes]
+
+
+def test_general_code_with_sizes_from_data_serves_a_first_call(forbid_compiling):
+    model = cellfuse.compile(POSITIVE)
+    for size in (300, 500):
+        model(x=np.ones(size, np.float32))
+    other = pickle.loads(pickle.dumps(model))
+    forbid_compiling()
+    assert [len(other(x=np.ones(size, np.float32))["y"]) for size in (900, 300)] == [900, 300]
+
+
+def test_the_data_of_a_call_is_stored_nowhere(disk, tmp_path):
+    model, x = cellfuse.compile(POSITIVE), np.float32([1.2345678, 8.7654321, -3])
+    model(x=x)
+    stored = b"".join([pickle.dumps(model), *(path.read_bytes() for path in (tmp_path / "cache").iterdir())])
+    assert x.tobytes() not in stored and x.tobytes().hex().encode() not in stored
+
+
+def test_a_pool_whose_streams_agree_in_a_value_starts_without_a_trace(monkeypatch):
+    source = parsed("""(float[2, 2] x, int64[1] axis, float[1] h) => (float[2] y, float[1] h_out) {
+        y = ReduceSum<keepdims = 0>(x, axis)
+        h_out = Neg(h)
+    }""")
+
+    def step(model):
+        pool = model.pool({"h_out": "h"})
+        return pool.step(
+            [pool.open(), pool.open()], {"x": np.ones((2, 2, 2), np.float32), "axis": [[0], [0]]}
+        )["y"]
+
+    step(model := cellfuse.compile(source))
+    other = pickle.loads(pickle.dumps(model))
+    monkeypatch.setattr("cellfuse.model.source.FileSource.trace", None)
+    assert_array_equal(step(other), np.full((2, 2), 2))
