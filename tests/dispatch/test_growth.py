@@ -6,7 +6,7 @@ import pytest
 import cellfuse
 from cellfuse.codegen.cpu.emit import module
 from cellfuse.codegen.cpu.schedule.program import Schedule
-from cellfuse.ir.symbolic import bounds
+from cellfuse.ir.symbolic import atoms_of, bounds
 from tests.support import assert_matches, make_model, node, run_onnxruntime, single_node_model
 from tests.support.native import normal
 
@@ -101,13 +101,15 @@ def convolutions(shape):
         (convolutions, ["b", 2, "h", "w"], [(1, 2, 2, 3), (2, 2, 9, 8), (5, 2, 70, 31), (2, 2, 3, 5001)]),
     ],
 )
-def test_pieces_stay_small_however_many_axes_vary(build, axes, shapes, threads):
+def test_pieces_stay_small_however_many_axes_vary(build, axes, shapes, threads, schedules):
     proto = build(axes)
     model = cellfuse.compile(proto, "cpu", threads=threads)
     for shape in shapes:
         feed = {"x": normal(*shape)}
         assert_matches(model(feed), run_onnxruntime(proto, feed))
         assert model.memory(feed).arena_bytes < 4 * MIB * threads
+    offsets = [offset for kernel in schedules[-1].nests for _, offset, _ in kernel.accesses()]
+    assert max(len(list(atoms_of(offset))) for offset in offsets) < 100  # or compiling takes many seconds
     assert model.compilations == 2
 
 
@@ -133,11 +135,11 @@ def test_a_top_k_sorts_only_its_k_places(shape, axis, schedules):
 
 def test_a_pooling_that_may_leave_rows_over_runs_in_pieces():
     pooling = node("MaxPool", "a", "y", kernel_shape=[3], strides=[3])
-    nodes, inputs = [node("Conv", "x w", "a", pads=[1, 1]), pooling], {"x": (np.float32, [1, 2, "n"])}
+    nodes, inputs = [node("Conv", "x w", "a", pads=[1, 1]), pooling], {"x": (np.float32, ["b", 2, "n"])}
     proto = make_model(nodes, inputs, ["y"], {"w": normal(64, 2, 3)})
     model = cellfuse.compile(proto, "cpu", threads=1)
-    for length in (3, 4, 5, 30_000, 30_002):
-        feed = {"x": normal(1, 2, length)}
+    for rows, length in [(1, 3), (1, 4), (3, 5), (1, 30_000), (2, 30_002), (999, 31)]:
+        feed = {"x": normal(rows, 2, length)}
         assert_matches(model(feed), run_onnxruntime(proto, feed))
         assert model.memory(feed).arena_bytes < 2 * MIB
 

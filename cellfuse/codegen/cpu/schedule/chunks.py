@@ -274,24 +274,31 @@ def without_tails(steps: Sequence[Step]) -> list[Step]:
         old = writer.stores[0].buffer
         offsets = [x.offset for x in reader.loads() if x.buffer is old]
         for link, row in itertools.product(_starts(writer) if len(offsets) == 1 else (), reader.axes):
-            rows, step = volume(link.axes), stride(offsets[0], row)
-            if len(link.axes) > 1 or step is None:
+            axis, step = link.axes[-1], stride(offsets[0], row)
+            rows, share = axis.extent, old.size // volume(link.axes)
+            window = 0 if step is None else step // share
+            if not (isinstance(window, int) and window > 1) or isinstance(rows % window, int):
                 continue
-            window = step // (old.size // rows)
+            outer = [_multiples(x, rows * share) for x in (writer.stores[0].offset, offsets[0])]
             if (
-                isinstance(window, int)
-                and window > 1
-                and (rows // window, window * old.size) == (row.extent, step * rows)
-                and not isinstance(rows % window, int)
-                and lies_in(offsets[0] - row.expr * step, 0, step - 1)
+                (rows // window, window * share) == (row.extent, step)
+                and lies_in(offsets[0] - outer[1] - row.expr * window * share, 0, window * share - 1)
                 and old.kind == "temporary"
                 and not any(old in side for side in touched(result[:n] + result[n + 2 :]))
             ):
-                change = Substitution({}, buffers={old: replace(old, size=step * row.extent)})
-                trimmed = _restricted(link, [_Span(rows, 0, window * row.extent)], {})
-                result[n : n + 2] = trimmed.rewritten(change), reader.rewritten(change)
+                kept = window * row.extent
+                new = replace(old, size=old.size // rows * kept)
+                pair = _restricted(_Link(writer, (axis,)), [_Span(rows, 0, kept)], {}), reader
+                cuts = (_Cut({}, {}, {old: (new, x // rows * (kept - rows))}) for x in outer)
+                result[n : n + 2] = map(Kernel.rewritten, pair, cuts)
                 break
     return result
+
+
+def _multiples(offset: Dim, size: Dim) -> Dim:
+    """The part of an offset that moves in multiples of the size."""
+    steps = ((x, stride(offset, x)) for x in leaves(offset) if isinstance(x, Var))
+    return total(x.expr * step for x, step in steps if step is not None and step % size == 0)
 
 
 def _links(kernel: Kernel) -> list[_Link]:
