@@ -8,8 +8,8 @@ from cellfuse.base.concurrency import cached_property
 
 CACHE_LINE = 64  # bytes, and the alignment of all memory that cellfuse lays out
 SHUFFLED_STRIDE = 4  # up to this stride, it is cheapest to load the gaps as well and shuffle them out
-# These have vector code in float32. Other transcendental functions call the C library for each lane.
-VECTOR_FUNCTIONS = ("exp", "exp2", "expm1", "sigmoid", "tanh", "log", "log2", "log10", "log1p", "erf", "atan")
+# These have vector code in float64, as every function has in float32. The rest call the C library.
+VECTOR_DOUBLES = ("exp", "sigmoid", "tanh", "sin", "cos", "tan")
 
 
 @dataclass(frozen=True)

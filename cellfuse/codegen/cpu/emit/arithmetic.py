@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.codegen.cpu.emit import maths
+from cellfuse.codegen.cpu.emit import doubles, maths
 from cellfuse.codegen.cpu.emit.builder import BITS, Function, Val, constant, suffix
-from cellfuse.codegen.cpu.machine import VECTOR_FUNCTIONS
+from cellfuse.codegen.cpu.machine import VECTOR_DOUBLES
 from cellfuse.ir.graph import BFLOAT16, BOOL, FLOAT32, FLOAT64, HALVES
 
 _FLOAT_OPCODES = {
-    **{name: f"f{name}" for name in ("add", "sub", "mul", "div", "rem")},
+    **{name: f"f{name}" for name in ("add", "sub", "mul", "div")},
     **{"eq": "fcmp oeq", "ne": "fcmp une", "lt": "fcmp olt", "le": "fcmp ole"},
 }
 _FLOAT_INTRINSICS = {"abs": "fabs", "round": "rint", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil"}
@@ -82,11 +82,11 @@ def _apply_to_floats(f: Function, function: str, arguments: Sequence[Val]) -> Va
         a, b = sorted(arguments, key=lambda value: not value.is_constant)
         picked = f.select(f.op("fcmp ogt" if function == "max" else "fcmp olt", a, b), a, b)  # b, if NaN
         return f.select(f.op("fcmp uno", a, a), a, picked)
-    if x.element == "float" and function in VECTOR_FUNCTIONS:
+    if x.element == "float" and hasattr(maths, function):
         return getattr(maths, function)(f, x)
-    if function == "sigmoid":
-        return f.op("fdiv", 1, f.op("fadd", _apply_to_floats(f, "exp", [f.op("fsub", 0, x)]), 1))
-    name, lanes = function + "f" * (x.element == "float"), max(value.lanes for value in arguments)
+    if x.element == "float" or function in VECTOR_DOUBLES:
+        return getattr(doubles, function)(f, *arguments)
+    name, lanes = doubles.library_name(function, x), max(value.lanes for value in arguments)
     results = [
         f.call(name, x.element, *(f.extract(value, lane) for value in arguments), pure=True)
         for lane in range(lanes)
@@ -114,8 +114,17 @@ def _apply_to_integers(f: Function, function: str, arguments: Sequence[Val], sig
     # The processor traps on a division by 0, and on the lowest integer by -1.
     by_zero = f.op("icmp eq", y, 0)
     traps = f.op("or", by_zero, f.op("icmp eq", y, -1)) if sign == "s" else by_zero
-    result = f.op(sign + function, x, f.select(traps, 1, y))
+    result = _divide(f, function, x, f.select(traps, 1, y), sign, y.is_constant)
     return result if function == "rem" else f.select(traps, f.op("mul", x, y), result)
+
+
+def _divide(f: Function, function: str, x: Val, y: Val, sign: str, by_constant: bool) -> Val:
+    """No processor divides vectors of integers, but a float64 quotient is exact for up to 32 bits."""
+    if by_constant or x.element == "i64" or x.lanes == y.lanes == 1:
+        return f.op(sign + function, x, y)
+    ratio = f.op("fdiv", *(f.convert(f"{sign}itofp", value, "double") for value in (x, y)))
+    quotient = f.convert(f"fpto{sign}i", ratio, x.element)
+    return quotient if function == "div" else f.op("sub", x, f.op("mul", quotient, y))
 
 
 def cast(f: Function, x: Val, source: np.dtype, target: np.dtype) -> Val:

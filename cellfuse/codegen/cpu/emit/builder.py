@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64, "float": 32, "double": 64}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+_RARELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
 def type_of(element: str, lanes: int) -> str:
@@ -79,8 +80,9 @@ class Region:
 
 
 class Function:
-    def __init__(self, declarations: dict[str, str]) -> None:
+    def __init__(self, declarations: dict[str, str], has_avx512: bool = False) -> None:
         self.declarations = declarations  # shared by the module
+        self.has_avx512 = has_avx512
         self.regions = [Region()]
         self._count = 0
 
@@ -167,6 +169,11 @@ class Function:
         b = b or zeros(a.element, a.lanes)
         return self.pure(f"shufflevector {a}, {b}, {vector(order, 'i32')}", a.element, len(order), a, b)
 
+    def any_lane(self, condition: Val) -> Val:
+        if condition.lanes == 1:
+            return condition
+        return self.call(f"llvm.vector.reduce.or.{suffix('i1', condition.lanes)}", "i1", condition, pure=True)
+
     def intrinsic(self, name: str, *operands: Operand) -> Val:
         """A pure LLVM intrinsic whose operands and result all have one type."""
         values = self.alike(*operands)
@@ -226,8 +233,11 @@ class Function:
 
     # Control
 
-    def when(self, condition: Val, carried: Sequence[Val] = ()) -> AbstractContextManager[Region]:
-        return self._region(list(carried), condition, None)
+    def when(
+        self, condition: Val, carried: Sequence[Val] = (), rare: bool = False
+    ) -> AbstractContextManager[Region]:
+        """If the body is `rare`, it is laid out of the way, and does itself any spilling that it needs."""
+        return self._region(list(carried), condition, None, rare)
 
     def repeat(self, carried: Sequence[Val] = (), enter: Val | None = None) -> AbstractContextManager[Region]:
         """Runs the body, if `enter`, and again for as long as it sets `again` to true."""
@@ -249,7 +259,9 @@ class Function:
         region.index = region.values.pop(0)
 
     @contextmanager
-    def _region(self, initial: list[Val], enter: Val | None, loop_depth: int | None) -> Iterator[Region]:
+    def _region(
+        self, initial: list[Val], enter: Val | None, loop_depth: int | None, rare: bool = False
+    ) -> Iterator[Region]:
         label = self._name()[1:]
         inner = initial if loop_depth is None else [self._fresh(x, loop_depth) for x in initial]
         region = Region(list(inner))
@@ -268,7 +280,7 @@ class Function:
             return f"  br {condition}, {target}, label %{label}.out" if condition else f"  br {target}"
 
         lines = self.regions[-1].lines
-        lines += [jump(None, "in"), f"{label}.in:", jump(enter, "body"), f"{label}.body:"]
+        lines += [jump(None, "in"), f"{label}.in:", jump(enter, "body") + _RARELY * rare, f"{label}.body:"]
         lines += [] if loop_depth is None else phis(inner)
         lines += [*region.lines, jump(None, "last"), f"{label}.last:"]
         lines += [jump(region.again, "out" if loop_depth is None else "body"), f"{label}.out:"]

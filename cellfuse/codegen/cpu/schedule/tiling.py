@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
-from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, VECTOR_FUNCTIONS, Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, VECTOR_DOUBLES, Machine
 from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
@@ -345,4 +345,4 @@ def _arithmetic_cycles(x: s.Scalar, lanes: int) -> float:
         return 4 if x.dtype.kind == "f" else 6 * lanes
     if x.function in _ONE_INSTRUCTION or FUNCTIONS[x.function].kinds != FLOATS:
         return 0.4
-    return 7 if x.dtype == FLOAT32 and x.function in VECTOR_FUNCTIONS else 30 * lanes
+    return 7 if x.dtype == FLOAT32 or x.function in VECTOR_DOUBLES else 30 * lanes
