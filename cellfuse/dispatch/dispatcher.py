@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.base.tensor_info import dtype_named, is_torch
+from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call, HostCopies, are_short, fingerprint
 from cellfuse.dispatch.source import Source
 from cellfuse.dispatch.variants import Variant, Variants
@@ -45,22 +45,8 @@ class Plan:
     def bind(self, call: Call, read: Collection[str] = ()) -> None:
         """Makes later calls like this one quick. They must have its values for the inputs in `read`."""
         if self.bound is never:
-            bound = self.code.executable.bind(self.expected(call, read), self.sizes)
+            bound = self.code.executable.bind(_expected(call, read), self.sizes)
             self.bound = self.on_same_devices(bound, call, call.arrays)
-
-    def expected(self, call: Call, read: Collection[str]) -> list[ExpectedInput]:
-        # The numpy target takes float64 too, and a GPU array is compared with its own library's dtype.
-        declared = self.variant.dtypes if self.variant and not call.on_gpu else None
-        return [
-            ExpectedInput(
-                name,
-                dtype_named(declared[n]) if declared else x.dtype,
-                tuple(x.shape),
-                n,
-                x.tobytes() if name in read else None,
-            )
-            for n, (name, x) in enumerate(call.arrays.items())
-        ]
 
     def on_same_devices(self, bound: BoundCall, call: Call, names: Collection[str]) -> BoundCall:
         """CUDA code takes arrays from anywhere, but their devices decide the target and the errors."""
@@ -144,7 +130,7 @@ class Dispatcher(Generic[S]):
             return never
         if (plan := self._plans.get(_signature(inputs, read))) is None:
             return never
-        fed = {x.name: x for x in plan.expected(call, read)}
+        fed = {x.name: x for x in _expected(call, read)}
         carried = Carried([fed.pop(name) for name in state], list(state.values()), source, destination)
         bound = plan.code.executable.bind_carrying(list(fed.values()), plan.sizes, carried)
         return plan.on_same_devices(bound, call, fed)
@@ -164,6 +150,13 @@ def target_for(target: str, call: Call) -> str:
             "Fix: copy it to the host, or compile with target='cuda' or 'auto'."
         )
     return target
+
+
+def _expected(call: Call, read: Collection[str]) -> list[ExpectedInput]:
+    return [
+        ExpectedInput(name, x.dtype, tuple(x.shape), n, x.tobytes() if name in read else None)
+        for n, (name, x) in enumerate(call.arrays.items())
+    ]
 
 
 def _signature(inputs: HostCopies, read: frozenset[str]) -> Hashable:

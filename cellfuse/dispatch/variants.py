@@ -39,13 +39,11 @@ class Record:
 
     conditions: Conditions
     code: Address
-    dtypes: Sequence[str]  # of the parameters
 
 
 @dataclass(eq=False)
 class Variant:
     conditions: Conditions
-    dtypes: Sequence[str]
     record: Record | None  # if it can be noted
     code: Code | None = None  # a noted variant's is loaded when a call first needs it
     imported: Imported | None = None  # if this process has traced it
@@ -179,16 +177,8 @@ class Variants:
             imported.depends_on_data,
             imported.probes,
         )
-        dtypes = [x.dtype.name for x in imported.graph.parameters]
-        storable = conditions.storable(inputs) if self._is_noted(target) else None
-        return Variant(
-            conditions,
-            dtypes,
-            Record(storable, code.address, dtypes) if storable else None,
-            code,
-            imported,
-            probes,
-        )
+        record = Record(conditions.storable(inputs), code.address) if self._is_noted(target) else None
+        return Variant(conditions, record, code, imported, probes)
 
     def _is_noted(self, target: str) -> bool:
         """Only the CPU's code can be loaded without its graph."""
@@ -208,4 +198,4 @@ def _records(data: bytes | None) -> Sequence[Record]:
 
 
 def _noted(record: Record) -> Variant:
-    return Variant(record.conditions, record.dtypes, record)
+    return Variant(record.conditions, record)

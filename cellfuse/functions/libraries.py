@@ -54,9 +54,9 @@ def is_unrepeatable(item: Any) -> bool:
         return item is not sys.stdout and item is not sys.stderr
     if not (isinstance(item, type) or inspect.isroutine(item)):
         return (type(item).__module__, type(item).__name__) == ("torch._C", "Generator")
-    if not isinstance(getattr(item, "__self__", None), ModuleType | None):
+    module, name = str(getattr(item, "__module__", None)), getattr(item, "__qualname__", "")
+    if "." in name or not isinstance(getattr(item, "__self__", None), ModuleType | None):
         return False  # a method, whose object is judged in its turn
-    module, name = str(getattr(item, "__module__", None)), getattr(item, "__name__", "")
     return (
         module.startswith("numpy.random")
         or module in _UNREPEATABLE_MODULES

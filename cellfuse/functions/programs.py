@@ -26,7 +26,7 @@ from cellfuse.functions.surroundings import Surroundings
 from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
 from cellfuse.ir.scope import Scope, specialise
 from cellfuse.runtime.capacity import explained
-from cellfuse.runtime.executable import BoundCall
+from cellfuse.runtime.executable import BoundCall, never
 from cellfuse.runtime.store import Store
 
 MAX_PROGRAMS = 64  # for one function
@@ -73,7 +73,10 @@ class _Program:
         self.retracer = Retracer(
             self.axes, owner.store, owner.target, partial(Programs.count_variant, self.owner)
         )
-        self.has_plain_numbers, self.is_plain = False, not (arguments.needing_gradients or self.on_gpu)
+        self.has_plain_numbers, self.is_plain = (
+            False,
+            owner.kind == "library" and not (arguments.needing_gradients or self.on_gpu),
+        )
         self.surroundings: Surroundings | None = None
         if owner.kind != "library":
             self.look(arguments)
@@ -98,6 +101,8 @@ class _Program:
                 if self.surroundings and not self.surroundings.are_unchanged(arguments.roots):
                     self.dispatcher = None  # it changes its surroundings, so every call has to run it
             results = plan.run(feed)
+        if self.is_plain:
+            self.owner.repeat = dispatcher.repeat
         traced: Any = plan.variant.imported  # type: ignore[union-attr]
         return (
             returned(traced, results, arguments, plan, dispatcher.store)
@@ -140,17 +145,13 @@ class Programs:
         self._programs = Recent[_Program](MAX_PROGRAMS)
         self.compilations, self._lock = 0, fork_safe_lock()
         self._last: _Program | None = None
+        self.repeat: BoundCall = never  # that of the last dispatcher that took plain NumPy arrays
 
     def count_variant(self, count: int) -> None:
         """Notes that a program has made a variant, and now has made `count`."""
         self.compilations += 1
         if count == MAX_VARIANTS + 1 and self.kind != "library":  # only a function's author can mend it
             warnings.warn(_RECOMPILING, RuntimeWarning, stacklevel=1)
-
-    def repeat(self) -> BoundCall | None:
-        """For a feed of NumPy arrays, by name, that is just like a recent call's. Gives the flat results."""
-        last = self._last
-        return last.dispatcher.repeat if last and last.dispatcher and last.is_plain else None
 
     @property
     def opaque(self) -> str | None:

@@ -33,13 +33,6 @@ MAX_REPEATS = 32
 
 
 @dataclass(eq=False)
-class _Variant:
-    identity: Any
-    traced: Traced
-    code: Code
-
-
-@dataclass(eq=False)
 class _Repeat:
     """What one trace found. It serves later calls of its shapes while the surroundings stay the same."""
 
@@ -54,7 +47,7 @@ class Retracer:
 
     def __init__(self, axes: Axes, store: Store, target: str, compiled: Callable[[int], None]) -> None:
         self._axes, self._store, self._target, self._compiled = axes, store, target, compiled
-        self._variants: tuple[_Variant, ...] = ()
+        self._variants = Recent[tuple[Traced, Code]](MAX_VARIANTS)  # by what the function computes
         self._count, self._lock = 0, fork_safe_lock()
         self._repeats: tuple[Surroundings | None, Recent[_Repeat]] = None, Recent(MAX_REPEATS)
         self.has_real_sizes = False  # whether the function needs Python's own integers for them
@@ -79,15 +72,15 @@ class Retracer:
         traced = self._trace(invocation, surroundings)
         arguments.extend(invocation.captured.values())
         call = arguments.as_call([*names, *invocation.captured])
-        variant, plan = self._plan(traced, arguments, given, target_for(self._target, call))
+        compiled, plan = self._plan(traced, arguments, given, target_for(self._target, call))
         decisive = {n: arguments.arrays[n] for n, name in enumerate(names) if name in traced.read_inputs}
         is_decided = not traced.depends_on_data and SEED not in traced.read_inputs
         is_decided = is_decided and all(type(x) is np.ndarray for x in decisive.values())
         # A function that has changed its surroundings has to run again, even if they are put back.
         if is_decided and surroundings and not surroundings.opaque and surroundings.are_unchanged(roots):
             contents = {n: fingerprint(x) for n, x in decisive.items()}
-            repeats.put(key, _Repeat(variant.traced, plan, invocation.captured, contents))
-        return returned(variant.traced, plan.run(call.arrays), arguments, plan, self._store)
+            repeats.put(key, _Repeat(compiled, plan, invocation.captured, contents))
+        return returned(compiled, plan.run(call.arrays), arguments, plan, self._store)
 
     def _trace(self, invocation: Invocation, surroundings: Surroundings | None) -> Traced:
         states = surroundings and surroundings.random_states()
@@ -112,32 +105,19 @@ class Retracer:
             )
         return traced
 
-    def _plan(self, traced: Traced, arguments: Arguments, given: int, target: str) -> tuple[_Variant, Plan]:
+    def _plan(self, traced: Traced, arguments: Arguments, given: int, target: str) -> tuple[Traced, Plan]:
         """Finds or makes the variant with this graph. The arguments after the first `given` were captured."""
-        scope = traced.scope
-        graph = graph_digest(traced.graph, scope)
-        identity = (
-            target,
-            arguments.roles[given:],
-            graph,
-            repr(traced.structure),
-            traced.leaves,
-            traced.updated,
-        )
+        scope, results = traced.scope, (repr(traced.structure), traced.leaves, traced.updated)
+        key = target, *arguments.roles[given:], graph_digest(traced.graph, scope), results
         values = [scope.hints[x] for x in scope.symbols]
         with self._lock:
-            if (variant := next((x for x in self._variants if _serves(x, identity, values)), None)) is None:
+            found = self._variants.get(key)
+            if not found or not all(guard.holds(found[1].sizes(values)) for guard in found[1].guards):
                 with compiling():
                     known = forced_sizes(scope.guards, scope.symbols)
                     traced = replace(traced, graph=with_sizes(traced.graph, known)) if known else traced
                 traced = with_backward(traced, arguments)
-                variant = _Variant(identity, traced, self._store.code(traced.graph, scope, target))
-                self._variants, self._count = (variant, *self._variants[: MAX_VARIANTS - 1]), self._count + 1
+                found = self._variants.put(key, (traced, self._store.code(traced.graph, scope, target)))
+                self._count += 1
                 self._compiled(self._count)
-        return variant, Plan(variant.code, variant.code.sizes(values))
-
-
-def _serves(variant: _Variant, identity: Any, values: list[int]) -> bool:
-    scope = variant.traced.scope
-    sizes = dict(zip(scope.symbols, values, strict=False))
-    return variant.identity == identity and all(guard.holds(sizes) for guard in scope.guards)
+        return found[0], Plan(found[1], found[1].sizes(values))

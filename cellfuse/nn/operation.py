@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import update_wrapper
 from sys import modules
 from typing import Any
@@ -24,7 +23,6 @@ from cellfuse.ir.graph import ShapeError, Value, is_float, originating_from
 from cellfuse.ir.primitives import require
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.arrays.torch import host_views, to_torch
-from cellfuse.runtime.executable import BoundCall, never
 
 Settings = tuple[Any, ...]
 
@@ -63,7 +61,7 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
     """
     name, names = build.__name__.lstrip("_"), parameter_names(build)[1:]
     required = names[: len(names) - len(build.__defaults__ or ())]
-    compiled = Recent[_Compiled](MAX_PROGRAMS)
+    compiled = Recent[Programs](MAX_PROGRAMS)
 
     def inline(settings: Settings, *arrays: Any) -> Any:
         with named(name):
@@ -87,23 +85,15 @@ def operation(build: Callable[..., Any]) -> Callable[..., Any]:
                 f"{name}: its options are {settings}. Fix: give plain numbers and strings."
             ) from None
         if known is None:
-            known = compiled.put(settings, _Compiled(Programs("auto", Options(), "library")))
+            known = compiled.put(settings, Programs("auto", Options(), "library"))
         elif results := known.repeat(arrays):
             return results[0] if len(results) == 1 else tuple(results)
         elif (views := host_views(arrays)) and (results := known.repeat(views)):
             return to_torch(results[0]) if len(results) == 1 else tuple(map(to_torch, results))
         given = [_as_array(x, name, label) for label, x in arrays.items()]
-        result = known.programs.call(inline, (Static(settings), *given), {})
-        known.repeat = known.programs.repeat() or known.repeat
-        return result
+        return known.call(inline, (Static(settings), *given), {})
 
     return call
-
-
-@dataclass(slots=True)
-class _Compiled:
-    programs: Programs
-    repeat: BoundCall = never
 
 
 def _as_array(x: Any, function: str, name: str) -> Any:

@@ -261,9 +261,23 @@ def test_an_onnx_loop_edits_its_carry(edit, kind, dtype, programs):
     assert_steps_are_small(programs)
 
 
+class Draws:
+    """A seeded generator whose state a scan can see, as it cannot see that of NumPy's."""
+
+    def __init__(self, seed):
+        self.state = seed
+
+    def random(self):
+        self.state = (self.state * 6364136223846793005 + 1442695040888963407) % 2**64
+        return self.state / 2**64
+
+    def integers(self, low, high=None):
+        return int(self.random() * low) if high is None else low + self.integers(high - low)
+
+
 def random_step(seed, x, carries, t):
     """Edits two carries in turn, with rows that are read from any of their versions."""
-    rng, versions, rows = np.random.default_rng(seed), [[c] for c in carries], [x[t]]
+    rng, versions, rows = Draws(seed), [[c] for c in carries], [x[t]]
 
     def pick(items):
         return items[rng.integers(len(items))]
