@@ -259,7 +259,7 @@ class _Walk:
             is_stateless = base.__module__ == "enum" or (instance is None and is_pure(base))
             if base in _PLAIN_BASES or base in _RECORDS or is_stateless:
                 continue
-            if self.is_foreign(base.__module__):
+            if type(base.__module__) is not str or self.is_foreign(base.__module__):  # as in Cython's classes
                 name = f"{base.__module__}.{base.__qualname__}"
                 self.give_up(getattr(instance, "__qualname__", None) or name)
                 continue

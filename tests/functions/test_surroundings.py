@@ -398,3 +398,8 @@ def test_a_function_that_undoes_a_change_from_outside_runs_every_time():
         results += [step(ONES)[0], step(ONES)[0]]
     flags.reset = True
     assert [*results, step(ONES)[0]] == [0, 1, 0, 1, 0, 1, 0]
+
+
+def test_a_scan_may_use_an_attribute_that_is_named_random():
+    weights = argparse.Namespace(random=TABLE)
+    assert_allclose(scan(lambda h, x: (np.maximum(h, x * weights.random), None), ONES * 0, ONES)[0], TABLE)
