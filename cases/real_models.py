@@ -2,6 +2,7 @@
 
 import json
 import os
+import wave
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,6 +82,17 @@ def _extra_case(name, seed, shapes):
     key, shape = _EXTRA[name]
     image = np.random.default_rng(seed).uniform(-1, 1, shapes.get(key, shape)).astype(np.float32)
     return RealCase(Path(folder, f"{name}.onnx"), {key: image}, {}, kind="sequence")
+
+
+def speech_marks(silero):
+    """For each frame of speech.wav, whether a session of Silero's streaming model takes it for speech."""
+    with wave.open(str(shared_folder() / "models" / "speech.wav")) as audio:
+        samples = np.frombuffer(audio.readframes(audio.getnframes()), np.int16) / np.float32(32768)
+    state, marks = np.zeros((2, 1, 128), np.float32), []
+    for window in np.lib.stride_tricks.sliding_window_view(np.pad(samples, (64, 0)), 576)[::512]:
+        probability, state = silero.run(None, {"input": window[None], "state": state, "sr": np.array(16000)})
+        marks.append(probability.item() > 0.5)
+    return marks
 
 
 def export_case(name):

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+PRECISIONS = ("float16", "bfloat16", "int8")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -14,6 +16,7 @@ class Options:
     dump: Path | None = field(
         default=None, compare=False
     )  # a folder for the IR after every pass, and the source
+    precision: str | None = None  # the type to which the operands of products may be rounded
 
     def settings(self) -> dict[str, Any]:
         """The options that decide the code, in JSON's types."""

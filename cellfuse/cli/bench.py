@@ -43,6 +43,7 @@ def bench_command(
     state: flags.StateFlags = None,
     target: flags.Target = "auto",
     threads: flags.Threads = None,
+    precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     seed: flags.Seed = 0,
@@ -63,7 +64,7 @@ def bench_command(
         _check_flags(against, seconds, plot, [model, archive])
         os.environ["CELLFUSE_CACHE"] = ""  # or the compile time would be that of reading the disk
         settings = Settings(seed=seed, atol=atol, rtol=rtol, state=flags.parse_state(state))
-        opened = compile(model, target, threads, flags.parse_shapes(shape, dim))
+        opened = compile(model, target, threads, flags.parse_shapes(shape, dim), precision=precision)
         if oracle:
             oracle.threads = opened.threads  # a saved folder has its own
         given = flags.parse_inputs(opened.file, values, archive)

@@ -34,6 +34,7 @@ def check_command(
     state: flags.StateFlags = None,
     target: flags.Target = "auto",
     threads: flags.Threads = None,
+    precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     seed: flags.Seed = 0,
@@ -52,13 +53,14 @@ def check_command(
         settings = Settings(against, seed, atol, rtol, flags.parse_state(state))
         shapes = flags.parse_shapes(shape, dim)
         # What a run that reproduces a difference must keep.
-        kept = {"against": against, "target": target, "threads": threads, "atol": atol, "rtol": rtol}
+        kept: dict[str, Any] = {"against": against, "target": target, "threads": threads}
+        kept |= {"precision": precision, "atol": atol, "rtol": rtol}
         repeated = [f"--{flag}={x}" for flag, x in kept.items() if x not in (None, "auto", "onnxruntime")]
         records: list[dict[str, Any]] = []
         for path in models:
             start = time.perf_counter()
             try:
-                model = compile(path, target, threads, shapes)
+                model = compile(path, target, threads, shapes, precision=precision)
                 given = flags.parse_inputs(model.file, values, archive)
                 report = Checker(model, given, oracle, settings).run()
                 record = _record(report)

@@ -14,6 +14,7 @@ def compile_command(
     folder: Annotated[Path, Option("--output", "-o", metavar="DIR", help="A new, empty or earlier folder.")],
     target: Annotated[str | None, Option(metavar="T", help="cpu or cuda. Both by default.")] = None,
     threads: flags.Threads = None,
+    precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     values: flags.InputFlags = None,
@@ -36,7 +37,7 @@ def compile_command(
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
         source = open_file(data)
         constants |= flags.parse_inputs(source.onnx, values)
-        opens_on, options = "auto", Options(threads, dump=dump)
+        opens_on, options = "auto", Options(threads, dump=dump, precision=precision)
         if is_folder(model):
             saved, _ = read(model)
             opens_on = saved.target if target in (None, saved.target) else "auto"

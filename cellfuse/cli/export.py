@@ -23,13 +23,18 @@ def export_command(
     ] = None,
     isa: Annotated[
         str | None,
-        Option("--isa", metavar="ISA", help="For x86-64: avx2 (the default), avx512, avx512vnni or sse2."),
+        Option(
+            "--isa",
+            metavar="ISA",
+            help="avx2 (default), avx512, avx512vnni, avx512bf16, sse2; neon, dotprod.",
+        ),
     ] = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     values: flags.InputFlags = None,
     # Common to all commands, though an object is for one CPU thread and nothing here is random.
     target: Annotated[str, Option(hidden=True)] = "cpu",
+    precision: flags.Precision = None,
     threads: Annotated[int, Option(hidden=True)] = 1,
     seed: Annotated[int, Option(hidden=True)] = 0,
     as_json: flags.Json = False,
@@ -41,16 +46,22 @@ def export_command(
         from cellfuse.model import Model
         from cellfuse.model import export as exporting
         from cellfuse.model.file import open_file
-        from cellfuse.model.saving.folder import is_folder, model_and_pins
+        from cellfuse.model.saving.folder import is_folder, model_and_pins, read
 
         if target not in ("cpu", "auto") or threads != 1:
             raise InputError("an exported model runs on one CPU thread. Fix: drop --target and --threads.")
         if name is None:
             name = exporting.default_name(model.resolve().name if is_folder(model) else model.stem)
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
-        source = open_file(data)
+        source, options = open_file(data), Options(1, precision=precision)
+        if is_folder(model):
+            options = options.over(Options(precision=read(model)[0].options.precision))
         compiled = Model(
-            source, "cpu", Options(1), shapes, constants | flags.parse_inputs(source.onnx, values)
+            source,
+            "cpu",
+            options,
+            shapes,
+            constants | flags.parse_inputs(source.onnx, values),
         )
         exported, warnings = exporting.export(compiled.dispatcher, name, triple, isa)
         files = {folder / file: contents for file, contents in exported.items()}

@@ -22,6 +22,9 @@ ModelPath = Annotated[
 ]
 Target = Annotated[str, Option(metavar="T", help="cpu, cuda, cuda-emulated or numpy; auto is cpu here.")]
 Threads = Annotated[int | None, Option(metavar="N", help="The most CPU threads to use.")]
+Precision = Annotated[
+    str | None, Option(metavar="P", help="Lets products round their operands to float16, bfloat16 or int8.")
+]
 ShapeFlags = Annotated[
     list[str] | None, Option("--shape", metavar="NAME=1,576", help="Pins an input's shape.")
 ]

@@ -26,6 +26,7 @@ def inspect_command(
     archive: flags.InputsFile = None,
     target: Annotated[str, Option(metavar="T", help="cpu, or cuda, which needs no GPU here.")] = "cpu",
     threads: flags.Threads = None,
+    precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     seed: flags.Seed = 0,
@@ -40,7 +41,7 @@ def inspect_command(
         compiled_for = {"auto": "cpu", "cpu": "cpu", "cuda": "cuda", "cuda-emulated": "cuda"}.get(target)
         if compiled_for is None:
             raise InputError(f"the target {target!r} has no kernels to inspect. Fix: use 'cpu' or 'cuda'.")
-        opened = compile(model, "cpu", threads, flags.parse_shapes(shape, dim))
+        opened = compile(model, "cpu", threads, flags.parse_shapes(shape, dim), precision=precision)
         given = flags.parse_inputs(opened.file, values, archive)
         found = describe(opened, compiled_for, given, seed, ir, strict=ir or memory or kernels)
         if as_json:
@@ -62,6 +63,9 @@ def _lines(found: "Description", memory: bool, every_kernel: bool) -> Iterator[s
         for cell in found.cells:
             yield f"  {cell.node}: {_cell(cell)}"
             yield from (f"    schedule: {schedule}" for schedule in cell.schedules)
+        if found.narrowed or found.precision:
+            yield "narrowed" if found.narrowed else f"narrowed: nothing would gain from {found.precision}"
+            yield from table([[node, operands] for node, operands in found.narrowed.items()])
         yield f"kernels: {len(found.kernels)}"
         listed = found.kernels if every_kernel else found.kernels[:LISTED_KERNELS]
         yield from table([kernel_columns(x.schedule, x.nodes) for x in listed])

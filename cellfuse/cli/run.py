@@ -25,6 +25,7 @@ def run_command(
     ] = None,
     target: flags.Target = "auto",
     threads: flags.Threads = None,
+    precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     seed: flags.Seed = 0,
@@ -43,7 +44,9 @@ def run_command(
             raise InputError("--state has no effect on a single call. Fix: add --stream.")
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
-        compiled = compile(model, target, threads, flags.parse_shapes(shape, dim), dump=dump)
+        compiled = compile(
+            model, target, threads, flags.parse_shapes(shape, dim), precision=precision, dump=dump
+        )
         given = flags.parse_inputs(compiled.file, values, archive, mapped=stream)
         feed, guessed = compiled.signature.without_pinned(given), {}
         if stream:

@@ -3,10 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
-
-import numpy as np
+from typing import Protocol
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.scalars import Checked, Conditions, Fold, Scalar, apply, holds, literal
@@ -14,19 +11,11 @@ from cellfuse.errors import InternalError
 from cellfuse.ir import primitives as p
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import Value
+from cellfuse.ir.narrow import NarrowConv, NarrowDot
 from cellfuse.ir.positions import Position
 from cellfuse.ir.symbolic import Dim, Var, flatten
 
 FOLDS = (p.Reduce, p.Dot, p.Conv, p.ReduceWindow)
-
-
-@dataclass(frozen=True)
-class ByteDot(p.Dot):
-    """A product of int32 words that each hold four bytes: unsigned on the left, signed on the right."""
-
-    def evaluate(self, left: np.ndarray, right: np.ndarray) -> Any:
-        bytes_of = [((left >> n) & 255, (right << 24 - n) >> 24) for n in (0, 8, 16, 24)]
-        return sum(p.Dot.evaluate(self, *pair) for pair in bytes_of)
 
 
 class Reader(Protocol):
@@ -82,22 +71,26 @@ def element(value: Value, at: Position, reader: Reader) -> Scalar:
             index = dict(zip((*result, *op.contracted), (*at, *(axis.expr for axis in axes)), strict=True))
             a = reader.read(inputs[0], tuple(index[label] for label in left))
             b = reader.read(inputs[1], tuple(index[label] for label in right))
-            return _fold("add", axes, apply(scalars.MUL_BYTES if isinstance(op, ByteDot) else "mul", a, b))
+            return _fold("add", axes, _term(op, a, b))
         case p.Conv(windows, groups):
             x, weights = inputs
             axes = reader.fold_axes(weights.shape[1:])
             space, mask = _window_position(windows, at[2:], axes[1:], x.shape[2:])
             channel = at[1] // (weights.shape[0] // groups) * weights.shape[1] + axes[0].expr
             seen = reader.read(x, (at[0], channel, *space), mask)
-            return _fold(
-                "add", axes, apply("mul", seen, reader.read(weights, (at[1], *(k.expr for k in axes))))
-            )
+            return _fold("add", axes, _term(op, seen, reader.read(weights, (at[1], *(k.expr for k in axes)))))
         case p.ReduceWindow(function, windows):
             axes = reader.fold_axes(tuple(window.size for window in windows))
             where, mask = _window_position(windows, at, axes, inputs[0].shape)
             fill = literal(identity(function, value.dtype), value.dtype)
             return _fold(function, axes, _read_or(fill, inputs[0], where, mask, reader))
     raise InternalError(f"{value} has no element-wise meaning")
+
+
+def _term(op: p.Dot | p.Conv, a: Scalar, b: Scalar) -> Scalar:
+    if isinstance(op, NarrowDot | NarrowConv) and op.operands.count > 1:
+        return apply(op.operands.term, a, b)
+    return apply("mul", a, scalars.cast(b, a.dtype))
 
 
 def _fold(function: str, axes: Sequence[Var], body: Scalar) -> Scalar:

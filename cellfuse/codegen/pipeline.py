@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.quantised import use_byte_products
+from cellfuse.codegen.cpu.precision import Narrowing
+from cellfuse.codegen.cpu.quantised import byte_products
 from cellfuse.codegen.cuda.library import is_large_product
 from cellfuse.codegen.fusion import Policy
 from cellfuse.codegen.kernels import Program
@@ -24,8 +25,15 @@ class Lowered(NamedTuple):
     program: Program
 
 
-def for_cpu(graph: Graph, symbols: Sequence[Symbol], machine: Machine, dump: Path | None = None) -> Lowered:
-    own = [("byte-products", use_byte_products)] if machine.multiplies_bytes else []
+def for_cpu(
+    graph: Graph,
+    symbols: Sequence[Symbol],
+    machine: Machine,
+    dump: Path | None = None,
+    precision: str | None = None,
+) -> Lowered:
+    own = [("byte-products", byte_products(machine.byte_levels))] if machine.multiplies_bytes else []
+    own.append(("round-operands", Narrowing(machine, precision)))
     return _lowered(passes.optimise(graph, dump, own), symbols, Policy(channels_last=True), dump)
 
 

@@ -17,10 +17,10 @@ from cellfuse.base.concurrency import cached_property, fork_safe_lock
 from cellfuse.ir import symbolic
 from cellfuse.ir.functions import FUNCTIONS
 from cellfuse.ir.graph import BOOL, INT64
+from cellfuse.ir.narrow import RESULT_TYPES, TERMS
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var
 
 Conditions: TypeAlias = "tuple[Dim, ...]"  # they hold where every one is at least 0
-MUL_BYTES = "mul_bytes"  # one term of a `ByteDot`, which is always the body of a fold
 
 
 @dataclass(eq=False)
@@ -124,7 +124,7 @@ class Load(Scalar):
 
 @dataclass(frozen=True, eq=False)
 class Apply(Scalar):
-    """A function of `ir.functions.FUNCTIONS`, "cast" or `MUL_BYTES`."""
+    """A function of `ir.functions.FUNCTIONS`, of `ir.narrow.RESULT_TYPES`, or "cast"."""
 
     function: str
     arguments: tuple[Scalar, ...]
@@ -189,7 +189,7 @@ class Fold(Scalar):
     def factors(self) -> tuple[Scalar, Scalar] | None:
         """The two sides, if this is a sum of products."""
         match self.body:
-            case Apply(function, (left, right)) if self.function == "add" and function in ("mul", MUL_BYTES):
+            case Apply(function, (left, right)) if self.function == "add" and function in ("mul", *TERMS):
                 return left, right
         return None
 
@@ -254,8 +254,9 @@ def load(buffer: Buffer, offset: Dim, mask: Iterable[Dim] = ()) -> Scalar:
 def apply(function: str, *arguments: Scalar) -> Scalar:
     if function == "where" and isinstance(arguments[0], Literal):
         return arguments[1] if arguments[0].value else arguments[2]
-    compares = function != MUL_BYTES and FUNCTIONS[function].compares
-    return Apply(function, arguments, BOOL if compares else arguments[-1].dtype)
+    if function in RESULT_TYPES:
+        return Apply(function, arguments, RESULT_TYPES[function])
+    return Apply(function, arguments, BOOL if FUNCTIONS[function].compares else arguments[-1].dtype)
 
 
 def cast(value: Scalar, dtype: np.dtype) -> Scalar:

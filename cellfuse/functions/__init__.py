@@ -33,6 +33,7 @@ def jit(
     static_argnames: str | Sequence[str] = (),
     target: str = "auto",
     threads: int | None = None,
+    precision: str | None = None,
 ) -> Any:
     """Compiles a function of arrays, or of nested lists, tuples and dicts of them. Also a decorator.
 
@@ -42,25 +43,33 @@ def jit(
         static_argnums, static_argnames: arguments that stay Python values. Each value gets its own code.
         target: as for `compile`. "auto" goes where the arrays are.
         threads: the most CPU threads that a call may use.
+        precision: as for `compile`. It holds for the gradients inside the function too.
     """
     options = {"static_argnums": static_argnums, "static_argnames": static_argnames}
     if function is None:
-        return partial(jit, **options, target=target, threads=threads)  # type: ignore[arg-type]
+        return partial(jit, **options, target=target, threads=threads, precision=precision)  # type: ignore[arg-type]
     _check_callable(function, "jit")
-    check_options(target, Options(threads))
+    check_options(target, Options(threads, precision=precision))
     static = {*_several(static_argnums), *_several(static_argnames)}
-    return CompiledFunction(function, static, target, threads)
+    return CompiledFunction(function, static, target, threads, precision)
 
 
 class CompiledFunction:
     """A function under `jit`. Many threads may call it at once."""
 
-    def __init__(self, function: Function, static: set[Any], target: str, threads: int | None) -> None:
+    def __init__(
+        self,
+        function: Function,
+        static: set[Any],
+        target: str,
+        threads: int | None,
+        precision: str | None = None,
+    ) -> None:
         update_wrapper(self, function, updated=())
         for position, name in enumerate(parameter_names(function)):
             static |= {position, name} if static & {position, name} else set()
-        self._function, self._static, self._options = function, static, (target, threads)
-        self._programs = Programs(target, Options(threads), "jit")
+        self._function, self._static, self._options = function, static, (target, threads, precision)
+        self._programs = Programs(target, Options(threads, precision=precision), "jit")
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Any:
         if DYNAMO in sys.modules and is_watched():

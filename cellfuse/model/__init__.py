@@ -52,6 +52,7 @@ def compile(
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     *,
+    precision: str | None = None,
     float64: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -63,10 +64,11 @@ def compile(
         threads: the most CPU threads that a call may use.
         shapes: pins sizes, by input (`{"x": (1, None, 40)}`) or by dynamic axis (`{"batch": 1}`).
         constants: pins inputs to values, and removes them from the model's inputs.
+        precision: "float16", "bfloat16" or "int8" lets products round their operands to that type.
         float64: makes the numpy target compute and return every float in float64.
         dump: a folder that receives the IR after every pass, and the generated source.
     """
-    options = Options(threads, float64, None if dump is None else Path(dump))
+    options = Options(threads, float64, None if dump is None else Path(dump), precision)
     if not is_folder(source):
         return Model(open_file(source), target, options, shapes, constants)
     saved, code = read(Path(cast(str, source)))  # these settings go on top of the folder's own
@@ -206,6 +208,11 @@ class Model:
     def threads(self) -> int | None:
         """The most CPU threads that a call may use, if there is a limit."""
         return self.dispatcher.store.options.threads
+
+    @property
+    def precision(self) -> str | None:
+        """The type to which products may round their operands, if there is one."""
+        return self.dispatcher.store.options.precision
 
     @property
     def compilations(self) -> int:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from cellfuse.base.options import PRECISIONS, Options
 from cellfuse.errors import InputError, compiling
 
 if TYPE_CHECKING:
-    from cellfuse.base.options import Options
     from cellfuse.ir.graph import Graph
     from cellfuse.ir.symbolic import Symbol
     from cellfuse.runtime.executable import Executable
@@ -22,6 +22,11 @@ def check_options(target: str, options: Options) -> None:
         raise InputError(f"there is no target {target!r}. Fix: use one of {', '.join(choices)}.")
     if options.threads is not None and (type(options.threads) is not int or options.threads < 1):
         raise InputError(f"threads is {options.threads!r}. Fix: give a whole number from 1 up, or None.")
+    if options.precision is not None and not (
+        isinstance(options.precision, str) and options.precision in PRECISIONS
+    ):
+        names = ", ".join(map(repr, PRECISIONS))
+        raise InputError(f"there is no precision {options.precision!r}. Fix: use one of {names}, or None.")
     if options.float64 and target != "numpy":
         raise InputError("only the numpy target computes in float64 on request. Fix: add target='numpy'.")
 
@@ -50,7 +55,7 @@ def build(
         from cellfuse.runtime.cpu.executable import CpuExecutable
 
         executable = CpuExecutable(
-            pipeline.for_cpu(graph, symbols, jit.host(), options.dump).program, options
+            pipeline.for_cpu(graph, symbols, jit.host(), options.dump, options.precision).program, options
         )
     else:
         from cellfuse.runtime.cuda import CudaExecutable, open_device

@@ -1,13 +1,12 @@
 """Published models and framework exports, on every target."""
 
-import wave
-
 import numpy as np
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
 import cellfuse
 from cases.comparing import open_onnxruntime
+from cases.real_models import speech_marks
 from tests.support import (
     EXPORTS,
     MODELS,
@@ -127,23 +126,17 @@ def test_silero_at_both_rates_from_one_model(target, name):
 
 @every_target
 def test_silero_marks_the_same_speech_as_onnxruntime(target):
-    folder = shared_folder() / "models"
-    with wave.open(str(folder / "speech.wav")) as audio:
-        samples = np.frombuffer(audio.readframes(audio.getnframes()), np.int16) / np.float32(32768)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(samples, (64, 0)), 576)[::512]
-
-    def marks(engine):
-        state = np.zeros((2, 1, 128), np.float32)
-        for window in windows:
-            probability, state = engine.run(
-                None, {"input": window[None], "state": state, "sr": np.array(16000)}
-            )
-            yield probability.item() > 0.5
-
-    path = folder / "silero_vad_v62.onnx"
-    ours = list(marks(cellfuse.compile(path, target=target)))
-    assert ours == list(marks(open_onnxruntime(path)))
+    path = model_case("silero_vad_v62").path
+    ours = speech_marks(cellfuse.compile(path, target=target))
+    assert ours == speech_marks(open_onnxruntime(path))
     assert (sum(ours), len(ours)) == (233, 343)
+
+
+@pytest.mark.parametrize("precision", ["float16", "bfloat16", "int8"])
+def test_silero_marks_the_same_speech_at_every_precision(precision):
+    path = model_case("silero_vad_v62").path
+    ours = speech_marks(cellfuse.compile(path, "cpu", precision=precision))
+    assert np.not_equal(ours, speech_marks(open_onnxruntime(path))).mean() <= 0.01
 
 
 @pytest.mark.parametrize("name", ["tashkeel", "nnsplit", "keras_gru_reset_after_export"])

@@ -205,7 +205,7 @@ def _edit_manifest(folder, **changes):
         (lambda folder: onnx.save(scaling(3), folder / "model.onnx"), ModelError, "changed after saving"),
         (lambda folder: _edit_manifest(folder, constants=[{"name": "x"}]), ModelError, "missing"),
         (lambda folder: _edit_manifest(folder, shapes=7), ModelError, "damaged"),
-        (lambda folder: _edit_manifest(folder, format_version=2), UnsupportedError, "upgrade cellfuse"),
+        (lambda folder: _edit_manifest(folder, format_version=3), UnsupportedError, "upgrade cellfuse"),
     ],
 )
 def test_a_damaged_model_is_refused(tmp_path, damage, error, message):

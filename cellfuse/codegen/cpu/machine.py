@@ -45,10 +45,31 @@ class Machine:
         return self.vector_bytes == 64
 
     @property
-    def multiplies_bytes(self) -> bool:
+    def has_vnni(self) -> bool:
         """Whether one instruction adds four products of bytes to each lane of a whole vector."""
         return self.has("avx512vnni" if self.vector_bytes == 64 else "avxvnni")
 
+    @property
+    def byte_levels(self) -> range:
+        """The bytes that it can multiply by signed ones, four to a lane. AVX2 alone saturates beyond 127."""
+        if self.is_arm:
+            return range(-128, 128) if self.has("dotprod") else range(0)
+        return range(256 if self.has_vnni else 128 if self.has("avx2") else 0)
 
-AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma", l2_bytes=512 << 10)
+    @property
+    def multiplies_bytes(self) -> bool:
+        """Whether it can multiply any bytes at all, as the exact products of a quantised model need."""
+        return len(self.byte_levels) == 256
+
+    @property
+    def multiplies_pairs(self) -> bool:
+        """Whether one instruction adds two products of bfloat16 to each lane."""
+        return self.has("avx512bf16") and self.has("avx512vl")
+
+    @property
+    def widens_float16(self) -> bool:
+        return self.is_arm or self.has("f16c")
+
+
+AVX2 = Machine("x86_64-unknown-linux-gnu", "haswell", "+avx,+avx2,+fma,+f16c", l2_bytes=512 << 10)
 NEON = Machine("aarch64-unknown-linux-gnu", "generic", "+neon", l1_bytes=64 << 10)

@@ -2,54 +2,63 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from cellfuse.codegen.elements import ByteDot
+from cellfuse.codegen.cpu.words import Product, Side, byte_words, bytes_for
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.folding import apply, as_array, as_scalar, const
+from cellfuse.ir.folding import apply, as_scalar, const
 from cellfuse.ir.graph import FLOAT32, INT32, Value
-from cellfuse.ir.passes.rewriting import Replacement, Uses, rewrite, rule
+from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
 
-_DEPTHS = range(16, 2**31 // 255**2)  # long enough to pay for making words, and too short to overflow
-
-
-@rule(p.Dot)
-def _multiply_bytes(value: Value, uses: Uses) -> Replacement:
-    """(x - zero) @ w = x @ (w - shift) + sum(x) * shift - zero * sum(w), with bytes in the product.
-
-    Exact in integers, and a float32 sum is rounded once instead of at every term.
-    """
-    op, (left, right) = value.op, value.inputs
-    assert isinstance(op, p.Dot)
-    weights = as_array(right) if isinstance(right.op, p.Const) and right.rank == 2 else None
-    if weights is None or value.dtype not in (INT32, FLOAT32) or len(op.contracted) != 1:
-        return None
-    (inner,) = op.contracted
-    columns = [label for label in op.right if label not in op.left]
-    if len(columns) != 1 or inner not in op.right or (quantised := _as_bytes(left)) is None:
-        return None
-    weights = np.moveaxis(weights, op.right.index(inner), 0)
-    if len(weights) not in _DEPTHS or not weights.size or not _spans_a_byte(weights):
-        return None
-    rows = [label for label in op.result if label not in columns]
-    levels, zero = ops.transpose(quantised[0], [op.left.index(x) for x in (*rows, inner)]), quantised[1]
-    weights = weights.astype(INT32)
-    shift = np.clip(0, weights.max(0) - 127, weights.min(0) + 128).astype(INT32)
-    product = ByteDot((*rows, inner), (inner, *columns), (*rows, *columns))
-    (total,) = apply(product, [_words(levels), const(_constant_words(weights - shift))])
-    if shift.any():
-        total = total + ops.sum(levels, -1, keepdims=True) * const(shift)
-    total = total - zero * const(weights.sum(0, dtype=INT32))
-    return ops.move_axis(ops.cast(total, value.dtype), -1, op.result.index(columns[0]))
+_LEAST_DEPTH = 16  # that pays for making words
 
 
-use_byte_products = rewrite(_multiply_bytes)
+def byte_products(levels: range) -> Pass:
+    """The pass for a processor whose instruction takes these 256 levels on the left."""
+
+    @rule(p.Dot, p.Conv)
+    def multiply_bytes(value: Value, uses: Uses) -> Replacement:
+        """(x - zero) @ w = (x - zero) @ (w - shift) + sum(x - zero) * shift, with bytes in the product.
+
+        Exact in integers, and a float32 sum is rounded once instead of at every term.
+        """
+        left, right = value.inputs
+        if not isinstance(right.op, p.Const) or value.dtype not in (INT32, FLOAT32):
+            return None
+        if not (quantised := _as_bytes(left)) or not (each := Product.of(value)) or not each.takes_bytes:
+            return None
+        weights, summed = right.op.array, each.w.summed
+        if weights.shape[summed[0]] < _LEAST_DEPTH or not _spans_a_byte(weights, summed):
+            return None
+        weights = weights.astype(INT32)
+        highest, lowest = weights.max(summed, keepdims=True), weights.min(summed, keepdims=True)
+        shift = np.clip(0, highest - 127, lowest + 128).astype(INT32)
+        x, zero = (part + levels.start if levels.start else part for part in quantised)
+        words = byte_words(each.x.parts(x & 255 if levels.start else x, 4))
+        total = each.of_bytes(bytes_for(levels), words, zero, const(weights - shift))
+        if shift.any():
+            total = total + _sums(each, x, words, zero, levels) * each.per_column(const(shift))
+        return ops.cast(total, value.dtype)
+
+    return rewrite(multiply_bytes)
 
 
-def _spans_a_byte(weights: np.ndarray) -> bool:
+def _sums(each: Product, x: Value, words: Value, zero: Value, levels: range) -> Value:
+    """The sum of `x - zero` over all that each result reads."""
+    if isinstance(each.op, p.Dot):
+        return each.x.aligned(ops.sum(x, each.x.summed, keepdims=True), each.result.rank) - zero * each.depth
+    ones = const(np.ones((1, *each.w.value.shape[1:]), INT32))
+    return replace(each, w=Side(ones, each.w.summed, each.w.kept)).of_bytes(
+        bytes_for(levels), words, zero, ones
+    )
+
+
+def _spans_a_byte(weights: np.ndarray, summed: tuple[int, ...]) -> bool:
     whole = (np.abs(weights.astype(float)) <= 255).all() and (weights == np.rint(weights)).all()
-    return bool(whole and np.ptp(weights, axis=0).max() <= 255)
+    return bool(whole and np.ptp(weights, axis=summed).max() <= 255)
 
 
 def _as_bytes(value: Value) -> tuple[Value, Value] | None:
@@ -76,18 +85,3 @@ def _one_byte(value: Value) -> Value | None:
         case Value(p.Cast(), [x]) if x.dtype in (np.uint8, np.int8) and x.size == 1:
             return ops.cast(ops.reshape(x, ()), INT32)
     return None
-
-
-def _words(levels: Value) -> Value:
-    *rows, depth = levels.shape
-    padded = ops.pad(levels, [(0, 0)] * len(rows) + [(0, -depth % 4)])
-    quads = ops.reshape(padded, (*rows, padded.shape[-1] // 4, 4))
-    words = ops.index_axis(quads, len(rows) + 1, 0)
-    for n in (1, 2, 3):
-        words = words | ops.elementwise("shl", ops.index_axis(quads, len(rows) + 1, n), 8 * n)
-    return words
-
-
-def _constant_words(weights: np.ndarray) -> np.ndarray:
-    padded = np.pad(weights.T.astype(np.int8), [(0, 0), (0, -len(weights) % 4)])
-    return np.ascontiguousarray(padded).view(INT32).T

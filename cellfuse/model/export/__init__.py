@@ -58,7 +58,8 @@ def export(
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
     outputs = [(info.name, x.type) for info, x in zip(model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
-    program = pipeline.for_cpu(graph, [], platform.machine, compiled.store.options.dump).program
+    options = compiled.store.options
+    program = pipeline.for_cpu(graph, [], platform.machine, options.dump, options.precision).program
     source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
     defaults = {
         x: repeated(x, model.default(x), [estimate(n) for n in type_.shape])

@@ -27,11 +27,20 @@ _INSTRUCTION_SETS = {
             Machine(AVX2.triple, "x86-64-v4", f"{AVX2.features},+avx512vl,+avx512vnni"),
             "an x86-64 processor with AVX-512 F, BW, CD, DQ, VL and VNNI",
         ),
+        "avx512bf16": InstructionSet(
+            Machine(AVX2.triple, "x86-64-v4", f"{AVX2.features},+avx512vl,+avx512vnni,+avx512bf16"),
+            "an x86-64 processor with AVX-512 F, BW, CD, DQ, VL, VNNI and BF16",
+        ),
         "sse2": InstructionSet(
             Machine(AVX2.triple, "x86-64", "+sse2", l2_bytes=256 << 10), "any x86-64 processor"
         ),
     },
-    "aarch64": {"neon": InstructionSet(NEON, "any 64-bit Arm processor (ARMv8.0 with NEON)")},
+    "aarch64": {
+        "neon": InstructionSet(NEON, "any 64-bit Arm processor (ARMv8.0 with NEON)"),
+        "dotprod": InstructionSet(
+            replace(NEON, features="+neon,+dotprod"), "a 64-bit Arm processor with the dot product extension"
+        ),
+    },
 }
 _ALIASES = {"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}
 # LLVM ends the process over a triple that it cannot serve, so it only ever sees these spellings.

@@ -17,7 +17,7 @@ from cellfuse.base.tensor_info import dtype_named
 from cellfuse.errors import ModelError, UnsupportedError
 from cellfuse.runtime.cache import digest
 
-FORMAT, FORMAT_VERSION = "cellfuse saved model", 1
+FORMAT, FORMAT_VERSION = "cellfuse saved model", 2
 MANIFEST, MODEL, CODE = "cellfuse.json", "model.onnx", "compiled.bin"
 _SAVE_AGAIN = "Fix: copy or save the model again"
 
@@ -39,7 +39,8 @@ class Description:
         files = {MODEL: self.onnx, **constants, **derived}
         manifest = {
             "format": FORMAT,
-            "format_version": FORMAT_VERSION,
+            # A reader of version 1 would ignore a precision, and can open any other folder.
+            "format_version": FORMAT_VERSION if self.options.precision else 1,
             "target": self.target,
             **self.options.settings(),
             "shapes": self.shapes,

@@ -23,6 +23,7 @@ def check(
     inputs: Mapping[str, Any] | None = None,
     target: str = "auto",
     threads: int | None = None,
+    precision: str | None = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
     state: Mapping[str, str] | None = None,
@@ -37,7 +38,7 @@ def check(
         against: "onnxruntime", another .onnx file for onnxruntime to run, or a .npz of expected outputs.
         inputs: values for some or all inputs. The others are guessed from their uses, and drawn from `seed`.
         state: maps state outputs to their inputs, as for `Model.stream`.
-        atol, rtol: 1e-4 by default, and looser for half-precision and quantised models.
+        atol, rtol: 1e-4 by default, and looser for half-precision and quantised models, and with `precision`.
 
     The other arguments are those of `compile`.
     """
@@ -46,5 +47,5 @@ def check(
         from cellfuse.tools.check.checker import Checker, Settings
 
         settings = Settings(against, seed, atol, rtol, state)
-        model = compile(source, target, threads, shapes, constants)
+        model = compile(source, target, threads, shapes, constants, precision=precision)
         return Checker(model, {} if inputs is None else inputs, oracle, settings).run()

@@ -22,7 +22,13 @@ from cellfuse.tools.check.branches import Coverage
 from cellfuse.tools.check.drawing import OTHER_SPANS, UNIFORM, describe_span
 from cellfuse.tools.check.guessing import Guess, Guesser, finite_share, without_fix
 from cellfuse.tools.check.locating import Locator
-from cellfuse.tools.check.matching import MAX_FOREIGN_RATIO, MAX_ROUNDING_RATIO, Matcher, default_tolerance
+from cellfuse.tools.check.matching import (
+    MAX_FOREIGN_RATIO,
+    MAX_ROUNDING_RATIO,
+    Matcher,
+    default_tolerance,
+    with_error,
+)
 from cellfuse.tools.check.oracle import Oracle
 from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide
 from cellfuse.tools.check.report import Comparison, Difference, Report
@@ -52,8 +58,8 @@ class Settings:
             if x is not None and not (isinstance(x, Real) and 0 <= x < math.inf):
                 raise InputError(f"the tolerance {name} is {x!r}. Fix: give a finite number from 0 up.")
 
-    def tolerances(self, model: OnnxModel) -> list[float]:
-        return [default_tolerance(model) if x is None else x for x in (self.atol, self.rtol)]
+    def tolerances(self, model: OnnxModel, precision: str | None = None) -> list[float]:
+        return [default_tolerance(model, precision) if x is None else x for x in (self.atol, self.rtol)]
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class Checker:
         other = OtherSide(settings.against, source, oracle)
         self.source, self.model, self.other, self.state = source, model, other, settings.state
         self.target = "cpu" if model.target == "auto" else model.target
-        self.atol, self.rtol = settings.tolerances(source)
+        self.atol, self.rtol = settings.tolerances(source, model.precision)
         self.guesser = Guesser(source, model.signature, other.given(model.signature, inputs), settings.seed)
         self.calls: list[_Outcome] = []
         self.labels: list[str] = []
@@ -191,6 +197,8 @@ class Checker:
         matcher = self._matcher(guess)
         ours, theirs = self.model(guess.feed), self.other.run(matcher.feed)
         comparisons = [matcher.compare(name, ours[name], theirs[name]) for name in ours if name in theirs]
+        if self.model.precision:
+            comparisons = [with_error(x, ours[x.output], theirs[x.output]) for x in comparisons]
         comparisons += [
             Comparison(name, "differs", "is expected, but the model has no such output")
             for name in theirs
@@ -203,7 +211,7 @@ class Checker:
         assert comparison is not None
         if (name := comparison.output) not in call.ours:
             return Difference(name, None, None)
-        options = Options(self.other.oracle.threads)
+        options = Options(self.other.oracle.threads, precision=self.model.precision)
         locator = Locator(call.matcher, self.target, options, self.other.oracle, self.other.proto)
         found = locator.locate(comparison, call.ours[name], call.theirs[name])
         in_frame = f", in frame {call.frame}" * bool(found.where and call.frame is not None)

@@ -20,6 +20,7 @@ from cellfuse.tools.check.report import Comparison
 TOLERANCE = 1e-4
 HALF_TOLERANCES = {FLOAT16: 1e-2, BFLOAT16: 5e-2}
 QUANTISED_TOLERANCE = 2e-2  # a value that rounds the other way moves by a whole step of its scale
+PRECISION_TOLERANCES = {"int8": QUANTISED_TOLERANCE} | {x.name: n for x, n in HALF_TOLERANCES.items()}
 
 ALLOWED_RATIO = 4
 # The float64 reference shares our importer. An engine that is this much further from it than float32
@@ -35,7 +36,7 @@ _DIVERGES = "float32 itself diverges from float64 here,"
 _KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
-def default_tolerance(model: OnnxModel) -> float:
+def default_tolerance(model: OnnxModel, precision: str | None = None) -> float:
     """The tolerance for the types that the model computes in. Weights only stored as halves are exact."""
     nodes = [node for graph in graphs(model.proto.graph) for node in graph.node]
     casts = [node for node in nodes if node.op_type == "Cast"]
@@ -46,7 +47,7 @@ def default_tolerance(model: OnnxModel) -> float:
     loose = [tolerance for dtype, tolerance in HALF_TOLERANCES.items() if dtype in dtypes]
     if any("Quantize" in node.op_type for node in nodes):
         loose.append(QUANTISED_TOLERANCE)
-    return max([TOLERANCE, *loose])
+    return max([PRECISION_TOLERANCES[precision] if precision else TOLERANCE, *loose])
 
 
 def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -60,6 +61,15 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def _peak(array: np.ndarray) -> float:
     """The largest finite magnitude."""
     return float(np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0).max(initial=0))
+
+
+def with_error(comparison: Comparison, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
+    """Adds the root mean square of the differences, as a share of that of the expected values."""
+    if ours.shape != theirs.shape or not is_float(ours.dtype):
+        return comparison
+    size = np.linalg.norm(np.nan_to_num(theirs.astype(np.float64), posinf=0, neginf=0).ravel())
+    error = float(np.linalg.norm(_distance(ours, theirs).ravel()) / (size or 1))
+    return replace(comparison, summary=f"error {error:.2g}, {comparison.summary}", error=error)
 
 
 def _slice_maxima(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:

@@ -28,6 +28,7 @@ class Comparison:
     diverges: bool = False  # plain float32 itself ends up far from float64
     is_near_rounding: bool = False  # it differs, but by little more than float32 does from float64
     telling: bool = True  # a wrong result would have shown
+    error: float | None = None  # under a precision: the differences' root mean square, over the output's
 
     @property
     def ok(self) -> bool:

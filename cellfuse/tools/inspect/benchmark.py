@@ -74,7 +74,7 @@ class Benchmark:
         self.oracle, self.settings = oracle, settings
         self.guesser = Guesser(self.source, self.signature, given, settings.seed)
         guess = self.guesser.typical(self.guesser.first())
-        options = Options(opened.threads)
+        options = Options(opened.threads, precision=opened.precision)
         start = time.perf_counter()  # a model of its own, since a saved folder has its code already
         self.model = Model(self.source, self.target, options, self.signature.shapes, self.signature.constants)
         self.model.run(None, guess.feed)
@@ -117,7 +117,7 @@ class Benchmark:
 
     def _check_stream(self, stream: int, feed: Feed, pairs: Mapping[str, str], results: list[Feed]) -> None:
         assert self.oracle
-        atol, rtol = self.settings.tolerances(self.source)
+        atol, rtol = self.settings.tolerances(self.source, self.model.precision)
         for number, ours in enumerate(results):
             matcher = Matcher(self.source, feed | self.signature.constants, atol, rtol)
             theirs = self.oracle.run(matcher.feed)

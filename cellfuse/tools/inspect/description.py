@@ -16,6 +16,7 @@ from cellfuse.dispatch.signature import Signature
 from cellfuse.errors import InputError
 from cellfuse.ir.control import Scan, While
 from cellfuse.ir.graph import Graph, Node, all_nodes
+from cellfuse.ir.narrow import NarrowConv, NarrowDot
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.symbolic import evaluate
 from cellfuse.model import Model, NodeArg
@@ -47,11 +48,13 @@ class Description:
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     state: dict[str, str] = field(default_factory=dict)  # output to input
+    precision: str | None = None
     traps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)
     cells: list[Cell] = field(default_factory=list)
     kernels: list[KernelRow] = field(default_factory=list)
+    narrowed: dict[str, str] = field(default_factory=dict)  # by node, what its products read
     memory: MemoryReport | None = None
     ir: dict[str, str] | None = None
 
@@ -61,7 +64,7 @@ def describe(
 ) -> Description:
     """Describes a model. With `strict`, inputs that cannot be guessed are an error rather than a note."""
     source, signature = model.file.onnx, model.signature
-    found = Description(target, model.get_inputs(), model.get_outputs())
+    found = Description(target, model.get_inputs(), model.get_outputs(), precision=model.precision)
     guesser = Guesser(source, signature, given, seed)
     feed = None
     try:
@@ -84,6 +87,7 @@ def describe(
         found.traps += _forgetful_cells(model, feed)
         found.notes += _whole_sequence_cells(model, found)
         compiled = Compilation(model, feed, target)
+        found.narrowed = _narrowed(compiled.graph)
         found.shapes = {name: array.shape for name, array in feed.items()}
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
         if ir:
@@ -117,6 +121,14 @@ def _whole_sequence_cells(model: Model, found: Description) -> list[str]:
         for origin in restarting
         if not any(trap.startswith(origin) for trap in found.traps)
     ]
+
+
+def _narrowed(graph: Graph) -> dict[str, str]:
+    kinds = defaultdict(set)
+    for node in all_nodes(graph):
+        if isinstance(node.op, NarrowDot | NarrowConv):
+            kinds[node.origin].add(node.op.operands.name)
+    return {origin: " and ".join(sorted(names)) for origin, names in kinds.items()}
 
 
 def _loops(graph: Graph) -> Iterator[Node]:

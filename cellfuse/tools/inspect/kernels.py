@@ -44,7 +44,9 @@ class Compilation:
         self.imported = model.dispatcher.source.at(feed)
         graph, scope, self.sizes = self.imported.graph, self.imported.scope, self.imported.scope.hints
         if target == "cpu":
-            self.graph, self.program = pipeline.for_cpu(graph, scope.symbols, jit.host())
+            self.graph, self.program = pipeline.for_cpu(
+                graph, scope.symbols, jit.host(), None, model.precision
+            )
             self._cpu = CpuExecutable(self.program, Options(model.threads), profile=True)
             self.memory = self._cpu.memory(self.sizes)
             self.kernels = [_cpu_row(step, schedule) for step, schedule in self._cpu.module.timed]

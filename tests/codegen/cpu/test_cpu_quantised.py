@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cpu.machine import AVX2
+from cellfuse.codegen.cpu.machine import AVX2, NEON
 from cellfuse.frontend.operators.quantised import integer_matmul
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, INT32
 from cellfuse.ir.interpreter import interpret
+from cellfuse.ir.primitives import Window
 from tests.support import assert_matches
 from tests.support.native import HOST, check, trace
 
@@ -73,3 +74,27 @@ OTHERS = {
 def test_only_what_fits_a_byte_is_taken_for_one(name):
     fits, function = OTHERS[name]
     assert uses_bytes(check(function, [X], tolerance=0)) == (fits and HOST.multiplies_bytes)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_convolutions_with_any_padding_signs_and_zero_points(seed):
+    rng, machine = np.random.default_rng(seed), MACHINES[seed % len(MACHINES)]
+    left, right = (rng.choice([np.uint8, np.int8]) for _ in range(2))
+    channels, filters = int(rng.choice([16, 19, 34])), int(rng.choice([1, 5, 21]))
+    weights = const(drawn(rng, right, filters, channels, 3, 1 + seed % 2))
+    weight_zero = const(drawn(rng, right, filters)) if seed % 3 else None
+    windows = [
+        Window(n, *map(int, [*rng.integers(1, 3, 2), *rng.integers(0, 3, 2)])) for n in weights.shape[2:]
+    ]
+
+    def convolve(x, zero):
+        centred = ops.cast(weights, INT32)
+        if weight_zero:
+            centred = centred - ops.reshape(ops.cast(weight_zero, INT32), (filters, 1, 1, 1))
+        return ops.conv(ops.cast(x, INT32) - ops.cast(zero, INT32), centred, windows)
+
+    call = [drawn(rng, left, 2, channels, 7, 9), np.asarray(drawn(rng, left))]
+    assert uses_bytes(check(convolve, call, machine=machine)) == machine.multiplies_bytes
+    graph, _ = trace(convolve, call)
+    on_arm = pipeline.for_cpu(graph, [], replace(NEON, features="+neon,+dotprod")).graph
+    assert_matches(interpret(on_arm, call, {}), interpret(graph, call, {}))

@@ -49,20 +49,6 @@ def multiply_add(f: Function, a: Val, b: Val, total: Val) -> Val:
     return f.op("add", f.op("mul", a, b), total)
 
 
-def add_byte_products(f: Function, unsigned: Val, signed: Val, total: Val) -> Val:
-    """One step of a `ByteDot`: adds four products of bytes to each lane of `total`."""
-    lanes = max(total.lanes, 4)
-    operands = [f.splat(x, lanes if x.lanes == 1 else x.lanes) for x in (total, unsigned, signed)]
-    operands = [
-        x if x.lanes == lanes else f.shuffle(x, [n % x.lanes for n in range(lanes)]) for x in operands
-    ]
-    name = f"llvm.x86.avx512.vpdpbusd.{lanes * BITS['i32']}"
-    result = f.call(name, "i32", *operands, lanes=lanes)
-    if total.lanes == 1:
-        return f.extract(result, 0)
-    return result if total.lanes == lanes else f.shuffle(result, range(total.lanes))
-
-
 def reduce_lanes(f: Function, function: str, x: Val, dtype: np.dtype) -> Val:
     while x.lanes > 2:
         halves = [f.shuffle(x, range(start, start + x.lanes // 2)) for start in (0, x.lanes // 2)]

@@ -7,15 +7,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cellfuse.codegen.cpu.emit import arithmetic
+from cellfuse.codegen.cpu.emit import arithmetic, narrow
 from cellfuse.codegen.cpu.emit.blocks import Span, cover
 from cellfuse.codegen.cpu.emit.builder import Val
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, difference, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
-from cellfuse.codegen.scalars import MUL_BYTES, Apply, Conditions, Fold, Literal, Load, lookups, walk
+from cellfuse.codegen.scalars import Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32
+from cellfuse.ir.narrow import TERMS
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import leaves, volume
 
@@ -183,9 +184,10 @@ class _Folding:
                 continue
             if factors := fold.factors:
                 left, right = (tile.value(factor, point) for factor in factors)
-                of_bytes = isinstance(fold.body, Apply) and fold.body.function == MUL_BYTES
-                add = arithmetic.add_byte_products if of_bytes else arithmetic.multiply_add
-                total = add(f, left, right, totals[slot])
+                if isinstance(fold.body, Apply) and (term := fold.body.function) in TERMS:
+                    total = narrow.add_products(f, tile.frame.machine, term, left, right, totals[slot])
+                else:
+                    total = arithmetic.multiply_add(f, left, right, totals[slot])
             else:
                 total = arithmetic.apply(
                     f, fold.function, [tile.value(fold.body, point), totals[slot]], fold.dtype

@@ -16,20 +16,23 @@ from cellfuse.ir.symbolic import evaluate
 NULL_POINTER, WRONG_PROCESSOR = -1, -2  # results. A positive one is the number of a failed check
 
 # What a feature needs, with those that LLVM takes it to imply: the bits of ECX in CPUID's leaf 1, of EBX and
-# ECX in its leaf 7, and of XCR0, which says which registers the operating system saves.
+# ECX in its leaf 7, of EAX in subleaf 1 of that, and of XCR0, which says which registers the system saves.
 _X86_NEEDS = {
-    "avx512vnni": (0x3CD83201, 0xD0030128, 0x800, 0xE6),
-    "avx512vl": (0x3CD83201, 0xD0030128, 0, 0xE6),
-    "avx2": (0x3CD83201, 0x128, 0, 0x6),
+    "avx512bf16": (0x3CD83201, 0xD0030128, 0x800, 0x20, 0xE6),
+    "avx512vnni": (0x3CD83201, 0xD0030128, 0x800, 0, 0xE6),
+    "avx512vl": (0x3CD83201, 0xD0030128, 0, 0, 0xE6),
+    "avx2": (0x3CD83201, 0x128, 0, 0, 0x6),
 }
-# void cpuid(int leaf, int *ebx_and_ecx), as bytes: llvmlite assembles only for the host.
+# void cpuid(int leaf, int subleaf, int *eax_to_ecx), as bytes: llvmlite assembles only for the host.
 _CPUID = bytes.fromhex(
     "53"  # push rbx
     "89f8"  # mov eax, edi
-    "31c9"  # xor ecx, ecx
+    "89f1"  # mov ecx, esi
+    "4889d6"  # mov rsi, rdx
     "0fa2"  # cpuid
-    "891e"  # mov [rsi], ebx
-    "894e04"  # mov [rsi+4], ecx
+    "8906"  # mov [rsi], eax
+    "895e04"  # mov [rsi+4], ebx
+    "894e08"  # mov [rsi+8], ecx
     "5b"  # pop rbx
     "c3"  # ret
 )
@@ -117,21 +120,21 @@ def _processor_check(declarations: dict[str, str], needs: Sequence[int]) -> str:
     f = Function(declarations)
     with f.when(f.op("icmp ne", f.here(f"load atomic i8, {_SUITS} monotonic, align 1", "i8"), 0)):
         f.line("ret i1 true")
-    registers = f.stack("i32", 2)
+    registers = f.stack("i32", 3)
 
     def require(word: Val, bits: int) -> None:
         with f.when(f.op("icmp ne", f.op("and", word, bits), bits)):
             f.line("ret i1 false")
 
-    for leaf, of_ebx_and_ecx in ((1, (0, needs[0])), (7, needs[1:3])):
-        f.line(f"call x86_64_sysvcc void @cpuid(i32 {leaf}, {registers})")
-        for position, bits in enumerate(of_ebx_and_ecx):
+    for leaf, subleaf, wanted in ((1, 0, (0, 0, needs[0])), (7, 0, (0, *needs[1:3])), (7, 1, needs[3:4])):
+        f.line(f"call x86_64_sysvcc void @cpuid(i32 {leaf}, i32 {subleaf}, {registers})")
+        for position, bits in enumerate(wanted):
             if bits:
                 require(f.load(f.at(registers, position, "i32"), "i32"), bits)
-    require(f.call("llvm.x86.xgetbv", "i64", constant(0, "i32")), needs[3])
+    require(f.call("llvm.x86.xgetbv", "i64", constant(0, "i32")), needs[4])
     f.line(f"store atomic i8 1, {_SUITS} monotonic, align 1")
     f.line("ret i1 true")
-    cpuid = f"define internal x86_64_sysvcc void @cpuid(i32, ptr) naked noinline {_ANY_X86}"
+    cpuid = f"define internal x86_64_sysvcc void @cpuid(i32, i32, ptr) naked noinline {_ANY_X86}"
     return "\n".join(
         [
             f"{_SUITS.name} = internal global i8 0",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from cellfuse.codegen import scalars as s
-from cellfuse.codegen.cpu.emit import arithmetic, transposes
+from cellfuse.codegen.cpu.emit import arithmetic, narrow, transposes
 from cellfuse.codegen.cpu.emit.access import Access
 from cellfuse.codegen.cpu.emit.blocks import Span
 from cellfuse.codegen.cpu.emit.builder import NULL, Val, constant, suffix
@@ -15,7 +15,8 @@ from cellfuse.codegen.cpu.emit.frame import ERRORS, Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, combined
 from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE
 from cellfuse.codegen.kernels import Store
-from cellfuse.ir.graph import BOOL
+from cellfuse.ir.graph import BOOL, FLOAT16, FLOAT32
+from cellfuse.ir.narrow import RECODINGS
 from cellfuse.ir.symbolic import Atom, Dim, Var
 
 
@@ -73,6 +74,12 @@ class Tile:
         match scalar:
             case s.Load():
                 return self._load(scalar, point)
+            case s.Apply("cast", (x,), dtype) if x.dtype == FLOAT16 and self.frame.machine.widens_float16:
+                return arithmetic.cast(
+                    self.f, narrow.widen_float16(self.f, self.value(x, point)), FLOAT32, dtype
+                )
+            case s.Apply(function, arguments) if function in RECODINGS:
+                return narrow.recode(self.f, function, [self.value(x, point) for x in arguments])
             case s.Apply("cast", (x,), dtype):
                 return arithmetic.cast(self.f, self.value(x, point), x.dtype, dtype)
             case s.Apply(function, arguments):

@@ -14,6 +14,7 @@ from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
+from cellfuse.ir.narrow import RESULT_TYPES
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, atoms_of, leaves, stride
 
@@ -340,7 +341,9 @@ def _arithmetic_cycles(x: s.Scalar, lanes: int) -> float:
     if not isinstance(x, s.Apply):
         return 0 if isinstance(x, s.Literal) else 1 + lanes / 8
     if x.function == "cast":
-        return 4 if x.dtype in HALVES or x.arguments[0].dtype in HALVES else 0.5
+        return 4 if x.dtype in HALVES else 0.5
+    if x.function in RESULT_TYPES:
+        return 1 if x.function == "pair" else 0
     if x.function in ("div", "rem", "sqrt"):
         return 4 if x.dtype.kind == "f" else 6 * lanes
     if x.function in _ONE_INSTRUCTION or FUNCTIONS[x.function].kinds != FLOATS:
