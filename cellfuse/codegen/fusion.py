@@ -24,7 +24,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Shape, Value, reachable
 from cellfuse.ir.positions import Position, any_position, is_tangled, reshaped, source_position
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, flatten, product
+from cellfuse.ir.symbolic import Binary, Dim, Var, atoms_of, bounds, flatten, product
 
 MAX_FOLDS = 8  # in one kernel: each needs its own accumulators
 MAX_DEPTH = 48  # of one scalar expression
@@ -234,6 +234,8 @@ class Fusion:
         copies = Counter(read.group for read in reads)
         if not all(self._fits(value, read, block, copies[read.group]) for read in reads):
             return False
+        if len(copies) > 1 and _splits_rows(value, reads):
+            return False
         # One cheap step from a value that is stored anyway, as in x - mean(x), is better repeated.
         cheap = value.op in (p.Elementwise("add"), p.Elementwise("sub"), p.Elementwise("mul")) and all(
             isinstance(x.op, p.Broadcast) or self.users[x] > 1 for x in value.inputs
@@ -283,6 +285,15 @@ class Recorder:
 
     def check_number(self, check: p.Bounded) -> int:
         return 0
+
+
+def _splits_rows(value: Value, reads: Sequence[Read]) -> bool:
+    """Whether the reads take different rows of a product, for each of which all weights would be fetched."""
+    match value:
+        case Value(p.Dot(_, right, result), [_, Value(p.Const())]):
+            rows = [axis for axis, label in enumerate(result) if label not in right]
+            return len({tuple(bounds(read.at[axis]) for axis in rows) for read in reads}) > 1
+    return False
 
 
 def _reads_back(node: Node) -> bool:

@@ -9,6 +9,7 @@ from cellfuse.codegen.lower import lower
 from cellfuse.codegen.memory import buffers_of, plan_memory
 from cellfuse.codegen.printer import format_program
 from cellfuse.ir import closure, ops
+from cellfuse.ir.folding import const
 from tests.support import COMPILED_TARGETS
 from tests.support.cuda_graphs import check_graph, graph_of, normal
 
@@ -44,6 +45,17 @@ def test_an_lstm_step_is_one_kernel_and_the_directions_write_into_the_output(tar
 def test_a_value_that_is_read_many_times_is_computed_once(target):
     program = lowered(target, lambda x, w: ops.tanh(x) @ w, normal(4, 6), normal(6, 7))
     assert [len(kernel.folds()) for kernel in program.steps] == [0, 1]
+
+
+def test_the_rows_of_a_product_share_its_weights_though_different_kernels_read_them(target):
+    def unrolled(x, h):
+        inputs = x @ const(normal(6, 5))
+        for t in range(3):
+            h = ops.tanh(ops.slice_axis(inputs, 0, t, 1) + h @ const(normal(5, 5)))
+        return h
+
+    program = lowered(target, unrolled, normal(3, 6), normal(1, 5))
+    assert [len(kernel.folds()) for kernel in program.steps] == [1, 1, 1, 1]
 
 
 def test_a_scatter_leaves_its_operand_as_other_readers_expect_it(target):
