@@ -13,7 +13,7 @@ from cellfuse.codegen.layout import Place
 from cellfuse.codegen.scalars import Buffer, Conditions, Scalar
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import as_scalar
-from cellfuse.ir.graph import INT64, Value
+from cellfuse.ir.graph import INT64, Op, Value
 from cellfuse.ir.positions import Position, source_position
 from cellfuse.ir.spacing import Spacing, spacing_of
 from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, flatten
@@ -25,6 +25,7 @@ class Tables:
     def __init__(self) -> None:
         self.constants: dict[p.Const, Buffer | Scalar | Spacing] = {}
         self.checks: dict[p.Bounded, int] = {}
+        self.feeding_steps: set[Op] = set()
 
     def constant(self, op: p.Const, value: Value, at: Position) -> Buffer | Scalar:
         """The constant's buffer, or its element if that needs no memory."""
@@ -33,6 +34,7 @@ class Tables:
                 self.constants[op] = scalars.literal(uniform, value.dtype)
             else:
                 stored = Buffer("constant", value.dtype, value.size, np.ravel(op.array))
+                stored.feeds_step = op in self.feeding_steps
                 is_index = value.dtype == INT64 and 0 <= op.array.min() <= op.array.max() <= MAX_SIZE
                 self.constants[op] = (is_index and spacing_of(value)) or stored
         known = self.constants[op]

@@ -22,6 +22,7 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.graph import Graph, Node, Value, originating_from, watermark
+from cellfuse.ir.passes.step_functions import feeding_steps
 from cellfuse.ir.positions import Position, reshaped
 from cellfuse.ir.symbolic import Dim, Symbol, Var, product
 
@@ -48,6 +49,7 @@ class _Lowering:
         outputs = tuple(Buffer("output", x.dtype, x.size) for x in graph.results)
         for value, buffer in zip(graph.parameters, inputs, strict=True):
             self.fusion.source[value] = layout.dense(buffer, value.shape)
+        self.tables.feeding_steps = {x.op for x in feeding_steps(graph) if isinstance(x.op, p.Const)}
         block = Block()
         pairs = zip(graph.results, outputs, strict=True)
         self.fusion.fill(block, [(value, [layout.dense(buffer, value.shape)]) for value, buffer in pairs])

@@ -33,6 +33,7 @@ class Buffer:
     data: np.ndarray | None = None  # a constant's contents, flat
     origin: str = ""
     overwritten: bool = False  # some element is stored twice, so the order of its writers matters
+    feeds_step: bool = False  # a constant that a step function depends on: see `ir.passes.step_functions`
 
 
 class _Interned(type):

@@ -132,6 +132,11 @@ class Chunker:
             del pending[: len(chain) if cut else 1]
         return result
 
+    def stays_within(self, buffer: Buffer, steps: Sequence[Step]) -> bool:
+        """Whether the buffer is a temporary that no other step uses."""
+        others = (side for step, sides in self.uses.items() if step not in steps for side in sides)
+        return buffer.kind == "temporary" and not any(buffer in side for side in others)
+
     def _grown(self, chain: list[_Link], kernels: Sequence[Kernel]) -> list[_Link]:
         for kernel in kernels:
             longer = ([*chain, x] for x in _links(kernel) if self._joins(chain, x))
@@ -155,13 +160,10 @@ class Chunker:
 
     def _private(self, chain: Sequence[_Link]) -> list[Buffer]:
         steps = [link.step for link in chain]
-        others = [side for step, sides in self.uses.items() if step not in steps for side in sides]
         return [
             buffer
             for buffer in touched(steps[:-1])[1]
-            if buffer.kind == "temporary"
-            and not any(buffer in side for side in others)
-            and all(link.is_aligned(buffer) for link in chain)
+            if self.stays_within(buffer, steps) and all(link.is_aligned(buffer) for link in chain)
         ]
 
     def _rings(self, chain: Sequence[_Link], units: Dim, size: Dim, copies: int) -> Rings:

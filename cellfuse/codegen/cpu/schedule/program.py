@@ -14,7 +14,8 @@ from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
 from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings
 from cellfuse.codegen.cpu.schedule.packing import pack
 from cellfuse.codegen.cpu.schedule.padding import Counts, without_padding
-from cellfuse.codegen.cpu.schedule.tiling import choose_nest
+from cellfuse.codegen.cpu.schedule.tiling import choose_nest, compact_nest
+from cellfuse.codegen.cpu.schedule.winograd import Winograd
 from cellfuse.codegen.kernels import (
     Branch,
     Kernel,
@@ -59,6 +60,7 @@ class Schedule:
     together: set[Loop] = field(default_factory=set)  # of one step, whose body is loops for a thread each
     rings: set[Buffer] = field(default_factory=set)  # see `Chunker`
     named: dict[Var, dict[Atom, Dim]] = field(default_factory=dict)  # likewise
+    compact: set[Kernel] = field(default_factory=set)  # see `compact_nest`
 
     def steps(self, steps: Sequence[Step], shared: bool = True, is_top: bool = False) -> tuple[Step, ...]:
         """The steps as they will run, with copies and sorts added. Threads take part only if `shared`."""
@@ -76,7 +78,7 @@ class Schedule:
         ):
             if are_kernels:
                 kernels = [group[0] for group in run if isinstance(group[0], Kernel)]
-                run = ([step] for step in chunker.between_kernels(kernels))
+                run = ([step] for step in self._of_kernels(kernels, chunker))
             self.named |= chunker.named
             for group in run:
                 if len(group) > 1:
@@ -88,6 +90,23 @@ class Schedule:
                     planned += self._step(group[0], shared)
         self.rings |= chunker.rings
         return tuple(planned)
+
+    def _of_kernels(self, kernels: Sequence[Kernel], chunker: Chunker) -> list[Step]:
+        """Kernels of the top level in pieces, and their convolutions with fewer multiplications."""
+        winograd, steps = Winograd(self.machine, self.threads, self.counts), chunker.between_kernels(kernels)
+        for n, step in enumerate(steps):
+            if isinstance(step, Loop):
+                is_dealt = step in chunker.chains
+                body = winograd.rewritten(
+                    step.body, chunker.rings.__contains__, "part" if is_dealt else "piece"
+                )
+                steps[n] = loop = replace(step, body=tuple(body))
+                chunker.chains |= {loop} if is_dealt else set()
+        steps = winograd.rewritten(steps, lambda buffer: chunker.stays_within(buffer, kernels), "top")
+        self.guesses |= winograd.guesses
+        self.compact |= winograd.compact
+        chunker.chains |= winograd.dealt
+        return steps
 
     def uses(self, steps: Sequence[Step]) -> Iterator[dict[Buffer, str]]:
         """The buffers that must exist at each moment. Rings take turns, unless threads share the pieces."""
@@ -115,7 +134,8 @@ class Schedule:
 
     def _kernel(self, kernel: Kernel, around: Surroundings, part: int | None) -> list[Step]:
         """The copies of its operands, then the kernel. `part` is the least work for a thread."""
-        nest, copies = pack(choose_nest(kernel, self.machine, around), self.machine)
+        choose = compact_nest if kernel in self.compact else choose_nest
+        nest, copies = pack(choose(kernel, self.machine, around), self.machine)
         rivals = nest.weight_bytes // 2 if around.repeats > 1 else self.constant_bytes  # for the cache
         nest = replace(
             nest,

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
-from cellfuse.codegen.cpu.machine import CACHE_LINE, SHUFFLED_STRIDE, VECTOR_DOUBLES, Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, FAR_BYTES, SHUFFLED_STRIDE, VECTOR_DOUBLES, Machine
 from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
@@ -20,6 +20,7 @@ from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, atoms_of, leaves, strid
 
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
 _MANY_ROWS = 48  # a symbolic axis is tiled for this extent as much as for the one at hand
+_MOST_ROWS = 12  # of a tile
 _SHORT_FOLD = 16
 _FOLDS_A_LOOP = 4
 _STREAMED_WIDTH = 6
@@ -44,7 +45,13 @@ def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
     return replace(best(_MANY_ROWS), cycles=nest.cycles)
 
 
-def _distance(offset: Dim, axis: Var) -> float:
+def compact_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
+    """One vector along the last axis at a time: the least code, for a kernel whose points are large."""
+    tiler = _Tiler(_with_ordered_folds(kernel, False), machine, around, 1)
+    return tiler.best(kernel.axes[-1], False, is_compact=True)[1]
+
+
+def distance(offset: Dim, axis: Var) -> float:
     step = stride(offset, axis)
     return math.inf if step is None else abs(estimate(step))
 
@@ -72,7 +79,7 @@ def _with_ordered_folds(kernel: Kernel, across: bool) -> Kernel:
 
     def rank(axis: Var) -> tuple[bool, float]:
         masked = any(axis in leaves(condition) for load in loads for condition in load.mask)
-        nearest = min((_distance(x.offset, axis) for x in loads if axis in x.leaves), default=math.inf)
+        nearest = min((distance(x.offset, axis) for x in loads if axis in x.leaves), default=math.inf)
         return masked and not across, nearest
 
     orders = {fold: tuple(sorted(fold.axes, key=rank, reverse=True)) for fold in kernel.folds()}
@@ -119,7 +126,7 @@ class _Tiler:
     def size(self, scalar: s.Scalar) -> int:
         return math.prod(self.extents.get(leaf, 1) for leaf in scalar.leaves if isinstance(leaf, Var))
 
-    def best(self, lane: Var | None, across: bool) -> tuple[float, Nest]:
+    def best(self, lane: Var | None, across: bool, is_compact: bool = False) -> tuple[float, Nest]:
         lanes = lanes_for(lane.extent, self.dtype, self.machine) if lane else 1
         to_pack: list[s.Load] = []
         phases = [self._fold_phase(axes, lane, lanes, across, to_pack) for axes in self.groups]
@@ -132,7 +139,9 @@ class _Tiler:
             if not row or self.groups or _turned(phases[-1], row)
             for tiling in self._tilings(phases, lane, lanes, row, math.prod(whole.values()), across)
         ]
-        score, cycles, vectors, row, rows = min(tilings, key=lambda tiling: tiling[0])
+        score, cycles, vectors, row, rows = min(
+            tilings[:1] if is_compact else tilings, key=lambda tiling: tiling[0]
+        )
         weights = [
             x for x in self.kernel.loads() if lane in x.leaves and not self.fold_axes.isdisjoint(x.leaves)
         ]
@@ -162,7 +171,7 @@ class _Tiler:
         if kernel.serial:
             return sorted(kernel.axes, key=lambda axis: axis is lane)
         offset = kernel.stores[0].offset
-        order = sorted(kernel.axes, key=lambda axis: (axis is lane, -_distance(offset, axis)))
+        order = sorted(kernel.axes, key=lambda axis: (axis is lane, -distance(offset, axis)))
         if weight_bytes > (self.machine.l1_bytes if self.around.repeats > 1 else self.machine.l2_bytes // 3):
             # Each block of weights is then fetched once, and serves all rows from a near cache.
             order.sort(key=lambda axis: not any(axis in load.leaves for load in weights))
@@ -232,7 +241,7 @@ class _Tiler:
                 cost = 0.5
         is_far = self.size(x) * x.dtype.itemsize * phase.sums > self.machine.l1_bytes
         if in_fold and width == 1 and is_far:
-            nearest = min(_distance(x.offset, axis) for axis in self.fold_axes & x.leaves)
+            nearest = min(distance(x.offset, axis) for axis in self.fold_axes & x.leaves)
             cost += 1.5 * (nearest * x.dtype.itemsize >= CACHE_LINE)  # a new line in every step
         elif in_fold and is_far:
             phase.is_far = True
@@ -261,11 +270,13 @@ class _Tiler:
         copying, real_height = sum(phase.copying for phase in phases), height
         sums = max(phase.sums for phase in phases) * copies
         streams = max(phase.streams for phase in phases)
+        # The bytes that a tile reads for each vector of its width, if other tiles read them too.
+        panel = sum(x.steps * x.streams for x in phases) * lanes * 4 if row and height > _MOST_ROWS else 0
         # Where rows differ in their masks, a tap in the padding is computed instead of skipped.
         waste = 1 + 0.5 / height if row in self.masked else 1
         # Rows that are far apart share no loads, and each is a stream for the prefetcher to follow.
         offset = self.kernel.stores[0].offset
-        nearer = [a for a in self.kernel.axes if row and _distance(offset, a) < _distance(offset, row)]
+        nearer = [a for a in self.kernel.axes if row and distance(offset, a) < distance(offset, row)]
         waste *= 1.1 if math.prod(self.extents[axis] for axis in nearer if axis is not lane) > 4 else 1
         turned = _turned(phases[-1], row)
         lines = sum(cost for _, cost in turned)
@@ -279,6 +290,9 @@ class _Tiler:
                 arithmetic = a[0] + a[1] * vectors + (a[2] + a[3] * vectors) * rows
                 cycles += steps * (max(memory, arithmetic) + 0.2 * min(memory, arithmetic) + 0.2)
                 size += 2 * (memory + arithmetic)
+            # Weights that do not stay in the second cache come from afar for each tile of rows again.
+            if panel * vectors > self.machine.l2_bytes * 5 // 8:
+                cycles = max(cycles, panel * vectors / FAR_BYTES)
             rounds = (rows - 1).bit_length()
             moves = vectors * (lines * rows.bit_count() + len(turned) * 0.5 * (rounds << rounds))
             return cycles + moves, size + 2 * moves
@@ -300,7 +314,7 @@ class _Tiler:
             if most < 1 + bool(row) and (vectors > 1 or row):
                 break
             square = {n for n in (2, 4, 8, 16) if turned and n <= min(most, lanes, height)}
-            for rows in square | self._row_counts(row, min(most, 4 if across else 12)):
+            for rows in square | self._row_counts(row, min(most, 4 if across else _MOST_ROWS)):
                 cycles, size = total(vectors, rows, height)
                 score = cycles
                 if row and not isinstance(row.extent, int):
