@@ -37,7 +37,7 @@ def _is_kink(comparison: Value, reader: Node) -> bool:
 
 def _is_comparison(value: Value) -> bool:
     match value:
-        case Value(p.Elementwise(function), [a, b]) if FUNCTIONS[function].compares:
+        case Value(p.Elementwise(function), [a, b]) if function in FUNCTIONS and FUNCTIONS[function].compares:
             return is_float(a.dtype) and a is not b  # `x != x` only looks for NaN
     return False
 
