@@ -8,6 +8,7 @@ from cellfuse.base.concurrency import cached_property
 
 CACHE_LINE = 64  # bytes, and the alignment of all memory that cellfuse lays out
 FAR_BYTES = 16  # that arrive in a cycle from beyond the second cache
+LEAST_PART = 15_000  # cycles of work for one thread, whose data must first come from another's cache
 SHUFFLED_STRIDE = 4  # up to this stride, it is cheapest to load the gaps as well and shuffle them out
 # These have vector code in float64, as every function has in float32. The rest call the C library.
 VECTOR_DOUBLES = ("exp", "sigmoid", "tanh", "sin", "cos", "tan")

@@ -25,9 +25,9 @@ def endings(monkeypatch):
     """For each convolution that has been rewritten, the count of its sliding axes and whether it pools."""
     seen, steps = [], winograd.Winograd._steps
 
-    def noting(self, conv, ending, level):
+    def noting(self, conv, ending, *others):
         seen.append((len(conv.taps), "pooled" in ending.stores.__qualname__))
-        return steps(self, conv, ending, level)
+        return steps(self, conv, ending, *others)
 
     monkeypatch.setattr(winograd.Winograd, "_steps", noting)
     return seen
@@ -36,7 +36,11 @@ def endings(monkeypatch):
 @pytest.fixture
 def always(monkeypatch, endings):
     """Rewrites small convolutions too, along as many axes as it can."""
-    monkeypatch.setattr(winograd, "_share_of_cycles", lambda conv, machine: 0.5 ** len(conv.taps))
+
+    def share(conv, machine, threads, deals):  # threads take pieces or planes, by the count of filters
+        return 0.5 ** len(conv.taps) - 0.01 * (deals == (conv.filters[-1].extent % 16 == 0))
+
+    monkeypatch.setattr(winograd, "_share_of_cycles", share)
     return endings
 
 

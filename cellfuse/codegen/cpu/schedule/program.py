@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.machine import LEAST_PART, Machine
 from cellfuse.codegen.cpu.schedule import loops
 from cellfuse.codegen.cpu.schedule.chunks import Chunker, without_tails
 from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
@@ -37,7 +37,7 @@ from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, leaves, maximum, minimu
 
 CYCLE = 256  # units of work, which is counted in integers
 THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
-_PART = 15_000 * CYCLE  # the least for one thread, whose data must first come from another's cache
+_PART = LEAST_PART * CYCLE
 _PART_OF_A_STEP = 5_000 * CYCLE  # less, since each thread keeps its weights from step to step
 _LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
 _ROWS_A_THREAD = 4
@@ -104,6 +104,7 @@ class Schedule:
                 chunker.chains |= {loop} if is_dealt else set()
         steps = winograd.rewritten(steps, lambda buffer: chunker.stays_within(buffer, kernels), "top")
         self.guesses |= winograd.guesses
+        self.named |= winograd.named
         self.compact |= winograd.compact
         chunker.chains |= winograd.dealt
         return steps

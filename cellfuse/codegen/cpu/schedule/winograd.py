@@ -24,7 +24,7 @@ import numpy as np
 from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import normalise, row_major
-from cellfuse.codegen.cpu.machine import CACHE_LINE, FAR_BYTES, Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, FAR_BYTES, LEAST_PART, Machine
 from cellfuse.codegen.cpu.schedule.loops import PART, PARTS, late_size, over_pieces
 from cellfuse.codegen.cpu.schedule.padding import Counts
 from cellfuse.codegen.cpu.schedule.tiling import distance
@@ -163,11 +163,11 @@ def _convolutions(kernel: Kernel) -> list[_Convolution]:
     return found
 
 
-def _share_of_cycles(conv: _Convolution, machine: Machine) -> float:
-    """The estimated cycles of the three kernels, as a share of those of the direct form."""
+def _share_of_cycles(conv: _Convolution, machine: Machine, threads: int, deals: bool) -> float:
+    """The estimated time as a share of the direct form's. Threads take patches if `deals`, or else planes."""
     lanes, rank = machine.vector_bytes // 4, len(conv.taps)
     positions, patches = max(_count(conv.positions), 1), estimate(conv.patches)
-    depth, width = _count(conv.channels), _count(conv.filters)
+    groups, depth, width = map(_count, (conv.groups, conv.channels, conv.filters))
     inputs, outputs = (_count(x[:-1]) * -(-_count(x[-1:]) // lanes) for x in (conv.channels, conv.filters))
 
     def multiplying(rows: float, terms: int) -> float:
@@ -175,10 +175,14 @@ def _share_of_cycles(conv: _Convolution, machine: Machine) -> float:
 
     # A tap in the padding is skipped in the direct form.
     padded = [x for x in conv.taps if any(stride(condition, x) != 0 for condition in conv.seen.mask)]
-    inside = math.prod(1 - 2 / 3 / max(estimate(x.extent), 1) for x in padded)
-    moves = patches * 4**rank * 2 * (inputs + outputs)
-    moves += positions * 4 * (inputs * conv.reads_across + outputs * conv.writes_across)
-    return (multiplying(patches, 4**rank) + moves * _MOVE) / multiplying(positions * inside, 3**rank)
+    direct = multiplying(
+        positions * math.prod(1 - 2 / 3 / max(estimate(x.extent), 1) for x in padded), 3**rank
+    )
+    threads = max(min(threads, int(groups * direct // LEAST_PART)), 1)
+    rows = -(-patches // (threads * _TILE)) * _TILE if deals else patches
+    moves = rows * 4**rank * 2 * (inputs + outputs)
+    moves += positions * 4 * (inputs * conv.reads_across + outputs * conv.writes_across) // threads
+    return (multiplying(rows, 4**rank) / (1 if deals else threads) + moves * _MOVE) * threads / direct
 
 
 def _may_mix(conv: _Convolution) -> bool:
@@ -312,6 +316,7 @@ class Winograd:
         self.machine, self.threads, self.counts = machine, threads, counts
         self.guesses: dict[Atom, Dim] = {}
         self.compact: set[Kernel] = set()  # those whose points are so large that tiles would only add code
+        self.named: dict[Var, dict[Atom, Dim]] = {}  # what the loop over each variable must work out
         self.dealt: set[Loop] = set()  # the loops over pieces that threads may share
 
     def rewritten(self, steps: Sequence[Step], stays: Callable[[Buffer], bool], level: Level) -> list[Step]:
@@ -320,10 +325,10 @@ class Winograd:
         pending = list(steps)
         while pending:
             step = pending.pop(0)
-            conv = self._chosen(step, level) if isinstance(step, Kernel) else None
-            if conv is None:
+            if not isinstance(step, Kernel) or (chosen := self._chosen(step, level)) is None:
                 result.append(step)
                 continue
+            conv, deals = chosen
             rest: list[Kernel] = []
             ending, buffer = None, conv.kernel.stores[0].buffer
             if conv.reads_across:
@@ -335,15 +340,18 @@ class Winograd:
                 others = touched(x for x in steps if x not in (step, pool))
                 if not any(buffer in side for side in others) and (ending := _pooled_ending(conv, pool)):
                     pending.pop(0)
-            result += [*self._steps(conv, ending or _plain_ending(conv), level), *rest]
+            result += [*self._steps(conv, ending or _plain_ending(conv), level, deals), *rest]
         return result
 
-    def _chosen(self, kernel: Kernel, level: Level) -> _Convolution | None:
+    def _chosen(self, kernel: Kernel, level: Level) -> tuple[_Convolution, bool] | None:
+        """The fastest form if that is not the direct one, and whether threads should take its pieces."""
         # The size of a piece varies, so inside one there is no buffer for a copy.
         fitting = [x for x in _convolutions(kernel) if level == "top" or not x.reads_across + x.writes_across]
-        shares = [(_share_of_cycles(conv, self.machine), conv) for conv in fitting]
-        share, conv = min(shares, key=lambda pair: pair[0], default=(1, None))
-        return conv if conv and share < _MARGIN and _may_mix(conv) else None
+        threads = 1 if level == "part" else self.threads
+        options = itertools.product(fitting, (True, False) if level == "top" and threads > 1 else (False,))
+        shares = [(_share_of_cycles(x, self.machine, threads, deals), x, deals) for x, deals in options]
+        share, conv, deals = min(shares, key=lambda option: option[0], default=(1, None, False))
+        return (conv, deals) if conv and share < _MARGIN and _may_mix(conv) else None
 
     def _piece_size(self, conv: _Convolution, patches: Dim, threads: int) -> int:
         """The patches of a piece. Weights that overflow the cache are fetched anew for each, so need many."""
@@ -357,39 +365,40 @@ class Winograd:
         pieces = -(-patches // (most * threads)) * threads
         return patches if pieces == 1 else -(-patches // (pieces * _TILE)) * _TILE
 
-    def _steps(self, conv: _Convolution, ending: _Ending, level: Level) -> list[Step]:
+    def _steps(self, conv: _Convolution, ending: _Ending, level: Level, deals: bool) -> list[Step]:
         extents = [ending.counts.get(axis, axis.extent) for axis in conv.positions]
         patches = product(extents)
-        # With few patches, threads rather share each kernel, and then each reads only some of the weights.
-        deals = level == "top" and self.threads > 1 and estimate(patches) >= 2 * _WHOLE_TILES * self.threads
         size = self._piece_size(conv, patches, self.threads if deals else 1)
         part, parts = (PART.expr, PARTS.expr) if deals else (0, 1)
         first, stop = (ceildiv(patches, size) * n // parts for n in (part, part + 1))
         number = Var("piece", stop - first)
         start = 0 if number.extent == 1 else (first + number.expr) * size
         row = Var("patch", size if patches % size == 0 else minimum(size, patches - start))
-        patch = dict(zip(conv.positions, unflatten(start + row.expr, extents), strict=True))
+        # A patch's position is given by symbols, since its formulas would make every index long.
+        patch: dict[Var, Dim] = dict.fromkeys(conv.positions, 0)
+        self.named[row] = {}
+        for axis, extent, at in zip(
+            conv.positions, extents, unflatten(start + row.expr, extents), strict=True
+        ):
+            if extent != 1:
+                symbol = late_size("at", 0, extent - 1)
+                patch[axis], self.named[row][symbol] = symbol.expr, at
         piece = _Piece(conv, ending, patch, row, size, self.threads if deals or level == "part" else 1)
-        # Rows are independent, so it does no harm to multiply some that a short last piece has not filled.
-        product_rows = size if isinstance(patches, int) else row.extent
         again = late_size("again", 1, 1)
         self.counts[again] = piece.flag, 0
-        self.guesses |= {number: 0, row: 0, again: 0}
+        self.guesses |= {number: 0, again: 0}
         spread, gather, direct = piece.spread(), piece.gather(), piece.direct()
         self.compact |= {spread, gather, direct}
-        repair: list[Step] = [
-            piece.flagging(),
-            over_pieces(Var("again", again.expr), [direct], ending.origins),
-        ]
+        repeat = functools.partial(over_pieces, origins=ending.origins)
         steps: list[Step] = [
-            spread,
-            piece.multiply(product_rows),
-            gather,
-            over_pieces(row, repair, ending.origins),
+            repeat(row, [spread]),
+            # Rows are independent, so those that a short last piece has not filled do no harm.
+            piece.multiply(size if isinstance(patches, int) else row.extent),
+            repeat(row, [gather, piece.flagging(), repeat(Var("again", again.expr), [direct])]),
         ]
         if number.extent == 1:
             return steps
-        loop = over_pieces(number, steps, ending.origins)
+        loop = repeat(number, steps)
         if deals:
             self.dealt.add(loop)
         return [loop]
@@ -403,27 +412,29 @@ class _Piece:
     ) -> None:
         self.conv, self.ending, self.patch, self.row = conv, ending, patch, row
         self.size, self.copies, self.corners = size, copies, _corners(4, len(conv.taps))
-        self.inputs = self._planes(len(self.corners), conv.channels)
-        self.products = self._planes(len(self.corners), conv.filters)
-        self.doubts = self._planes(1, conv.filters)(0, row)  # 1 where a sum cannot be trusted
-        self.flag = Load(*self._memory(INT64, CACHE_LINE // 8), ())  # whether that is so within one patch
+        self.inputs = self._planes(conv.channels)
+        self.products = self._planes(conv.filters)
+        columns = [*conv.groups, *conv.filters]
+        buffer, start = self._memory(FLOAT32, _count(columns) + -_count(columns) % (CACHE_LINE // 4))
+        self.doubts = Load(buffer, start + row_major(columns), ())  # 1 where a patch's sum cannot be trusted
+        self.flag = Load(*self._memory(INT64, CACHE_LINE // 8), ())  # whether that is so for any
 
     def _memory(self, dtype: np.dtype, size: int) -> tuple[Buffer, Dim]:
         return Buffer("temporary", dtype, size * self.copies), PART.expr * size if self.copies > 1 else 0
 
-    def _planes(self, count: int, columns: Sequence[Var]) -> Callable[[Dim, Var], Load]:
+    def _planes(self, columns: Sequence[Var]) -> Callable[[Dim, Var], Load]:
         """A new table of [plane, patch, group, column], as a function of the first two."""
         line, axes = CACHE_LINE // 4, [*self.conv.groups, *columns]
         width = _count(axes) + line * (_count(axes) % 256 == 0)  # or rows compete for a few sets of the cache
         area = (-(-self.size * width // line) | 1) * line  # as planes would, with an even count of lines
-        buffer, start = self._memory(FLOAT32, area * count)
+        buffer, start = self._memory(FLOAT32, area * len(self.corners))
         return lambda plane, row: Load(buffer, start + plane * area + row.expr * width + row_major(axes), ())
 
     def _kernel(self, axes: Sequence[Var], stores: Sequence[Store]) -> Kernel:
-        return normalise(Kernel(tuple(axes), tuple(stores), self.ending.origins), [self.row])
+        return normalise(Kernel(tuple(axes), tuple(stores), self.ending.origins))
 
     def spread(self) -> Kernel:
-        """Transforms the input of each patch."""
+        """Transforms the input of one patch."""
         conv, seen = self.conv, {}
         for corner in self.corners:
             taps = {tap: min(n, 2) for tap, n in zip(conv.taps.values(), corner, strict=True)}
@@ -432,7 +443,7 @@ class _Piece:
             )
         mixed = _transformed(seen, _INPUT)
         stores = [_store(self.inputs(n, self.row), mixed[corner]) for n, corner in enumerate(self.corners)]
-        return self._kernel([self.row, *conv.groups, *conv.channels], stores)
+        return self._kernel([*conv.groups, *conv.channels], stores)
 
     def multiply(self, rows: Dim) -> Kernel:
         """Multiplies each plane by its own matrix of transformed weights."""
@@ -448,11 +459,11 @@ class _Piece:
         return self._kernel([plane, *conv.groups, row, *conv.filters], [store])
 
     def gather(self) -> Kernel:
-        """Transforms the products into results, and notes those that are in doubt."""
+        """Transforms one patch's products into results, and notes those that are in doubt."""
         products = {corner: self.products(n, self.row) for n, corner in enumerate(self.corners)}
         sums = _transformed(products, _OUTPUT)
         doubt = _store(self.doubts, _doubt(list(products.values()), list(sums.values())))
-        axes = [self.row, *self.conv.groups, *self.conv.filters]
+        axes = [*self.conv.groups, *self.conv.filters]
         return self._kernel(axes, [*self.ending.stores(self.patch, sums), doubt])
 
     def flagging(self) -> Kernel:
