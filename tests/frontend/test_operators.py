@@ -91,6 +91,18 @@ CASES = [
     case("Upsample", floats("b", 2, 3, "t"), opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
     case("Upsample", floats("b", 2, 3, "t"), F32([1, 1, 2, 1.5]), opset=9, mode="linear"),
     case("Resize", floats("b", 2, 5, "t"), F32([1, 1, 0.5, 0.75]), opset=10),
+    *(
+        case(
+            "Resize",
+            floats("b", 2, 5, "t"),
+            None,
+            F32([1, 1, 3, 2]),
+            coordinate_transformation_mode=a,
+            nearest_mode=b,
+        )
+        for a in ("half_pixel", "pytorch_half_pixel", "asymmetric")
+        for b in ("floor", "round_prefer_floor", "round_prefer_ceil")
+    ),
     case("Resize", floats("b", 2, 5, "t"), None, F32([1, 1, 0.6, 1.7]), mode="linear"),
     case("DFT", floats("b", "t", 1), onesided=1),
     case("DFT", floats("b", 3, "t", 2), np.int64(12), axis=2, inverse=1),

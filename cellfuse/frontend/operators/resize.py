@@ -75,6 +75,23 @@ def _nearest(at: Value, rounding: Rounding) -> Value:
     return ops.where(at - below > halfway, below + 1, below)
 
 
+def _repeats(length: Dim, resized: Dim, scale: Value, transform: Transform, rounding: Rounding) -> int | None:
+    """How often each element is the nearest, if that is the same for all of them."""
+    known = as_array(scale)
+    is_centred = transform in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    is_regular = is_centred or (transform, rounding) == ("asymmetric", "floor")
+    if is_regular and known is not None and float(known).is_integer() and resized == length * int(known):
+        return int(known)
+    return None
+
+
+def _repeated(x: Value, axis: int, count: int) -> Value:
+    """Each element several times, as a view, which costs less than a gather."""
+    before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    copies = ops.broadcast(ops.unsqueeze(x, axis + 1), (*before, length, count, *after))
+    return ops.reshape(copies, (*before, length * count, *after))
+
+
 def _cubic_weight(distance: Value, a: float) -> Value:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return ops.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
@@ -167,7 +184,9 @@ def resize(
         if corners:
             beyond = _along((at < 0) | (at > length - 1), x, axis)
             outside = beyond if outside is None else outside | beyond
-        if mode == "nearest":
+        if mode == "nearest" and (count := _repeats(length, resized, factors[k], transform, nearest_mode)):
+            x = _repeated(x, axis, count)
+        elif mode == "nearest":
             x = _take(x, axis, _nearest(at, nearest_mode))
         else:
             x = _interpolate(x, axis, at, mode, cubic_coeff_a, exclude_outside)

@@ -154,6 +154,24 @@ def test_sorting_keeps_ties_in_order(dtype):
     check(lambda x: [ops.argsort(x), ops.argsort(x, descending=True)], *calls, axes=[".n"])
 
 
+@every_machine
+@pytest.mark.parametrize(
+    "dtype", ["float32", "float64", "int8", "uint16", "int32", "uint32", "int64", "uint64"]
+)
+def test_the_top_of_extreme_and_equal_keys(dtype, machine):
+    if np.dtype(dtype).kind == "f":
+        keys = np.array([0.0, -0.0, 1, -1, 2.5, -2.5, np.inf, -np.inf, np.nan, -np.nan], dtype)
+    else:
+        keys = np.array([0, 1, 2, 100, np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+    x = np.random.default_rng(0).choice(keys, (4, 107))
+    x[0], x[1] = np.sort(x[0]), np.sort(x[1])[::-1]  # so that every key enters the heap, or none
+
+    def tops(x):
+        return [ops.slice_axis(ops.argsort(x, descending=k > 40), 1, 0, k) for k in (40, 70)]
+
+    check(tops, [x], machine=machine)
+
+
 @pytest.mark.parametrize("axes", [(), [".n"]], ids=["fixed", "symbolic"])
 def test_a_top_few_are_sorted_alone(axes):
     def tops(x):
@@ -313,5 +331,7 @@ def test_long_running_sums(machine):
         ]
 
     check(sums, *([normal(1, n)] for n in (70, 1, 16, 33)), axes=[".n"], machine=machine)
+    check(sums, [normal(19, 70)], machine=machine)
+    check(sums, [normal(2, 5, 150)], machine=machine)
     tenths = np.full((1, 3_000_000), 0.1, np.float32)
     np.testing.assert_allclose(compiled(sums, tenths, machine=machine)(tenths)[0][0, -1], 300_000, 1e-6)

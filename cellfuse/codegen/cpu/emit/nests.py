@@ -15,15 +15,14 @@ from cellfuse.codegen.cpu.emit.frame import Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest
+from cellfuse.codegen.cpu.schedule.nest import Nest, has_long_lines
 from cellfuse.codegen.kernels import Prefix
 from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Var, bounds, stride
+from cellfuse.ir.symbolic import Var
 
 Shared = tuple[Var, Share]
-_LONG_LINE = 64  # of a running sum
 _HIDES_A_MISS = 32  # steps of a fold
 
 
@@ -88,8 +87,7 @@ def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
         for point in points:
             _sum_in_vectors(frame, prefix, point)
 
-    is_long = bounds(prefix.along.extent)[1] >= _LONG_LINE and stride(store.offset, prefix.along) in (1, -1)
-    in_vectors = is_long and nest.lanes == 1 and prefix.function == "add" and dtype == np.float32
+    in_vectors = has_long_lines(prefix) and prefix.function == "add" and dtype == np.float32
     axes = [axis for axis in nest.blocks if axis is not prefix.along]
     _loops(frame, nest, axes, [Point({})], run_in_vectors if in_vectors else run_along)
 

@@ -8,8 +8,10 @@ import numpy as np
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.kernels import Kernel
-from cellfuse.ir.symbolic import Atom, Dim, Var
+from cellfuse.codegen.kernels import Kernel, Prefix
+from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, stride
+
+_LONG_LINE = 64  # of a running sum
 
 
 @dataclass(frozen=True)
@@ -55,3 +57,11 @@ class Nest:
 def lanes_for(extent: Dim, dtype: np.dtype, machine: Machine) -> int:
     native = machine.vector_bytes // max(dtype.itemsize, 4)
     return min(native, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else native
+
+
+def has_long_lines(prefix: Prefix) -> bool:
+    """Whether each line is a long run of memory. Vectors across such lines would fight over the cache."""
+    return bounds(prefix.along.extent)[1] >= _LONG_LINE and stride(prefix.store.offset, prefix.along) in (
+        1,
+        -1,
+    )

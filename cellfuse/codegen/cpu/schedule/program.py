@@ -11,7 +11,7 @@ from cellfuse.codegen.cpu.machine import LEAST_PART, Machine
 from cellfuse.codegen.cpu.schedule import loops
 from cellfuse.codegen.cpu.schedule.chunks import Chunker, without_tails
 from cellfuse.codegen.cpu.schedule.long_sums import in_pieces
-from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings
+from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, has_long_lines
 from cellfuse.codegen.cpu.schedule.packing import pack
 from cellfuse.codegen.cpu.schedule.padding import Counts, without_padding
 from cellfuse.codegen.cpu.schedule.tiling import choose_nest, compact_nest
@@ -33,7 +33,19 @@ from cellfuse.codegen.memory import buffers_of, in_turn
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Atom, Dim, Var, bounds, leaves, maximum, minimum, product, substitute, total
+from cellfuse.ir.symbolic import (
+    Atom,
+    Dim,
+    Var,
+    bounds,
+    leaves,
+    maximum,
+    minimum,
+    product,
+    stride,
+    substitute,
+    total,
+)
 
 CYCLE = 256  # units of work, which is counted in integers
 THREADED_CALL = 600_000 * CYCLE  # of shared work: less does not make up for waking a thread
@@ -41,6 +53,7 @@ _PART = LEAST_PART * CYCLE
 _PART_OF_A_STEP = 5_000 * CYCLE  # less, since each thread keeps its weights from step to step
 _LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
 _ROWS_A_THREAD = 4
+_STRIP = 8  # vectors of running sums that advance together
 
 
 @dataclass
@@ -127,8 +140,7 @@ class Schedule:
             case Kernel():
                 return self._kernel(step, Surroundings(), _PART if shared else None)
             case Prefix():
-                kernel = replace(step.kernel, serial=(step.along,))
-                self.nests[step] = choose_nest(kernel, self.machine, Surroundings())
+                self.nests[step] = _prefix_nest(step, self.machine)
             case Loop():
                 return self._loop(step, shared)
         return [with_nested(step, lambda inner: self.steps(inner, shared))]
@@ -256,6 +268,15 @@ class Schedule:
         else:
             text = str(self.nests[step]) if isinstance(step, Kernel | Prefix) else type(step).__name__.lower()
         return "shared " * (step in self.parts) + text
+
+
+def _prefix_nest(prefix: Prefix, machine: Machine) -> Nest:
+    serial = prefix.kernel.axes if has_long_lines(prefix) else (prefix.along,)
+    nest = choose_nest(replace(prefix.kernel, serial=serial), machine, Surroundings())
+    if nest.lane and isinstance(nest.lane.extent, int) and stride(prefix.store.offset, nest.lane) == 1:
+        # A narrow strip would use a few cache lines of each row, too few for the prefetcher to follow.
+        return replace(nest, blocks={**nest.blocks, nest.lane: (nest.lanes * _STRIP,)})
+    return nest
 
 
 def _sorted_count(sort: Sort, program: Sequence[Step]) -> Dim:
