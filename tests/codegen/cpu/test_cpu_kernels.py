@@ -1,5 +1,7 @@
 """Each kind of step and schedule against the interpreter, at sizes that no vector divides."""
 
+from dataclasses import replace
+
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
@@ -95,6 +97,42 @@ def test_convolutions_and_pooling(channels, filters, groups, window, axes, machi
 
     calls = [[normal(2, channels, 21, 7)], [normal(1, channels, 6, 7)]]
     check(layers, *calls[: 1 + ("h" in axes[0])], axes=axes, machine=machine)
+
+
+@every_machine
+@pytest.mark.parametrize(
+    ("window", "axes"),
+    [
+        (Window(5, before=2, after=2), "...."),
+        (Window(3, stride=2, before=1, after=1), "...."),
+        (Window(3, stride=2, before=1, after=2), "n.hw"),
+        (Window(11, before=10), "n.hw"),
+    ],
+)
+def test_windows_that_overlap_from_row_to_row(window, axes, machine):
+    windows = [replace(window, size=min(window.size, 5)), window]
+
+    def layers(x):
+        depthwise = weights(20, 1, windows[0].size, window.size)
+        channels_last = ops.conv(x, weights(20, 20, 1, 1), [Window(1)] * 2, 1)
+        results = [ops.conv(y, depthwise, windows, 20) for y in (x, channels_last)]
+        return [*results, ops.reduce_window("max", x, windows)]
+
+    calls = [[normal(1, 20, 29, 45)], [normal(2, 20, 3, 5)]]
+    calls[0][0][0, 3, 14, 20] = np.nan
+    check(layers, *calls[: 1 + ("h" in axes)], axes=[axes], machine=machine)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("shape", "axes"), [((50, 200), ".."), ((4, 900), ".."), ((50, 200), "rc")])
+def test_a_large_softmax_runs_a_few_rows_at_a_time(shape, axes, threads):
+    def softmax(x):
+        scores = ops.exp(x - ops.max(x, 1, keepdims=True))
+        return scores / ops.sum(scores, 1, keepdims=True)
+
+    executable = check(softmax, [normal(*shape)], axes=[axes], machine=SMALL_CACHES, threads=threads)
+    if threads == 1 and axes == "..":
+        assert executable.memory({}).arena_bytes < normal(*shape).nbytes / 2
 
 
 @every_machine

@@ -97,6 +97,11 @@ class Memory:
             return self._masked(
                 "load", ix.address(access.base, access.offset.uniform, access.element), access.element, mask
             )
+        if stride == fixed(2) and self.machine.vector_bytes > 16:
+            twice = range(2 * access.lanes)
+            spread = self.f.shuffle(mask, [access.lanes if lane % 2 else lane // 2 for lane in twice])
+            start = ix.address(access.base, access.offset.uniform, access.element)
+            return self.f.shuffle(self._masked("load", start, access.element, spread), twice[::2])
         return self._masked("gather", self._pointers(access), access.element, mask)
 
     def _mask(self, access: Access) -> Val:

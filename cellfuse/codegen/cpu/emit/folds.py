@@ -12,7 +12,7 @@ from cellfuse.codegen.cpu.emit.blocks import Span, cover
 from cellfuse.codegen.cpu.emit.builder import Val
 from cellfuse.codegen.cpu.emit.indices import Affine, combined, difference, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
-from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
+from cellfuse.codegen.cpu.schedule.nest import Nest, Slide, lanes_for
 from cellfuse.codegen.scalars import Apply, Conditions, Fold, Literal, Load, lookups, walk
 from cellfuse.ir.functions import identity
 from cellfuse.ir.graph import FLOAT32
@@ -43,7 +43,8 @@ class _Folding:
     def __init__(self, tile: Tile, sums: list[_Sum], nest: Nest) -> None:
         lanes, across = nest.lanes, nest.across
         self.tile, self.sums, self.across, self.f = tile, sums, across, tile.f
-        self.axes = sums[0].fold.axes
+        self.slide = slide = nest.slide
+        self.axes = sorted(sums[0].fold.axes, key=lambda axis: slide is not None and axis is slide.tap)
         self.bodies = walk(list(dict.fromkeys(x.fold.body for x in sums)))
         self.cold = [
             x
@@ -65,6 +66,8 @@ class _Folding:
     def _unrolling(self) -> tuple[list[int], int]:
         """The steps of each axis in one round of its loop, and the accumulators that each sum gets."""
         counts, body = [1] * len(self.axes), len(self.sums)
+        if self.slide:
+            return [*counts[1:], self.slide.taps], min(self.slide.taps, max(CHAINS // 2 // body, 1))
         for level in reversed(range(len(self.axes))):
             extent = self.axes[level].extent
             steps = -(-extent // self.lanes[level]) if isinstance(extent, int) else math.inf
@@ -100,7 +103,8 @@ class _Folding:
 
     def _level(self, level: int, tile: Tile, points: list[Point], totals: list[Val]) -> list[Val]:
         if level == len(self.axes):
-            return self._step(tile, points, totals)
+            self.turn += 1
+            return self._step(tile, dict(enumerate(points)), totals, self.turn)
         ix, axis = tile.indices, self.axes[level]
         shared = self._shared_conditions(level, tile, points)
         if shared is None:
@@ -115,6 +119,8 @@ class _Folding:
 
         def body(start: Affine, positions: list[Span], values: list[Val]) -> list[Val]:
             inner = tile if self.f.depth == depth else tile.copy()
+            if self.slide and axis is self.slide.tap:
+                return self._sliding(self.slide, inner, points, positions, values)
             for position in positions:
                 values = self._level(level + 1, inner, [p.moved(axis, position) for p in points], values)
             return values
@@ -137,6 +143,15 @@ class _Folding:
                 for fold, total, part in zip(folds, region.values, parts, strict=True)
             ]
         return region.values
+
+    def _sliding(
+        self, slide: Slide, tile: Tile, points: list[Point], taps: list[Span], totals: list[Val]
+    ) -> list[Val]:
+        """Takes the steps in the order of what they load, so that each load is used up at once."""
+        steps = itertools.product(range(len(points)), range(len(taps)))
+        for n, tap in sorted(steps, key=lambda x: points[x[0]].at[slide.row].constant * slide.step + x[1]):
+            totals = self._step(tile, {n: points[n].moved(slide.tap, taps[tap])}, totals, tap)
+        return totals
 
     def _run(self, level: int, size: int) -> int | None:
         """The steps of this axis that make up a run, if the sum may be long enough to need several."""
@@ -173,13 +188,13 @@ class _Folding:
                     break
         return shared
 
-    def _step(self, tile: Tile, points: list[Point], totals: list[Val]) -> list[Val]:
+    def _step(self, tile: Tile, points: dict[int, Point], totals: list[Val], turn: int) -> list[Val]:
+        """Adds a term to each of the sums whose number is in `points`."""
         f, totals = self.f, list(totals)
-        self.turn += 1
-        for load, point in itertools.product(self.cold, points):
+        for load, point in itertools.product(self.cold, points.values()):
             tile.prefetch(load.buffer, load.offset, point, PREFETCH_BYTES)
-        for n, (x, point) in enumerate(zip(self.sums, points, strict=True)):
-            fold, slot = x.fold, n * self.split + self.turn % self.split
+        for n, point in points.items():
+            fold, slot = self.sums[n].fold, n * self.split + turn % self.split
             if tile.conditions(_mask_of(fold), point) is None:
                 continue
             if factors := fold.factors:

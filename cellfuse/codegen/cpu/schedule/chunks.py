@@ -124,7 +124,8 @@ class Chunker:
         pending = list(kernels)
         while pending:
             written = _bytes(store.buffer for store in pending[0].stores)
-            starts = [] if isinstance(written, int) and written < _SMALL else _starts(pending[0])
+            is_small = isinstance(written, int) and written < _SMALL
+            starts = _starts(pending[0]) if not is_small or self._reads_much(pending[0]) else []
             chains = (self._grown([start], pending[1:_LONGEST_CHAIN]) for start in starts)
             chain = next((x for x in chains if len(x) > 1), [])
             cut = self._cut_kernels(chain) if chain else None
@@ -136,6 +137,11 @@ class Chunker:
         """Whether the buffer is a temporary that no other step uses."""
         others = (side for step, sides in self.uses.items() if step not in steps for side in sides)
         return buffer.kind == "temporary" and not any(buffer in side for side in others)
+
+    def _reads_much(self, kernel: Kernel) -> bool:
+        """Whether it reduces a large tensor, which the next kernels may well read again, as in a softmax."""
+        read = _bytes(self.uses[kernel][0])
+        return bounds(read)[1] >= self.machine.l2_bytes and not any(fold.factors for fold in kernel.folds())
 
     def _grown(self, chain: list[_Link], kernels: Sequence[Kernel]) -> list[_Link]:
         for kernel in kernels:
@@ -156,6 +162,8 @@ class Chunker:
         passed, longer = self._passed(chain, [new.step]), [*chain, new]
         units = _units(longer)
         enough = not isinstance(units, int) or units >= self.enough
+        if not enough and self.threads == 1 and _streamed(longer):
+            enough = bounds(_unit_bytes(longer))[1] <= self.machine.l2_bytes // 3
         return bool(passed) and enough and all(x.is_aligned(buffer) for x in longer for buffer in passed)
 
     def _private(self, chain: Sequence[_Link]) -> list[Buffer]:
@@ -205,7 +213,14 @@ class Chunker:
     def _cut_kernels(self, chain: Sequence[_Link]) -> Loop | None:
         units, unit_bytes = _units(chain), _unit_bytes(chain)
         piece_bytes = self.machine.l2_bytes // 3
-        if bounds(unit_bytes * units)[1] < 8 * piece_bytes:
+        least = 8 * piece_bytes
+        if streamed := _streamed(chain):  # the pieces may then be as small as the nearest cache
+            unit_bytes, piece_bytes, least = (
+                _bytes(streamed) // units,
+                2 * self.machine.l1_bytes,
+                2 * self.machine.l2_bytes,
+            )
+        if bounds(unit_bytes * units)[1] < least:
             return None
         if isinstance(unit_bytes, int):
             most = max(piece_bytes // unit_bytes, 1)
@@ -325,6 +340,18 @@ def _is_fine(chain: Sequence[_Link]) -> bool:
     is_coarser = len(chain) > 2 and _units(chain[:-1]) != units
     rows = {atoms for x in chain for atoms, _ in terms(x.kernels[0].fold_terms) if not is_coarser}
     return all(not atoms or atoms in rows for atoms, _ in terms(_unit_bytes(chain)))
+
+
+def _streamed(chain: Sequence[_Link]) -> set[Buffer]:
+    """The buffers that the chain runs through, if it has no product or transpose that needs tall tiles."""
+    found: set[Buffer] = set()
+    for link in chain:
+        for kernel in link.kernels:
+            moving = {x for x, offset, _ in kernel.accesses() if not leaves(offset).isdisjoint(link.axes)}
+            if any(fold.factors for fold in kernel.folds()) or not all(map(link.is_aligned, moving)):
+                return set()
+            found |= moving
+    return found
 
 
 def _units(chain: Sequence[_Link]) -> Dim:

@@ -27,6 +27,16 @@ class Surroundings:
 
 
 @dataclass(frozen=True)
+class Slide:
+    """A window that the rows of a tile overlap in, so that one load serves several of them."""
+
+    row: Var
+    tap: Var  # the fold's axis along the rows
+    step: int  # taps from one row to the next
+    taps: int  # that are written out together
+
+
+@dataclass(frozen=True)
 class Nest:
     """A kernel and its loops, outermost first, each with the sizes of its blocks."""
 
@@ -38,6 +48,7 @@ class Nest:
     to_pack: tuple[s.Load, ...] = ()  # loads that expect to be laid out for this tile
     turned: tuple[s.Load, ...] = ()  # strided loads that are adjacent for the tile's rows
     panel: Var | None = None  # in packed offsets: where the current block of `lane` starts
+    slide: Slide | None = None
     cycles: float = 0
     weight_bytes: int = 0
     has_cold_weights: bool = False  # they come from beyond the second cache

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
 from cellfuse.codegen.cpu.machine import CACHE_LINE, FAR_BYTES, SHUFFLED_STRIDE, VECTOR_DOUBLES, Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest, Surroundings, lanes_for
+from cellfuse.codegen.cpu.schedule.nest import Nest, Slide, Surroundings, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
@@ -24,6 +24,7 @@ _MOST_ROWS = 12  # of a tile
 _SHORT_FOLD = 16
 _FOLDS_A_LOOP = 4
 _STREAMED_WIDTH = 6
+_SLIDING_TAPS, _SLIDING_BODY = 8, 128  # the most taps and accumulations that are written out
 _COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
@@ -156,7 +157,27 @@ class _Tiler:
             blocks[row] = (rows, *(size for size in smaller if size < rows))
         nest = Nest(self.kernel, blocks, lane, lanes, across, tuple(dict.fromkeys(to_pack)))
         turned = tuple(x for x, _ in _turned(phases[-1], row) if isinstance(x, s.Load))
-        return score, replace(nest, turned=turned, cycles=cycles, weight_bytes=weight_bytes)
+        return score, replace(
+            nest,
+            turned=turned,
+            cycles=cycles,
+            weight_bytes=weight_bytes,
+            slide=None if whole else self._slide(lane, row),
+        )
+
+    def _slide(self, lane: Var | None, row: Var | None) -> Slide | None:
+        """How the rows overlap in a depthwise convolution or a pooling, whose loads outweigh its sums."""
+        if not lane or not row or sum(map(len, self.groups.values())) != 1:
+            return None
+        loads = (x for x in self.scalars if isinstance(x, s.Load) and x.leaves & self.fold_axes)
+        moving = [x for x in loads if lane in x.leaves and row in x.leaves]
+        for tap in next(iter(self.groups)) if len(moving) == 1 else ():
+            apart, along = (stride(moving[0].offset, axis) for axis in (row, tap))
+            if isinstance(tap.extent, int) and along is not None and along != 0:
+                taps = -(-tap.extent // -(-tap.extent // _SLIDING_TAPS))
+                if step := next((n for n in range(1, taps) if apart == n * along), None):
+                    return Slide(row, tap, step, taps)
+        return None
 
     def _written_out(self, axes: Sequence[Var]) -> dict[Var, int]:
         """A very short axis whose divisions vanish if the tile spans it, as the phase of an upsampling."""
@@ -188,7 +209,7 @@ class _Tiler:
             lane, lanes = axes[-1], lanes_for(axes[-1].extent, folds[0].dtype, self.machine)
             phase.steps *= -(-self.extents[lane] // lanes) / self.extents[lane]
         for fold in folds:
-            phase.arithmetic[fold.leaves] += 0.5 if fold.function in ("add", "mul") else 1
+            phase.arithmetic[fold.leaves] += _accumulating(fold)
         for x in s.walk([side for fold in folds for side in fold.factors or [fold.body]]):
             if not x.leaves.isdisjoint(axes):
                 self._count(phase, x, lane, lanes, to_pack)
@@ -217,6 +238,8 @@ class _Tiler:
         step, masked = stride(offset, lane), any(lane in leaves(condition) for condition in mask)
         if step in (0, 1) and not (masked and step == 0):
             return 0.5 if not masked else 1.5 if self.machine.vector_bytes > 16 else lanes * 2
+        if masked and step == 2 and near > 2 and self.machine.vector_bytes > 16:
+            return 4
         if step is None or masked:
             return lanes * 2.0
         return 1.0 + abs(step) / 2 if isinstance(step, int) and abs(step) <= near else lanes * 0.8
@@ -281,6 +304,11 @@ class _Tiler:
         turned = _turned(phases[-1], row)
         lines = sum(cost for _, cost in turned)
         tables[-1][1][3] -= lines
+        if slide := self._slide(lane, row) if copies == 1 else None:
+            # All but the accumulation is done once for each element of the window, not for each row and tap.
+            for costs, own in zip(tables[0][1:], (0, _accumulating(self.kernel.folds()[0])), strict=True):
+                saved = (costs[3] - own) * (1 - slide.step / slide.taps)
+                costs[1], costs[3] = costs[1] + saved, costs[3] - saved
 
         def tile(vectors: int, rows: int) -> tuple[float, float]:
             """Cycles and instructions."""
@@ -310,6 +338,9 @@ class _Tiler:
         widest = max(_STREAMED_WIDTH // sums, 1) if is_streamed else 8 if self.groups else 4
         for vectors in range(1, min(width, widest) + 1):
             spare = self.machine.registers - 2 - (min(streams * vectors, 8) if row else 0)
+            if slide:  # the weights of all its taps stay in registers
+                spare = self.machine.registers - 2 - slide.taps * max((streams - 1) * vectors, 1)
+                spare = min(spare, _SLIDING_BODY // slide.taps)
             most = spare // (max(sums, 1) * vectors)
             if most < 1 + bool(row) and (vectors > 1 or row):
                 break
@@ -349,6 +380,10 @@ def _by_class(costs: dict[frozenset[Atom], float], lane: Var | None, row: Var | 
     for depends_on, cost in costs.items():
         classes[(lane in depends_on) + 2 * (row in depends_on)] += cost
     return classes
+
+
+def _accumulating(fold: s.Fold) -> float:
+    return 0.5 if fold.function in ("add", "mul") else 1
 
 
 def _arithmetic_cycles(x: s.Scalar, lanes: int) -> float:
