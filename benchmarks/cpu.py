@@ -17,7 +17,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from benchmarks.cpu_floor import floor
-from benchmarks.engines import PEERS, Feed, open_cellfuse, open_onnxruntime, race
+from benchmarks.engines import (
+    PEERS,
+    Feed,
+    hold_to_avx2,
+    open_cellfuse,
+    open_onnxruntime,
+    race,
+    try_in_a_child,
+)
 from cases.cells import cell_case
 from cases.comparing import assert_matches
 from cases.real_models import MODELS, model_case
@@ -63,7 +71,7 @@ def bare_cells() -> Iterator[Case]:
             )
 
 
-def measure(case: Case, peers: Sequence[str], threads: int) -> float:
+def measure(case: Case, peers: Sequence[str], threads: int, may_crash: bool = False) -> float | None:
     """Prints a row, and gives the fastest peer's time over ours. A peer that fails or is wrong gets "-"."""
     expected = open_onnxruntime(case.model, case.feed, 1)()
     start = time.perf_counter()
@@ -73,6 +81,8 @@ def measure(case: Case, peers: Sequence[str], threads: int) -> float:
     assert_matches(results, expected)
     for peer in peers:
         try:
+            if may_crash:  # as OpenVINO does on some models, when it is held to AVX2
+                try_in_a_child(peer, case.model, case.feed, threads)
             run = PEERS[peer](case.model, case.feed, threads)
             assert_matches(list(run()), expected, 1e-3)
         except Exception:
@@ -80,9 +90,14 @@ def measure(case: Case, peers: Sequence[str], threads: int) -> float:
         runs[peer] = run
     times = race(runs)
     ours = times.pop("cellfuse")
-    ratio, least = min(times.values()) / ours, floor(case.model, case.feed, case.share) / threads
+    ratio, least = (
+        min(times.values()) / ours if times else None,
+        floor(case.model, case.feed, case.share) / threads,
+    )
     cells = [f"{ours:,.1f}", *(f"{times[peer]:,.1f}" if peer in times else "-" for peer in peers)]
-    print_row(case.name, [*cells, f"{ratio:.2f}", f"{ours / least:.1f}", f"{compile_seconds:.2f}"])
+    print_row(
+        case.name, [*cells, f"{ratio:.2f}" if ratio else "-", f"{ours / least:.1f}", f"{compile_seconds:.2f}"]
+    )
     return ratio
 
 
@@ -97,7 +112,13 @@ def main() -> None:
     )
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--against", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument(
+        "--avx2", action="store_true", help="hold cellfuse and OpenVINO to AVX2, and race those"
+    )
     arguments = parser.parse_args()
+    if arguments.avx2:
+        hold_to_avx2()
+        arguments.against = ["openvino"]  # the others have no such setting
     peers = [peer for peer in arguments.against if importlib.util.find_spec(peer)]
     print(f"{jit.host().cpu}, {arguments.threads} thread(s)\n")
     header = ["cellfuse", *peers, "speed-up", "over floor", "compile, s"]
@@ -108,7 +129,9 @@ def main() -> None:
         if any(
             pattern == case.group or fnmatch.fnmatch(case.name, pattern) for pattern in arguments.patterns
         ):
-            ratios.setdefault(case.group, []).append(measure(case, peers, arguments.threads))
+            ratio = measure(case, peers, arguments.threads, arguments.avx2)
+            if ratio is not None:
+                ratios.setdefault(case.group, []).append(ratio)
     print()
     for group, values in ratios.items():
         mean, worst = statistics.geometric_mean(values), min(values)

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import logging
+import multiprocessing
 import os
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import cellfuse
+from cellfuse.codegen.cpu.machine import AVX2
+from cellfuse.runtime.cpu import jit
 
 Feed = dict[str, np.ndarray]
 Run = Callable[[], Sequence[np.ndarray]]
+
+
+def hold_to_avx2() -> None:
+    """Makes cellfuse and OpenVINO use nothing newer than AVX2, if neither has compiled a model yet."""
+    if not jit.host().has("avx2"):
+        raise SystemExit("This processor has no AVX2.")
+    os.environ["ONEDNN_MAX_CPU_ISA"] = "AVX2"
+    machine = replace(jit.host(), cpu=AVX2.cpu, features=AVX2.features)
+    jit.host = cache(lambda: machine)
 
 
 def open_cellfuse(model: bytes, feed: Feed, threads: int, **options: Any) -> Run:
@@ -88,6 +103,16 @@ def open_tract(model: bytes, feed: Feed, threads: int) -> Run:
 
 
 PEERS = {"onnxruntime": open_onnxruntime, "openvino": open_openvino, "tract": open_tract}
+
+
+def _run_once(peer: str, model: bytes, feed: Feed, threads: int) -> None:
+    PEERS[peer](model, feed, threads)()
+
+
+def try_in_a_child(peer: str, model: bytes, feed: Feed, threads: int) -> None:
+    """Raises an exception if the peer would take this process down with it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(_run_once, peer, model, feed, threads).result()
 
 
 def race(runs: Mapping[str, Run], bursts: int = 9, seconds: float = 0.02) -> dict[str, float]:
