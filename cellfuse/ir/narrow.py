@@ -75,7 +75,8 @@ class NarrowConv(p.Conv):
         return self.operands.total(p.Conv(self.windows, self.groups).evaluate, x, w)
 
 
-def _pair(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+def pair(low: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """Words of two numbers, each rounded to bfloat16."""
     return np.stack([low, high], -1).astype(BFLOAT16).view(INT32)[..., 0]
 
 
@@ -83,7 +84,7 @@ def _pair(low: np.ndarray, high: np.ndarray) -> np.ndarray:
 RECODINGS: dict[str, tuple[Callable[..., Any], np.dtype]] = {
     "bits": (lambda x: x.view(INT32), INT32),
     "from_bits": (lambda x: x.view(FLOAT32), FLOAT32),
-    "pair": (_pair, INT32),
+    "pair": (pair, INT32),
 }
 
 

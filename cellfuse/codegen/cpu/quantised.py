@@ -10,10 +10,12 @@ from cellfuse.codegen.cpu.words import Product, Side, byte_words, bytes_for
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import apply, as_scalar, const
-from cellfuse.ir.graph import FLOAT32, INT32, Value
+from cellfuse.ir.graph import FLOAT32, INT32, Value, behind
 from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
 
+_BYTES = (np.uint8, np.int8)
 _LEAST_DEPTH = 16  # that pays for making words
+_ROUNDING = 2.0**-22  # of a level times its scale in float32, and of the scale that is worked out from those
 
 
 def byte_products(levels: range) -> Pass:
@@ -28,10 +30,17 @@ def byte_products(levels: range) -> Pass:
         left, right = value.inputs
         if not isinstance(right.op, p.Const) or value.dtype not in (INT32, FLOAT32):
             return None
+        left, scale = _without_scale(left)
         if not (quantised := _as_bytes(left)) or not (each := Product.of(value)) or not each.takes_bytes:
             return None
         weights, summed = right.op.array, each.w.summed
-        if weights.shape[summed[0]] < _LEAST_DEPTH or not _spans_a_byte(weights, summed):
+        if weights.shape[summed[0]] < _LEAST_DEPTH:
+            return None
+        if scale is not None:
+            if (steps := _steps(weights, summed)) is None:
+                return None
+            weights, scale = np.rint(weights / steps), each.per_column(const(steps, FLOAT32)) * scale
+        if not _spans_a_byte(weights, summed):
             return None
         weights = weights.astype(INT32)
         highest, lowest = weights.max(summed, keepdims=True), weights.min(summed, keepdims=True)
@@ -41,7 +50,7 @@ def byte_products(levels: range) -> Pass:
         total = each.of_bytes(bytes_for(levels), words, zero, const(weights - shift))
         if shift.any():
             total = total + _sums(each, x, words, zero, levels) * each.per_column(const(shift))
-        return ops.cast(total, value.dtype)
+        return ops.cast(total, value.dtype) if scale is None else ops.cast(total, FLOAT32) * scale
 
     return rewrite(multiply_bytes)
 
@@ -56,32 +65,61 @@ def _sums(each: Product, x: Value, words: Value, zero: Value, levels: range) -> 
     )
 
 
+def _without_scale(value: Value) -> tuple[Value, Value | None]:
+    """The levels behind what a DequantizeLinear gives, and its one scale. Any other value is passed on."""
+    match value:
+        case Value(p.View() as view, [x]):
+            levels, scale = _without_scale(x)
+            return (value, None) if scale is None else (apply(view, [levels])[0], scale)
+        case Value(p.Elementwise("mul"), [levels, scales]) if value.dtype == FLOAT32:
+            if (scale := behind(scales, p.View)).size == 1:
+                return levels, ops.reshape(scale, ())
+    return value, None
+
+
+@np.errstate(all="ignore")
+def _steps(weights: np.ndarray, summed: tuple[int, ...]) -> np.ndarray | None:
+    """For each column, a number of which its weights are multiples, as those of a DequantizeLinear are."""
+    peaks = np.abs(weights).max(summed, keepdims=True).astype(np.float64)
+    columns = np.moveaxis(weights, summed, range(-len(summed), 0)).reshape(peaks.size, -1)
+    gaps = np.diff(np.sort(np.abs(columns)), prepend=0)
+    least = np.where(gaps > 0, gaps, np.inf).min(1).reshape(peaks.shape)
+    for guess in (least, least.min()):  # a short column may lack two neighbouring levels
+        steps = np.where(peaks == 0, 1, peaks / np.rint(peaks / guess))
+        if (np.abs(np.rint(weights / steps) * steps - weights) <= _ROUNDING * np.abs(weights)).all():
+            return steps
+    return None
+
+
 def _spans_a_byte(weights: np.ndarray, summed: tuple[int, ...]) -> bool:
     whole = (np.abs(weights.astype(float)) <= 255).all() and (weights == np.rint(weights)).all()
     return bool(whole and np.ptp(weights, axis=summed).max() <= 255)
 
 
 def _as_bytes(value: Value) -> tuple[Value, Value] | None:
-    """Levels in 0..255 and one zero point, both int32, whose difference is the value."""
+    """Levels and one zero point, both int32 in 0..255, whose difference is the value."""
     match value:
         case Value(p.View() as view, [x]) if found := _as_bytes(x):
             return apply(view, found[:1])[0], found[1]
-        case Value(p.Cast(), [x]) if x.dtype in (np.uint8, np.int8):
+        case Value(p.Cast(), [x]) if x.dtype in _BYTES:
             lowest = int(np.iinfo(x.dtype).min)
             return ops.cast(x, INT32) - lowest, ops.scalar(-lowest, INT32)
-        case Value(p.Elementwise("sub"), [Value(p.Cast()) as x, other]):
-            found, zero = _as_bytes(x), _one_byte(other)
+        case Value(p.Cast(dtype), [x]) if (x.dtype, dtype) == (INT32, FLOAT32):
+            return _as_bytes(x)
+        case Value(p.Elementwise("sub"), [Value(p.Cast(), [byte]) as x, other]) if byte.dtype in _BYTES:
+            found, zero = _as_bytes(x), _one_byte(other, byte.dtype)
             return None if found is None or zero is None else (found[0], found[1] + zero)
     return None
 
 
-def _one_byte(value: Value) -> Value | None:
-    """The byte that all elements equal, as int32."""
+def _one_byte(value: Value, dtype: np.dtype) -> Value | None:
+    """The byte of this type that all elements equal, as int32."""
     if (number := as_scalar(value)) is not None:
-        return ops.scalar(int(number), INT32) if number in range(-128, 256) else None
+        limits = np.iinfo(dtype)
+        return ops.scalar(int(number), INT32) if number in range(limits.min, limits.max + 1) else None
     match value:
         case Value(p.View(), [x]):
-            return _one_byte(x)
-        case Value(p.Cast(), [x]) if x.dtype in (np.uint8, np.int8) and x.size == 1:
+            return _one_byte(x, dtype)
+        case Value(p.Cast(), [x]) if x.dtype == dtype and x.size == 1:
             return ops.cast(ops.reshape(x, ()), INT32)
     return None

@@ -60,6 +60,7 @@ def check_rows(function, x, others, precision, seed):
         assert not np.isnan(poison) or all(np.isnan(row).any() for row in after[1::2])
     if general:
         assert error(run(x[:1]), expected[:1]) < ERRORS[precision] * 1.5
+    return executable
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -97,7 +98,32 @@ def test_convolutions(precision, seed):
         return ops.conv(ops.maximum(x, 0) if seed % 4 == 1 else x, const(w), windows)
 
     check_rows(convolve, x, [], precision, seed)
-    assert chosen(convolve, [x], precision) == {precision}
+    assert chosen(convolve, [x], precision, AVX2 if precision == "int8" else EVERYTHING) == {precision}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 4, 5])
+def test_few_channels_and_a_long_window(seed):
+    rng = np.random.default_rng(seed)
+    windows = [
+        Window(int(n), *map(int, [*rng.integers(1, 3, 2), *rng.integers(0, 4, 2)]))
+        for n in rng.permutation([2, 7 + seed])
+    ]
+    x, w = normal(3, 1 + seed % 3, 25, 27), normal(21, 1 + seed % 3, *(x.size for x in windows))
+    check_rows(lambda x: ops.conv(x, const(w), windows), x, [], "bfloat16", seed)
+    assert chosen(lambda x: ops.conv(x, const(w), windows), [x], "int8") == {"bfloat16"}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 5])
+def test_winograd_in_bfloat16(seed):
+    x, w = normal(2, 21, 27, 36 + 4 * seed), const(normal(47, 36 + 4 * seed, 3, 3))
+
+    def convolve(x):
+        return ops.move_axis(
+            ops.conv(ops.move_axis(x, 3, 1), w, [Window(3, 1, 1, 1, seed % 2 + 1)] * 2), 1, 3
+        )
+
+    source = check_rows(convolve, x, [], "bfloat16", seed).sources()["model.ll"]
+    assert ("dpbf16ps" in source) == HOST.multiplies_pairs
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8"])
@@ -152,7 +178,8 @@ LEFT_WIDE = {
 def test_what_is_left_wide(name):
     precision, weights = LEFT_WIDE[name]
     assert chosen(lambda x: x @ const(W), [normal(1, 256)], precision)
-    assert not chosen(lambda x: x @ const(weights, FLOAT32), [normal(1, 256)], precision)
+    instead = {"bfloat16"} if name == "mel filters" else set()
+    assert chosen(lambda x: x @ const(weights, FLOAT32), [normal(1, 256)], precision) == instead
 
 
 def test_without_a_precision_only_bfloat16_operands_are_multiplied_as_such():

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import cellfuse
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.machine import AVX2, NEON
 from cellfuse.frontend.operators.quantised import integer_matmul
@@ -13,7 +14,7 @@ from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, INT32
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Window
-from tests.support import assert_matches
+from tests.support import assert_matches, make_model, node
 from tests.support.native import HOST, check, trace
 
 AVX_VNNI = replace(AVX2, triple=HOST.triple, features=AVX2.features + ",+avxvnni")
@@ -98,3 +99,33 @@ def test_convolutions_with_any_padding_signs_and_zero_points(seed):
     graph, _ = trace(convolve, call)
     on_arm = pipeline.for_cpu(graph, [], replace(NEON, features="+neon,+dotprod")).graph
     assert_matches(interpret(on_arm, call, {}), interpret(graph, call, {}))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_operands_from_dequantize_linear(seed):
+    rng, is_conv, by_channel = np.random.default_rng(seed), seed % 2, seed % 4 > 1
+    left, right = (rng.choice([np.uint8, np.int8]) for _ in range(2))
+    each = [21] * by_channel
+    weights = {
+        "w": drawn(rng, right, *((21, 35, 3) if is_conv else (131, 21))),
+        "ws": np.asarray(rng.uniform(0.001, 0.01, each), np.float32),
+        "wz": np.asarray(rng.integers(0, 100, each) * (right == np.uint8), right),
+        "xs": np.float32(0.03),
+        "xz": np.asarray(drawn(rng, left)),
+    }
+    nodes = [
+        node("DequantizeLinear", "x xs xz", "a"),
+        node("DequantizeLinear", "w ws wz", "b", axis=1 - is_conv),
+        node("Conv", "a b", "y", pads=[2, 1]) if is_conv else node("MatMul", "a b", "y"),
+    ]
+    feed = {"x": drawn(rng, left, 2, 35, 131)}
+    source = make_model(nodes, feed, ["y"], weights)
+    model = cellfuse.compile(source, "cpu")
+    assert_matches(model(feed), cellfuse.compile(source, "numpy")(feed))
+    assert ("vpdpbusd" in model.sources("cpu")["model.ll"]) == HOST.has_vnni
+
+
+def test_a_zero_point_that_is_no_level_does_not_become_padding():
+    weights = const(drawn(RNG, np.int8, 5, 20, 3).astype(INT32))
+    x = drawn(RNG, np.uint8, 1, 20, 9)
+    check(lambda x: ops.conv(ops.cast(x, INT32) - -5, weights, [Window(3, before=1)]), [x])

@@ -17,7 +17,7 @@ from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store, tabulate
 from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
-from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32
+from cellfuse.ir.graph import BFLOAT16, FLOAT16, FLOAT32, INT32
 from cellfuse.ir.symbolic import Var, ceildiv, volume
 
 
@@ -44,10 +44,12 @@ def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
         if not is_constant:
             copies.append(_staged(loads, outer + inner, lane, lanes, moved))
         elif nest.lane:
-            moved |= _panels(loads, outer, inner, lane, nest.blocks[lane][0], panel, is_streamed)
+            moved |= _panels(
+                loads, outer, inner, lane, nest.blocks[lane][0], panel, machine if is_streamed else None
+            )
         else:
             moved |= _panels(
-                loads, outer + inner, [], lane, -(-_extent(lane) // lanes) * lanes, Var("panel", 1), False
+                loads, outer + inner, [], lane, -(-_extent(lane) // lanes) * lanes, Var("panel", 1), None
             )
     return replace(nest, kernel=kernel.rewritten(Substitution({}, moved)), panel=panel), copies
 
@@ -64,7 +66,7 @@ def _panels(
     lane: Var,
     width: int,
     panel: Var,
-    narrow: bool,
+    narrow_for: Machine | None,
 ) -> dict[Scalar, Scalar]:
     """One table of [*outer, panel, *inner, load, width], so that a fold reads a single stream."""
     shape = [*map(_extent, outer), -(-_extent(lane) // width), *map(_extent, inner), width]
@@ -72,7 +74,7 @@ def _panels(
     index = dict(zip([*outer, panel, *inner], grid, strict=False))
     index[lane] = np.minimum(index.pop(panel) * width + grid[-1], _extent(lane) - 1)
     table = np.stack([tabulate(load, index) for load in loads], axis=-2)
-    table = _narrowest(table) if narrow and inner else table
+    table = _narrowest(table, narrow_for) if narrow_for and inner else table
     buffer = Buffer("constant", table.dtype, table.size, table.ravel())
     depth = math.prod(map(_extent, inner)) * len(loads)
     start = (row_major(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
@@ -82,9 +84,10 @@ def _panels(
     }
 
 
-def _narrowest(table: np.ndarray) -> np.ndarray:
+def _narrowest(table: np.ndarray, machine: Machine) -> np.ndarray:
     """The same numbers in fewer bytes, if they fit exactly, as those of a quantised model do."""
-    for dtype in {FLOAT32: (np.int8, np.int16, BFLOAT16), INT32: (np.int8, np.int16)}.get(table.dtype, ()):
+    halves = (BFLOAT16, FLOAT16) if machine.widens_float16 else (BFLOAT16,)
+    for dtype in {FLOAT32: (np.int8, np.int16, *halves), INT32: (np.int8, np.int16)}.get(table.dtype, ()):
         with np.errstate(all="ignore"):
             if all(np.array_equal(part.astype(dtype), part) for part in (table.flat[:256], table)):
                 return table.astype(dtype)

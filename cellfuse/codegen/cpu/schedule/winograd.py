@@ -8,6 +8,8 @@ They run on a few patches at a time, so that what passes between them stays in c
 
 The products mix the taps, so a huge input that a zero weight should hide cancels only up to rounding, and an
 infinite one gives NaN. So each patch checks its products, and is computed directly if they are too large.
+
+Weights in bfloat16 show that `precision=` permits rounding. The transformed operands are then rounded too.
 """
 
 from __future__ import annotations
@@ -30,7 +32,8 @@ from cellfuse.codegen.cpu.schedule.padding import Counts
 from cellfuse.codegen.cpu.schedule.tiling import distance
 from cellfuse.codegen.kernels import Kernel, Loop, Step, Store, tabulate, touched
 from cellfuse.codegen.scalars import Apply, Buffer, Fold, Load, Scalar, Substitution
-from cellfuse.ir.graph import FLOAT32, INT64
+from cellfuse.ir.graph import BFLOAT16, FLOAT32, INT32, INT64
+from cellfuse.ir.narrow import PAIRS, pair
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Atom, Dim, Var, ceildiv, minimum, product, stride, unflatten, volume
 
@@ -60,6 +63,10 @@ class _Convolution:
     seen: Load
     weights: Load
     taps: dict[Var, Var]  # for each axis of the kernel along which the window slides
+
+    @property
+    def is_rounded(self) -> bool:
+        return self.weights.dtype == BFLOAT16
 
     def _own(self, sees: bool, weighs: bool) -> list[Var]:
         roles = {x: (x in self.seen.leaves, x in self.weights.leaves) for x in self.kernel.axes}
@@ -106,7 +113,8 @@ class _Convolution:
         parts = [list(self.taps.values()), self.groups, self.channels, self.filters]
         axes = [axis for part in parts for axis in part]
         grid = np.indices([estimate(axis.extent) for axis in axes], sparse=True)
-        return tabulate(self.weights, dict(zip(axes, grid, strict=True))).reshape([*map(_count, parts)])
+        table = tabulate(self.weights, dict(zip(axes, grid, strict=True)))
+        return table.astype(FLOAT32, copy=False).reshape([*map(_count, parts)])
 
 
 def _count(axes: Sequence[Var]) -> int:
@@ -123,12 +131,22 @@ def _slides(seen: Load, axis: Var, tap: Var) -> bool:
 def _factors(kernel: Kernel, fold: Fold) -> tuple[Load, Load] | None:
     """The input and the weights, if the fold is a float32 product with a table that may be rearranged."""
     match fold:
-        case Fold("add", (_, _, *_), Apply("mul", (Load() as seen, Load() as weights))):
+        case Fold(
+            "add",
+            (_, _, *_),
+            Apply(
+                "mul",
+                (Load() as seen, Load() as weights) | (Load() as seen, Apply("cast", (Load() as weights,))),
+            ),
+        ):
             axes = {axis for axis in (*kernel.axes, *fold.axes) if isinstance(axis.extent, int)}
-            is_table = weights.buffer.data is not None and not weights.mask and not weights.buffer.feeds_step
+            is_table = weights.buffer.data is not None and not weights.mask
             if (
                 is_table
-                and seen.dtype == weights.dtype == FLOAT32
+                and seen.dtype == FLOAT32
+                and (
+                    weights.dtype == BFLOAT16 or (weights.dtype == FLOAT32 and not weights.buffer.feeds_step)
+                )
                 and set(fold.axes) <= weights.leaves <= axes
                 and set(kernel.axes) <= weights.leaves | seen.leaves
                 and not scalars.lookups(seen.indices)
@@ -158,6 +176,7 @@ def _convolutions(kernel: Kernel) -> list[_Convolution]:
                 len({x for pair in chosen for x in pair}) == 2 * len(chosen)
                 and each.channels
                 and each.filters
+                and not (each.is_rounded and _count(each.channels[-1:]) % 4)
             ):
                 found.append(each)
     return found
@@ -182,7 +201,8 @@ def _share_of_cycles(conv: _Convolution, machine: Machine, threads: int, deals: 
     rows = -(-patches // (threads * _TILE)) * _TILE if deals else patches
     moves = rows * 4**rank * 2 * (inputs + outputs)
     moves += positions * 4 * (inputs * conv.reads_across + outputs * conv.writes_across) // threads
-    return (multiplying(rows, 4**rank) / (1 if deals else threads) + moves * _MOVE) * threads / direct
+    products = multiplying(rows, 4**rank) / (1 if deals else threads) / (2 if conv.is_rounded else 1)
+    return (products + moves * _MOVE) * threads / direct
 
 
 def _may_mix(conv: _Convolution) -> bool:
@@ -218,7 +238,7 @@ def _with_channels_last(conv: _Convolution) -> tuple[_Convolution, Kernel]:
     copy = Store(Buffer("temporary", FLOAT32, volume(axes)), row_major(axes), Substitution(change)(conv.seen))
     back = Substitution({new: axis.expr + conv.taps[axis].expr for axis, new in wider.items()})
     seen = Load(copy.buffer, back.index(copy.offset), ())
-    fold = Fold("add", conv.fold.axes, scalars.apply("mul", seen, conv.weights))
+    fold = Fold("add", conv.fold.axes, scalars.apply("mul", seen, scalars.cast(conv.weights, FLOAT32)))
     kernel = conv.kernel.rewritten(Substitution({}, {conv.fold: fold}))
     copying = normalise(Kernel(tuple(axes), (copy,), kernel.origins))
     return replace(conv, kernel=kernel, fold=fold, seen=seen), copying
@@ -349,6 +369,7 @@ class Winograd:
         fitting = [x for x in _convolutions(kernel) if level == "top" or not x.reads_across + x.writes_across]
         threads = 1 if level == "part" else self.threads
         options = itertools.product(fitting, (True, False) if level == "top" and threads > 1 else (False,))
+        fitting = [x for x in fitting if self.machine.multiplies_pairs or not x.is_rounded]
         shares = [(_share_of_cycles(x, self.machine, threads, deals), x, deals) for x, deals in options]
         share, conv, deals = min(shares, key=lambda option: option[0], default=(1, None, False))
         return (conv, deals) if conv and share < _MARGIN and _may_mix(conv) else None
@@ -412,7 +433,9 @@ class _Piece:
     ) -> None:
         self.conv, self.ending, self.patch, self.row = conv, ending, patch, row
         self.size, self.copies, self.corners = size, copies, _corners(4, len(conv.taps))
-        self.inputs = self._planes(conv.channels)
+        *outer, last = conv.channels
+        self.terms = [*outer, Var("word", last.extent // 2) if conv.is_rounded else last]
+        self.inputs = self._planes(self.terms, INT32 if conv.is_rounded else FLOAT32)
         self.products = self._planes(conv.filters)
         columns = [*conv.groups, *conv.filters]
         buffer, start = self._memory(FLOAT32, _count(columns) + -_count(columns) % (CACHE_LINE // 4))
@@ -422,12 +445,12 @@ class _Piece:
     def _memory(self, dtype: np.dtype, size: int) -> tuple[Buffer, Dim]:
         return Buffer("temporary", dtype, size * self.copies), PART.expr * size if self.copies > 1 else 0
 
-    def _planes(self, columns: Sequence[Var]) -> Callable[[Dim, Var], Load]:
+    def _planes(self, columns: Sequence[Var], dtype: np.dtype = FLOAT32) -> Callable[[Dim, Var], Load]:
         """A new table of [plane, patch, group, column], as a function of the first two."""
         line, axes = CACHE_LINE // 4, [*self.conv.groups, *columns]
         width = _count(axes) + line * (_count(axes) % 256 == 0)  # or rows compete for a few sets of the cache
         area = (-(-self.size * width // line) | 1) * line  # as planes would, with an even count of lines
-        buffer, start = self._memory(FLOAT32, area * len(self.corners))
+        buffer, start = self._memory(dtype, area * len(self.corners))
         return lambda plane, row: Load(buffer, start + plane * area + row.expr * width + row_major(axes), ())
 
     def _kernel(self, axes: Sequence[Var], stores: Sequence[Store]) -> Kernel:
@@ -442,8 +465,12 @@ class _Piece:
                 conv.seen
             )
         mixed = _transformed(seen, _INPUT)
+        if conv.is_rounded:
+            word = self.terms[-1]
+            low, high = (Substitution({conv.channels[-1]: word.expr + n}) for n in (0, word.extent))
+            mixed = {corner: scalars.apply("pair", low(x), high(x)) for corner, x in mixed.items()}
         stores = [_store(self.inputs(n, self.row), mixed[corner]) for n, corner in enumerate(self.corners)]
-        return self._kernel([*conv.groups, *conv.channels], stores)
+        return self._kernel([*conv.groups, *self.terms], stores)
 
     def multiply(self, rows: Dim) -> Kernel:
         """Multiplies each plane by its own matrix of transformed weights."""
@@ -451,10 +478,14 @@ class _Piece:
         table = functools.reduce(np.kron, [np.array(_FILTER, FLOAT32)] * len(conv.taps)) @ conv.table.reshape(
             len(conv.table), -1
         )
-        weights = Buffer("constant", FLOAT32, table.size, table.ravel())
+        if conv.is_rounded:
+            halves = table.reshape(-1, 2, _count([self.terms[-1], *conv.filters]))
+            table = pair(halves[:, 0], halves[:, 1])
+        weights = Buffer("constant", table.dtype, table.size, table.ravel())
         plane, row = Var("plane", len(self.corners)), Var("patch", rows)
-        weight = Load(weights, row_major([plane, *conv.groups, *conv.channels, *conv.filters]), ())
-        fold = Fold("add", tuple(conv.channels), scalars.apply("mul", self.inputs(plane.expr, row), weight))
+        weight = Load(weights, row_major([plane, *conv.groups, *self.terms, *conv.filters]), ())
+        term = scalars.apply(PAIRS.term if conv.is_rounded else "mul", self.inputs(plane.expr, row), weight)
+        fold = Fold("add", tuple(self.terms), term)
         store = _store(self.products(plane.expr, row), fold)
         return self._kernel([plane, *conv.groups, row, *conv.filters], [store])
 
