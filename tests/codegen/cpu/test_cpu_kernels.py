@@ -373,3 +373,14 @@ def test_long_running_sums(machine):
     check(sums, [normal(2, 5, 150)], machine=machine)
     tenths = np.full((1, 3_000_000), 0.1, np.float32)
     np.testing.assert_allclose(compiled(sums, tenths, machine=machine)(tenths)[0][0, -1], 300_000, 1e-6)
+
+
+def test_rows_that_a_pooling_leaves_over_do_not_keep_it_from_its_input_s_pieces():
+    def pooled_twice(x, weights):
+        y = ops.conv(ops.move_axis(x, -1, 1), weights, [Window(3, before=1, after=1)] * 2)
+        halves = (ops.reduce_window("max", half, [Window(2, stride=2)] * 2) for half in ops.split(y, 2, 1))
+        return ops.move_axis(ops.maximum(*halves), 1, -1)
+
+    x, weights = normal(1, 81, 20, 2), normal(32, 2, 3, 3)
+    executable = check(pooled_twice, [x, weights], machine=SMALL_CACHES)
+    assert executable.module.arena.layout({}).size < x.nbytes * 16 / 2

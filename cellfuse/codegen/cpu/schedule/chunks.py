@@ -282,7 +282,7 @@ class Chunker:
 
 
 def without_tails(steps: Sequence[Step]) -> list[Step]:
-    """Drops the last rows of a tensor of varying length, if the next pooling would leave them over."""
+    """Drops the last rows of a tensor if the next pooling would leave them over, so that both can be cut."""
     result = list(steps)
     for n in range(len(result) - 1):
         writer, reader = result[n : n + 2]
@@ -290,16 +290,18 @@ def without_tails(steps: Sequence[Step]) -> list[Step]:
             continue
         old = writer.stores[0].buffer
         offsets = [x.offset for x in reader.loads() if x.buffer is old]
-        for link, row in itertools.product(_starts(writer) if len(offsets) == 1 else (), reader.axes):
+        for link, row in itertools.product(_starts(writer) if offsets else (), reader.axes):
             axis, step = link.axes[-1], stride(offsets[0], row)
             rows, share = axis.extent, old.size // volume(link.axes)
             window = 0 if step is None else step // share
-            if not (isinstance(window, int) and window > 1) or isinstance(rows % window, int):
+            if not (isinstance(window, int) and window > 1) or rows % window == 0:
                 continue
             outer = [_multiples(x, rows * share) for x in (writer.stores[0].offset, offsets[0])]
             if (
                 (rows // window, window * share) == (row.extent, step)
-                and lies_in(offsets[0] - outer[1] - row.expr * window * share, 0, window * share - 1)
+                and all(
+                    lies_in(x - outer[1] - row.expr * window * share, 0, window * share - 1) for x in offsets
+                )
                 and old.kind == "temporary"
                 and not any(old in side for side in touched(result[:n] + result[n + 2 :]))
             ):

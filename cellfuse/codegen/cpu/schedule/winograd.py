@@ -383,8 +383,10 @@ class Winograd:
         most = max(fitting // _WHOLE_TILES, 4 if are_far else 1) * _WHOLE_TILES
         if not isinstance(patches, int):
             return most
-        pieces = -(-patches // (most * threads)) * threads
-        return patches if pieces == 1 else -(-patches // (pieces * _TILE)) * _TILE
+        # A short last piece costs as much as a whole one, and fetching the weights as some more patches.
+        fetching = _WHOLE_TILES if are_far else 0.1
+        sizes = range(most + most // 2, 0, -_TILE)
+        return min(patches, min(sizes, key=lambda size: -(-patches // (size * threads)) * (size + fetching)))
 
     def _steps(self, conv: _Convolution, ending: _Ending, level: Level, deals: bool) -> list[Step]:
         extents = [ending.counts.get(axis, axis.extent) for axis in conv.positions]
