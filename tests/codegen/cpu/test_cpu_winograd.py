@@ -1,5 +1,6 @@
 """Convolutions with fewer multiplications give what the direct form gives, whatever the data holds."""
 
+import platform
 from dataclasses import replace
 
 import numpy as np
@@ -13,7 +14,8 @@ from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.primitives import Window
-from tests.support import assert_matches
+from tests.support import assert_matches, commands, make_model, node, run_onnxruntime
+from tests.support.c_programs import Calls, run_calls, tools_for
 from tests.support.native import FOUR_LANES, HOST, SMALL_CACHES, check, compiled, normal, trace
 
 MACHINES = [HOST, replace(AVX2, triple=HOST.triple) if HOST.has("avx2") else HOST, FOUR_LANES, SMALL_CACHES]
@@ -144,13 +146,9 @@ def test_a_result_has_no_trace_of_what_lies_outside_its_window(always):
 
 
 def test_requests_of_unequal_length_do_not_see_their_padding_or_each_other(always):
-    nodes = [
-        onnx.helper.make_node("Conv", ["x", "w", "b"], ["y"], pads=[1, 1]),
-        onnx.helper.make_node("Conv", ["y", "w", "b"], ["z"], pads=[1, 1]),
-    ]
-    x, z = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 16, "T"]) for name in "xz")
-    weights = map(onnx.numpy_helper.from_array, (filters(16, 16, 3), normal(16)), "wb")
-    model = onnx.helper.make_model(onnx.helper.make_graph(nodes, "layers", [x], [z], weights))
+    nodes = [node("Conv", [x, "w", "b"], y, pads=[1, 1]) for x, y in ("xy", "yz")]
+    weights = {"w": filters(16, 16, 3), "b": normal(16)}
+    model = make_model(nodes, {"x": (np.float32, [1, 16, "T"])}, ["z"], weights)
     feeds = [{"x": normal(1, 16, length)} for length in (9, 4, 12, 7)]
     feeds[2]["x"][0, 3, ::4] = np.nan, 1e30, np.inf
     plain, results = (
@@ -160,6 +158,23 @@ def test_requests_of_unequal_length_do_not_see_their_padding_or_each_other(alway
     for feed, result in zip(feeds, results, strict=True):
         assert_matches(result, plain.run(None, feed))
     assert always
+
+
+@pytest.mark.parametrize(("architecture", "isa"), [("x86_64", "avx2"), ("aarch64", "neon")])
+def test_an_exported_object_repairs_its_patches_too(tmp_path, architecture, isa):
+    tools_for(architecture)
+    if architecture == platform.machine() and not HOST.has(isa):
+        pytest.skip(f"this processor has no {isa}")
+    feed = {"x": normal(1, 64, 21, 22)}
+    feed["x"][0, 3, 4, 5] = np.inf
+    nodes, inputs = [node("Conv", ["x", "w"], "y", pads=[1] * 4)], {"x": (np.float32, [1, 64, 21, 22])}
+    model = make_model(nodes, inputs, ["y"], {"w": filters(64, 64, 3, 3)})
+    onnx.save(model, tmp_path / "m.onnx")
+    commands.cellfuse("export", tmp_path / "m.onnx", "-o", tmp_path, "--triple", architecture, "--isa", isa)
+    expected = run_onnxruntime(model, feed)
+    _, (result,) = run_calls(tmp_path, architecture, Calls("m", [feed], [expected]))
+    assert_matches(result, expected)
+    assert (tmp_path / "m.o").stat().st_size > (16 + 9) * 64 * 64 * 4  # it holds the weights in both forms
 
 
 def test_small_integers_stay_exact(always):

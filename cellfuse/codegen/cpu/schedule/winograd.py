@@ -367,9 +367,9 @@ class Winograd:
         """The fastest form if that is not the direct one, and whether threads should take its pieces."""
         # The size of a piece varies, so inside one there is no buffer for a copy.
         fitting = [x for x in _convolutions(kernel) if level == "top" or not x.reads_across + x.writes_across]
+        fitting = [x for x in fitting if self.machine.multiplies_pairs or not x.is_rounded]
         threads = 1 if level == "part" else self.threads
         options = itertools.product(fitting, (True, False) if level == "top" and threads > 1 else (False,))
-        fitting = [x for x in fitting if self.machine.multiplies_pairs or not x.is_rounded]
         shares = [(_share_of_cycles(x, self.machine, threads, deals), x, deals) for x, deals in options]
         share, conv, deals = min(shares, key=lambda option: option[0], default=(1, None, False))
         return (conv, deals) if conv and share < _MARGIN and _may_mix(conv) else None
