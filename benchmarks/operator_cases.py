@@ -260,6 +260,8 @@ def _composite(size: Size) -> Iterator[Case]:
     nodes = [node("Identity", "go", "again"), node("Add", "total s", "next")]
     step = body(nodes, {"n": count, "go": flag, "total": x[0]}, {"again": flag, "next": x[0]})
     yield _graph("Loop", [node("Loop", "count go0 s", "y", body=step)], {"s": x[0]}, count=count, go0=flag)
+    gradient = node("Gradient", "x", "y", xs=["x"], y="z", domain="ai.onnx.preview.training")
+    yield _graph("Gradient", [node("Tanh", "x", "z"), gradient], {"x": x})
     split, join = node("SplitToSequence", "x part", "s"), node("ConcatFromSequence", "t", "y", axis=1)
     empty = helper.make_node("SequenceEmpty", [], ["s"])
     for name, nodes in {

@@ -112,7 +112,8 @@ def _true_count(mask: Value, prober: Prober) -> Dim:
 def _true_positions(mask: Value, count: Dim) -> Value:
     """Where a vector's `count` true elements are. The others are written to a spare slot past the end."""
     ones = ops.cast(mask, INT64)
-    slots = ops.where(mask, ops.cumulative("add", ones, 0, exclusive=True), count)
+    # A product, since a select may become a branch, which a mask defeats half of the time.
+    slots = (ops.cumulative("add", ones, 0, exclusive=True) - count) * ones + count
     # The clamp keeps the writes safe even if this target counts a borderline element differently.
     listed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
     return ops.slice_axis(listed, 0, 0, count)
