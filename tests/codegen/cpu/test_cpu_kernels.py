@@ -360,6 +360,13 @@ def test_neon_code_compiles_to_vector_multiply_adds():
 
 
 @every_machine
+def test_long_runs_of_bytes(machine):
+    x, y = (np.abs(normal(2, 3, 333)) * 80).astype(np.uint8)
+    check(lambda x, y: [(x > y) & (x < 100), x * y + x / y], [x, y], machine=machine)
+    check(lambda a, b: ops.elementwise("xor", a, b), [x > 50, y[0] > 50], machine=machine)
+
+
+@every_machine
 def test_long_running_sums(machine):
     def sums(x):
         return [

@@ -126,6 +126,8 @@ def cast(f: Function, x: Val, source: np.dtype, target: np.dtype) -> Val:
     if target == BOOL:
         return apply(f, "ne", f.alike(x, 0), source)
     element, signed = stored_as(target), source.kind == "i"
+    if source == BOOL and target.kind == "f":
+        return f.select(x, constant(1, element), 0)  # one instruction, where converting takes three
     if source.kind != "f" and target.kind == "f":
         return f.convert("sitofp" if signed else "uitofp", x, element)
     if source.kind != "f":

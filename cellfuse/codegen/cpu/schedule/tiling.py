@@ -16,7 +16,7 @@ from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
 from cellfuse.ir.narrow import RESULT_TYPES
 from cellfuse.ir.scope import estimate
-from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, atoms_of, leaves, stride
+from cellfuse.ir.symbolic import Atom, Binary, Dim, Var, atoms_of, bounds, leaves, stride
 
 _ONE_INSTRUCTION = ("floor", "ceil", "round")
 _MANY_ROWS = 48  # a symbolic axis is tiled for this extent as much as for the one at hand
@@ -129,6 +129,8 @@ class _Tiler:
 
     def best(self, lane: Var | None, across: bool, is_compact: bool = False) -> tuple[float, Nest]:
         lanes = lanes_for(lane.extent, self.dtype, self.machine) if lane else 1
+        if lane and self._moves_only_bytes(lane):
+            lanes = self.machine.vector_bytes
         to_pack: list[s.Load] = []
         phases = [self._fold_phase(axes, lane, lanes, across, to_pack) for axes in self.groups]
         phases.append(self._last_phase(lane, lanes, across, to_pack))
@@ -163,6 +165,15 @@ class _Tiler:
             cycles=cycles,
             weight_bytes=weight_bytes,
             slide=None if whole else self._slide(lane, row),
+        )
+
+    def _moves_only_bytes(self, lane: Var) -> bool:
+        """Whether a vector may be all bytes, as in logic on a long mask. Otherwise a lane has 32 bits."""
+        return (
+            all(x.dtype.itemsize == 1 for x in self.scalars)
+            and not self.groups
+            and bounds(lane.extent)[0] >= 4 * self.machine.vector_bytes
+            and all(stride(at, lane) in (0, 1) and not mask for _, at, mask in self.kernel.accesses())
         )
 
     def _slide(self, lane: Var | None, row: Var | None) -> Slide | None:
