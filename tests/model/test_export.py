@@ -69,6 +69,29 @@ def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, isa):
     assert f" {status}: Gather node 'embed': an index is outside" in (tmp_path / "tagger.h").read_text()
 
 
+@pytest.mark.parametrize(("architecture", "isa"), [("x86_64", "sse2"), ("aarch64", "neon")])
+def test_vector_functions_windows_and_sorts_on_four_lanes(tmp_path, architecture, isa):
+    tools_for(architecture)
+    rng = np.random.default_rng(0)
+    feed = {name: rng.standard_normal((1, 3, 9, 37), np.float32) for name in ("x", "angle")}
+    feed["angle"][0, 0, 0, :5] = [1e30, -3e7, np.inf, np.nan, -0.0]
+    nodes = [
+        *(
+            node(name, "x", name)
+            for name in ["Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh", "Erf"]
+        ),
+        node("Tan", "angle", "Tan"),
+        node("Pow", "Cosh x", "Pow"),
+        node("Mod", "angle x", "Mod", fmod=1),
+        node("Conv", "x w", "Conv", group=3, pads=[1] * 4),
+        node("TopK", "x k", "top places"),
+    ]
+    constants = {"w": rng.standard_normal((3, 1, 3, 3), np.float32), "k": [4]}
+    model = make_model(nodes, feed, [name for x in nodes for name in x.output], constants)
+    export(tmp_path, model, "m", "--triple", architecture, "--isa", isa)
+    assert_program_matches(tmp_path, architecture, calls("m", model, [feed]))
+
+
 @pytest.mark.skipif(not jit.host().has("avx512vnni"), reason="this processor has no VNNI")
 def test_an_instruction_set_with_byte_products_uses_them(tmp_path):
     tools_for(HERE)

@@ -51,8 +51,8 @@ _ATAN = (
     0.0109145982,
     -0.00179361981,
 )
-# (asin(x) / x - 1) / x^2 in x^2, for |x| <= 1/2: `numpy.polynomial.Chebyshev.interpolate` at degree 4
-_ASIN = (0.166666724, 0.0749885507, 0.0450013801, 0.0265545422, 0.0380850236)
+# (asin(x) / x - 1) / x^2 in x^2, for |x| <= 1/2: `numpy.polynomial.Chebyshev.interpolate` at degree 5
+_ASIN = (0.166666663, 0.0750009454, 0.0445994015, 0.031100663, 0.0171492372, 0.0336908487)
 # (sinh(x) / x - 1) / x^2 in x^2, for |x| <= 1: its Taylor series
 _SINH = tuple(1 / math.factorial(power) for power in (3, 5, 7, 9))
 

@@ -217,7 +217,7 @@ class Chunker:
         if streamed := _streamed(chain):  # the pieces may then be as small as the nearest cache
             unit_bytes, piece_bytes, least = (
                 _bytes(streamed) // units,
-                2 * self.machine.l1_bytes,
+                self.machine.l1_bytes,
                 2 * self.machine.l2_bytes,
             )
         if bounds(unit_bytes * units)[1] < least:
