@@ -59,6 +59,7 @@ _PARTS: dict[type, tuple[str, ...]] = {
     slice: ("start", "stop", "step"),
 }
 _FIELD = type(namedtuple("Example", "field").field)  # type: ignore[attr-defined]
+_NATIVE_CLASS = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE, which no class that is written in Python has
 _MISSING = object()
 
 
@@ -259,7 +260,7 @@ class _Walk:
             is_stateless = base.__module__ == "enum" or (instance is None and is_pure(base))
             if base in _PLAIN_BASES or base in _RECORDS or is_stateless:
                 continue
-            if type(base.__module__) is not str or self.is_foreign(base.__module__):  # as in Cython's classes
+            if base.__flags__ & _NATIVE_CLASS or self.is_foreign(base.__module__):
                 name = f"{base.__module__}.{base.__qualname__}"
                 self.give_up(getattr(instance, "__qualname__", None) or name)
                 continue

@@ -42,9 +42,9 @@ def fork_during(work, in_child):
 
 CASES = {
     "a variant is compiled": """
-from cellfuse.dispatch import variants
-model, build = cellfuse.compile(path), variants.build
-variants.build = lambda *arguments: pause(60) or build(*arguments)
+from cellfuse.dispatch.variants import Variants
+model, compiled = cellfuse.compile(path), Variants._compiled
+Variants._compiled = lambda *arguments: pause(60) or compiled(*arguments)
 fork_during(lambda: call(model), lambda: call(model))
 """,
     "LLVM is called": """
