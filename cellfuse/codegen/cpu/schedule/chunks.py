@@ -38,6 +38,7 @@ from cellfuse.ir.symbolic import (
 
 _SMALL = 4 << 10  # bytes of results, too few to start a chain
 _LONGEST_CHAIN = 32  # finding one takes time that grows with the square of its length
+_LONG_ROW = 2 << 10  # bytes, in all the buffers of a chain
 _WHOLE_TILES = 24  # rows that the usual tiles divide
 
 Rings = dict[Buffer, tuple[Buffer, Dim]]  # for a temporary, the buffer that holds one piece, and its offset
@@ -353,7 +354,8 @@ def _streamed(chain: Sequence[_Link]) -> set[Buffer]:
             if any(fold.factors for fold in kernel.folds()) or not all(map(link.is_aligned, moving)):
                 return set()
             found |= moving
-    return found
+    # Vectors may lie across short rows, and then need many of them.
+    return found if bounds(_bytes(found) // _units(chain))[0] >= _LONG_ROW else set()
 
 
 def _units(chain: Sequence[_Link]) -> Dim:
