@@ -193,7 +193,7 @@ def _is_never_negative(x: Value, depth: int = 6) -> bool:
         return bool(number >= 0)
     inputs = (_is_never_negative(operand, depth - 1) for operand in x.inputs)
     match x.op if depth else None:
-        case p.Elementwise("abs" | "exp" | "sigmoid"):
+        case p.Elementwise("abs" | "exp" | "sigmoid" | "sqrt"):
             return True
         case p.Elementwise("max"):
             return any(inputs)

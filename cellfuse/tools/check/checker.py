@@ -191,7 +191,8 @@ class Checker:
 
     def _matcher(self, guess: Guess) -> Matcher:
         ratio = MAX_ROUNDING_RATIO if self.other.proto is self.source.proto else MAX_FOREIGN_RATIO
-        return Matcher(self.source, guess.feed | self.model.signature.constants, self.atol, self.rtol, ratio)
+        feed = guess.feed | self.model.signature.constants
+        return Matcher(self.source, feed, self.atol, self.rtol, ratio, bool(self.model.precision))
 
     def _call(self, guess: Guess, frame: int | None) -> _Outcome:
         matcher = self._matcher(guess)

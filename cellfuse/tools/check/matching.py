@@ -30,6 +30,7 @@ MAX_ROUNDING_RATIO = 1000
 MAX_FOREIGN_RATIO = 32
 _UNDECIDED_RATIO = 100  # once rounding errors grow at every step, their ratio is a matter of luck
 _LEAST_SLICE = 16  # elements, so that a slice is not accurate by chance
+_SPREAD = 32  # times the median of an output's magnitudes: the most that counts as its usual range
 _EPSILON = float(np.finfo(np.float32).eps)
 
 _DIVERGES = "float32 itself diverges from float64 here,"
@@ -89,6 +90,7 @@ class Matcher:
     atol: float
     rtol: float
     max_ratio: float = MAX_ROUNDING_RATIO
+    is_rounded: bool = False  # our side has a precision
 
     def _reference(self, model: OnnxModel, float64: bool) -> dict[str, np.ndarray]:
         return Model(model, "numpy", Options(float64=float64))(self.feed)
@@ -107,6 +109,9 @@ class Matcher:
 
     def _close(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         size = np.nan_to_num(np.abs(theirs.astype(np.float64)), posinf=0)
+        if self.is_rounded and size.any():
+            # A sum of rounded terms is no more exact for being small. A mask's huge values must not count.
+            size = np.maximum(size, min(size.max(), _SPREAD * np.median(size[size > 0])))
         return np.asarray(_distance(ours, theirs) <= self.atol + self.rtol * size)
 
     def agreeing(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

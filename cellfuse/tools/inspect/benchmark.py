@@ -119,7 +119,8 @@ class Benchmark:
         assert self.oracle
         atol, rtol = self.settings.tolerances(self.source, self.model.precision)
         for number, ours in enumerate(results):
-            matcher = Matcher(self.source, feed | self.signature.constants, atol, rtol)
+            given, is_rounded = feed | self.signature.constants, bool(self.model.precision)
+            matcher = Matcher(self.source, given, atol, rtol, is_rounded=is_rounded)
             theirs = self.oracle.run(matcher.feed)
             for name in ours:
                 found = matcher.compare(name, ours[name][stream, ...], theirs[name])
