@@ -7,6 +7,7 @@ import platform
 import numpy as np
 import onnx
 import pytest
+from ml_dtypes import bfloat16
 
 import cellfuse
 from cellfuse.base.options import PRECISIONS
@@ -40,7 +41,8 @@ def feed(steps=1, rows=1):
 @pytest.mark.parametrize("kind", ["RNN", "GRU", "LSTM"])
 def test_every_cell_is_narrowed(kind, precision):
     model, given = cellfuse.compile(cell(kind), "cpu", precision=precision), feed(9)
-    assert 1e-5 < error(model(given)["y"], run_onnxruntime(cell(kind), given)["y"]) < ERRORS[precision]
+    least = 1e-5 * (precision != "bfloat16" or jit.host().multiplies_pairs)
+    assert least <= error(model(given)["y"], run_onnxruntime(cell(kind), given)["y"]) < ERRORS[precision]
 
 
 @pytest.mark.parametrize("target", ["numpy", "cuda-emulated"])
@@ -110,6 +112,25 @@ def test_gradients_in_bfloat16():
     _, gradients = cellfuse.jit(cellfuse.value_and_grad(loss), precision="bfloat16")(weights, xs)
     _, expected = cellfuse.jit(cellfuse.value_and_grad(loss), target="numpy")(weights, xs)
     assert all(least <= error(gradients[x], expected[x]) < ERRORS["bfloat16"] for x in weights)
+
+
+def test_check_allows_small_results_the_error_of_large_ones_but_not_that_of_a_mask():
+    x, w, mask = normal(40, 131), normal(131, 129), np.where(np.arange(129) % 3, 0, -1e5).astype(np.float32)
+    nodes = [node("MatMul", "x w", "a"), node("Add", "a mask", "y")]
+    source = make_model(nodes, {"x": x}, ["y"], {"w": w, "mask": mask})
+    assert cellfuse.check(source, inputs={"x": x}, precision="int8")
+    x[:, 0], w[0] = 1e4, 0  # which leaves the other features no levels
+    source = make_model(nodes, {"x": x[:1]}, ["y"], {"w": w, "mask": mask})
+    assert cellfuse.check(source, inputs={"x": x[:1]}, precision="int8").ok == (not jit.host().byte_levels)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, bfloat16])
+def test_a_model_in_half_precision_keeps_its_weights_narrow(dtype):
+    x, w = normal(1, 257).astype(dtype), normal(257, 512).astype(dtype)
+    source = make_model([node("MatMul", "x w", "y")], {"x": x}, ["y"], {"w": w})
+    model = cellfuse.compile(source, "cpu")
+    assert error(model({"x": x})["y"], np.float64(x) @ np.float64(w)) < ERRORS[np.dtype(dtype).name]
+    assert model.memory({"x": x}).weight_bytes < 1.2 * w.nbytes
 
 
 def test_the_command_line(tmp_path):

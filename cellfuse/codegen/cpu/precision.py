@@ -25,7 +25,7 @@ from cellfuse.ir.symbolic import Dim, nonnegative
 _LEAST_WORK = 1 << 13  # multiply-adds of all the products of one input, below which a layer is tiny
 _LEAST_WORDS = 4  # along the axis that words are made of
 # How often a number that is rounded at run time must be used to pay for that. Bytes need a scale first.
-_USES_FOR_PAIRS, _USES_FOR_BYTES, _USES_OVER_PAIRS = 16, 32, 96
+_USES_FOR_PAIRS, _USES_FOR_BYTES, _USES_OVER_RIVALS = 16, 32, 96
 _MANY_POSITIONS = 1024  # from which Winograd's larger weights are used often enough
 _FEW_ROWS = 2  # up to which a product waits for its weights
 _LEAST_PEAK = np.float32(1e-30).view(INT32)  # whose reciprocal, times 255, is finite
@@ -51,10 +51,11 @@ class Narrowing:
                 if each := Product.of(node.outputs[0], left > right):
                     products.append(each)
                     work[each.x.value] += estimate(each.result.size) * each.depth
+        total = work.total()
         chosen = {
             x.result.node: (x, operands)
             for x in products
-            if (operands := self._choose(x, work[x.x.value], repeats if x.w.value in steady else 1))
+            if (operands := self._choose(x, work[x.x.value], total, repeats if x.w.value in steady else 1))
         }
         bodies = {node: body for node in graph.nodes if (body := self._body(node))}
         made: _Made = {}
@@ -80,8 +81,8 @@ class Narrowing:
         body = self(node.op.body, Loop(node).invariants(), estimate(node.op.steps))
         return None if body is node.op.body else body
 
-    def _choose(self, each: Product, work: int, repeats: int) -> Operands | None:
-        """`work` counts the multiply-adds of all the products of this one's input."""
+    def _choose(self, each: Product, work: int, total: int, repeats: int) -> Operands | None:
+        """`work` counts the multiply-adds of all products of the same input, and `total` the graph's."""
         precision, machine = self.precision, self.machine
         if work < _LEAST_WORK or not (precision or (_is_bfloat16(each.x) and _is_bfloat16(each.w))):
             return None
@@ -93,14 +94,23 @@ class Narrowing:
         has_pairs = precision != "float16" and machine.multiplies_pairs
         choices = []
         if precision == "int8" and machine.byte_levels and each.takes_bytes and length >= 4 * _LEAST_WORDS:
-            least = _USES_OVER_PAIRS if has_pairs and not waits else _USES_FOR_BYTES
-            choices += [bytes_for(machine.byte_levels)] * (uses >= least)
+            is_slow = not machine.multiplies_bytes  # it then takes three instructions
+            least = _USES_OVER_RIVALS if (has_pairs or is_slow) and not waits else _USES_FOR_BYTES
+            choices += [bytes_for(machine.byte_levels)] * (
+                uses >= least and not (is_slow and _suits_winograd(each, rows))
+            )
         if has_pairs and uses >= _USES_FOR_PAIRS and (length >= 2 * _LEAST_WORDS or _long_window(each)):
             # These serve for int8 too, since they are no coarser.
             choices.append(_FOR_WINOGRAD if precision and _suits_winograd(each, rows) else PAIRS)
         if precision and waits and weight_uses >= _USES_FOR_PAIRS:
-            choices += [WEIGHTS_ALONE[precision]] * (precision != "float16" or machine.widens_float16)
+            choices += [WEIGHTS_ALONE[precision]] * self._widens(precision, total // rows)
         return next((x for x in choices if not precision or _bears(each.w, x.right)), None)
+
+    def _widens(self, precision: str, weights: int) -> bool:
+        """Whether widening this many weights as they are read takes less time than it saves."""
+        if precision == "bfloat16":  # two more instructions, to save only half of the bytes
+            return weights * FLOAT32.itemsize > self.machine.l2_bytes // 2
+        return precision == "int8" or self.machine.widens_float16
 
     def _narrowed(self, each: Product, operands: Operands, made: _Made) -> Value:
         if operands.count == 1:
@@ -120,7 +130,7 @@ class Narrowing:
 
 
 def _suits_winograd(each: Product, positions: int) -> bool:
-    """Whether `schedule/winograd.py` does better. It rounds the input itself, after transforming it."""
+    """Whether `schedule/winograd.py` does better. It rounds the input itself, once that is transformed."""
     if not isinstance(each.op, p.Conv) or not isinstance(each.w.value.op, p.Const):
         return False
     filters, channels = each.w.value.op.array.shape[:2]

@@ -98,7 +98,9 @@ def test_convolutions(precision, seed):
         return ops.conv(ops.maximum(x, 0) if seed % 4 == 1 else x, const(w), windows)
 
     check_rows(convolve, x, [], precision, seed)
-    assert chosen(convolve, [x], precision, AVX2 if precision == "int8" else EVERYTHING) == {precision}
+    assert chosen(convolve, [x], precision, DOT_PRODUCTS if precision == "int8" else EVERYTHING) == {
+        precision
+    }
 
 
 @pytest.mark.parametrize("seed", [0, 1, 4, 5])
