@@ -86,7 +86,7 @@ class Narrowing:
         precision, machine = self.precision, self.machine
         if work < _LEAST_WORK or not (precision or (_is_bfloat16(each.x) and _is_bfloat16(each.w))):
             return None
-        rows = max(estimate(each.result.size) // each.w.rows, 1)
+        rows = max(estimate(each.result.size) // max(each.w.rows, 1), 1)
         weight_uses = work if isinstance(each.w.value.op, p.Const) else rows * repeats
         uses = min(work // max(estimate(each.x.value.size), 1), weight_uses)
         waits = rows <= _FEW_ROWS and work // rows * FLOAT32.itemsize > machine.l1_bytes
