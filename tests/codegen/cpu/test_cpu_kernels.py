@@ -378,8 +378,14 @@ def test_long_running_sums(machine):
     check(sums, *([normal(1, n)] for n in (70, 1, 16, 33)), axes=[".n"], machine=machine)
     check(sums, [normal(19, 70)], machine=machine)
     check(sums, [normal(2, 5, 150)], machine=machine)
-    tenths = np.full((1, 3_000_000), 0.1, np.float32)
-    np.testing.assert_allclose(compiled(sums, tenths, machine=machine)(tenths)[0][0, -1], 300_000, 1e-6)
+    sparse = np.maximum(normal(40, 300), 0)
+    np.testing.assert_array_equal(compiled(sums, sparse, machine=machine)(sparse)[0], np.cumsum(sparse, 1))
+
+
+def test_the_c_library_sees_a_denormal_as_zero():
+    x = np.array([1e-315, -1e-315, 1.0])
+    result = compiled(lambda x: [ops.elementwise("log", x)], x)(x)[0]
+    np.testing.assert_array_equal(result, [-np.inf, -np.inf, 0])
 
 
 def test_rows_that_a_pooling_leaves_over_do_not_keep_it_from_its_input_s_pieces():

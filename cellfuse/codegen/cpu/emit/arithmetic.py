@@ -73,8 +73,10 @@ def _apply_to_floats(f: Function, function: str, arguments: Sequence[Val]) -> Va
     if x.element == "float" or function in VECTOR_DOUBLES:
         return getattr(doubles, function)(f, *arguments)
     name, lanes = doubles.library_name(function, x), max(value.lanes for value in arguments)
+    # The library reads a denormal's bits but computes with it as zero, and so gives neither answer.
+    flushed = [f.select(f.op("fcmp oeq", y, 0), f.op("fmul", y, 0), y) for y in arguments]
     results = [
-        f.call(name, x.element, *(f.extract(value, lane) for value in arguments), pure=True)
+        f.call(name, x.element, *(f.extract(value, lane) for value in flushed), pure=True)
         for lane in range(lanes)
     ]
     return f.gathered(results, lanes)

@@ -5,17 +5,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
 from cellfuse.codegen.cpu.emit import arithmetic
 from cellfuse.codegen.cpu.emit.blocks import Share, Span, cover
-from cellfuse.codegen.cpu.emit.builder import Val, constant
+from cellfuse.codegen.cpu.emit.builder import Val
 from cellfuse.codegen.cpu.emit.folds import accumulate
 from cellfuse.codegen.cpu.emit.frame import Frame
-from cellfuse.codegen.cpu.emit.indices import Affine, combined, fixed
+from cellfuse.codegen.cpu.emit.indices import Affine, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest, has_long_lines
+from cellfuse.codegen.cpu.schedule.nest import Nest
 from cellfuse.codegen.kernels import Prefix
 from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity
@@ -83,36 +81,9 @@ def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
             results = before if prefix.exclusive else region.values
             tile.store([(store, point, value) for point, value in zip(moved, results, strict=True)])
 
-    def run_in_vectors(points: list[Point]) -> None:
-        for point in points:
-            _sum_in_vectors(frame, prefix, point)
-
-    in_vectors = has_long_lines(prefix) and prefix.function == "add" and dtype == np.float32
+    # Terms are added in order, so that a sum of probabilities never falls and adding zero changes nothing.
     axes = [axis for axis in nest.blocks if axis is not prefix.along]
-    _loops(frame, nest, axes, [Point({})], run_in_vectors if in_vectors else run_along)
-
-
-def _sum_in_vectors(frame: Frame, prefix: Prefix, line: Point) -> None:
-    """A vector is summed by doubling shifts. What precedes it is kept in float64, and so does not drift."""
-    f, ix, store = frame.f, frame.indices, prefix.store
-    extent, start, before = frame.index(prefix.along.extent), fixed(0), constant(0, "double")
-
-    def shifted(x: Val, distance: int) -> Val:
-        return f.shuffle(x, [lane - distance if lane >= distance else x.lanes for lane in range(x.lanes)])
-
-    for lanes in (frame.machine.vector_bytes // 4, 1):
-        with ix.loop(start, extent.plus(1 - lanes), lanes, [before]) as (at, region):
-            tile, (before,) = Tile(frame), region.values
-            point = line.moved(prefix.along, Span(combined((at, 1), (ix.ramp(lanes), 1)), lanes))
-            sums = f.splat(tile.value(store.value, point), lanes)
-            for power in range(lanes.bit_length() - 1):
-                sums = f.op("fadd", sums, shifted(sums, 1 << power))
-            result = f.convert("fptrunc", before, "float")
-            if lanes > 1 or not prefix.exclusive:
-                result = f.op("fadd", shifted(sums, 1) if prefix.exclusive else sums, result)
-            tile.store([(store, point, result)])
-            region.values = [f.op("fadd", before, f.convert("fpext", f.extract(sums, lanes - 1), "double"))]
-        start, (before,) = ix.of(region.index, 0, ix.bounds(extent)[1]), region.values
+    _loops(frame, nest, axes, [Point({})], run_along)
 
 
 def _loops(
