@@ -91,6 +91,15 @@ CASES = [
     case("Upsample", floats("b", 2, 3, "t"), opset=7, scales=[1.0, 1.0, 2.0, 3.0]),
     case("Upsample", floats("b", 2, 3, "t"), F32([1, 1, 2, 1.5]), opset=9, mode="linear"),
     case("Resize", floats("b", 2, 5, "t"), F32([1, 1, 0.5, 0.75]), opset=10),
+    case(
+        "Resize",
+        floats("b", 5),
+        None,
+        F32([1, 1.5]),
+        coordinate_transformation_mode="half_pixel_symmetric",
+        nearest_mode="floor",
+        opset=19,
+    ),
     *(
         case(
             "Resize",

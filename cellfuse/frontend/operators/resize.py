@@ -12,7 +12,7 @@ from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Dims, lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_array, const, sizes
-from cellfuse.ir.graph import FLOAT32, FLOAT64, INT64, Value
+from cellfuse.ir.graph import FLOAT32, FLOAT64, FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 
@@ -51,7 +51,10 @@ class _Axis:
             case "half_pixel":
                 return centred
             case "half_pixel_symmetric":
-                return length / 2 * (1 - resized / (self.scale * length)) + centred
+                # Ties fall as in onnxruntime only if the offset is added in float64.
+                offset = length / 2 * (1 - resized / (self.scale * length))
+                offset, at, scale = (ops.cast(x, FLOAT64) for x in (offset, at, self.scale))
+                return ops.cast(offset + (at + 0.5) / scale - 0.5, FLOAT32)
             case "pytorch_half_pixel":
                 return centred * several
             case "tf_half_pixel_for_nn":
