@@ -12,7 +12,7 @@ from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Dims, lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_array, const, sizes
-from cellfuse.ir.graph import FLOAT32, FLOAT64, FLOAT64, INT64, Value
+from cellfuse.ir.graph import FLOAT32, FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 
