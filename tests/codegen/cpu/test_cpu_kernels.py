@@ -379,7 +379,10 @@ def test_long_running_sums(machine):
     check(sums, [normal(19, 70)], machine=machine)
     check(sums, [normal(2, 5, 150)], machine=machine)
     sparse = np.maximum(normal(40, 300), 0)
-    np.testing.assert_array_equal(compiled(sums, sparse, machine=machine)(sparse)[0], np.cumsum(sparse, 1))
+    in_order = np.cumsum(sparse, 1, np.float64).astype(np.float32)
+    np.testing.assert_array_equal(compiled(sums, sparse, machine=machine)(sparse)[0], in_order)
+    tenths = np.full((1, 3_000_000), 0.1, np.float32)
+    np.testing.assert_allclose(compiled(sums, tenths, machine=machine)(tenths)[0][0, -1], 300_000, 1e-6)
 
 
 def test_the_c_library_sees_a_denormal_as_zero():

@@ -13,10 +13,11 @@ from cellfuse.codegen.cpu.emit.frame import Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, fixed
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
 from cellfuse.codegen.cpu.machine import Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest
+from cellfuse.codegen.cpu.schedule.nest import Nest, has_long_lines
 from cellfuse.codegen.kernels import Prefix
 from cellfuse.codegen.scalars import Checked, Fold, Load, Scalar, walk
 from cellfuse.ir.functions import identity
+from cellfuse.ir.graph import FLOAT32, FLOAT64
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Var
 
@@ -66,7 +67,9 @@ def _distant(nest: Nest, values: Sequence[Scalar], machine: Machine) -> list[Loa
 
 def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
     store, f = prefix.store, frame.f
-    dtype = store.value.dtype
+    # A long sum is kept in float64, so that it does not drift.
+    is_widened = has_long_lines(prefix) and prefix.function == "add" and store.value.dtype == FLOAT32
+    dtype = FLOAT64 if is_widened else store.value.dtype
 
     def run_along(points: list[Point]) -> None:
         start = f.splat(arithmetic.literal_value(identity(prefix.function, dtype), dtype), nest.lanes)
@@ -74,11 +77,16 @@ def emit_prefix(frame: Frame, prefix: Prefix, nest: Nest) -> None:
         with frame.indices.loop(fixed(0), extent, 1, [start] * len(points)) as (index, region):
             tile, before = Tile(frame), region.values
             moved = [point.moved(prefix.along, Span(index)) for point in points]
+            terms = [tile.value(store.value, point) for point in moved]
+            if is_widened:
+                terms = [f.convert("fpext", term, "double") for term in terms]
             region.values = [
-                arithmetic.apply(f, prefix.function, [total, tile.value(store.value, point)], dtype)
-                for total, point in zip(before, moved, strict=True)
+                arithmetic.apply(f, prefix.function, [total, term], dtype)
+                for total, term in zip(before, terms, strict=True)
             ]
             results = before if prefix.exclusive else region.values
+            if is_widened:
+                results = [f.convert("fptrunc", total, "float") for total in results]
             tile.store([(store, point, value) for point, value in zip(moved, results, strict=True)])
 
     # Terms are added in order, so that a sum of probabilities never falls and adding zero changes nothing.
