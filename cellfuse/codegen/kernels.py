@@ -18,7 +18,7 @@ from cellfuse.codegen import scalars
 from cellfuse.codegen.scalars import Buffer, Conditions, Fold, Load, Scalar, Substitution, walk
 from cellfuse.ir.graph import TensorType
 from cellfuse.ir.primitives import Bounded
-from cellfuse.ir.symbolic import Dim, Symbol, Var, evaluate, leaves, lies_in, stride, total, volume
+from cellfuse.ir.symbolic import Dim, Symbol, Var, bounds, evaluate, leaves, lies_in, stride, total, volume
 
 
 @dataclass(frozen=True, eq=False)
@@ -265,8 +265,14 @@ def stays_in_share(buffer: Buffer, offset: Dim, conditions: Conditions, axis: Va
     return at_every_step or lies_in(within, 0, share - 1)
 
 
-def tabulate(load: Load, index: Mapping[Var, np.ndarray]) -> np.ndarray:
-    """What a load of a constant gives where its variables take these arrays' values, for packing weights."""
-    assert load.buffer.data is not None and not load.mask
-    shape = np.broadcast_shapes(*(values.shape for values in index.values()))
-    return load.buffer.data[np.broadcast_to(evaluate(load.offset, index), shape)]
+def tabulate(load: Load, axes: Sequence[Var]) -> np.ndarray:
+    """What a load of a constant gives at every point of these axes, which are fixed. It may be a view."""
+    data, shape = load.buffer.data, [bounds(axis.extent)[1] for axis in axes]
+    assert data is not None and not load.mask
+    steps = [step for axis in axes if isinstance(step := stride(load.offset, axis), int)]
+    if len(steps) < len(axes):
+        grid = dict(zip(axes, np.indices(shape, sparse=True), strict=True))
+        return data[np.broadcast_to(evaluate(load.offset, grid), shape)]
+    start = evaluate(load.offset, dict.fromkeys(axes, 0)) * data.itemsize
+    strides = [step * data.itemsize for step in steps]
+    return np.ndarray(shape, data.dtype, np.ascontiguousarray(data).view(np.uint8), start, strides)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,7 +74,7 @@ class _Top(Frame):
     ) -> None:
         super().__init__(machine, declarations)
         self.memory_plan = memory_plan
-        self.tables: dict[bytes, int] = {}
+        self.tables: dict[bytes, tuple[int, np.ndarray]] = {}  # by digest: the start and the bytes
         self.constant_bytes = 0
         arrays = (THREADS, ERRORS, *program.inputs, *program.outputs)
         numbers = (*program.symbols, *self.memory_plan.symbols)
@@ -87,11 +88,12 @@ class _Top(Frame):
         if buffer.data is None:
             offset = self.index(self.memory_plan.offsets.get(buffer, 0))
             return self.indices.address(self.argument(ARENA, "ptr"), offset, "i8")
-        contents = buffer.data.tobytes()
-        if contents not in self.tables:
-            self.tables[contents] = self.constant_bytes
+        contents = np.ascontiguousarray(buffer.data).view(np.uint8)
+        key = hashlib.sha256(contents.data).digest()
+        if key not in self.tables:
+            self.tables[key] = self.constant_bytes, contents
             self.constant_bytes += -(-len(contents) // CACHE_LINE) * CACHE_LINE
-        return self.f.at(self.argument(CONSTANTS, "ptr"), self.tables[contents], "i8")
+        return self.f.at(self.argument(CONSTANTS, "ptr"), self.tables[key][0], "i8")
 
     def leaf(self, atom: Atom) -> Affine:
         return self.indices.of(self.argument(self.slots[atom], "i64"), atom.low, atom.high)
@@ -99,6 +101,6 @@ class _Top(Frame):
     def constants(self) -> np.ndarray:
         """The bytes of all constants, in order of first use so that the prefetcher runs on into the next."""
         blob = np.zeros(self.constant_bytes + SLACK, np.uint8)
-        for contents, start in self.tables.items():
-            blob[start : start + len(contents)] = np.frombuffer(contents, np.uint8)
+        for start, contents in self.tables.values():
+            blob[start : start + len(contents)] = contents
         return blob

@@ -70,10 +70,12 @@ def _panels(
 ) -> dict[Scalar, Scalar]:
     """One table of [*outer, panel, *inner, load, width], so that a fold reads a single stream."""
     shape = [*map(_extent, outer), -(-_extent(lane) // width), *map(_extent, inner), width]
-    grid = np.indices(shape, sparse=True)
-    index = dict(zip([*outer, panel, *inner], grid, strict=False))
-    index[lane] = np.minimum(index.pop(panel) * width + grid[-1], _extent(lane) - 1)
-    table = np.stack([tabulate(load, index) for load in loads], axis=-2)
+    table = np.empty([*shape[:-1], len(loads), width], loads[0].dtype)
+    for n, load in enumerate(loads):
+        values = tabulate(load, [*outer, *inner, lane])
+        if spare := -_extent(lane) % width:
+            values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, spare)], "edge")
+        table[..., n, :] = np.moveaxis(values.reshape(*values.shape[:-1], -1, width), -2, len(outer))
     table = _narrowest(table, narrow_for) if narrow_for and inner else table
     buffer = Buffer("constant", table.dtype, table.size, table.ravel())
     depth = math.prod(map(_extent, inner)) * len(loads)

@@ -111,9 +111,7 @@ class _Convolution:
     def table(self) -> np.ndarray:
         """The weights as [tap, group, channel, filter]."""
         parts = [list(self.taps.values()), self.groups, self.channels, self.filters]
-        axes = [axis for part in parts for axis in part]
-        grid = np.indices([estimate(axis.extent) for axis in axes], sparse=True)
-        table = tabulate(self.weights, dict(zip(axes, grid, strict=True)))
+        table = tabulate(self.weights, [axis for part in parts for axis in part])
         return table.astype(FLOAT32, copy=False).reshape([*map(_count, parts)])
 
 
