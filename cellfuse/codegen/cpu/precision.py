@@ -130,7 +130,7 @@ class Narrowing:
 
 
 def _suits_winograd(each: Product, positions: int) -> bool:
-    """Whether `schedule/winograd.py` does better. It rounds the input itself, once that is transformed."""
+    """Whether `schedule/winograd` does better. It rounds the input itself, once that is transformed."""
     if not isinstance(each.op, p.Conv) or not isinstance(each.w.value.op, p.Const):
         return False
     filters, channels = each.w.value.op.array.shape[:2]
