@@ -14,12 +14,6 @@ def pytest_addoption(parser):
     parser.addoption("--stand-in", action="store_true", help="run the tests marked gpu on CuPy's stand-in")
 
 
-def pytest_configure(config):
-    config.addinivalue_line(
-        "markers", "gpu: runs on a real GPU, and without one is skipped unless it takes `cupy`"
-    )
-
-
 def pytest_itemcollected(item):
     if "cupy" in getattr(item, "fixturenames", ()):
         item.add_marker("gpu")
