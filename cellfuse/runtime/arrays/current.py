@@ -14,6 +14,7 @@ from typing import Any
 
 from cellfuse.base.concurrency import once
 from cellfuse.errors import BackendError
+from cellfuse.runtime.arrays.installing import what_to_install
 
 try:
     import cupy
@@ -21,8 +22,7 @@ try:
     from cupy.cuda import runtime
 except ImportError as error:
     raise BackendError(
-        f"The cuda target needs CuPy ({error}). Fix: pip install 'cupy-cuda13x[ctk]' 'cuda-bindings==13.*' "
-        "(cellfuse's `cuda` extra) and an NVIDIA driver for CUDA 13, or use the cpu target."
+        f"The cuda target needs CuPy ({error}). Fix: {what_to_install()}; or use the cpu target."
     ) from error
 
 CUDA_ERRORS = (runtime.CUDARuntimeError, cupy.cuda.driver.CUDADriverError)

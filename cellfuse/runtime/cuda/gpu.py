@@ -17,6 +17,7 @@ from cellfuse.codegen.cuda.actions import Limits
 from cellfuse.codegen.cuda.source import Launch, Module
 from cellfuse.errors import BackendError
 from cellfuse.runtime.arrays.current import CUDA_ERRORS, Owned, cupy, driver, on_gpu
+from cellfuse.runtime.arrays.installing import what_to_install
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import Launcher, OutputType, StridedMatrix, Transfer, UnfitError
 from cellfuse.runtime.cuda.transfers import transfer_for
@@ -31,8 +32,8 @@ def current_gpu() -> Gpu:
         return gpu(cupy.cuda.runtime.getDevice())
     except cupy.cuda.runtime.CUDARuntimeError as error:
         raise BackendError(
-            f"No usable GPU ({error}). Fix: install an NVIDIA driver for CUDA 13, or use the cpu target "
-            "(or cuda-emulated, to test the CUDA kernels)."
+            f"No usable GPU ({error}). Fix: check that nvidia-smi lists one, and {what_to_install()}; "
+            "or use the cpu target (or cuda-emulated, to test the CUDA kernels)."
         ) from error
 
 

@@ -14,8 +14,10 @@ from cellfuse.errors import BackendError, InputError
 from cellfuse.runtime.arrays import Device
 from cellfuse.runtime.arrays.cupy import CupyDevice
 from cellfuse.runtime.arrays.current import Owned, cupy, enter_gpu, identity_of, leave_gpu, runtime, wait_for
+from cellfuse.runtime.arrays.installing import what_to_install
 from cellfuse.runtime.arrays.torch import TorchDevice
 from cellfuse.runtime.capacity import OutOfMemoryError
+from cellfuse.runtime.cuda import host_results
 from cellfuse.runtime.cuda.device import CudaDevice, OutputType, Transfer
 
 
@@ -82,7 +84,7 @@ class _Transfer(Transfer):
             raise OutOfMemoryError(f"the GPU has no room ({error})") from None
         if kind.__module__.startswith(("cupy", "cuda")) or isinstance(error, ImportError):
             raise BackendError(
-                f"CUDA failed: {error}. Fix: check the driver, and that the `cuda` extra is installed."
+                f"CUDA failed: {error}. Fix: check the driver; if a library is missing, {what_to_install()}."
             ) from error
 
     def prepare(self) -> None:
@@ -118,30 +120,40 @@ class _DirectTransfer(_Transfer):
 
 
 class _StagedTransfer(_Transfer):
-    """Host arrays pass through pinned memory: all inputs in one copy, and all outputs in another."""
+    """All inputs go up in one copy, and small outputs come down in another. A large one has its own."""
 
     def prepare(self) -> None:
-        types = [*((array.shape, array.dtype) for array in self.given), *self.output_types]
-        starts = [0]
-        for shape, dtype in types:
-            starts.append(starts[-1] + -(-math.prod(shape) * dtype.itemsize // ALIGNMENT) * ALIGNMENT)
-        self.starts, self.split, self.size = starts[:-1], starts[len(self.given)], starts[-1]
-        self.staged_bytes = max(self.size, ALIGNMENT)
-        staging, self.host = _pinned(self.size)
-        views = [
-            np.ndarray(shape, dtype, staging, start)
-            for (shape, dtype), start in zip(types, starts, strict=False)
-        ]
-        for view, array in zip(views, self.given, strict=False):
-            view[...] = array
-        self.inputs, self.outputs = [staging], views[len(self.given) :]
+        self.types = [*((array.shape, array.dtype) for array in self.given), *self.output_types]
+        sizes, count = [math.prod(shape) * dtype.itemsize for shape, dtype in self.types], len(self.given)
+        self.large = [n for n in range(count, len(sizes)) if sizes[n] >= host_results.LARGE]
+        self.starts, end = [0] * len(sizes), 0
+        for n in sorted(range(len(sizes)), key=self.large.__contains__):
+            self.starts[n], end = end, end + -(-sizes[n] // ALIGNMENT) * ALIGNMENT
+        self.split = min(self.starts[count:], default=end)
+        self.size = self.starts[self.large[0]] if self.large else end
+        self.staged_bytes = max(end, ALIGNMENT)
+        self.staging, self.host = _pinned(self.size)
+        for n, array in enumerate(self.given):
+            self._staged(n)[...] = array
+
+    def _staged(self, n: int) -> np.ndarray:
+        shape, dtype = self.types[n]
+        return np.ndarray(shape, dtype, self.staging, self.starts[n])
 
     def stage(self, address: int) -> None:
         runtime.memcpyAsync(address, self.host, self.split, runtime.memcpyHostToDevice, self.queue.ptr)
         self.base, self.addresses = address, [address + start for start in self.starts]
 
+    def _download(self, to: int, start: int, size: int) -> None:
+        runtime.memcpyAsync(to, self.base + start, size, runtime.memcpyDeviceToHost, self.queue.ptr)
+
     def results(self) -> list[Any]:
-        down = (self.host + self.split, self.base + self.split, self.size - self.split)
-        runtime.memcpyAsync(*down, runtime.memcpyDeviceToHost, self.queue.ptr)
-        self.queue.synchronize()
-        return [view.copy() for view in self.outputs]
+        loans = {n: host_results.borrow(self.ordinal, *self.types[n]) for n in self.large}
+        try:
+            self._download(self.host + self.split, self.split, self.size - self.split)
+            for n, (array, _) in loans.items():
+                self._download(array.ctypes.data, self.starts[n], array.nbytes)
+        finally:
+            self.queue.synchronize()
+        outputs = range(len(self.given), len(self.types))
+        return [loans[n][0] if n in loans else self._staged(n).copy() for n in outputs]

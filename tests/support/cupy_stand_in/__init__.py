@@ -26,7 +26,8 @@ from tests.support.cupy_stand_in.machine import (
 )
 
 _USERS = [  # the modules that hold on to CuPy
-    f"cellfuse.runtime.{name}" for name in ("arrays.current", "arrays.cupy", "cuda.transfers", "cuda.gpu")
+    f"cellfuse.runtime.{name}"
+    for name in ("arrays.current", "arrays.cupy", "cuda.host_results", "cuda.transfers", "cuda.gpu")
 ]
 _SUCCESS = driver.CUresult.CUDA_SUCCESS
 
@@ -75,6 +76,8 @@ _runtime = _module(
     setDevice=machine.set_gpu,
     getDeviceProperties=_properties,
     deviceSynchronize=machine.synchronize_gpu,
+    hostRegister=memory.register,
+    hostUnregister=memory.registered.pop,
     free=lambda null: machine.ensure_context(),
     memcpyAsync=lambda to, source, size, kind, stream: machine.copy(to, source, size, stream),
 )
@@ -137,6 +140,7 @@ def installed():
             yield cupy
         finally:
             gc.enable()
+            importlib.import_module("cellfuse.runtime.cuda.host_results").forget()
             _reset()
             _forget_users()
             sys.modules.update(real_users)

@@ -20,6 +20,7 @@ from cellfuse.runtime.cuda.emulator import POISON
 LEGACY, PER_THREAD = 1, 2  # handles of the default streams. 0 is the legacy one too
 ALIGNMENT = 512
 STATUSES = {
+    712: "cudaErrorHostMemoryAlreadyRegistered",
     1: "cudaErrorInvalidValue",
     2: "cudaErrorMemoryAllocation",
     400: "cudaErrorInvalidResourceHandle",

@@ -132,4 +132,12 @@ class PinnedMemory(np.ndarray):
             self.free[self.block.size].append(self.block)
 
 
+def register(address, size, flags):
+    machine.ensure_context()
+    if any(address < start + length and start < address + size for start, length in registered.items()):
+        raise CUDARuntimeError(712)
+    registered[address] = size
+
+
+registered = {}  # the host's own memory that is pinned
 pool = MemoryPool()
