@@ -1,4 +1,4 @@
-"""The GPU report: tests, compute-sanitizer, every candidate schedule's time, and the race against cuDNN.
+"""The GPU report: tests, compute-sanitizer, every candidate schedule's time, and the races against cuDNN.
 
 Each part prints a table and can be run alone. `--target cuda-emulated --tiny` checks this code with no GPU.
 """
@@ -15,11 +15,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import cells, models, pools
+from benchmarks.gpu import cells, models, pools, races
 from benchmarks.gpu.measuring import microseconds
 from cellfuse.runtime.cuda import open_device
 
-PARTS = ("tests", "sanitizer", "schedules", "race", "layer-norm", "training", "models", "pools")
+# The most important come first.
+PARTS = ("tests", *races.RACES, "pools", "layer-norm", "sanitizer", "training", "models", "schedules")
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
 SANITIZED = "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
 
@@ -60,8 +61,8 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             return [run_tests(args, tool) for tool in ("memcheck", "racecheck")]
         case "schedules":
             return cells.schedules(args)
-        case "race":
-            return cells.race(args)
+        case _ if part in races.RACES:
+            return races.report(races.RACES[part], args)
         case "layer-norm":
             return models.layer_norm(args)
         case "training":
