@@ -66,6 +66,7 @@ def most_live(uses, sizes):
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", ["cpu", "cuda-emulated"])
 @pytest.mark.parametrize("name", MODELS)
 def test_the_arena_is_within_a_fifth_of_the_live_bytes(target, name, monkeypatch):

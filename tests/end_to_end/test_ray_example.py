@@ -44,6 +44,7 @@ def watch(script):
     return commands, listening, [ipaddress.ip_address(x.removeprefix("::ffff:")) for x in addresses]
 
 
+@pytest.mark.thorough
 def test_recordings_are_scored_as_onnxruntime_does_and_ray_stays_on_loopback(tmp_path):
     model = shared_folder() / "models" / "silero_vad_v62.onnx"
     speech, rate = soundfile.read(model.with_name("speech.wav"), dtype="float32")

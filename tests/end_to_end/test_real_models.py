@@ -81,6 +81,7 @@ def test_model_as_its_users_call_it(target, name):
     assert model.compilations == 1
 
 
+@pytest.mark.thorough
 @every_target
 @pytest.mark.parametrize("name", SIZES)
 def test_model_at_other_sizes(target, name):
@@ -91,6 +92,7 @@ def test_model_at_other_sizes(target, name):
     assert model.compilations <= 3
 
 
+@pytest.mark.thorough
 @every_target
 @pytest.mark.parametrize("name", EXPORTS)
 def test_export_matches_its_framework_and_takes_other_sizes(target, name):
@@ -139,6 +141,7 @@ def test_silero_marks_the_same_speech_at_every_precision(precision):
     assert np.not_equal(ours, speech_marks(open_onnxruntime(path))).mean() <= 0.01
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["tashkeel", "nnsplit", "keras_gru_reset_after_export"])
 def test_two_hundred_sizes_cost_three_compilations_at_most(name):
     path = model_case(name).path if name in MODELS else export_case(name).path

@@ -379,6 +379,7 @@ def test_no_recording_takes_a_result_for_a_constant(pre_dispatch):
             record(call, torch.ones(2))
 
 
+@pytest.mark.thorough
 def test_torch_compile_gives_the_eager_result():
     functions = [
         *model_calls(),

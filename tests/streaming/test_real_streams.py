@@ -28,6 +28,7 @@ def test_steps_and_runs_in_any_chunking(name, target):
     assert_matches(stream.state, state)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", STREAMING)
 def test_a_pool_under_a_random_schedule(name, target):
@@ -83,6 +84,7 @@ REQUESTS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", REQUESTS)
 def test_requests_of_different_lengths(name):
     path = (export_case if "_" in name else model_case)(name).path
