@@ -7,7 +7,7 @@ from pathlib import Path
 import onnx
 
 import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
-from cellfuse.frontend.table import TABLE
+from cellfuse.frontend.table import OWN_DOMAIN, TABLE
 
 PAGE = Path(__file__).with_name("operators.md")
 FUNCTIONS_HEADING = "## Operators that come by expansion"
@@ -30,6 +30,7 @@ FAMILIES = {
     "scatters": "Indexing",
     "resize": "Resizing",
     "signal": "Fourier transforms",
+    "random": "Random numbers",
     "quantised": "Quantisation",
 }
 
@@ -127,6 +128,8 @@ def table() -> str:
     rows: dict[str, list[str]] = {family: [] for family in FAMILIES.values()}
     notes = []
     for (domain, op_type), entries in sorted(TABLE.items()):
+        if domain == OWN_DOMAIN:
+            continue
         name = f"{domain}.{op_type}" if domain else op_type
         rows[FAMILIES[entries[0].function.__module__.rpartition(".")[2]]].append(name)
         notes += [f"| {name} | {entry.note} |\n" for entry in entries if entry.note]
@@ -141,7 +144,6 @@ def functions() -> str:
         if schema.domain == ""
         and (schema.has_function or schema.has_context_dependent_function)
         and ("", schema.name) not in TABLE
-        and schema.name != "Bernoulli"  # its definition draws random numbers
     )
     return (
         f"{FUNCTIONS_HEADING}\n\nA model's own functions are inlined, and so is every other operator that "

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.base.tensor_info import TensorInfo
+from cellfuse.base.seeds import SEED, Seeds
+from cellfuse.base.tensor_info import TensorInfo, is_torch
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.dispatch.signature import Signature, describe
 from cellfuse.errors import InputError
@@ -18,6 +19,7 @@ from cellfuse.runtime.arrays import to_numpy
 class FrameSignature(Signature):
     def __init__(self, whole: Signature, state: Collection[str]) -> None:
         self.float64, self.constants, self.state = whole.float64, whole.constants, state
+        self.seeds, self.is_random = whole.seeds, whole.is_random
         self.inputs, self.optional = (
             {name: info for name, info in group.items() if name not in state}
             for group in (whole.inputs, whole.optional)
@@ -91,6 +93,7 @@ class StackSignature(FrameSignature):
     def __init__(self, whole: Signature, state: Collection[str], axis: str) -> None:
         super().__init__(whole, state)
         self.axis = axis
+        self.inputs = self.fed  # `stack` adds the seeds, once it knows how many are needed
         self.stacked = {
             name: info if info.shape is None else replace(info, shape=(axis, *info.shape))
             for name, info in self.accepted.items()
@@ -110,9 +113,9 @@ class StackSignature(FrameSignature):
             )
         return super().convert(stacked, value)
 
-    def stack(self, frames: Any, count: int | None = None) -> Stack:
+    def stack(self, frames: Any, count: int | None = None, is_run: bool = True) -> Stack:
         """Checks stacked frames. With `count`, there must be that many."""
-        call = self.check(frames)
+        call = self._checked(frames)
         counts = {name: array.shape[0] for name, array in call.arrays.items() if array.ndim}
         if count is None and not counts:
             raise InputError("no input has an axis over frames. Fix: give one, or call step for each frame.")
@@ -128,4 +131,9 @@ class StackSignature(FrameSignature):
                     f"input {name!r} has {given} {self.axis} on its first axis, but {reason}. "
                     f"Fix: give it the shape {[expected, *call.arrays[name].shape[1:]]}."
                 )
-        return Stack(call, expected, frozenset(call.arrays.keys() - counts.keys()))
+        shared = frozenset(call.arrays.keys() - counts.keys())
+        if self.is_random:
+            from_torch = is_run and any(map(is_torch, frames.values()))
+            seeds = (self.seeds if is_run else Seeds(0)).take(from_torch, expected)
+            call = replace(call, arrays=call.arrays | {SEED: seeds})
+        return Stack(call, expected, shared)

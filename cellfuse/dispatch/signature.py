@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from cellfuse.base.seeds import SEED, SEED_INPUT, Seeds
 from cellfuse.base.tensor_info import TensorInfo, dtype_name, is_torch
 from cellfuse.dispatch.call import Call
 from cellfuse.errors import InputError
@@ -32,6 +33,7 @@ class Signature:
     """`inputs` must be fed and `optional` ones may be. `constants` are pinned, and no longer inputs.
 
     `shapes` holds the pinned sizes as plain data, in the form that the constructor takes.
+    If the model `is_random`, its last input is the seed, which a checked feed gets from `seeds`.
     """
 
     def __init__(
@@ -40,8 +42,9 @@ class Signature:
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
         float64: bool = False,
+        seed: int | None = None,
     ) -> None:
-        self.float64 = float64
+        self.float64, self.seeds, self.is_random = float64, Seeds(seed), SEED_INPUT in model.inputs
         declared = {info.name: info for info in (*model.inputs, *model.overridable)}
         pins = _by_name(shapes or {}, "shapes")
         by_input = {name: pin for name, pin in pins.items() if isinstance(pin, list | tuple | np.ndarray)}
@@ -65,7 +68,22 @@ class Signature:
         )
         self.accepted = self.inputs | self.optional
 
-    def check(self, feed: Any) -> Call:
+    @property
+    def fed(self) -> dict[str, TensorInfo]:
+        """The inputs that the caller has to give."""
+        return {name: info for name, info in self.inputs.items() if info != SEED_INPUT}
+
+    def with_seed(self, feed: Any, is_run: bool = True) -> Any:
+        """The feed with its seed, if it needs one. Only a feed that `is_run` uses one up."""
+        if not self.is_random or SEED in _by_name(feed, "the feed"):
+            return feed
+        from_torch = any(map(is_torch, feed.values()))
+        return {**feed, SEED: self.seeds.take(from_torch) if is_run else np.zeros(2, SEED_INPUT.dtype)}
+
+    def check(self, feed: Any, is_run: bool = True) -> Call:
+        return self._checked(self.with_seed(feed, is_run))
+
+    def _checked(self, feed: Any) -> Call:
         _by_name(feed, "the feed")
         if feed.keys() != self.inputs.keys():
             self._check_names(feed)
@@ -97,7 +115,7 @@ class Signature:
                     "Fix: leave it out of the feed, or do not pin it."
                 )
             if name not in self.accepted:
-                raise unknown_name(name, self.inputs, "input")
+                raise unknown_name(name, self.fed, "input")
         if missing := [info for name, info in self.inputs.items() if name not in feed]:
             listed = ", ".join(f"{info.name!r} ({describe(info)})" for info in missing)
             raise InputError(f"the feed lacks {listed}. Fix: give a value for every input.")

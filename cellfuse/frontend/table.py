@@ -32,6 +32,8 @@ from cellfuse.ir.symbolic import Expr
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+OWN_DOMAIN = "cellfuse"  # of the nodes that cellfuse itself adds to a model
+
 
 @dataclass(frozen=True)
 class FromInput:

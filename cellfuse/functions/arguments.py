@@ -5,7 +5,6 @@ from __future__ import annotations
 import enum
 import inspect
 import itertools
-import random
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, is_dataclass
@@ -14,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse.base.seeds import fresh_seed
 from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.signature import check_devices
@@ -25,11 +25,8 @@ from cellfuse.frontend.python.trace import SMALLEST_NORMAL, checked_dtype, escap
 from cellfuse.runtime.arrays import concatenated, device_key, gpu_of, to_numpy
 from cellfuse.runtime.arrays.torch import is_recorded, readable, unseen
 
-SEED = "the random seed"  # the name of its parameter
 DENORMAL = "denormal"  # the role of a Python float that float32 data would flush to zero
 
-_SEED_BITS = 62
-_seeds = random.SystemRandom()  # which a fork does not repeat
 _EXACT = {type(None), bool, int, str, bytes}  # whose equal values are alike in every way
 _UNCHANGING = (type(None), bool, str, bytes, type, np.dtype, np.ufunc, enum.Enum, FunctionType, range)
 
@@ -224,10 +221,8 @@ class Arguments:
         return names[len(self.roles)] if len(self.roles) < len(names) else "an array in the function"
 
     def new_seed(self, others: Iterable[Any]) -> np.ndarray:
-        """Draws a seed. With tensors, here or in `others`, it is PyTorch's draw, as checkpoints need."""
-        if self.tensors or any(map(is_torch, others)):
-            return np.array(int(sys.modules["torch"].randint(1 << _SEED_BITS, (), device="cpu")))
-        return np.array(_seeds.getrandbits(_SEED_BITS))
+        """Draws a seed. With tensors, here or in `others`, it is PyTorch's draw."""
+        return np.array(fresh_seed(bool(self.tensors) or any(map(is_torch, others))))
 
     def as_call(self, names: Sequence[str]) -> Call:
         arrays = dict(zip(names, self.arrays, strict=True))

@@ -10,6 +10,7 @@ from typing import Any
 
 from cellfuse.base.concurrency import Recent, fork_safe_lock
 from cellfuse.base.options import Options
+from cellfuse.base.seeds import SEED
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.conditions import Free
 from cellfuse.dispatch.dispatcher import Dispatcher
@@ -18,7 +19,7 @@ from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
-from cellfuse.functions.arguments import SEED, Arguments, joined_list
+from cellfuse.functions.arguments import Arguments, joined_list
 from cellfuse.functions.axes import Axes
 from cellfuse.functions.results import returned, with_backward
 from cellfuse.functions.retracing import Retracer

@@ -14,12 +14,13 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import Recent, fork_safe_lock
+from cellfuse.base.seeds import SEED
 from cellfuse.dispatch.call import Call, fingerprint
 from cellfuse.dispatch.dispatcher import Plan, target_for
 from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError, compiling
 from cellfuse.frontend.python import trees
-from cellfuse.functions.arguments import SEED, Arguments
+from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.axes import Axes
 from cellfuse.functions.results import returned, with_backward
 from cellfuse.functions.surroundings import Surroundings

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property
+from cellfuse.base.seeds import SEED
 from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.errors import InputError, UnsupportedError
@@ -28,7 +29,7 @@ from cellfuse.frontend.python.trace import (
     escaped,
 )
 from cellfuse.functions.aliases import check_unshared
-from cellfuse.functions.arguments import DENORMAL, SEED, Arguments, JoinedList, Static, is_static, split_list
+from cellfuse.functions.arguments import DENORMAL, Arguments, JoinedList, Static, is_static, split_list
 from cellfuse.functions.backward import Backward
 from cellfuse.ir import ops
 from cellfuse.ir.graph import Graph, ShapeError, TensorType, Value

@@ -53,6 +53,7 @@ def compile(
     constants: Mapping[str, Any] | None = None,
     *,
     precision: str | None = None,
+    seed: int | None = None,
     float64: bool = False,
     dump: str | os.PathLike[str] | None = None,
 ) -> Model:
@@ -65,13 +66,15 @@ def compile(
         shapes: pins sizes, by input (`{"x": (1, None, 40)}`) or by dynamic axis (`{"batch": 1}`).
         constants: pins inputs to values, and removes them from the model's inputs.
         precision: "float16", "bfloat16" or "int8" lets products round their operands to that type.
+        seed: makes the draws of random operators repeat, for the same sequence of calls.
         float64: makes the numpy target compute and return every float in float64.
         dump: a folder that receives the IR after every pass, and the generated source.
     """
     options = Options(threads, float64, None if dump is None else Path(dump), precision)
     if not is_folder(source):
-        return Model(open_file(source), target, options, shapes, constants)
+        return Model(open_file(source), target, options, shapes, constants, seed=seed)
     saved, code = read(Path(cast(str, source)))  # these settings go on top of the folder's own
+    saved = saved if seed is None else replace(saved, seed=seed)
     if constants or options.dump:
         saved, code = replace(saved, constants={**saved.constants, **(constants or {})}), None
     return _restored(saved, code, user_secret(), None if target == "auto" else target, options, shapes)
@@ -100,15 +103,18 @@ def _restored(
     saved = replace(saved, options=options.over(saved.options))
     targets.check_options(target, saved.options)
     file, entries = contents.opened(saved, code, secret)
-    return Model(file, target, saved.options, {**saved.shapes, **(shapes or {})}, saved.constants, entries)
+    shapes = {**saved.shapes, **(shapes or {})}
+    return Model(file, target, saved.options, shapes, saved.constants, entries, saved.seed)
 
 
-def _unpickled(files: Mapping[str, bytes]) -> Model:
-    return _restored(Description.read(files.get), files.get(CODE), b"", None, Options())
+def _unpickled(files: Mapping[str, bytes], calls: int = 0) -> Model:
+    model = _restored(Description.read(files.get), files.get(CODE), b"", None, Options())
+    model.signature.seeds.calls = calls
+    return model
 
 
 class Model:
-    """A compiled model. It keeps no state between calls, and many threads may call it at once."""
+    """A compiled model. Many threads may call it at once. It keeps no state but its place in its draws."""
 
     def __init__(
         self,
@@ -118,11 +124,12 @@ class Model:
         shapes: Shapes | None = None,
         constants: Mapping[str, Any] | None = None,
         saved: Mapping[str, bytes] | None = None,
+        seed: int | None = None,
     ) -> None:
         """`saved` are the entries of the store that the model was saved with."""
         targets.check_options(target, options)
         self.file = file = file if isinstance(file, OnnxFile) else OnnxFile.of(file)
-        self.target, self.signature = target, Signature(file, shapes, constants, options.float64)
+        self.target, self.signature = target, Signature(file, shapes, constants, options.float64, seed)
         self._outputs = [with_sizes(info, self.signature.axis_sizes) for info in file.outputs]
         self._positions = {info.name: position for position, info in enumerate(file.outputs)}
         source, store = FileSource(file, self.signature), Store(options, file.key, saved)
@@ -181,7 +188,7 @@ class Model:
 
     def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""
-        return self.dispatcher.memory(self.signature.check(feed))
+        return self.dispatcher.memory(self.signature.check(feed, is_run=False))
 
     def grad(self, of: str, wrt: str | Iterable[str], *, suffix: str = "_grad") -> Model:
         """This model with one more output for each input or initializer in `wrt`, such as "W_grad".
@@ -192,10 +199,11 @@ class Model:
 
         file, options = differentiated(self.file.onnx, of, wrt, suffix), self.dispatcher.store.options
         options = replace(options, dump=options.dump and options.dump / "grad")
-        return Model(file, self.target, options, self.signature.shapes, self.signature.constants)
+        pins = self.signature
+        return Model(file, self.target, options, pins.shapes, pins.constants, seed=pins.seeds.seed)
 
     def get_inputs(self) -> list[NodeArg]:
-        return _node_args(self.signature.inputs.values())
+        return _node_args(self.signature.fed.values())
 
     def get_outputs(self) -> list[NodeArg]:
         return _node_args(self._outputs)
@@ -236,7 +244,10 @@ class Model:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Whoever unpickles already trusts the bytes, so the code needs no secret."""
-        return _unpickled, (contents.files_of(self.dispatcher, self.target, {}, b""),)
+        return _unpickled, (
+            contents.files_of(self.dispatcher, self.target, {}, b""),
+            self.signature.seeds.calls,
+        )
 
     def _select(self, names: Sequence[str], results: list[Any]) -> list[Any]:
         if isinstance(names, str) or not isinstance(names, Iterable):
@@ -250,6 +261,10 @@ class Model:
 
     def _run(self, feed: Mapping[str, Any]) -> list[Any]:
         """Runs any call that is not just like the last one. It may still be that, but with tensors."""
+        if self.signature.is_random and (
+            results := self.dispatcher.repeat(feed := self.signature.with_seed(feed))
+        ):
+            return results
         if type(feed) is dict and (views := host_views(feed)) and (results := self.dispatcher.repeat(views)):
             return list(map(to_torch, results))
         call = self.signature.check(feed)

@@ -1,4 +1,4 @@
-"""Dropout from a hash of each element's position, so that every target draws alike."""
+"""Dropout, alone and between the layers of a cell."""
 
 from __future__ import annotations
 
@@ -13,13 +13,12 @@ from cellfuse.frontend.python.array import TracedArray, is_numeric, value_of, wi
 from cellfuse.frontend.python.trace import current, running
 from cellfuse.functions.arguments import Static
 from cellfuse.functions.programs import Programs
-from cellfuse.ir import ops
+from cellfuse.ir import ops, random
 from cellfuse.ir.graph import FLOAT64, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.nn.operation import floats, named
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 
-_UINT32 = np.dtype(np.uint32)
 _programs = Programs("auto", Options(), "library")
 
 
@@ -57,23 +56,9 @@ def dropping(ratio: Any, name: str, seed: Any, is_needed: bool) -> Callable[[Val
     if not is_needed or ratio == 0:
         return lambda x, stream: x
     number = current().fresh_seed() if seed is None else value_of(seed, INT64)
-    return lambda x, stream: _dropped(x, value_of(ratio, FLOAT64), number, stream)
 
+    def drop(x: Value, stream: int) -> Value:
+        draws = random.bits(x.shape, number, stream, current().step_numbers())
+        return random.dropped(x, ops.cast(value_of(ratio, FLOAT64), FLOAT64), draws)[0]
 
-def _mixed(x: Value) -> Value:
-    """MurmurHash3's finaliser: each bit of the input changes half of the output's."""
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ ops.elementwise("shr", x, shift)) * factor
-    return x ^ ops.elementwise("shr", x, 16)
-
-
-def _dropped(x: Value, ratio: Value, seed: Value, stream: int) -> Value:
-    """`ratio` is a float64 scalar and `seed` an int64. Each `stream` of a seed is independent."""
-    low, high = (ops.cast(part & 0xFFFFFFFF, _UINT32) for part in (seed, ops.elementwise("shr", seed, 32)))
-    first = _mixed(_mixed(_mixed(low) + stream) ^ high)
-    for step in current().step_numbers():
-        first = _mixed(first + ops.cast(step, _UINT32))
-    positions = ops.cast(ops.reshape(ops.iota(x.size), x.shape), _UINT32)
-    draws = _mixed(_mixed(positions ^ first) + _mixed(first + low))
-    kept = draws >= ops.cast(ops.cast(ratio, FLOAT64) * float(2**32), _UINT32)
-    return ops.where(kept, x * ops.cast(1 / (1 - ratio), x.dtype), 0)
+    return drop

@@ -32,7 +32,7 @@ def find_state(model: Model, state: Mapping[str, str] | None, feed: Mapping[str,
     found = declared_finding(model)
     if found.is_final or feed is None:
         return found
-    return finding_at(source, HostCopies(source.signature.check(feed)))
+    return finding_at(source, HostCopies(source.signature.check(feed, is_run=False)))
 
 
 def given_pairs(source: ModelSource, state: Any) -> Pairs:

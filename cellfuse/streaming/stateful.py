@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.concurrency import Recent, cached_property
+from cellfuse.base.seeds import SEED_INPUT
 from cellfuse.batching.forms import Pairs, changed_shape, shown_results
 from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
 from cellfuse.batching.stacker import Stacker
@@ -66,7 +67,7 @@ class Stateful:
         if self.is_final:
             return list(self.state)
         outputs, first = self.source.outputs, next(iter(self.signature.inputs), None)
-        inputs = [x for x in self.signature.accepted.values() if x.name != first]
+        inputs = [x for x in self.signature.accepted.values() if x.name != first and x != SEED_INPUT]
         return [x.name for x in inputs if any(finding.may_feed(y, x) for y in outputs)]
 
     def for_frame(self, feed: Any, axis: str | None = None, count: int | None = None) -> Stateful:
@@ -76,9 +77,9 @@ class Stateful:
         whole, given = self.signature, feed if isinstance(feed, Mapping) else self.possible_state
         names = [x for x in self.possible_state if x not in given and (x in whole.inputs or x in self.state)]
         frame = (
-            StackSignature(whole, names, axis).stack(feed, count).example()
+            StackSignature(whole, names, axis).stack(feed, count, is_run=False).example()
             if axis
-            else FrameSignature(whole, names).check(feed)
+            else FrameSignature(whole, names).check(feed, is_run=False)
         )
 
         def find() -> tuple[Any, Collection[str]]:

@@ -161,7 +161,7 @@ def test_everything_unsupported_is_listed_at_once():
     )
     nodes = [
         node("Fancy", "x", "a", name="custom", domain="org.example"),
-        node("RandomNormalLike", "a", "b", name="noise"),
+        node("Unique", "a", "b", name="distinct"),
         node("Cast", "b", "c", name="text", to=TensorProto.STRING),
         node("BatchNormalization", "x w w w w", "e", name="norm", training_mode=1),
         node("If", "c", "y", then_branch=branch, else_branch=branch),
@@ -171,7 +171,7 @@ def test_everything_unsupported_is_listed_at_once():
     for part in (
         "'custom'",
         "org.example",
-        "'noise'",
+        "'distinct'",
         "string: Cast node 'text'",
         "training_mode=1",
         "'inner'",

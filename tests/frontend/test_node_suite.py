@@ -7,6 +7,7 @@ import pytest
 
 import cellfuse
 from cellfuse import backend
+from cellfuse.frontend.onnx.seeding import is_random
 from tests.support import node
 from tests.support.node_cases import all_cases, as_array
 
@@ -40,6 +41,8 @@ def passes(case, target):
 
 def compare(case, inputs, position, actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if is_random(case.model) and "zero_ratio" not in case.name:  # those expect NumPy's draws
+        return
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return

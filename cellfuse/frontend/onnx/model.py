@@ -15,6 +15,7 @@ from cellfuse.frontend.body import REPAIR
 from cellfuse.frontend.importer import Importer, Observer
 from cellfuse.frontend.onnx.parsing import parse
 from cellfuse.frontend.onnx.reading import read_model
+from cellfuse.frontend.onnx.seeding import with_seeds
 from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import ops
@@ -41,9 +42,9 @@ class OnnxModel:
     """
 
     def __init__(self, proto: onnx.ModelProto) -> None:
-        self.proto = proto
-        self.body = parse(proto)
-        declared = [_describe(value) for value in proto.graph.input]
+        self.proto, seeded = proto, with_seeds(proto)
+        self.body = parse(seeded)
+        declared = [_describe(value) for value in seeded.graph.input]
         self.inputs = [info for info in declared if info.name not in self.body.initializers]
         self.overridable = [info for info in declared if info.name in self.body.initializers]
         self.outputs = [_describe(value) for value in _typed_outputs(proto)]

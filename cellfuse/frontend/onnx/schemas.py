@@ -10,9 +10,11 @@ import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto, helper
 from onnx.defs import OpSchema, SchemaError
 
+from cellfuse.base.seeds import SEED_INPUT
 from cellfuse.base.tensor_info import type_string
 from cellfuse.errors import ModelError
 from cellfuse.frontend.body import Operand, TensorList
+from cellfuse.frontend.onnx.seeding import RANDOM_OPERATORS
 
 _SINGLE, _VARIADIC = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Variadic
 
@@ -39,6 +41,10 @@ class Schema:
         self.variadic = any(formal.option == _VARIADIC for formal in schema.inputs)
         self.output_variables = [formal.type_str for formal in schema.outputs]
         self.input_counts = range(schema.min_input, schema.max_input + 1)
+        if not schema.domain and len(schema.inputs) == RANDOM_OPERATORS.get(schema.name):
+            self.input_names.append("seeds")
+            self.input_types.append(("", {type_string(SEED_INPUT.dtype)}))
+            self.input_counts = range(schema.min_input, schema.max_input + 2)
         self.output_counts = range(schema.min_output, schema.max_output + 1)
         # Whether the definition as a function depends on the node and its operands.
         self.needs_types = schema.has_context_dependent_function  # type: ignore[attr-defined]

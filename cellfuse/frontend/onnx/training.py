@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
+from cellfuse.base.seeds import SEED_INPUT
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.frontend.body import GRADIENT_DOMAIN
 from cellfuse.frontend.onnx.model import OnnxModel
@@ -21,7 +22,7 @@ def with_gradients(model: OnnxModel, of: str, wrt: Sequence[TensorInfo], suffix:
     if all(opset.domain != GRADIENT_DOMAIN for opset in proto.opset_import):
         proto.opset_import.append(helper.make_opsetid(GRADIENT_DOMAIN, 1))
     graph, xs = proto.graph, [info.name for info in wrt]
-    zs = [info.name for info in model.inputs if info.name not in xs]
+    zs = [info.name for info in model.inputs if info.name not in xs and info != SEED_INPUT]
     outputs = [name + suffix for name in xs]
     graph.node.append(
         helper.make_node("Gradient", xs + zs, outputs, domain=GRADIENT_DOMAIN, y=of, xs=xs, zs=zs or None)

@@ -10,6 +10,7 @@ from cellfuse.frontend.operators import (  # noqa: F401
     pointwise,
     products,
     quantised,
+    random,
     recurrent,
     reductions,
     resize,

@@ -9,8 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from cellfuse.errors import UnsupportedError
-from cellfuse.frontend.table import DType, Flag, Int, lowering
+from cellfuse.frontend.table import DType, Flag, lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import BOOL, FLOAT64, Operand, Value
@@ -152,13 +151,6 @@ _LARGEST_FLOAT = float(np.finfo(np.float32).max)
 @lowering("Clip")
 def clip_by_attributes(x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT) -> Value:
     return ops.clamp(x, min, max)
-
-
-@lowering("Dropout", keeps_halves=True, note="at inference")
-def dropout(x: Value, ratio: Operand = 0.5, training_mode: Int = 0, *, seed: int = 0) -> list[Value]:
-    if training_mode and not (isinstance(ratio, Value) and as_scalar(ratio) == 0):
-        raise UnsupportedError("it is in training mode. Fix: export the model after calling .eval()")
-    return [x, ops.full(x.shape, True, BOOL)]
 
 
 @lowering("Relu")

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from cellfuse.base.seeds import SEED
 from cellfuse.codegen.cpu.emit.standalone import NULL_POINTER, WRONG_PROCESSOR
 from cellfuse.ir.graph import HALVES, TensorType
 from cellfuse.ir.primitives import Bounded
@@ -78,6 +79,8 @@ def header(
         for parameter, (text, type_) in zip(_parameter_names(prefix, tensors), tensors, strict=True):
             elements = math.prod(evaluate(size, {}) for size in type_.shape)
             sizes.append(f'#define {name}_{parameter}_ELEMENTS {elements} /* "{_comment(text)}": {type_} */')
+            if prefix == "in" and text == SEED:
+                sizes.append("/* It decides the random draws. Give it two new numbers in each call. */")
             if prefix == "in" and text in defaults:
                 sizes.append(_initial(f"{name}_{parameter}_INITIAL", defaults[text]))
             parameters.append(f"{qualifier}{_c_type(type_.dtype)} *{parameter}")

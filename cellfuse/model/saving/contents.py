@@ -69,7 +69,13 @@ def files_of(
     file, signature = model.source.file, model.source.signature
     data, entries = file.contents(), model.store.entries()
     saved = Description(
-        data, digest(data), signature.shapes, signature.constants, target, model.store.options
+        data,
+        digest(data),
+        signature.shapes,
+        signature.constants,
+        target,
+        model.store.options,
+        signature.seeds.seed,
     )
     derived = {name: text.encode() for name, text in sources.items()}
     if target != "numpy":

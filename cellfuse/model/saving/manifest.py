@@ -32,6 +32,7 @@ class Description:
     constants: Mapping[str, np.ndarray]
     target: str
     options: Options
+    seed: int | None = None
 
     def files(self, derived: Mapping[str, bytes]) -> dict[str, bytes]:
         """By name. `derived` are the source and the compiled code, which the model can do without."""
@@ -43,6 +44,7 @@ class Description:
             "format_version": FORMAT_VERSION if self.options.precision else 1,
             "target": self.target,
             **self.options.settings(),
+            "seed": self.seed,
             "shapes": self.shapes,
             "constants": [
                 {"name": name, "dtype": x.dtype.name, "shape": x.shape} for name, x in self.constants.items()
@@ -75,8 +77,8 @@ class Description:
             }
             # An option that is newer than the folder keeps its default.
             options = Options(**{name: manifest.get(name, x) for name, x in Options().settings().items()})
-            shapes, target = dict(manifest["shapes"]), manifest["target"]
-            return cls(intact(MODEL), manifest["sha256"][MODEL], shapes, constants, target, options)
+            shapes, target, seed = dict(manifest["shapes"]), manifest["target"], manifest.get("seed")
+            return cls(intact(MODEL), manifest["sha256"][MODEL], shapes, constants, target, options, seed)
         except (KeyError, TypeError, ValueError, SyntaxError) as error:
             raise ModelError(f"its {MANIFEST} is damaged ({error!r}). {_SAVE_AGAIN}.") from None
 
