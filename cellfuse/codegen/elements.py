@@ -88,7 +88,7 @@ def element(value: Value, at: Position, reader: Reader) -> Scalar:
 
 
 def _term(op: p.Dot | p.Conv, a: Scalar, b: Scalar) -> Scalar:
-    if isinstance(op, NarrowDot | NarrowConv) and op.operands.count > 1:
+    if isinstance(op, NarrowDot | NarrowConv) and op.operands.term != "mul":
         return apply(op.operands.term, a, b)
     return apply("mul", a, scalars.cast(b, a.dtype))
 

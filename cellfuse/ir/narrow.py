@@ -50,7 +50,10 @@ SIGNED_BYTES = Operands("int8", INT8, INT8, INT32, 4, "mul_signed_bytes")
 WEIGHTS_ALONE = {
     x.name: Operands(f"{x.name} weights", FLOAT32, x, FLOAT32) for x in (FLOAT16, BFLOAT16, INT8)
 }
-TERMS = {x.term: x.accumulator for x in (PAIRS, BYTES, SIGNED_BYTES)}  # each is only ever the body of a sum
+# Float32 operands that a kernel may round to float16's 11 bits as it reads them, but never to its range.
+ROUNDABLE = Operands("float16", FLOAT32, FLOAT32, FLOAT32, 1, "mul_roundable")
+# Each of these is only ever the body of a sum.
+TERMS = {x.term: x.accumulator for x in (PAIRS, BYTES, SIGNED_BYTES, ROUNDABLE)}
 
 
 @dataclass(frozen=True)

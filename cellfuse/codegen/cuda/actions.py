@@ -11,6 +11,10 @@ from cellfuse.codegen.cuda.source import Launch, Module
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.symbolic import Dim
 
+# A call's own data may hide a fault, as zeros do. So the tuner also runs candidates with this cap. A loop on
+# tensor cores then leaves its products out, which must show. A product outside loops multiplies noise.
+PROBE = 7
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -21,9 +25,10 @@ class Limits:
     clusters: tuple[tuple[int, int], ...] = ()  # a cluster size, and how many such clusters run at once
     registers: int = 65536  # for one block
     threads: int = 1024
+    major: int = 8  # of its compute capability
 
 
-H100 = Limits(132, 227 * 1024, ((2, 66), (4, 30), (8, 15), (16, 7)))
+H100 = Limits(132, 227 * 1024, ((2, 66), (4, 30), (8, 15), (16, 7)), major=9)
 
 
 @dataclass(frozen=True)
@@ -86,20 +91,26 @@ class Candidate:
     build: Callable[[int], tuple[Module, Sequence[Action]]]  # takes the registers to leave unused
     family: str = ""  # candidates of one family differ only in detail
     cost: float = math.inf  # a guess, comparable only with those of the other candidates
+    tolerance: float | None = None  # if it uses tensor cores: how far it may be off, as a share of the peak
 
 
 @dataclass(frozen=True, eq=False)
 class Choice:
-    """Loops whose schedule is picked for the device and the number of rows, on first use.
+    """Loops, or a large product, whose schedule is picked for the device and the number of rows on first use.
 
     Every candidate obeys the frame's `cap` on the number of steps, so that trials are short.
     """
 
     plain: Candidate
     candidates: Callable[[int], Sequence[Candidate]]  # for so many rows, the most promising first
-    rows: Dim
+    rows: Dim  # for a product, its multiplications
     writes: tuple[Buffer, ...]
     origins: tuple[str, ...]
+    on_noise: Candidate | None = None  # a product's plain kernel, for comparisons at the cap `PROBE`
+
+    @property
+    def is_loop(self) -> bool:
+        return self.on_noise is None
 
 
 Action: TypeAlias = Launch | Gemm | Steps | Select | Until | Choice

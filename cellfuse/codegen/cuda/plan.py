@@ -10,6 +10,7 @@ from cellfuse.codegen import kernels
 from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import LoopGroup, Unit, group, spread, steps_of
+from cellfuse.codegen.cuda.halves import tolerance_for
 from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
 from cellfuse.codegen.cuda.scan.cell import Cell
@@ -130,10 +131,11 @@ class LaunchPlan:
         def candidates(rows: int) -> list[Candidate]:
             ranked = ranked_geometries(cells, rows, self.limits)
             return [
-                Candidate(str(geometry), partial(persistent, geometry), geometry.family, cost)
-                for cost, geometry in ranked
+                Candidate(str(g), partial(persistent, g), g.family, cost, tolerance if g.tensor else None)
+                for cost, g in ranked
             ]
 
+        tolerance = tolerance_for(x.fold for cell in cells for phase in cell.phases for x in phase.products)
         loops = [cell.loop for cell in cells]
         state = {buffer for loop in loops for buffer in loop.state}
         writes = tuple(buffer for buffer in kernels.touched(loops)[1] if buffer not in state)

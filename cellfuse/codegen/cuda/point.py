@@ -11,9 +11,11 @@ from cellfuse.codegen.cuda.source import Function, c_type, format_index
 from cellfuse.codegen.kernels import Store
 from cellfuse.errors import InternalError
 from cellfuse.ir.graph import BOOL, FLOAT32, FLOAT64, HALVES
+from cellfuse.ir.narrow import ROUNDABLE
 from cellfuse.ir.symbolic import Atom, Dim, Var, volume
 
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
+_OPERATORS[ROUNDABLE.term] = "*"  # only tensor cores round
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint"}
 _STEPS = ("floor", "ceil", "round", "rem", *_COMPARISONS)

@@ -42,6 +42,79 @@ CF_DEVICE unsigned cf_highest(unsigned so_far, float4 v) {
   for (unsigned word : words) so_far = word > so_far ? word : so_far;
   return so_far;
 }""",
+    "cf_span": """
+// The largest magnitude in a row, and the least that is not zero. Each is held as twice its bits.
+struct cf_span {
+  unsigned peak = 0, below_least = ~0u;
+  CF_MEMBER void join(cf_span other) {
+    peak = other.peak > peak ? other.peak : peak;
+    below_least = other.below_least < below_least ? other.below_least : below_least;
+  }
+  CF_MEMBER void take(const float (&values)[8]) {
+    #pragma unroll
+    for (int n = 0; n < 8; ++n) join({__float_as_uint(values[n]) * 2, __float_as_uint(values[n]) * 2 - 1});
+  }
+  // Four neighbouring threads share a row. Its scale is NaN if it holds one, and negative if it loses bits.
+  CF_MEMBER float scale() {
+    #pragma unroll
+    for (int mask = 1; mask < 4; mask *= 2)
+      join({__shfl_xor_sync(~0u, peak, mask), __shfl_xor_sync(~0u, below_least, mask)});
+    const unsigned exponent = max((int)(peak >> 24) - 14, 1), loses_bits = (below_least >> 24) + 14 < exponent;
+    return __uint_as_float(peak > 0xff000000u ? 0x7fc00000u : loses_bits << 31 | exponent << 23);
+  }
+};""",
+    "cf_parts": "struct cf_parts { float4 part[2]; };  // eight numbers, as the bits of their high and low parts",
+    "cf_halved": """
+CF_DEVICE cf_parts cf_halved(const float (&values)[8], float scale) {
+  const float inverse = __uint_as_float(0x7f000000u - (__float_as_uint(scale) & 0x7f800000u));
+  float high[4], low[4];
+  #pragma unroll
+  for (int n = 0; n < 4; ++n) {
+    const float a = values[2 * n] * inverse, b = values[2 * n + 1] * inverse;
+    const unsigned pair = cf_pair(a, b);
+    high[n] = __uint_as_float(pair);
+    low[n] = __uint_as_float(cf_pair((a - cf_from_float16(pair)) * 2048, (b - cf_from_float16(pair >> 16)) * 2048));
+  }
+  return {{{high[0], high[1], high[2], high[3]}, {low[0], low[1], low[2], low[3]}}};
+}""",
+    "cf_load_eight": """
+CF_DEVICE void cf_load_eight(float (&to)[8], const float* from) {
+  const float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
+  to[0] = a.x, to[1] = a.y, to[2] = a.z, to[3] = a.w, to[4] = b.x, to[5] = b.y, to[6] = b.z, to[7] = b.w;
+}""",
+    "cf_woven": """
+// The first or second half of the terms of two rows, in the order in which a tensor core takes its left operand.
+CF_DEVICE float4 cf_woven(float4 upper, float4 lower, int half) {
+  return half ? float4{upper.z, lower.z, upper.w, lower.w} : float4{upper.x, lower.x, upper.y, lower.y};
+}""",
+    "cf_multiply": """
+// Adds 32 terms to 16 x 8 sums. One instruction of this GPU takes TERMS of them.
+template <int TERMS> CF_DEVICE void cf_multiply(float4& sums, const cf_parts& right, float4 first, float4 second) {
+  const float4 b = right.part[0];
+  if constexpr (TERMS == 16) {
+    cf_mma16(sums, first, b.x, b.y), cf_mma16(sums, second, b.z, b.w);
+  } else {
+    cf_mma8(sums, first.x, first.y, b.x), cf_mma8(sums, first.z, first.w, b.y);
+    cf_mma8(sums, second.x, second.y, b.z), cf_mma8(sums, second.z, second.w, b.w);
+  }
+}
+// The same from both parts. A tensor core truncates its sums, so the long ones are kept outside it.
+template <int TERMS> CF_DEVICE void cf_multiply(
+    float4& sums, const cf_parts& right, float4 first, float4 second, float4 first_low, float4 second_low) {
+  float4 t = {};
+  cf_multiply<TERMS>(t, right, first_low, second_low);
+  cf_multiply<TERMS>(t, {{right.part[1]}}, first, second);
+  t = {t.x * (1.0f / 2048), t.y * (1.0f / 2048), t.z * (1.0f / 2048), t.w * (1.0f / 2048)};
+  cf_multiply<TERMS>(t, right, first, second);
+  sums = {sums.x + t.x, sums.y + t.y, sums.z + t.z, sums.w + t.w};
+}""",
+    "cf_unscaled": """
+// A sum without one operand's scale, or infinity if it cannot be trusted. Several may be added without overflow.
+CF_DEVICE float cf_unscaled(float sum, float scale, bool other_loses_bits) {
+  const float value = sum * fabsf(scale);
+  const bool too_small = fabsf(sum) < (scale < 0 || other_loses_bits ? 1.0f : 0.0f);
+  return (too_small || !(fabsf(value) < 1e36f)) ? __uint_as_float(0x7f800000u) * fabsf(scale) : value;
+}""",
 }
 
 INTRINSICS = {
@@ -66,6 +139,45 @@ CF_DEVICE unsigned short cf_to_float16(double x) {
   asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(x));
   return bits;
 }""",
+    "cf_pair": """
+CF_DEVICE unsigned cf_pair(float low, float high) {
+  unsigned bits;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(bits) : "f"(low), "f"(high));
+#else
+  asm("{ .reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b}; }"
+      : "=r"(bits) : "f"(low), "f"(high));
+#endif
+  return bits;
+}""",
+    "cf_mma16": """
+CF_DEVICE void cf_mma16(float4& c, float4 a, float b0, float b1) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(__float_as_uint(a.x)), "r"(__float_as_uint(a.y)), "r"(__float_as_uint(a.z)), "r"(__float_as_uint(a.w)),
+        "r"(__float_as_uint(b0)), "r"(__float_as_uint(b1)));
+}""",
+    "cf_mma8": """
+CF_DEVICE void cf_mma8(float4& c, float a0, float a1, float b) {
+  asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
+      : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(b)));
+}""",
+    "cf_copy": """
+// Copies to shared memory in the background. `cf_copies_done` waits for all but the last PENDING batches.
+#if __CUDA_ARCH__ >= 800
+CF_DEVICE void cf_copy(float4* to, const float4* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)) : "memory");
+}
+CF_DEVICE void cf_end_batch() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING> CF_DEVICE void cf_copies_done() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+#else
+CF_DEVICE void cf_copy(float4* to, const float4* from) { *to = *from; }
+CF_DEVICE void cf_end_batch() {}
+template <int PENDING> CF_DEVICE void cf_copies_done() {}
+#endif""",
     "cf_prefetch": """
 CF_DEVICE void cf_prefetch(const void* p) { asm volatile("prefetch.global.L2 [%0];" ::"l"(p)); }""",
     "cf_publish": """
@@ -116,9 +228,12 @@ CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
 
 def prelude_for(kernels: str) -> str:
     called = {"cf_inbox" if name.startswith("cf_inbox") else name for name in re.findall(r"cf_\w+", kernels)}
+    for name, text in reversed(PORTABLE.items()):  # each calls only intrinsics and those before it
+        if name in called:
+            called.update(re.findall(r"cf_\w+", text))
 
     def used(table: dict[str, str]) -> list[str]:
         return [text.strip() for name, text in table.items() if name in called]
 
-    device_only = ["#define CF_DEVICE static __device__ __forceinline__", *used(INTRINSICS)]
-    return "\n".join(["#ifndef CF_EMULATOR", *device_only, "#endif", *used(PORTABLE)])
+    marks = ["#define CF_MEMBER __device__ __forceinline__", "#define CF_DEVICE static CF_MEMBER"]
+    return "\n".join(["#ifndef CF_EMULATOR", *marks, *used(INTRINSICS), "#endif", *used(PORTABLE)])

@@ -17,7 +17,7 @@ Launcher: TypeAlias = Callable[[int, np.ndarray], None]  # takes the number of b
 
 
 class UnfitError(Exception):
-    """The device cannot hold this kernel."""
+    """The device cannot hold this kernel, or its compiler rejects it."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,10 @@ class Transfer:
 class CudaDevice(Protocol):
     name: str
     tunes: bool  # whether its times mean anything
+
+    @property
+    def refusals(self) -> tuple[type[Exception], ...]:
+        """What a launch or a call of cuBLAS raises if the device does not take it."""
 
     @property
     def limits(self) -> Limits:

@@ -3,6 +3,7 @@
 // CF_SCHEDULER, it is the scheduler that they call.
 #define CF_EMULATOR
 #define CF_DEVICE static inline
+#define CF_MEMBER
 #define __global__
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
@@ -18,6 +19,10 @@ void* cf_remote(const void* local, int rank);
 int __syncthreads_or(int predicate);
 void cf_cluster_sync();
 unsigned long long cf_shuffle(unsigned long long bits, int lane);
+void cf_mma(float4* sums, const void* left, const void* right, int terms);
+void cf_copy(float4* to, const float4* from);
+void cf_end_batch();
+void cf_finish_copies(unsigned pending);
 void cf_yield();     // lets others run while this thread spins
 void cf_progress();  // something happened that a spinning thread may be waiting for
 void cf_flush_denormals(bool on);
@@ -88,10 +93,23 @@ template <class T> CF_DEVICE T __shfl_up_sync(unsigned, T x, unsigned by) {
   const unsigned lane = threadIdx.x % 32;
   return cf_bits<T>(cf_shuffle(cf_bits<unsigned long long>(x), lane < by ? lane : lane - by));
 }
+template <class T> CF_DEVICE T __shfl_sync(unsigned, T x, int lane) {
+  return cf_bits<T>(cf_shuffle(cf_bits<unsigned long long>(x), lane % 32));
+}
 #ifdef __FLT16_MAX__
 CF_DEVICE float cf_from_float16(unsigned short bits) { return cf_bits<_Float16>(bits); }
 template <class T> CF_DEVICE unsigned short cf_to_float16(T x) { return cf_bits<unsigned short>((_Float16)x); }
+CF_DEVICE unsigned cf_pair(float low, float high) { return cf_to_float16(low) | cf_to_float16(high) << 16; }
 #endif
+CF_DEVICE void cf_mma16(float4& c, float4 a, float b0, float b1) {
+  const float b[] = {b0, b1};
+  cf_mma(&c, &a, b, 16);
+}
+CF_DEVICE void cf_mma8(float4& c, float a0, float a1, float b) {
+  const float a[] = {a0, a1};
+  cf_mma(&c, a, &b, 8);
+}
+template <int PENDING> CF_DEVICE void cf_copies_done() { cf_finish_copies(PENDING); }
 
 CF_DEVICE char* cf_global(char* p) { return p; }
 CF_DEVICE void cf_prefetch(const void*) {}
@@ -121,6 +139,7 @@ CF_DEVICE void cf_inbox_send(long long* inbox, int rank, float* p, float x) {
 #else
 #undef _FORTIFY_SOURCE
 #include <fenv.h>
+#include <math.h>
 #include <stdlib.h>
 #include <ucontext.h>
 #include <vector>
@@ -133,9 +152,10 @@ constexpr unsigned POISON = 0x7ff7dead;  // NaN as a float, and twice over as a 
 
 struct Fiber;
 struct Barrier { std::vector<Fiber*> waiting; };
-struct Warp { Barrier barrier; unsigned long long lanes[2][32]; };
+struct Warp { Barrier barrier; unsigned long long lanes[2][32]; float left[2][16][16], right[2][8][16]; };
+struct Copy { float4* to; const float4* from; unsigned batch; };
 struct Block { cf_dim index; std::vector<float4> shared; std::vector<Warp> warps; Barrier barrier; int votes[3]; };
-struct Fiber { void* resume[5]; Block* block; unsigned thread, shuffles, barriers; };
+struct Fiber { void* resume[5]; Block* block; unsigned thread, shuffles, barriers, batches; std::vector<Copy> copies; };
 
 std::vector<Fiber*> fibers, ready;
 std::vector<Block> blocks;  // those that are resident together
@@ -163,6 +183,12 @@ void arrive(Barrier& barrier, size_t count) {
     spins = 0;
   }
   park();
+}
+float widened(unsigned short half) {
+  const int exponent = half >> 10 & 31, fraction = half & 1023;
+  const float size = exponent == 31 ? (fraction ? NAN : INFINITY)
+                     : exponent ? (1024 + fraction) * 0x1p-25f * (1 << exponent) : fraction * 0x1p-24f;
+  return half >> 15 ? -size : size;
 }
 void fiber_main() {
   for (;;) park(), kernel(argument), --running;
@@ -219,6 +245,35 @@ unsigned long long cf_shuffle(unsigned long long bits, int lane) {
   arrive(warp.barrier, 32);
   return lanes[lane];
 }
+// mma.m16n8k8 and mma.m16n8k16, with the elements of each thread where the PTX manual puts them.
+// As on a GPU, the sums are rounded towards zero.
+void cf_mma(float4* sums, const void* left, const void* right, int terms) {
+  Warp& warp = current->block->warps[current->thread / 32];
+  const unsigned turn = current->shuffles++ % 2, group = current->thread % 32 / 4, pair = current->thread % 4 * 2;
+  const auto a = warp.left[turn], b = warp.right[turn];
+  const auto own_left = (const unsigned short*)left, own_right = (const unsigned short*)right;
+  for (int i = 0; i < terms / 2; ++i) a[group + (i & 2) * 4][pair + (i & 1) + (i & 4) * 2] = widened(own_left[i]);
+  for (int i = 0; i < terms / 4; ++i) b[group][pair + (i & 1) + (i & 2) * 4] = widened(own_right[i]);
+  arrive(warp.barrier, 32);
+  for (int i = 0; i < 4; ++i) {
+    float& sum = (&sums->x)[i];
+    double exact = sum;
+    for (int k = 0; k < terms; ++k) exact += a[group + (i & 2) * 4][k] * b[pair + (i & 1)][k];
+    sum = exact;
+    if (fabs(sum) > fabs(exact)) sum = nextafterf(sum, 0);
+  }
+}
+// A copy spoils its destination at once, and arrives only when it is waited for.
+void cf_copy(float4* to, const float4* from) {
+  __builtin_memset(to, 0xff, sizeof *to);
+  current->copies.push_back({to, from, current->batches});
+}
+void cf_end_batch() { ++current->batches; }
+void cf_finish_copies(unsigned pending) {
+  auto copy = current->copies.begin();
+  for (; copy != current->copies.end() && copy->batch + pending < current->batches; ++copy) *copy->to = *copy->from;
+  current->copies.erase(current->copies.begin(), copy);
+}
 
 // Runs the grid, `together` blocks at a time and in a shuffled order. Gives false on a deadlock.
 extern "C" bool cf_launch(void (*entry)(const void*), const void* frame, unsigned width, unsigned lanes,
@@ -241,7 +296,8 @@ extern "C" bool cf_launch(void (*entry)(const void*), const void* frame, unsigne
       block.warps.resize((threads + 31) / 32);
       for (unsigned thread = 0; thread < threads; ++thread) {
         Fiber* fiber = fibers[n * threads + thread];
-        fiber->block = &block, fiber->thread = thread, fiber->shuffles = fiber->barriers = 0;
+        fiber->block = &block, fiber->thread = thread, fiber->shuffles = fiber->barriers = fiber->batches = 0;
+        fiber->copies.clear();
         ready.push_back(fiber);
       }
     }

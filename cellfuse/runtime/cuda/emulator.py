@@ -68,6 +68,7 @@ class Emulator:
     """Poses as an H100, or as whatever `limits` says. New memory holds NaNs, so that a stray read shows."""
 
     name, tunes = "emulator", False
+    refusals: tuple[type[Exception], ...] = ()
 
     def __init__(self) -> None:
         if shutil.which("g++") is None:
@@ -117,6 +118,10 @@ class Emulator:
                 raise UnfitError(f"{launch.name} needs more than the device has")
         if max(module.frame.itemsize, module.addresses.entry.itemsize) > MAX_PARAMETER_BYTES:
             raise UnfitError("a kernel's argument is too large")
+        if self.limits.major < 8 and "cf_multiply<16>" in module.text():
+            raise UnfitError("this device has no such tensor core instruction")
+        if not module.launches:
+            return {}
         entries = self.compile(module.text(), [launch.name for launch in module.launches])
         return {launch: partial(self._launch, launch, entries[launch.name]) for launch in module.launches}
 

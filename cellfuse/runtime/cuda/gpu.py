@@ -80,7 +80,12 @@ class Gpu:
                 clusters = [
                     (size, _resident_clusters(probe, size, 32, shared_bytes)) for size in CLUSTER_SIZES
                 ]
-        return Limits(self.properties["multiProcessorCount"], shared_bytes, tuple(clusters))
+        count = self.properties["multiProcessorCount"]
+        return Limits(count, shared_bytes, tuple(clusters), major=self.properties["major"])
+
+    @property
+    def refusals(self) -> tuple[type[Exception], ...]:
+        return (*CUDA_ERRORS, cupy.cuda.cublas.CUBLASError)
 
     def accepts(self, array: Any) -> bool:
         return hasattr(array, "__dlpack__")
@@ -122,7 +127,10 @@ class Gpu:
         with on_gpu(self.ordinal):
             cupy.cuda.runtime.free(0)  # gives a new thread the context that the driver's calls need
             compiled = cupy.RawModule(code=module.text())
-            yield {launch: compiled.get_function(launch.name) for launch in module.launches}
+            try:
+                yield {launch: compiled.get_function(launch.name) for launch in module.launches}
+            except (cupy.cuda.compiler.CompileException, cupy.cuda.driver.CUDADriverError) as error:
+                raise UnfitError(str(error)) from error
 
     def spills(self, module: Module) -> bool:
         stack = TRIGONOMETRY_STACK if re.search(r"\b(sin|cos|tan)f?\(", module.text()) else 0

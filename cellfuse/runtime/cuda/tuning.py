@@ -1,36 +1,41 @@
-"""Picks a schedule for each loop: by the device's limits, then by timing a few, and notes the winner."""
+"""Picks a schedule for each loop and large product by timing a few that suit the device, and notes it."""
 
 from __future__ import annotations
 
-import logging
-import math
 import os
 import re
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice
-from cellfuse.codegen.cuda.comparing import Comparison
 from cellfuse.codegen.cuda.sizing import power_of_two_above
-from cellfuse.codegen.cuda.source import CAP, Module
-from cellfuse.errors import BackendError
+from cellfuse.codegen.cuda.source import Module
+from cellfuse.errors import BackendError, InternalError
 from cellfuse.runtime.cache import key_of
+from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import CudaDevice, UnfitError
 from cellfuse.runtime.cuda.execution import Execution, Loaded
+from cellfuse.runtime.cuda.trial import Trial, log
 from cellfuse.runtime.notes import Address, Notes
 
 SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
-TRIED = 6  # candidates
+TRIED = 6  # candidates in plain float32
+TRIED_ON_TENSOR_CORES = 4
 PLAUSIBLE = 2.0  # times the lowest estimated cost
-CHECKED_STEPS = 8  # few enough that rounding cannot grow into a real difference
+PLAUSIBLE_GAIN = 1.3  # the same for tensor cores, which take longer to compile and check
 TIMED_STEPS = 128
 MARGINS = (0, 16, 40)  # registers
 
-log = logging.getLogger("cellfuse.cuda")
-
 
 def shortlist(candidates: Sequence[Candidate]) -> list[Candidate]:
+    """The candidates to try. Those on tensor cores come on top of the others, as any may be left out."""
+    in_float32 = [x for x in candidates if x.tolerance is None]
+    on_tensor_cores = [x for x in candidates if x.tolerance and x.cost <= PLAUSIBLE_GAIN * candidates[0].cost]
+    tried = _varied(in_float32)[:TRIED] + _varied(on_tensor_cores)[:TRIED_ON_TENSOR_CORES]
+    return sorted(tried, key=lambda candidate: candidate is not candidates[0])
+
+
+def _varied(candidates: Sequence[Candidate]) -> list[Candidate]:
     """The best guess of each family of schedules in turn, since the estimates are weakest across families."""
     seen: dict[str, int] = {}
     ranked = []
@@ -38,7 +43,7 @@ def shortlist(candidates: Sequence[Candidate]) -> list[Candidate]:
         if candidate.cost <= PLAUSIBLE * candidates[0].cost:
             seen[candidate.family] = seen.get(candidate.family, 0) + 1
             ranked.append((candidate.cost * 1.15 ** seen[candidate.family], candidate))
-    return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])[:TRIED]]
+    return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
 
 
 def build_lean(candidate: Candidate, spills: Callable[[Module], bool]) -> tuple[Module, Sequence[Action]]:
@@ -59,8 +64,10 @@ def eligible(choice: Choice, rows: int) -> list[Candidate]:
     """Every candidate, the most promising first and the plain one last, unless the user has named some."""
     candidates = [*choice.candidates(rows), choice.plain]
     if pattern := os.environ.get(SCHEDULE_VARIABLE):
-        candidates = [candidate for candidate in candidates if re.search(pattern, candidate.label)]
-        if not candidates:
+        named = [candidate for candidate in candidates if re.search(pattern, candidate.label)]
+        if named:
+            return named
+        if choice.is_loop:
             raise BackendError(
                 f"No schedule of this loop matches {pattern!r}. Fix: unset {SCHEDULE_VARIABLE}."
             )
@@ -80,76 +87,68 @@ class Tuner:
         if (choice, rows) not in self.chosen:
             label, loaded = self._pick(choice, rows, call)
             self.chosen[choice, rows] = self.by_label[choice, label] = loaded
-            log.info("%d rows: chose %s", rows, label, extra={"schedule": label})
+            if choice.is_loop:
+                log.info("%d rows: chose %s", rows, label, extra={"schedule": label})
+            else:
+                log.debug("%d multiplications: chose %s", rows, label, extra={"product": label})
         return self.chosen[choice, rows]
 
-    def _load(self, choice: Choice, candidates: Sequence[Candidate]) -> dict[str, Loaded]:
+    def _load(self, choice: Choice, candidates: Sequence[Candidate]) -> dict[Candidate, Loaded]:
         """Those that the device can hold, compiled side by side."""
 
         def load(candidate: Candidate) -> Loaded | None:
             if (choice, candidate.label) in self.by_label:
                 return self.by_label[choice, candidate.label]
+            is_plain = candidate in (choice.plain, choice.on_noise)
             try:
-                is_plain = candidate is choice.plain
                 module, actions = (
                     candidate.build(0) if is_plain else build_lean(candidate, self.device.spills)
                 )
                 return Loaded(module, actions, self.device.load(module))
             except UnfitError as error:
+                if is_plain:
+                    raise InternalError(f"a kernel that should suit any device does not: {error}") from error
                 log.debug("%s: %s", candidate.label, error)
                 return None
 
+        candidates = list(dict.fromkeys(candidates))
         with ThreadPoolExecutor(min(len(candidates), os.cpu_count() or 1)) as pool:
             results = list(pool.map(load, candidates))
-        return {c.label: loaded for c, loaded in zip(candidates, results, strict=True) if loaded}
+        return {c: loaded for c, loaded in zip(candidates, results, strict=True) if loaded}
 
     def _pick(self, choice: Choice, rows: int, call: Execution) -> tuple[str, Loaded]:
         candidates = eligible(choice, rows)
         tried = shortlist(candidates)
         if not self.device.tunes or tried == [choice.plain]:
-            return next(x for c in [*tried, choice.plain] for x in self._load(choice, [c]).items())
+            return next(
+                (c.label, x) for c in [*tried, choice.plain] for x in self._load(choice, [c]).values()
+            )
         fingerprint = [
             self.device.name,
             str(rows),
-            choice.plain.build(0)[0].text(),
+            (choice.on_noise or choice.plain).build(0)[0].text(),
             *(c.label for c in tried),
         ]
         address = Address(key_of("schedule", *fingerprint), is_shared=True)
         remembered = self.notes.read(address)
         for candidate in [*tried, choice.plain]:
             if candidate.label.encode() == remembered and (found := self._load(choice, [candidate])):
-                return found.popitem()
-        loaded = self._load(choice, [choice.plain, *tried])
-        times = self._trial(choice, loaded, call, time_plain=choice.plain in candidates)
-        winner = min(times, key=times.__getitem__)
-        self.notes.write(address, winner.encode())
-        return winner, loaded[winner]
+                return candidate.label, found[candidate]
+        loaded = self._load(choice, [choice.plain, *tried, *filter(None, [choice.on_noise])])
+        winner, is_conclusive = self._trial(choice, loaded, call, choice.plain in candidates)
+        if is_conclusive:
+            self.notes.write(address, winner.label.encode())
+        return winner.label, loaded[winner]
 
     def _trial(
-        self, choice: Choice, loaded: dict[str, Loaded], call: Execution, time_plain: bool
-    ) -> dict[str, float]:
-        """Times the candidates that agree with the plain schedule, on the call's own data."""
-
-        def capped(steps: int) -> Execution:
-            return Execution(call.workspace, {**call.sizes, CAP: steps}, call.choose)
-
-        comparison = Comparison(call.workspace.plan.addresses, choice.writes)
-        module, checking = comparison.module, capped(CHECKED_STEPS)
-        copies = self.device.allocate(call.number(module.region_bytes["packed"]))
-        judge = Loaded(module, (), self.device.load(module), copies)
-        checking.run_once(judge, comparison.keep)
-        checking.run_once(loaded[choice.plain.label])
-        checking.run_once(judge, comparison.expect)
-        times = {choice.plain.label: math.inf}
-        for label, candidate in loaded.items():
-            checking.run_once(judge, comparison.restore)
-            checking.run_once(candidate)
-            checking.run_once(judge, comparison.compare)
-            if any(self.device.read(copies[1] + call.number(module.locate(comparison.differs)[1]), 1)):
-                log.warning("%s disagrees with the plain schedule and is left out", label)
-            elif time_plain or label != choice.plain.label:
-                timed = partial(capped(TIMED_STEPS).run, candidate)
-                seconds = times[label] = min(self.device.seconds(timed) for _ in range(5))
-                log.debug("%s: %.1f us", label, 1e6 * seconds, extra={"schedule": label, "seconds": seconds})
-        checking.run_once(judge, comparison.restore)
-        return times
+        self, choice: Choice, loaded: dict[Candidate, Loaded], call: Execution, time_plain: bool
+    ) -> tuple[Candidate, bool]:
+        """The fastest sound candidate, and whether that is worth remembering."""
+        try:
+            trial = Trial(choice, loaded, call)
+        except OutOfMemoryError:
+            if choice.is_loop:
+                raise
+            return choice.plain, False
+        times = trial.times(TIMED_STEPS, time_plain)
+        return min(times, key=times.__getitem__), trial.is_conclusive

@@ -30,11 +30,11 @@ from tests.support.cuda_graphs import (
 from tests.support.nvrtc import compile_cubin, spilled_bytes
 
 OTHER_GPUS = {
-    "sm_75": Limits(40, 64 << 10),
+    "sm_75": Limits(40, 64 << 10, major=7),
     "sm_87": replace(A100, multiprocessors=8),
     "sm_89": Limits(58, 99 << 10),
     "sm_100": replace(H100, multiprocessors=148),
-    "sm_120": Limits(36, 99 << 10, ((2, 18), (4, 8), (8, 4), (16, 0))),
+    "sm_120": Limits(36, 99 << 10, ((2, 18), (4, 8), (8, 4), (16, 0)), major=12),
 }
 
 

@@ -93,7 +93,10 @@ _cuda = _module(
         (kernels, "funcSetAttribute occupancyMaxActiveBlocksPerMultiprocessor"),
         CUDADriverError=CUDADriverError,
     ),
-    cublas=_module("cupy.cuda.cublas", (kernels, "CUBLAS_OP_N CUBLAS_OP_T sgemm sgemmStridedBatched")),
+    cublas=_module(
+        "cupy.cuda.cublas", (kernels, "CUBLASError CUBLAS_OP_N CUBLAS_OP_T sgemm sgemmStridedBatched")
+    ),
+    compiler=_module("cupy.cuda.compiler", (kernels, "CompileException")),
     device=_module("cupy.cuda.device", get_cublas_handle=lambda: machine.ensure_context() + 1),
 )
 cupy = _module(

@@ -29,10 +29,16 @@ def _compiled(code):
     return {name: (entries.get(name), int(cluster or 1)) for cluster, name in found}
 
 
+class CompileException(Exception):
+    __module__ = "cupy.cuda.compiler"
+
+
 class Function:
     def __init__(self, code, name):
-        self.name, (self.entry, self.cluster) = name, _compiled(code)[name]
         self.gpu, self.ptr = machine.ensure_context(), id(self)
+        if CARDS[self.gpu].major < 8 and "cf_multiply<16>" in code:
+            raise CompileException("Feature '.m16n8k16' requires .target sm_80 or higher")
+        self.name, (self.entry, self.cluster) = name, _compiled(code)[name]
         self.limits = CARDS[self.gpu].limits
         self.shared_bytes, self.largest_cluster = DEFAULT_SHARED_BYTES, PORTABLE_CLUSTER
         _functions[self.ptr] = self

@@ -48,7 +48,7 @@ class Card:
     limits: Limits
 
 
-CARDS = [Card("H100", 9, H100), Card("H100", 9, H100), Card("T4", 7, Limits(40, 64 << 10))]
+CARDS = [Card("H100", 9, H100), Card("H100", 9, H100), Card("T4", 7, Limits(40, 64 << 10, major=7))]
 
 
 class Queue:

@@ -3,19 +3,26 @@
 A *team* of blocks holds one copy of the weights and takes rows in *tiles*. A team is one block, a cluster,
 or a share of a cooperative grid. With several tiles in flight, one tile's exchange hides behind the next
 one's arithmetic. Within a block, `slices` neighbouring threads share the sums of a few units.
+On tensor cores, `slices` warps do.
 """
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.cuda.actions import Limits
+from cellfuse.codegen.cuda.halves import CHUNK, OCTET, parts_for
 from cellfuse.codegen.cuda.scan.cell import Cell, Phase, Product, Variable
 from cellfuse.codegen.cuda.sweep import WARP
 
 MAX_QUADS = 256  # groups of four weights for one thread: its multiplications are written out in full
 MAX_MULTIPLIES = 2048  # for one thread and tile, for the same reason
+MAX_TENSOR_SUMS = 64  # of one thread
+
+Octet: TypeAlias = tuple[int, int]  # a product, and the first of eight units among those of a warp
 
 
 def ceil_div(a: int, b: int) -> int:
@@ -31,18 +38,19 @@ class Geometry:
     tile_rows: int
     tiles: int  # in flight in a team
     lanes: int = 1  # loops that run side by side
+    tensor: bool = False  # whether products go to the tensor cores
 
     @property
     def family(self) -> str:
-        return f"{self.kind} {self.blocks} {self.tiles > 1}"
+        return f"{self.kind} {self.blocks} {self.tiles > 1} {self.tensor}"
 
     def __str__(self) -> str:
         lanes = " side by side" if self.lanes > 1 else ""
         team = f"{self.kind} {self.blocks}x{self.threads}/{self.slices}"
-        return f"{team} rows {self.tile_rows}x{self.tiles}{lanes}"
+        return f"{team} rows {self.tile_rows}x{self.tiles}{' tensor' * self.tensor}{lanes}"
 
 
-class Division:
+class PlainDivision:
     """One product phase over the threads of a team.
 
     A thread starts with partial sums for `tile_rows` x `units` items. Each exchange with a neighbour halves
@@ -50,7 +58,8 @@ class Division:
     """
 
     def __init__(self, phase: Phase, geometry: Geometry) -> None:
-        self.phase, self.slices = phase, geometry.slices
+        self.phase, self.slices, self.tile_rows = phase, geometry.slices, geometry.tile_rows
+        self.round_terms = 4 * self.slices  # that all slices take at a time
         groups = geometry.threads // geometry.slices
         self.units = ceil_div(phase.units, geometry.blocks * groups)  # of one thread
         self.block_units = groups * self.units
@@ -63,10 +72,66 @@ class Division:
         self.items = self.kept_rows * self.kept_units
         self.sums = geometry.tile_rows * self.units * len(phase.products)
         self.quads = self.units * sum(map(self.chunks, phase.products))
+        self.partial_bytes = 0
+        self.passing_registers = self.units * (4 + 2 * len(phase.products)) + self.sums // 4
+
+    def registers(self, polled: int) -> int:
+        """Those that multiplying takes, while `polled` more wait for the next state."""
+        return self.sums + 5 * self.tile_rows + polled
 
     def chunks(self, product: Product) -> int:
         """How many groups of four terms of this product fall to one thread."""
-        return ceil_div(product.length, 4 * self.slices)
+        return ceil_div(product.length, self.round_terms)
+
+
+class TensorDivision:
+    """One product phase over the warps of a team.
+
+    A tensor core takes the weights of two octets at a time, and eight rows of the state.
+    """
+
+    copies = 1
+    passing_registers = 16
+
+    def __init__(self, phase: Phase, geometry: Geometry) -> None:
+        self.phase, self.slices, self.tile_rows = phase, geometry.slices, geometry.tile_rows
+        self.parts = parts_for([x.fold for x in phase.products])
+        groups = geometry.threads // (WARP * geometry.slices)
+        self.warp_units = OCTET * ceil_div(phase.units, geometry.blocks * groups * OCTET)
+        self.block_units = groups * self.warp_units
+        self.width = geometry.blocks * self.block_units
+        # The threads that compute gates each keep to one unit, and have equally many rows.
+        rows = min(1 << max((geometry.threads // self.block_units).bit_length() - 1, 0), self.tile_rows)
+        self.finishers, self.items = rows * self.block_units, self.tile_rows // rows
+        self.round_terms = CHUNK * self.slices
+        self.partial_pitch = self.block_units + 4  # so that a warp writes to all banks
+        self.partial_bytes = 4 * self.slices * len(phase.products) * self.tile_rows * self.partial_pitch
+        self.quads = sum(2 * self.parts * self.chunks(x) * len(pairs) for x, pairs in self.sources)
+        self.sums = max(len(pairs) for _, pairs in self.sources) * self.tile_rows // 2
+
+    @cached_property
+    def sources(self) -> list[tuple[Product, list[tuple[Octet, ...]]]]:
+        """One product for each stretch of state that some read, with the octets of all of those in pairs."""
+        alike: dict[object, list[Octet]] = {}
+        for (n, x), unit in itertools.product(
+            enumerate(self.phase.products), range(0, self.warp_units, OCTET)
+        ):
+            alike.setdefault((x.source, x.start, x.length), []).append((n, unit))
+        return [
+            (self.phase.products[octets[0][0]], [tuple(octets[n : n + 2]) for n in range(0, len(octets), 2)])
+            for octets in alike.values()
+        ]
+
+    def chunks(self, product: Product) -> int:
+        """How many chunks of this product's terms fall to one warp."""
+        return ceil_div(product.length, self.round_terms)
+
+    def registers(self, polled: int) -> int:
+        state = self.tile_rows * max(map(self.chunks, self.phase.products))
+        return max(self.sums + state + self.tile_rows, polled) + len(self.phase.products) + 16
+
+
+Division: TypeAlias = PlainDivision | TensorDivision
 
 
 class Fit:
@@ -75,7 +140,10 @@ class Fit:
     def __init__(self, cell: Cell, geometry: Geometry, limits: Limits, margin: int = 0) -> None:
         """`margin` is a number of registers to leave free, beyond the estimate of what the work needs."""
         self.cell, self.geometry, self.limits, self.margin = cell, geometry, limits, margin
-        self.divisions = {n: Division(p, geometry) for n, p in enumerate(cell.phases) if p.products}
+        divided = TensorDivision if geometry.tensor else PlainDivision
+        self.divisions: dict[int, Division] = {
+            n: divided(phase, geometry) for n, phase in enumerate(cell.phases) if phase.products
+        }
         self.quads = sum(division.quads for division in self.divisions.values())
 
     def slots(self, variable: Variable) -> int:
@@ -95,8 +163,8 @@ class Fit:
         reach = [variable.size] + [d.width for n, d in self.divisions.items() if n in variable.writers]
         for division in self.divisions.values():
             sources = [x for x in division.phase.products if self.cell.variables[x.source] is variable]
-            reach += [x.start + 4 * division.slices * division.chunks(x) for x in sources]
-        return ceil_div(max(reach), WARP) * WARP
+            reach += [x.start + division.round_terms * division.chunks(x) for x in sources]
+        return ceil_div(max(reach), WARP) * WARP + 4 * self.geometry.tensor  # whose warps read eight rows
 
     def polls(self, number: int) -> int:
         """The float4 loads with which a thread of a grid collects one phase's results for a tile."""
@@ -115,6 +183,7 @@ class Fit:
                     g.tiles * self.divisions[variable.writers[0]].items * g.threads * variable.dtype.itemsize
                 )
         partials = sum(8 * g.threads * len(p.kernel.folds()) for p in cell.phases if not p.products)
+        partials += sum(division.partial_bytes for division in self.divisions.values())
         return total + partials + 8 * rows + 16 * g.tiles * len(cell.phases) + 256
 
     @cached_property
@@ -124,7 +193,7 @@ class Fit:
             fixed, changing = self.cell.outside_loads(division.phase)
             stores = len(division.phase.kernel.stores)
             kept += division.items * (len(fixed) + 2 * len(changing) + 2 * stores) + 6
-            busiest = max(busiest, division.sums + 5 * g.tile_rows + 4 * self.polls(number))
+            busiest = max(busiest, division.registers(4 * self.polls(number)))
         repeated = len(self.cell.phases) - len(self.divisions)
         return 30 + kept + busiest + 10 * (g.tiles > 1) + 8 * (g.kind != "block") + min(8 * repeated, 40)
 
@@ -141,9 +210,7 @@ class Fit:
         if 4 * self.quads <= self.spare_registers:
             return self.quads
         # Some are always on their way from memory.
-        passing = max(
-            d.units * (4 + 2 * len(d.phase.products)) + d.sums // 4 for d in self.divisions.values()
-        )
+        passing = max(d.passing_registers for d in self.divisions.values())
         held = max(self.spare_registers - passing - 8, 0) // 4
         return held if self.quads - held <= self._shared_room else max(held - 4, 0)
 
@@ -165,9 +232,15 @@ class Fit:
 
     def is_possible(self) -> bool:
         g, cell = self.geometry, self.cell
-        if self.quads > MAX_QUADS or 4 * self.quads * g.tile_rows > MAX_MULTIPLIES or self.resident_teams < 1:
+        if self.quads > MAX_QUADS or self.resident_teams < 1:
+            return False
+        if not g.tensor and 4 * self.quads * g.tile_rows > MAX_MULTIPLIES:
             return False
         for division in self.divisions.values():
+            if isinstance(division, TensorDivision):
+                if division.block_units > g.threads or division.sums > MAX_TENSOR_SUMS:
+                    return False
+                continue
             if g.kind == "grid" and division.width % 4:
                 return False
             for x in division.phase.products:  # padding terms must read zeros, not a neighbour's infinity

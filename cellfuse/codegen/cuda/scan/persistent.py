@@ -10,12 +10,13 @@ from cellfuse.codegen.cuda.ordered import sort_kernel
 from cellfuse.codegen.cuda.point import Point
 from cellfuse.codegen.cuda.scan.exchange import EXCHANGES, GridExchange
 from cellfuse.codegen.cuda.scan.geometry import Fit
-from cellfuse.codegen.cuda.scan.products import ProductPhase
+from cellfuse.codegen.cuda.scan.products import PlainPhase
 from cellfuse.codegen.cuda.scan.team import Team, Turn
+from cellfuse.codegen.cuda.scan.tensor_products import TensorPhase
 from cellfuse.codegen.cuda.scan.weights import Weights
 from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.source import Function, HostLoop, Module
-from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, sweep, swept_kernel
+from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, sweep
 from cellfuse.codegen.kernels import Kernel, Sort
 from cellfuse.codegen.scalars import Buffer
 from cellfuse.ir.graph import INT64
@@ -48,10 +49,7 @@ def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[
     for lane in lanes:
         if lane.sort:
             before.append(sort_kernel(Function(module, "order", enclosing), lane.sort))
-        for kernel in lane.weights.packing:
-            once = module.locate(kernel.stores[0].buffer)[0] == "packed"
-            packing = swept_kernel(Function(module, "pack", () if once else enclosing), kernel)
-            (module.on_load if once else before).append(packing)
+        before += lane.weights.launches(enclosing)
     boards = [
         b for lane in lanes if isinstance(lane.exchange, GridExchange) for b in lane.exchange.boards.values()
     ]
@@ -81,7 +79,8 @@ class _Lane:
         self.team = team = Team(function, fit)
         self.exchange = EXCHANGES[g.kind](team)
         self.weights = Weights(team)
-        self.products = {n: ProductPhase(team, self.exchange, self.weights, n) for n in fit.divisions}
+        phase = TensorPhase if g.tensor else PlainPhase
+        self.products = {n: phase(team, self.exchange, self.weights, n) for n in fit.divisions}
         self.sort = None
         if loop.lengths and team.slot_count > 1:  # longest first, so that rows that share a tile end together
             self.sort = Sort(

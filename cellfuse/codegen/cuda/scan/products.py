@@ -1,19 +1,17 @@
-"""A product phase in a persistent kernel: weights that stay put, partial sums, and the gates.
-
-A thread numbers its rows and units from those that it will finish, by an exclusive or with its place among
-its neighbours. So in every exchange of partial sums each thread keeps its lower half and gives its upper
-half, with no selection.
-"""
+"""A product phase in a persistent kernel: weights that stay put, partial sums, and the gates."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeAlias, TypeVar, cast
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.scan.exchange import BlockExchange
+from cellfuse.codegen.cuda.scan.geometry import Division, PlainDivision
 from cellfuse.codegen.cuda.scan.team import Row, Team, Turn
 from cellfuse.codegen.cuda.scan.weights import Weights, packing_kernel
 from cellfuse.codegen.cuda.source import c_type
@@ -23,9 +21,12 @@ PREFETCH_STEPS = 8  # inputs are called into the L2 cache this far ahead, and in
 LONG_TURN = 384  # multiplications for a thread: one such turn is time enough to load from DRAM
 MIN_CHAINS = 8  # independent sums that hide the latency of a multiply-add
 
+D = TypeVar("D", bound=Division)
+Sums: TypeAlias = dict[tuple[int, int, int], str]  # by row, unit and product
+
 
 @dataclass
-class _Item:
+class Item:
     """A row and unit whose gates this thread computes."""
 
     sums: tuple[int, int]  # the thread's own numbers for them
@@ -37,48 +38,29 @@ class _Item:
     row: Row | None = None  # if there is only one tile
 
 
-class ProductPhase:
+class ProductPhase(ABC, Generic[D]):
+    """What is the same however the products are computed: the inputs, private state and the gates."""
+
     def __init__(self, team: Team, exchange: BlockExchange, weights: Weights, number: int) -> None:
         self.team, self.exchange, self.number, self.function = team, exchange, number, team.function
-        self.division = d = team.fit.divisions[number]
-        self.phase, function = d.phase, team.function
-        self.slice = function.define("int", f"threadIdx.x % {d.slices}", "slice")
-        self.copy = function.define("int", f"{self.slice} % {d.copies}", "copy")
-        self.first_row = function.define("int", f"{self.slice} / {d.slices // d.row_parts} * {d.kept_rows}")
-        own_units = f"{self.slice} / {d.copies} % {d.unit_parts} * {d.kept_units}"
-        first_unit = (
-            f"{team.rank} * {d.block_units} + (int)threadIdx.x / {d.slices} * {d.units} + {own_units}"
-        )
-        self.quads = self._place_weights(weights)
+        self.division = cast(D, team.fit.divisions[number])
+        self.phase = self.division.phase
         self.fixed, self.changing = team.cell.outside_loads(self.phase)
-        self.items = [
-            self._item(r, u, function.define("int", f"{first_unit} + {u}", "unit"))
-            for r, u in itertools.product(range(d.kept_rows), range(d.kept_units))
-        ]
+        self.copy = "0"  # numbers the threads that finish the same items
+        self.items = self._lay_out(weights)
 
-    def _place_weights(self, weights: Weights) -> dict[tuple[int, int, int], str]:
-        """The home of each (product, chunk, unit)."""
-        d, g, function = self.division, self.team.geometry, self.function
-        tables = []
-        for product in self.phase.products:
-            weights.packing.append(packing_kernel(function, g, d, product))
-            buffer = weights.packing[-1].stores[0].buffer
-            first = f"{self.team.rank} * {buffer.size // (4 * g.blocks)} + threadIdx.x"
-            tables.append(
-                function.define("const float4*", f"(float4*){function.pointer(buffer)} + {first}", "table")
-            )
-        return {
-            (n, chunk, u): weights.home(f"{tables[n]}[{(chunk * d.units + u) * g.threads}]")
-            for chunk, n in self._terms()
-            for u in range(d.units)
-        }
+    @abstractmethod
+    def _lay_out(self, weights: Weights) -> list[Item]:
+        """Gives the thread its weights, and returns the items that it finishes."""
 
-    def _terms(self) -> list[tuple[int, int]]:
-        return sorted(
-            (c, n) for n, x in enumerate(self.phase.products) for c in range(self.division.chunks(x))
-        )
+    @abstractmethod
+    def multiply(self, turn: Turn) -> Sums: ...
 
-    def _item(self, r: int, u: int, unit: str) -> _Item:
+    @abstractmethod
+    def finish(self, turn: Turn, sums: Sums, inputs: Sequence[dict[s.Scalar, str]]) -> None:
+        """Completes the sums, and computes the gates."""
+
+    def _item(self, sums: tuple[int, int], row_in_tile: str, unit: str) -> Item:
         function, g = self.function, self.team.geometry
         point = Point(function)
         padded = self.division.width > self.phase.units
@@ -96,9 +78,9 @@ class ProductPhase:
                 private[buffer] = (
                     function.shared(kind, size, "own") if g.tiles > 1 else function.variable(kind, "0", "own")
                 )
-        return _Item((r, u), f"({self.first_row} + {r})", unit, point, ahead, private)
+        return Item(sums, row_in_tile, unit, point, ahead, private)
 
-    def _private(self, item: _Item, buffer: s.Buffer, tile: str) -> str:
+    def _private(self, item: Item, buffer: s.Buffer, tile: str) -> str:
         g = self.team.geometry
         return (
             f"{item.private[buffer]}[{tile} * {g.threads} + threadIdx.x]"
@@ -106,7 +88,7 @@ class ProductPhase:
             else item.private[buffer]
         )
 
-    def _points(self, turn: Turn) -> Iterator[tuple[_Item, Point]]:
+    def _points(self, turn: Turn) -> Iterator[tuple[Item, Point]]:
         for item in self.items:
             point = item.point.child()
             self.team.enter(
@@ -147,7 +129,90 @@ class ProductPhase:
                         function.line(f"cf_prefetch(&{point.element(load.buffer, load.offset)});")
         return [dict(inputs.items()) for inputs in taken]
 
-    def multiply(self, turn: Turn) -> dict[tuple[int, int, int], str]:
+    def _gates(
+        self, turn: Turn, inputs: Sequence[dict[s.Scalar, str]], totals: Callable[[Item, Point], list[str]]
+    ) -> None:
+        """Computes the gates from each item's totals, and passes the results on, the urgent ones first."""
+        function, cell, folds = self.function, self.team.cell, [x.fold for x in self.phase.products]
+        stores, points = self.phase.kernel.stores, list(self._points(turn))
+        for (item, point), taken in zip(points, inputs, strict=True):
+            point.known |= taken | dict(zip(folds, totals(item, point), strict=True))
+            for load in self.phase.kernel.loads():
+                if load.buffer in item.private:
+                    point.known[load] = function.define(
+                        c_type(load.dtype), self._private(item, load.buffer, turn.tile)
+                    )
+            for store in stores:
+                point.value(store.value)
+        for item, point in points:
+            for store in stores:
+                if store.buffer in item.private:
+                    function.line(
+                        f"{self._private(item, store.buffer, turn.tile)} = {point.value(store.value)};"
+                    )
+                elif store.buffer in cell.variables:
+                    self._pass_on(store, item, point, turn)
+        for _, point in points:
+            point.real = both(point.real, f"{self.copy} == 0")
+            point.store([store for store in stores if store.buffer not in cell.variables])
+
+    def _pass_on(self, store: Store, item: Item, point: Point, turn: Turn) -> None:
+        if self.team.geometry.kind == "block":
+            point.store([store], lambda _: both(item.point.real, f"{self.copy} == 0"))
+        else:  # padding units send zeros, so that every thread takes part and the counts are fixed
+            value = self.function.define("float", f"{item.point.real} ? {point.value(store.value)} : 0.0f")
+            variable = self.team.cell.variables[store.buffer]
+            self.exchange.send(self.number, variable, turn, item.row_in_tile, item.unit, value, self.copy)
+
+
+class PlainPhase(ProductPhase[PlainDivision]):
+    """Multiplies in float32.
+
+    A thread numbers its rows and units from those that it will finish, by an exclusive or with its place
+    among its neighbours. So in every exchange of partial sums each thread keeps its lower half and gives its
+    upper half, with no selection.
+    """
+
+    def _lay_out(self, weights: Weights) -> list[Item]:
+        function, team, d = self.function, self.team, self.division
+        self.slice = function.define("int", f"threadIdx.x % {d.slices}", "slice")
+        self.copy = function.define("int", f"{self.slice} % {d.copies}", "copy")
+        self.first_row = function.define("int", f"{self.slice} / {d.slices // d.row_parts} * {d.kept_rows}")
+        own_units = f"{self.slice} / {d.copies} % {d.unit_parts} * {d.kept_units}"
+        first_unit = (
+            f"{team.rank} * {d.block_units} + (int)threadIdx.x / {d.slices} * {d.units} + {own_units}"
+        )
+        self.quads = self._place_weights(weights)
+        return [
+            self._item(
+                (r, u), f"({self.first_row} + {r})", function.define("int", f"{first_unit} + {u}", "unit")
+            )
+            for r, u in itertools.product(range(d.kept_rows), range(d.kept_units))
+        ]
+
+    def _place_weights(self, weights: Weights) -> dict[tuple[int, int, int], str]:
+        """The home of each (product, chunk, unit)."""
+        d, g, function = self.division, self.team.geometry, self.function
+        tables = []
+        for product in self.phase.products:
+            weights.packing.append(packing_kernel(function, g, d, product))
+            buffer = weights.packing[-1].stores[0].buffer
+            first = f"{self.team.rank} * {buffer.size // (4 * g.blocks)} + threadIdx.x"
+            tables.append(
+                function.define("const float4*", f"(float4*){function.pointer(buffer)} + {first}", "table")
+            )
+        return {
+            (n, chunk, u): weights.home(f"{tables[n]}[{(chunk * d.units + u) * g.threads}]")
+            for chunk, n in self._terms()
+            for u in range(d.units)
+        }
+
+    def _terms(self) -> list[tuple[int, int]]:
+        return sorted(
+            (c, n) for n, x in enumerate(self.phase.products) for c in range(self.division.chunks(x))
+        )
+
+    def multiply(self, turn: Turn) -> Sums:
         """This thread's partial sum for each (row, unit, product)."""
         function, d, team = self.function, self.division, self.team
         rows, products = range(team.geometry.tile_rows), self.phase.products
@@ -179,7 +244,7 @@ class ProductPhase:
             key: function.define("float", " + ".join(sums[*key, c] for c in range(chains))) for key in keys
         }
 
-    def _total(self, sums: dict[tuple[int, int, int], str]) -> dict[tuple[int, int, int], str]:
+    def _total(self, sums: Sums) -> Sums:
         d = self.division
         rows, units, mask = self.team.geometry.tile_rows, d.units, d.slices
         while mask := mask // 2:
@@ -195,37 +260,6 @@ class ProductPhase:
             }
         return sums
 
-    def finish(
-        self, turn: Turn, sums: dict[tuple[int, int, int], str], inputs: Sequence[dict[s.Scalar, str]]
-    ) -> None:
-        """Completes the sums, computes the gates and passes the results on, the urgent ones first."""
-        function, cell, totals = self.function, self.team.cell, self._total(sums)
-        stores, points = self.phase.kernel.stores, list(self._points(turn))
-        for (item, point), taken in zip(points, inputs, strict=True):
-            point.known |= taken | {x.fold: totals[*item.sums, n] for n, x in enumerate(self.phase.products)}
-            for load in self.phase.kernel.loads():
-                if load.buffer in item.private:
-                    point.known[load] = function.define(
-                        c_type(load.dtype), self._private(item, load.buffer, turn.tile)
-                    )
-            for store in stores:
-                point.value(store.value)
-        for item, point in points:
-            for store in stores:
-                if store.buffer in item.private:
-                    function.line(
-                        f"{self._private(item, store.buffer, turn.tile)} = {point.value(store.value)};"
-                    )
-                elif store.buffer in cell.variables:
-                    self._pass_on(store, item, point, turn)
-        for _, point in points:
-            point.real = both(point.real, f"{self.copy} == 0")
-            point.store([store for store in stores if store.buffer not in cell.variables])
-
-    def _pass_on(self, store: Store, item: _Item, point: Point, turn: Turn) -> None:
-        if self.team.geometry.kind == "block":
-            point.store([store], lambda _: both(item.point.real, f"{self.copy} == 0"))
-        else:  # padding units send zeros, so that every thread takes part and the counts are fixed
-            value = self.function.define("float", f"{item.point.real} ? {point.value(store.value)} : 0.0f")
-            variable = self.team.cell.variables[store.buffer]
-            self.exchange.send(self.number, variable, turn, item.row_in_tile, item.unit, value, self.copy)
+    def finish(self, turn: Turn, sums: Sums, inputs: Sequence[dict[s.Scalar, str]]) -> None:
+        totals, products = self._total(sums), range(len(self.phase.products))
+        self._gates(turn, inputs, lambda item, _: [totals[*item.sums, n] for n in products])

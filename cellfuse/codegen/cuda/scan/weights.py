@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from functools import partial
+
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import row_major
+from cellfuse.codegen.cuda.halves import Factor, Halves, halving_kernel
 from cellfuse.codegen.cuda.scan.cell import Product
-from cellfuse.codegen.cuda.scan.geometry import Division, Geometry
+from cellfuse.codegen.cuda.scan.geometry import Geometry, PlainDivision
 from cellfuse.codegen.cuda.scan.team import Team
-from cellfuse.codegen.cuda.source import Function
+from cellfuse.codegen.cuda.source import Function, HostLoop, Launch
+from cellfuse.codegen.cuda.sweep import swept_kernel
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.graph import FLOAT32
 from cellfuse.ir.symbolic import Var, minimum, product
 
 
-def packing_kernel(function: Function, g: Geometry, d: Division, of: Product) -> Kernel:
+def packing_kernel(function: Function, g: Geometry, d: PlainDivision, of: Product) -> Kernel:
     """Fills a table [block, chunk, unit of a thread, thread, 4], padded with zeros.
 
     The table is in the module's `packed` region if the weights are constants, and otherwise in `scratch`.
@@ -42,8 +47,24 @@ class Weights:
     def __init__(self, team: Team) -> None:
         self.team, self.taken = team, 0
         self.packing: list[Kernel] = []
+        self.halving: list[tuple[Factor, Halves]] = []
         fit = team.fit
         self.shared = team.function.shared("float4", 16 * fit.shared_quads * fit.geometry.threads, "weights")
+
+    def halved(self, factor: Factor, parts: int, multiple: int) -> Halves:
+        self.halving.append((factor, factor.room(self.team.function.module, parts, multiple)))
+        return self.halving[-1][1]
+
+    def launches(self, enclosing: Sequence[HostLoop]) -> list[Launch]:
+        """The launches that prepare the weights in every call. Constant ones are prepared on loading."""
+        module, each_call = self.team.function.module, list[Launch]()
+        jobs = [(x.stores[0].buffer, partial(swept_kernel, kernel=x)) for x in self.packing]
+        jobs += [(to.values, partial(halving_kernel, factor=x, halves=to)) for x, to in self.halving]
+        for buffer, write in jobs:
+            once = module.locate(buffer)[0] == "packed"
+            launch = write(Function(module, "pack", () if once else enclosing))
+            (module.on_load if once else each_call).append(launch)
+        return each_call
 
     def home(self, source: str) -> str:
         function, fit = self.team.function, self.team.fit
