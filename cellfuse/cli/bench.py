@@ -111,7 +111,7 @@ def _record(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRo
         "target": benchmark.target,
         "threads": benchmark.model.threads,
         "checked": benchmark.oracle is not None,
-        "inputs": {name: output.array_record(array) for name, array in benchmark.guess.feed.items()},
+        "inputs": {name: output.array_record(array) for name, array in benchmark.guess.inputs.items()},
         "notes": benchmark.guesser.remarks(benchmark.guess),
         **call,
         "streams": {"count": races[1].streams, **pool[0]} if pool else None,
@@ -128,7 +128,7 @@ def _lines(benchmark: "Benchmark", races: list["Race"], kernels: list["KernelRow
     )
     yield f"{benchmark.target}, threads: {threads or 'default'}; {verdict}"
     yield from (
-        f"  input {describe_input(name, x, guess.reasons.get(name))}" for name, x in guess.feed.items()
+        f"  input {describe_input(name, x, guess.reasons.get(name))}" for name, x in guess.inputs.items()
     )
     yield from (f"  note  {note}" for note in benchmark.guesser.remarks(guess))
     for race in races:

@@ -54,7 +54,7 @@ def check_command(
         shapes = flags.parse_shapes(shape, dim)
         # What a run that reproduces a difference must keep.
         kept: dict[str, Any] = {"against": against, "target": target, "threads": threads}
-        kept |= {"precision": precision, "atol": atol, "rtol": rtol}
+        kept |= {"precision": precision, "atol": atol, "rtol": rtol, "seed": seed or None}
         repeated = [f"--{flag}={x}" for flag, x in kept.items() if x not in (None, "auto", "onnxruntime")]
         records: list[dict[str, Any]] = []
         for path in models:

@@ -18,7 +18,7 @@ def compile_command(
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     values: flags.InputFlags = None,
-    seed: Annotated[int, Option(hidden=True)] = 0,  # common to all commands, though nothing here is random
+    seed: flags.OptionalSeed = None,
     dump: flags.Dump = None,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
@@ -41,8 +41,10 @@ def compile_command(
         if is_folder(model):
             saved, _ = read(model)
             opens_on = saved.target if target in (None, saved.target) else "auto"
-            options = options.over(saved.options)
+            options, seed = options.over(saved.options), saved.seed if seed is None else seed
         # Never a GPU's target, which would need one here.
-        compiled = Model(source, "numpy" if opens_on == "numpy" else "auto", options, shapes, constants)
+        compiled = Model(
+            source, "numpy" if opens_on == "numpy" else "auto", options, shapes, constants, seed=seed
+        )
         names = save_model(compiled, folder, opens_on, target or opens_on, strict=True)
         output.say_written([folder / name for name in names], as_json)

@@ -40,7 +40,8 @@ StateFlags = Annotated[
 ]
 Atol = Annotated[float | None, Option(metavar="X", help="Absolute tolerance. 1e-4 for float32.")]
 Rtol = Annotated[float | None, Option(metavar="X", help="Relative tolerance. 1e-4 for float32.")]
-Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the random inputs.")]
+Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the guessed inputs and the noise.")]
+OptionalSeed = Annotated[int | None, Option(metavar="N", min=0, help="Makes random draws repeat.")]
 Dump = Annotated[Path | None, Option(metavar="DIR", help="Writes the IR after every pass there.")]
 Json = Annotated[bool, Option("--json", help="Prints the result, or the error, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Shows the traceback of an error.")]
@@ -107,7 +108,7 @@ def parse_inputs(
 
 def require_inputs(model: Model, given: Collection[str], stacked: bool, spared: Collection[str] = ()) -> None:
     """Names the flags for missing inputs. A name that is misspelt is left for the model to report."""
-    inputs = model.signature.inputs
+    inputs = model.signature.fed
     missing = [name for name in inputs if name not in given and name not in spared]
     if missing and set(given) <= model.signature.accepted.keys():
         file, others = ("FRAMES.npy", "") if stacked else ("FILE.npy", ", or --inputs FILE.npz, or --random")

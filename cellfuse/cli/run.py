@@ -28,7 +28,7 @@ def run_command(
     precision: flags.Precision = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
-    seed: flags.Seed = 0,
+    seed: flags.OptionalSeed = None,
     dump: flags.Dump = None,
     as_json: flags.Json = False,
     debug: flags.Debug = False,
@@ -45,7 +45,7 @@ def run_command(
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
         compiled = compile(
-            model, target, threads, flags.parse_shapes(shape, dim), precision=precision, dump=dump
+            model, target, threads, flags.parse_shapes(shape, dim), precision=precision, seed=seed, dump=dump
         )
         given = flags.parse_inputs(compiled.file, values, archive, mapped=stream)
         feed, guessed = compiled.signature.without_pinned(given), {}
@@ -54,12 +54,12 @@ def run_command(
 
             results = run_recording(compiled, feed, flags.parse_state(state))
         else:
-            if random and not compiled.signature.inputs.keys() <= feed.keys():
+            if random and not compiled.signature.fed.keys() <= feed.keys():
                 from cellfuse.tools.check.guessing import Guesser
 
-                guesser = Guesser(compiled.file.onnx, compiled.signature, feed, seed)
+                guesser = Guesser(compiled.file.onnx, compiled.signature, feed, seed or 0)
                 guess = guesser.within_domain(compiled, guesser.first())
-                feed, guessed = guess.feed, guess.reasons
+                feed, guessed = guess.inputs, guess.reasons
             flags.require_inputs(compiled, feed, stacked=False)
             results = compiled(feed)
         if destination:

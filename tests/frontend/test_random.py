@@ -16,15 +16,10 @@ from tests.support.c_programs import Calls, run_calls
 from tests.support.commands import cellfuse as command
 from tests.support.loops import body
 from tests.support.networks import saved
+from tests.support.noise import LIKE, X, by_chance, everything, in_functions, in_loops, noisy, walk
 from tests.support.targets import COMPILED_TARGETS
 
 COUNT = 100_000
-X = {"x": np.zeros(8, np.float32)}
-LIKE = node("RandomUniformLike", "x", "y")
-
-
-def noisy(*nodes, outputs="y", opset=17, **constants):
-    return make_model(list(nodes), {"x": (np.float32, ["n"])}, outputs.split(), constants, opset)
 
 
 def drawn(op_type, x=None, **attributes):
@@ -125,27 +120,6 @@ def test_a_dropout_that_never_trains_needs_no_seed():
         assert not cellfuse.compile(noisy(*nodes)).signature.is_random
 
 
-def everything():
-    nodes = [
-        LIKE,
-        node("RandomNormalLike", "x", "normal"),
-        node("RandomNormal", "", "wide", shape=[3, 5], dtype=TensorProto.DOUBLE, seed=2.5),
-        node("Bernoulli", "y", "coin"),
-        node("Multinomial", "wide", "classes", sample_size=9),
-        node("Dropout", ["normal", "", "yes"], "dropped"),
-    ]
-    return noisy(*nodes, outputs="y normal wide coin classes dropped", yes=True)
-
-
-def in_loops():
-    """Draws that depend on nothing in their loops: in a Loop, and in a Scan inside a Scan."""
-    draw = node("RandomUniform", "", "draw", shape=[3])
-    loop = node("Loop", "four yes", "y", body=body("i go", [draw, node("Not", "no", "again")], "again draw"))
-    inner = node("Scan", "x", "row", body=body("b", [draw], "draw"), num_scan_inputs=1)
-    outer = node("Scan", "x", "grid", body=body("a", [inner], "row"), num_scan_inputs=1)
-    return noisy(loop, outer, outputs="y grid", four=np.int64(4), yes=True, no=False)
-
-
 @pytest.mark.parametrize("target", COMPILED_TARGETS)
 @pytest.mark.parametrize("make", [everything, in_loops])
 def test_a_seed_gives_the_same_draws_on_every_target(make, target):
@@ -165,32 +139,11 @@ def test_each_call_and_each_step_draws_anew():
 
 
 def test_equal_nodes_are_not_merged_even_in_functions_and_branches():
-    opsets = [helper.make_opsetid("", 17), helper.make_opsetid("mine", 1)]
-    inner = helper.make_function("mine", "Inner", ["x"], ["y"], [LIKE], opsets)
-    outer = helper.make_function(
-        "mine", "Outer", ["x"], ["y"], [node("Inner", "x", "y", domain="mine")], opsets
-    )
-    branch = body("", [node("RandomUniformLike", "x", "inside")], "inside")
-    nodes = [node("Outer", "x", name, domain="mine") for name in "ab"]
-    nodes += [node("If", "yes", name, then_branch=branch, else_branch=branch) for name in "cd"]
-    model = noisy(*nodes, LIKE, node("RandomUniformLike", "x", "z"), outputs="a b c d y z", yes=True)
-    model.functions.extend([outer, inner])
-    model.ir_version = 8
-    assert_all_differ(cellfuse.compile(model).run(None, X))
+    assert_all_differ(cellfuse.compile(in_functions()).run(None, X))
 
 
 def test_a_loop_may_stop_and_count_by_chance():
-    step = [
-        node("RandomUniform", "", "draw", shape=[1]),
-        node("Less", "draw most", "low"),
-        node("Squeeze", "low", "again"),
-        node("Cast", "again", "gain", to=TensorProto.INT64),
-        node("Add", "j gain", "count"),
-    ]
-    loop = node("Loop", ["", "yes", "zero"], "total y", body=body("i go j", step, "again count draw"))
-    outputs = {"total": np.int64(0), "y": (np.float32, ["steps", 1])}
-    model = make_model([loop], {}, outputs, {"yes": True, "zero": np.int64(0), "most": np.float32(0.8)})
-    compiled = cellfuse.compile(model, seed=0)
+    compiled = cellfuse.compile(by_chance(), seed=0)
     results = [compiled.run(None, {}) for _ in range(40)]
     assert all((y[:-1] < 0.8).all() and y[-1] >= 0.8 and total == len(y) - 1 for total, y in results)
     assert len({len(y) for _, y in results}) > 4
@@ -206,11 +159,6 @@ def test_a_nodes_own_seed_repeats_its_draws_and_equal_seeds_draw_alike():
     y, same, other = first.run(None, X)
     np.testing.assert_array_equal(y, same)
     assert_all_differ([rows, y, other])
-
-
-def walk():
-    nodes = [LIKE, node("Add", "h y", "moved"), node("Add", "moved x", "h_out")]
-    return make_model(nodes, X | {"h": X["x"]}, {"y": X["x"], "h_out": X["x"]})
 
 
 @pytest.mark.parametrize("target", ["cpu", "numpy"])

@@ -103,6 +103,11 @@ def random_nodes(
             yield node
 
 
+def _label(node: NodeProto) -> dict[str, Any]:
+    """What makes a new node one of ours, and shows it in a profile as this node's."""
+    return {"domain": OWN_DOMAIN, "name": node.name or "".join(node.output[-1:])}
+
+
 class _Seeder:
     def __init__(self, functions: Mapping[FunctionKey, FunctionProto], has_batched_scans: bool) -> None:
         self.functions, self.has_batched_scans, self.numbers = functions, has_batched_scans, itertools.count()
@@ -122,7 +127,7 @@ class _Seeder:
             if _callee(node) not in self.functions and node.op_type in _CONTROL_FLOW:
                 self.enter(graph, node, seeds, falses)
                 continue
-            own = self.add(graph, "SeedsOfNode", seeds, domain=OWN_DOMAIN, number=next(self.numbers))
+            own = self.add(graph, "SeedsOfNode", seeds, **_label(node), number=next(self.numbers))
             if _callee(node) in self.functions:
                 node.input.insert(0, own)
             else:
@@ -136,7 +141,7 @@ class _Seeder:
                 self.count_steps(graph, node, body)
             inner = seeds
             if node.op_type != "If" and body.input:
-                inner = self.add(body, "SeedsOfStep", seeds, body.input[0].name, domain=OWN_DOMAIN)
+                inner = self.add(body, "SeedsOfStep", seeds, body.input[0].name, **_label(node))
             self.pass_on(body, inner, falses)
 
     def count_steps(self, graph: GraphProto | FunctionProto, scan: NodeProto, body: GraphProto) -> None:

@@ -19,9 +19,8 @@ from cellfuse.ir.random import UINT64
 
 
 @lowering("SeedsOfStep", domain=OWN_DOMAIN, keeps_halves=True)
-def seeds_of_step(seeds: Value, number: Value | None = None) -> Value:
-    """The seeds for the step of this number or, without a number, for the step after theirs."""
-    return random.derived(seeds, ops.cast(as_one_number(number, "the step"), UINT64) if number else 0)
+def seeds_of_step(seeds: Value, number: Value) -> Value:
+    return random.derived(seeds, ops.cast(as_one_number(number, "the step"), UINT64))
 
 
 @lowering("SeedsOfNode", domain=OWN_DOMAIN, keeps_halves=True)

@@ -36,7 +36,8 @@ def check(
     Args:
         source: as for `compile`, or a saved folder.
         against: "onnxruntime", another .onnx file for onnxruntime to run, or a .npz of expected outputs.
-        inputs: values for some or all inputs. The others are guessed from their uses, and drawn from `seed`.
+        inputs: values for some or all inputs. The others are guessed from their uses, and drawn from `seed`,
+            as is the noise of a model with random operators.
         state: maps state outputs to their inputs, as for `Model.stream`.
         atol, rtol: 1e-4 by default, and looser for half-precision and quantised models, and with `precision`.
 

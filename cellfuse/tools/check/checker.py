@@ -14,7 +14,8 @@ import numpy as np
 import cellfuse.streaming  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.base.options import Options
 from cellfuse.errors import BackendError, InputError
-from cellfuse.frontend.onnx import OnnxModel
+from cellfuse.frontend.onnx import OnnxModel, load
+from cellfuse.frontend.onnx.fixed_noise import with_fixed_noise
 from cellfuse.ir.graph import is_float
 from cellfuse.model import Model
 from cellfuse.streaming import find_state
@@ -30,7 +31,7 @@ from cellfuse.tools.check.matching import (
     with_error,
 )
 from cellfuse.tools.check.oracle import Oracle
-from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide
+from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide, holds_outputs
 from cellfuse.tools.check.report import Comparison, Difference, Report
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
@@ -86,17 +87,29 @@ class _Outcome:
         return any(x.telling for x in floats or self.comparisons)
 
 
+def _with_fixed_noise(model: Model, seed: int) -> Model:
+    source, pins = load(with_fixed_noise(model.file.onnx.proto, seed)), model.signature
+    return Model(source, model.target, model.dispatcher.store.options, pins.shapes, pins.constants)
+
+
 class Checker:
     def __init__(self, model: Model, inputs: Mapping[str, Any], oracle: Oracle, settings: Settings) -> None:
+        self.notes: list[str] = []
+        if model.signature.is_random and holds_outputs(settings.against):
+            self.notes.append(
+                "the model draws noise, which saved outputs share only if cellfuse run made them"
+            )
+        elif model.signature.is_random:
+            self.notes.append("the model draws noise, so both sides read theirs from one table")
+            model = _with_fixed_noise(model, settings.seed)
         source = model.file.onnx
-        other = OtherSide(settings.against, source, oracle)
+        other = OtherSide(settings.against, source, oracle, settings.seed)
         self.source, self.model, self.other, self.state = source, model, other, settings.state
         self.target = "cpu" if model.target == "auto" else model.target
         self.atol, self.rtol = settings.tolerances(source, model.precision)
         self.guesser = Guesser(source, model.signature, other.given(model.signature, inputs), settings.seed)
         self.calls: list[_Outcome] = []
         self.labels: list[str] = []
-        self.notes: list[str] = []
 
     def run(self) -> Report:
         first = self.guesser.within_domain(self.model, self.guesser.first())
@@ -249,7 +262,7 @@ class Checker:
             self.atol,
             self.rtol,
             tuple(worst.values()),
-            shown.guess.feed,
+            shown.guess.inputs,
             shown.guess.reasons,
             tuple(self.labels),
             tuple(self.notes),

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from cellfuse.base.options import Options
+from cellfuse.base.seeds import SEED, Seeds
 from cellfuse.dispatch.signature import Signature, unknown_name
 from cellfuse.errors import InputError, as_flag
 from cellfuse.frontend.onnx import OnnxModel
@@ -29,6 +30,11 @@ class Guess:
     attempt: Attempt | None = None  # None if every input was given
     span: Span = SIGNED
 
+    @property
+    def inputs(self) -> Feed:
+        """The feed as a user gives it, without the seed of a model that draws."""
+        return {name: x for name, x in self.feed.items() if name != SEED}
+
 
 def finite_share(outputs: Mapping[str, np.ndarray]) -> float:
     shares = [np.isfinite(x).mean() for x in outputs.values() if x.size]
@@ -43,7 +49,9 @@ class Guesser:
     def __init__(self, model: OnnxModel, signature: Signature, given: Mapping[str, Any], seed: int) -> None:
         given = signature.without_pinned(given)
         for name in given.keys() - signature.accepted.keys():
-            raise unknown_name(name, signature.inputs, "input")
+            raise unknown_name(name, signature.fed, "input")
+        if signature.is_random:
+            given = {SEED: Seeds(seed).take(from_torch=False)} | given
         self.given = {
             name: to_numpy(signature.convert(signature.accepted[name], x)) for name, x in given.items()
         }

@@ -12,6 +12,7 @@ import numpy as np
 from cellfuse.dispatch.signature import Signature, unknown_name
 from cellfuse.errors import BackendError, InputError
 from cellfuse.frontend.onnx import OnnxModel
+from cellfuse.frontend.onnx.fixed_noise import with_fixed_noise
 from cellfuse.frontend.onnx.reading import read_model
 from cellfuse.model.saving.folder import model_and_pins
 from cellfuse.tools.check.oracle import Oracle, OracleError
@@ -20,20 +21,24 @@ from cellfuse.tools.npz import read_arrays
 ONNXRUNTIME = "onnxruntime"
 
 
+def holds_outputs(against: str | os.PathLike[str]) -> bool:
+    return Path(against).suffix.lower() == ".npz"
+
+
 class OtherSide:
     """The source of the expected outputs.
 
     `proto` is the model that onnxruntime runs, if any. `inputs` are those that come with saved outputs.
     """
 
-    def __init__(self, against: str | os.PathLike[str], model: OnnxModel, oracle: Oracle) -> None:
+    def __init__(self, against: str | os.PathLike[str], model: OnnxModel, oracle: Oracle, seed: int) -> None:
         self.name, self.oracle = os.fspath(against), oracle
         self.proto: Any = None
         self.inputs: dict[str, np.ndarray] = {}
         self._model_outputs = [output.name for output in model.outputs]
         if against == ONNXRUNTIME:
             self.proto = model.proto
-        elif Path(against).suffix.lower() == ".npz":
+        elif holds_outputs(against):
             self.inputs, self._saved = read_arrays(against, self._model_outputs)
             for name, array in self._saved.items():
                 if array.dtype.kind not in "biuf":
@@ -42,7 +47,7 @@ class OtherSide:
                         "Fix: save it as floats (bfloat16 as float32), integers or flags."
                     )
         elif Path(against).exists():
-            self.proto = read_model(model_and_pins(against, {})[0])
+            self.proto = with_fixed_noise(read_model(model_and_pins(against, {})[0]), seed)
         else:
             raise InputError(
                 f"there is nothing named {self.name!r} to compare with. "
@@ -66,10 +71,10 @@ class OtherSide:
         """Joins the given inputs with the saved ones. Saved outputs need every input that gave them."""
         saved = signature.without_pinned(self.inputs)
         for name in sorted(saved.keys() - signature.accepted.keys()):
-            known = [*signature.inputs, *self._model_outputs]
+            known = [*signature.fed, *self._model_outputs]
             raise unknown_name(name, known, "input or output", f"cannot use {self.name!r}: ")
         given = saved | signature.without_pinned(inputs)
-        missing = [name for name in signature.inputs if name not in given]
+        missing = [name for name in signature.fed if name not in given]
         if missing and self.proto is None:
             raise InputError(
                 f"{self.name!r} lacks the input {missing[0]!r} that gave its outputs. "

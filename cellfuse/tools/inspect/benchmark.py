@@ -81,20 +81,23 @@ class Benchmark:
         self.compile_seconds = {OURS: time.perf_counter() - start}
         self.guess: Guess = self.guesser.within_domain(self.model, guess)
         if oracle:
-            if not (report := Checker(self.model, self.guess.feed, oracle, settings).run()).ok:
+            if not (report := Checker(self.model, self.guess.inputs, oracle, settings).run()).ok:
                 raise MismatchError(str(report))
+            if self.signature.is_random:  # a copy was checked, and the model itself is timed
+                oracle.load(self.source.proto)
+                oracle.run(self.guess.feed | self.signature.constants)
             self.compile_seconds[THEIRS] = oracle.first_result_seconds()
 
     def calls(self, seconds: float) -> Race:
-        call = partial(self.model.run, None, self.guess.feed)
+        call = partial(self.model.run, None, self.guess.inputs)
         return Race(None, self.compile_seconds, self._race(call, self.guess.feed, seconds, 0, {}))
 
     def streams(self, count: int, seconds: float) -> Race:
         """Times a pool's step against a call of onnxruntime for each stream."""
         pairs = find_state(self.model.dispatcher, self.settings.state, self.guess.feed).sure_pairs()
-        attempt, feed = self.guess.attempt, self.guess.feed
+        attempt, feed = self.guess.attempt, self.guess.inputs
         feeds = [
-            self.guesser.draw(attempt, self.guess.span).feed if attempt else feed
+            self.guesser.draw(attempt, self.guess.span).inputs if attempt else feed
             for _ in range(_DISTINCT_FRAMES)
         ]
         stateful = Stateful.of(self.model.dispatcher, pairs)
@@ -111,7 +114,8 @@ class Benchmark:
         results = [step()]
         compile_seconds = self.compile_seconds | {OURS: time.perf_counter() - start}
         results += [step() for _ in range(_CHECKED_STEPS - 1)]
-        for stream in sorted({0, count // 2, count - 1}) if self.oracle else ():
+        is_comparable = self.oracle and not self.signature.is_random
+        for stream in sorted({0, count // 2, count - 1}) if is_comparable else ():
             self._check_stream(stream, feeds[which[stream]], pairs, results)
         return Race(count, compile_seconds, self._race(step, feeds[0], seconds, count, pairs))
 

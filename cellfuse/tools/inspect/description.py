@@ -88,7 +88,7 @@ def describe(
         found.notes += _whole_sequence_cells(model, found)
         compiled = Compilation(model, feed, target)
         found.narrowed = _narrowed(compiled.graph)
-        found.shapes = {name: array.shape for name, array in feed.items()}
+        found.shapes = {name: array.shape for name, array in guess.inputs.items()}
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
         if ir:
             found.ir = {"tensor": format_graph(compiled.graph), "kernel": format_program(compiled.program)}
