@@ -9,7 +9,7 @@ MAX_UNROLLED_STEPS = 1024  # of one loop
 MAX_TRACES = 4096  # of one subgraph: each loop around it may try several ways to take its steps
 MAX_LOOP_STEPS = 10_000_000  # of loops within one another, unless the inputs account for them
 MAX_ITEMS = 4096  # in a sequence that has to be taken apart
-MAX_PROBES = 64  # sizes computed from data: each one is compiled, and run before every call
+MAX_PROBES = 64  # sizes computed from data: each one ends a segment, which is compiled on its own
 
 MAX_SIZE = 2**31 - 1  # elements in a tensor
 MAX_RANK = 32

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 MAX_LISTED = 10  # buffers
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
@@ -23,6 +23,17 @@ class MemoryReport:
     unplanned_bytes: int  # the temporaries, if each had storage of its own
     output_bytes: int
     largest: tuple[BufferSize, ...]
+
+    def after(self, earlier: MemoryReport) -> MemoryReport:
+        """This report with that of an earlier segment, which keeps its arena and hands its outputs on."""
+        buffers = [*self.largest, *(replace(x, kind="temporary") for x in earlier.largest)]
+        return MemoryReport(
+            self.arena_bytes + earlier.arena_bytes + earlier.output_bytes,
+            self.weight_bytes + earlier.weight_bytes,
+            self.unplanned_bytes + earlier.unplanned_bytes + earlier.output_bytes,
+            self.output_bytes,
+            tuple(sorted(buffers, key=lambda x: -x.bytes)[:MAX_LISTED]),
+        )
 
     def __repr__(self) -> str:
         totals = {

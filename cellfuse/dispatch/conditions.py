@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -13,7 +13,7 @@ from cellfuse.ir.scope import Guard
 from cellfuse.ir.symbolic import Symbol
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.probes import Probe, RunGraph
+    from cellfuse.frontend.probes import Probe
 
 MAX_STORED_VALUES = 8  # of one input
 
@@ -31,6 +31,21 @@ Pattern: TypeAlias = dict[str, tuple[int | Free, ...]]  # the shape of each para
 
 def free_axes(pattern: Pattern) -> list[Free]:
     return list(dict.fromkeys(axis for shape in pattern.values() for axis in shape if isinstance(axis, Free)))
+
+
+def without_hints(pattern: Pattern) -> dict[str, list[int | str]]:
+    return {name: [x if isinstance(x, int) else x.name for x in shape] for name, shape in pattern.items()}
+
+
+def hinted(pattern: Pattern, arrays: Mapping[str, Any]) -> Pattern:
+    """The pattern with the sizes of arrays that fit it as its hints."""
+    return {
+        name: tuple(
+            axis if isinstance(axis, int) else Free(axis.name, size)
+            for axis, size in zip(shape, arrays[name].shape, strict=True)
+        )
+        for name, shape in pattern.items()
+    }
 
 
 @dataclass(frozen=True)
@@ -51,8 +66,11 @@ class Conditions:
     values: Mapping[str, np.ndarray] = field(default_factory=dict)  # that these inputs must have
     computed: Sequence[int] = ()  # the sizes that follow from those values
 
-    def sizes(self, inputs: HostCopies, run: RunGraph | None = None) -> list[int] | None:
-        """The value of each symbol in a call, or None if the variant does not serve it."""
+    def sizes(self, inputs: HostCopies, run: Callable[..., np.ndarray]) -> list[int] | None:
+        """The value of each symbol in a call, or None if the variant does not serve it.
+
+        `run(segment, sizes)` runs one of its segments.
+        """
         if self.depends_on_data and not self.probes:
             return None
         free = _fit(self.pattern, inputs.arrays)

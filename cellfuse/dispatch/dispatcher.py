@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from cellfuse.base.concurrency import Recent
-from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call, HostCopies, are_short, fingerprint
+from cellfuse.dispatch.plans import Plan, Progress, expected_inputs
 from cellfuse.dispatch.source import Source
-from cellfuse.dispatch.variants import Variant, Variants
+from cellfuse.dispatch.variants import Variants
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import device_key
-from cellfuse.runtime.arrays.torch import check_detached
-from cellfuse.runtime.executable import BoundCall, Carried, ExpectedInput, Sizes, never
-from cellfuse.runtime.store import Code, Store
+from cellfuse.runtime.executable import BoundCall, Carried, never
+from cellfuse.runtime.store import Store
 
 if TYPE_CHECKING:
     from cellfuse.base.memory_report import MemoryReport
@@ -25,47 +25,6 @@ T = TypeVar("T")
 
 MAX_PLANS = 512  # a few kilobytes each, and enough for the lengths of sentences
 MAX_DROPPED_BYTES = 32 << 20  # of weights and arenas, in variants that only plans still hold
-
-
-@dataclass(eq=False)
-class Plan:
-    """The code and sizes for all calls of one signature: their shapes, types, devices and deciding values."""
-
-    code: Code
-    sizes: Sizes
-    variant: Variant | None = None
-    bound: BoundCall = never
-    followers: dict[Hashable, Plan] = field(
-        default_factory=dict
-    )  # of calls that come after it, such as its gradient
-
-    def run(self, arrays: dict[str, Any]) -> list[Any]:
-        return self.bound(arrays) or self.code.executable.run(list(arrays.values()), self.sizes)
-
-    def bind(self, call: Call, read: Collection[str] = ()) -> None:
-        """Makes later calls like this one quick. They must have its values for the inputs in `read`."""
-        if self.bound is never:
-            bound = self.code.executable.bind(_expected(call, read), self.sizes)
-            self.bound = self.on_same_devices(bound, call, call.arrays)
-
-    def on_same_devices(self, bound: BoundCall, call: Call, names: Collection[str]) -> BoundCall:
-        """CUDA code takes arrays from anywhere, but their devices decide the target and the errors."""
-        if self.code.target != "cuda":
-            return bound
-        devices = [(name, device_key(call.arrays[name])) for name in names]
-        tensors = [name for name in names if is_torch(call.arrays[name])]
-
-        def checked(feed: Any) -> list[Any] | None:
-            if type(feed) is not dict:
-                return None
-            for name, device in devices:
-                if device_key(feed.get(name)) != device:
-                    return None
-            for name in tensors:
-                check_detached(name, feed[name])
-            return bound(feed)
-
-        return checked
 
 
 class Dispatcher(Generic[S]):
@@ -84,28 +43,66 @@ class Dispatcher(Generic[S]):
         return self._shared.get(key) or self._shared.setdefault(key, make())
 
     def dispatch(self, call: Call) -> list[Any]:
-        return self.plan(HostCopies(call)).run(call.arrays)
+        progress = Progress(call.arrays)
+        return progress.finish(self.plan(HostCopies(call), progress), call.arrays)
 
-    def plan(self, inputs: HostCopies) -> Plan:
+    def plan(self, inputs: HostCopies, progress: Progress | None = None) -> Plan:
+        """The plan of a call. If it has segments, all but the last are run, and this is the last one's."""
         call, read = inputs.call, self.variants.read_inputs
-        target = target_for(self.target, call)
+        target, progress = target_for(self.target, call), progress or Progress(call.arrays)
         if (plan := self._plans.get(_signature(inputs, read))) is None:
-            plan = self.select(inputs, target)
-            if self._made != self.variants.made:
-                self._made = self.variants.made
-                self._release_dropped()
-            if plan.variant and not plan.variant.conditions.depends_on_data:
-                self._plans.put(_signature(inputs, self.variants.read_inputs), plan)
-        elif read.isdisjoint(call.on_gpu) and are_short(inputs, read):  # a bound call compares with a copy
-            plan.bind(call, read)
-            self.repeat, self.repeated = plan.bound, plan
-        return plan
+            return self._new_plan(inputs, target, progress, read)
+        if read.isdisjoint(call.on_gpu) and are_short(inputs, read):  # a bound call compares with a copy
+            if not plan.segment:
+                plan.bind(call, read)
+                self.repeat, self.repeated = plan.bound, plan
+            elif type(inputs) is HostCopies:  # anything more could not be had from a feed
+                if Dispatcher not in plan.followers:
+                    plan.followers[Dispatcher] = self._in_segments(plan, call, read)
+                self.repeat, self.repeated = plan.followers[Dispatcher], None
+        return progress.follow(plan, self._plans) or self._new_plan(inputs, target, progress, read)
 
-    def select(self, inputs: HostCopies, target: str) -> Plan:
+    def _in_segments(self, first: Plan, call: Call, read: frozenset[str]) -> BoundCall:
+        """The bound call of a plan's segment and all that follow it. It holds neither it nor this object."""
+        bound, names, target = first.bound_to(call, read), list(call.arrays), first.code.target
+        owner, start = weakref.ref(self), weakref.ref(first)
+
+        def repeat(feed: Any) -> list[Any] | None:
+            dispatcher, plan = owner(), start()
+            if dispatcher is None or plan is None or (results := bound(feed)) is None:
+                return None
+            progress, known = Progress(feed), dispatcher._plans
+            if not (last := progress.follow(known.get(progress.cross(plan, results)), known)):
+                inputs = HostCopies(Call.of({name: feed[name] for name in names}))
+                last = dispatcher._new_plan(inputs, target, progress, read)
+            return progress.run(last)
+
+        return repeat
+
+    def _new_plan(self, inputs: HostCopies, target: str, progress: Progress, read: frozenset[str]) -> Plan:
+        """Chooses a plan and remembers it. Each segment's is remembered by the sizes computed before it."""
+        last = self.select(inputs, target, progress)
+        if self._made != self.variants.made:
+            self._made = self.variants.made
+            self._release_dropped()
+        now_read = self.variants.read_inputs
+        key = _signature(inputs, now_read)
+        for plan, numbers in progress.done:
+            if now_read != read:  # calls that reach the old plan may differ in what is now read
+                plan = replace(plan, followers={})
+            plan.variant = plan.variant or last.variant
+            if self._plans.get(key) is not plan:
+                self._plans.put(key, plan)
+            key = plan, numbers
+        return self._plans.put(key, last)
+
+    def select(self, inputs: HostCopies, target: str, progress: Progress | None = None) -> Plan:
         """A new plan, which is not remembered."""
-        variant, sizes = self.variants.select(inputs, target)
+        progress = progress or Progress(inputs.call.arrays)
+        variant, sizes = self.variants.select(inputs, target, progress)
         assert variant.code
-        return Plan(variant.code, sizes, variant)
+        progress.go_back(variant.segment.position if variant.segment else 0)
+        return Plan(variant.code, sizes, variant, variant.segment)
 
     def _release_dropped(self) -> None:
         """Lets go of the older dropped variants, since each has a copy of the weights."""
@@ -128,16 +125,20 @@ class Dispatcher(Generic[S]):
         read, inputs = self.variants.read_inputs, HostCopies(call)
         if not read.isdisjoint([*call.on_gpu, *state]) or not are_short(inputs, read):
             return never
-        if (plan := self._plans.get(_signature(inputs, read))) is None:
+        if (plan := self._plans.get(_signature(inputs, read))) is None or plan.segment:
             return never
-        fed = {x.name: x for x in _expected(call, read)}
+        fed = {x.name: x for x in expected_inputs(call, read)}
         carried = Carried([fed.pop(name) for name in state], list(state.values()), source, destination)
         bound = plan.code.executable.bind_carrying(list(fed.values()), plan.sizes, carried)
         return plan.on_same_devices(bound, call, fed)
 
     def memory(self, call: Call, target: str | None = None) -> MemoryReport:
-        plan = self.select(HostCopies(call), target or target_for(self.target, call))
-        return plan.code.executable.memory(plan.sizes)
+        progress = Progress(call.arrays)
+        last = self.select(HostCopies(call), target or target_for(self.target, call), progress)
+        report = last.code.executable.memory(last.sizes)
+        for plan, _ in progress.done:
+            report = report.after(plan.code.executable.memory(plan.sizes))
+        return report
 
 
 def target_for(target: str, call: Call) -> str:
@@ -150,13 +151,6 @@ def target_for(target: str, call: Call) -> str:
             "Fix: copy it to the host, or compile with target='cuda' or 'auto'."
         )
     return target
-
-
-def _expected(call: Call, read: Collection[str]) -> list[ExpectedInput]:
-    return [
-        ExpectedInput(name, x.dtype, tuple(x.shape), n, x.tobytes() if name in read else None)
-        for n, (name, x) in enumerate(call.arrays.items())
-    ]
 
 
 def _signature(inputs: HostCopies, read: frozenset[str]) -> Hashable:

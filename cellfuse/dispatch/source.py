@@ -18,7 +18,7 @@ from cellfuse.ir.symbolic import Atom, Dim, leaves
 from cellfuse.runtime.cache import key_of
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.probes import Imported, RunGraph
+    from cellfuse.frontend.probes import Imported, RunSegment
 
 Shapes = Mapping[str, Sequence[Dim]]
 
@@ -45,13 +45,13 @@ class Source:
         scope: Scope,
         shapes: Shapes,
         inputs: Mapping[str, np.ndarray] | None,
-        run: RunGraph | None = None,
+        run: RunSegment | None = None,
     ) -> Imported:
         """The graph for inputs of these shapes. Their values are read only where a decision needs them."""
         raise NotImplementedError
 
     def translate(
-        self, pattern: Pattern, inputs: HostCopies | None = None, run: RunGraph | None = None
+        self, pattern: Pattern, inputs: HostCopies | None = None, run: RunSegment | None = None
     ) -> Translation:
         """Traces the source with a symbol for each free axis."""
         scope = Scope()
@@ -62,13 +62,15 @@ class Source:
         return Translation(pattern, self.trace(scope, shapes, inputs, run))
 
     def translate_tightly(
-        self, pattern: Pattern, inputs: HostCopies | None = None, run: RunGraph | None = None
+        self, pattern: Pattern, inputs: HostCopies | None = None, run: RunSegment | None = None
     ) -> Translation:
         """Traces again if the guards force two sizes to be equal, or one to be a number.
 
         Sizes that the algebra knows to be equal simplify and fuse. Those that only a guard ties do not.
         """
         translation = self.translate(pattern, inputs, run)
+        if translation.imported.depends_on_data:  # its segments have been compiled, and tightened one by one
+            return translation
         scope = translation.imported.scope
         axes: dict[Atom, Free] = dict(zip(scope.symbols, free_axes(pattern), strict=False))
         known = forced_sizes(scope.guards, axes)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -16,11 +16,11 @@ import numpy as np
 
 from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.dispatch.call import HostCopies
-from cellfuse.dispatch.conditions import Conditions, Free, Pattern, free_axes
+from cellfuse.dispatch.conditions import Conditions, Free, Pattern, free_axes, hinted, without_hints
+from cellfuse.dispatch.plans import Plan, Progress
 from cellfuse.dispatch.source import Source, Translation
 from cellfuse.errors import InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
-from cellfuse.runtime.arrays import to_numpy
 from cellfuse.runtime.executable import Sizes
 from cellfuse.runtime.frozen import freeze, thaw
 from cellfuse.runtime.notes import Address, tuning_for
@@ -28,7 +28,7 @@ from cellfuse.runtime.store import Code, Store
 
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Imported
-    from cellfuse.ir.graph import Graph
+    from cellfuse.frontend.segments import Segment
 
 MAX_VARIANTS = 16
 
@@ -47,7 +47,8 @@ class Variant:
     record: Record | None  # if it can be noted
     code: Code | None = None  # a noted variant's is loaded when a call first needs it
     imported: Imported | None = None  # if this process has traced it
-    probes: dict[Graph, Code] = field(default_factory=dict)
+    segment: Segment | None = None  # the last, which `code` computes, if sizes come from data
+    earlier_codes: dict[Segment, Code] = field(default_factory=dict)
     last_used: int = 0
     is_dropped: bool = False
 
@@ -73,20 +74,28 @@ class Variants:
                 self._by_target.setdefault(target, variants)
         return self._by_target[target]
 
-    def select(self, inputs: HostCopies, target: str) -> tuple[Variant, Sizes]:
-        """The variant that serves a call, which is made if there is none, and the sizes for its code."""
+    def select(self, inputs: HostCopies, target: str, progress: Progress) -> tuple[Variant, Sizes]:
+        """The variant that serves a call, which is made if there is none, and the sizes for its code.
+
+        All its segments but the last are run. A call that has run one keeps to that variant's pattern,
+        since only variants of one pattern share segments.
+        """
         tried = self.of(target)
-        if found := self._first_valid(tried, inputs, target):
+        if found := self._first_valid(tried, inputs, target, progress):
             return found
         with self._lock:
             known = self.of(target)
-            if found := self._first_valid([x for x in known if x not in tried], inputs, target):
+            if found := self._first_valid([x for x in known if x not in tried], inputs, target, progress):
                 return found
             # A noted variant lacks its probes, so it may refuse a call that its code would suit.
             noted = [x.conditions.pattern for x in known if x.imported is None]
             exact = not known or self._pattern(inputs, exact=True) in noted
-            self._add(variant := self._new(inputs, target, exact), target)
-        if found := self._first_valid([variant], inputs, target):
+            begun = _begun(progress)
+            pattern = hinted(begun, inputs.call.arrays) if begun else self._pattern(inputs, exact)
+            variant = self._new(inputs, target, progress, pattern)
+            if variant not in known:
+                self._add(variant, target)
+        if found := self._serving(variant, inputs, target, progress):
             return found
         shapes = {name: tuple(array.shape) for name, array in inputs.call.arrays.items()}
         raise InternalError(f"a variant's conditions refuse the call that made it: {shapes}")
@@ -98,29 +107,47 @@ class Variants:
                 self._add(self._compiled(translation, "cpu", {}, {}), "cpu")
 
     def _first_valid(
-        self, variants: Sequence[Variant], inputs: HostCopies, target: str
+        self, variants: Sequence[Variant], inputs: HostCopies, target: str, progress: Progress
     ) -> tuple[Variant, Sizes] | None:
         for variant in variants:
-            values = variant.conditions.sizes(
-                inputs, partial(self._run_probe, variant.probes, inputs, target)
-            )
-            if values is not None:
-                if not variant.code and variant.record:
-                    variant.code = self.store.find(variant.record.code)
-                if variant.code:
-                    variant.last_used = next(self._clock)
-                    return variant, variant.code.sizes(values)
+            begun = _begun(progress)
+            is_in_reach = not begun or without_hints(begun) == without_hints(variant.conditions.pattern)
+            if is_in_reach and (found := self._serving(variant, inputs, target, progress)):
+                return found
         return None
 
-    def _run_probe(
-        self, codes: dict[Graph, Code], inputs: HostCopies, target: str, graph: Graph, sizes: Sizes
+    def _serving(
+        self, variant: Variant, inputs: HostCopies, target: str, progress: Progress
+    ) -> tuple[Variant, Sizes] | None:
+        def run(segment: Segment, sizes: Sizes) -> np.ndarray:
+            assert variant.imported
+            codes, scope = variant.earlier_codes, variant.imported.scope
+            return self._run_segment(codes, variant, target, progress, segment, scope, sizes)
+
+        if (values := variant.conditions.sizes(inputs, run)) is None:
+            return None
+        if not variant.code and variant.record:
+            variant.code = self.store.find(variant.record.code)
+        if not variant.code:
+            return None
+        variant.last_used = next(self._clock)
+        return variant, variant.code.sizes(values)
+
+    def _run_segment(
+        self,
+        codes: dict[Segment, Code],
+        variant: Variant | None,
+        target: str,
+        progress: Progress,
+        segment: Segment,
+        scope: Scope,
+        sizes: Sizes,
     ) -> np.ndarray:
         """Computes sizes that depend on data, on the variant's own target."""
-        if (code := codes.get(graph)) is None:
-            scope = next(iter(sizes)).scope if sizes else Scope()
-            code = codes[graph] = self.store.code(graph, scope, target)
-        arrays = list(inputs.call.arrays.values())
-        return to_numpy(code.executable.run(arrays, code.sizes(list(sizes.values())))[0])
+        if (code := codes.get(segment)) is None:
+            so_far = replace(scope, symbols=scope.symbols[: len(sizes)])
+            code = codes[segment] = self.store.code(segment.graph, so_far, target, segment=segment.position)
+        return progress.numbers(Plan(code, code.sizes(list(sizes.values())), variant, segment))
 
     def _add(self, variant: Variant, target: str) -> None:
         known = self.of(target)
@@ -136,26 +163,28 @@ class Variants:
     def _pattern(self, inputs: HostCopies, exact: bool) -> Pattern:
         return {name: self.source.axes(name, tuple(x.shape), exact) for name, x in inputs.call.arrays.items()}
 
-    def _new(self, inputs: HostCopies, target: str, exact: bool) -> Variant:
+    def _new(self, inputs: HostCopies, target: str, progress: Progress, pattern: Pattern) -> Variant:
         """Makes a variant for this call, unless the disk has an earlier process's for the same pattern."""
-        pattern = self._pattern(inputs, exact)
         address = self._pattern_address(pattern) if self._is_noted(target) else None
         records = _records(self.store.read_disk(address) if address else None)
-        if found := self._first_valid(list(map(_noted, records)), inputs, target):
+        if found := self._first_valid(list(map(_noted, records)), inputs, target, progress):
             return found[0]
-        probes: dict[Graph, Code] = {}
+        codes: dict[Segment, Code] = {}
         translation, self.spare = self.spare, None
         if translation is None or translation.pattern != pattern:
             try:
                 translation = self.source.translate_tightly(
-                    pattern, inputs, partial(self._run_probe, probes, inputs, target)
+                    pattern, inputs, partial(self._run_segment, codes, None, target, progress)
                 )
             except UnsupportedError:
-                if not exact:
+                if (general := self._pattern(inputs, exact=False)) == pattern:
                     raise
                 # Limits on fixed sizes do not bind general code, for which only the memory decides.
-                return self._new(inputs, target, exact=False)
-        variant = self._compiled(translation, target, inputs, probes)
+                progress.go_back(0)
+                others = [x for x in self.of(target) if free_axes(x.conditions.pattern)]
+                found = self._first_valid(others, inputs, target, progress)
+                return found[0] if found else self._new(inputs, target, progress, general)
+        variant = self._compiled(translation, target, inputs, codes)
         if address and variant.record and not variant.record.conditions.depends_on_data:
             self.store.write_disk(address, freeze([variant.record, *records[: MAX_VARIANTS - 1]]))
         return variant
@@ -165,10 +194,11 @@ class Variants:
         translation: Translation,
         target: str,
         inputs: Mapping[str, np.ndarray],
-        probes: dict[Graph, Code],
+        codes: dict[Segment, Code],
     ) -> Variant:
         imported, scope = translation.imported, translation.imported.scope
-        code = self.store.code(imported.graph, scope, target, is_variant=True)
+        segment = imported.last_segment()
+        code = self.store.code((segment or imported).graph, scope, target, is_variant=True)
         conditions = Conditions(
             translation.pattern,
             scope.symbols,
@@ -178,7 +208,7 @@ class Variants:
             imported.probes,
         )
         record = Record(conditions.storable(inputs), code.address) if self._is_noted(target) else None
-        return Variant(conditions, record, code, imported, probes)
+        return Variant(conditions, record, code, imported, segment, codes)
 
     def _is_noted(self, target: str) -> bool:
         """Only the CPU's code can be loaded without its graph."""
@@ -188,9 +218,15 @@ class Variants:
         return Address(self.store.key("cpu", "variants", self.source.key or ""))
 
     def _pattern_address(self, pattern: Pattern) -> Address:
-        named = {name: [getattr(axis, "name", axis) for axis in shape] for name, shape in pattern.items()}
+        named = without_hints(pattern)
         tuning = tuning_for([axis.hint for axis in free_axes(pattern)])
         return Address(self.store.key("cpu", "pattern", self.source.key or "", repr(named)), tuning)
+
+
+def _begun(progress: Progress) -> Pattern | None:
+    """The pattern of the variant whose first segment a call has run."""
+    variant = progress.done[0][0].variant if progress.done else None
+    return variant.conditions.pattern if variant else None
 
 
 def _records(data: bytes | None) -> Sequence[Record]:

@@ -11,6 +11,7 @@ from cellfuse.errors import InternalError, ModelError, UnsupportedError
 from cellfuse.frontend.body import REPAIR, Body, Operand, Step, naming
 from cellfuse.frontend.budget import Budget, evident_probes
 from cellfuse.frontend.probes import Prober
+from cellfuse.frontend.segments import still_read
 from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
@@ -63,10 +64,11 @@ class Importer:
         local |= {name: ops.watched(x) for name in body.watched if isinstance(x := local.get(name), Value)}
         self.prober.counts_every_loop |= bool(body.watched)
         names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
-        for step in steps:
-            with originating_from(step.origin), naming(step.origin):
-                results = self._run_step(step, body, names)
-            local.update(pair for pair in zip(step.outputs, results, strict=False) if pair[0] not in inputs)
+        with self.prober.holding(lambda: map(names.get, still_read(steps, local, wanted))):
+            for step in steps:
+                with originating_from(step.origin), naming(step.origin):
+                    results = self._run_step(step, body, names)
+                local.update(x for x in zip(step.outputs, results, strict=False) if x[0] not in inputs)
         return [names[name] if name else None for name in wanted]
 
     def _run_step(self, step: Step, graph: Body, names: Names) -> Sequence[Operand]:

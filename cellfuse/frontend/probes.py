@@ -1,32 +1,36 @@
 """Values that the import must know but that come from the inputs: an axis, `sr`, a size computed from data.
 
 Each is taken from the call at hand, and leaves a probe that every later call is checked against.
+The host evaluates a small probe. Any other ends a segment of the graph.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections import ChainMap
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from cellfuse import limits
 from cellfuse.errors import InputError
+from cellfuse.frontend.segments import Cutter, Segment, is_heavy
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_array, as_sizes, varies
-from cellfuse.ir.graph import INT64, Graph, Value, reachable
+from cellfuse.ir.graph import INT64, Graph, Value, behind, reachable
 from cellfuse.ir.interpreter import interpret
-from cellfuse.ir.primitives import Conv, Dot, Parameter, require
-from cellfuse.ir.scope import Scope, VaryingError, specialise
+from cellfuse.ir.primitives import Elementwise, Parameter, Reshape, Transpose, require
+from cellfuse.ir.scope import Scope, VaryingError, at_least, specialise
 from cellfuse.ir.symbolic import MAX_SIZE, Dim, Symbol, evaluate, leaves
 
 MAX_SMALL_INPUT = 64  # elements in a float input that is cheap to read on the host
 MAX_SMALL_PROBE = 64  # nodes
 MAX_PROBED = 4096  # numbers in one probe
 
-RunGraph: TypeAlias = Callable[[Graph, Mapping[Symbol, int]], np.ndarray]
-"""Gives a probe graph's only result as a NumPy array, for the call's arguments and these sizes."""
+RunSegment: TypeAlias = Callable[[Segment, Scope, Mapping[Symbol, int]], np.ndarray]
+"""Runs the next segment of a call, given the sizes that are known so far. Gives those that it computes."""
 
 
 class NeedsCallError(InputError):
@@ -40,12 +44,14 @@ class Probe:
     graph: Graph
     expected: tuple[Dim, ...]  # a number that the element must equal, or the (negated) symbol that it binds
     reads: tuple[str, ...]  # the inputs whose values it uses
-    small: bool  # it does little, to small inputs, so the host evaluates it
+    segment: Segment | None  # that computes it, unless it does so little that the host evaluates it
     guard_count: int  # how many of the scope's guards must hold before it may run
 
-    def bind(self, sizes: dict[Symbol, int], arrays: Mapping[str, Any], run: RunGraph | None) -> bool:
+    def bind(
+        self, sizes: dict[Symbol, int], arrays: Mapping[str, Any], run: Callable[..., np.ndarray]
+    ) -> bool:
         """Runs the probe, and adds the sizes that it computes. Says whether it gave what was expected."""
-        values = _evaluate(self.graph, self.small, sizes, arrays, run)
+        values = run(self.segment, sizes) if self.segment else _on_host(self.graph, sizes, arrays)
         for value, expected in zip(values.tolist(), self.expected, strict=True):
             for symbol in leaves(expected):
                 assert isinstance(symbol, Symbol)
@@ -57,21 +63,28 @@ class Probe:
 
 @dataclass(frozen=True, eq=False)
 class Imported:
-    """A graph, and what must be true of a call for the graph to be right. Sizes are in `scope.symbols`."""
+    """A graph, and what must be true of a call for the graph to be right. Sizes are in `scope.symbols`.
+
+    `graph` is whole. Once the probes' segments have run, only `last_segment` remains to be computed.
+    """
 
     graph: Graph
     scope: Scope
     probes: tuple[Probe, ...]
+    cutter: Cutter | None = field(default=None, kw_only=True)
+
+    def last_segment(self) -> Segment | None:
+        return self.cutter.last(self.graph) if self.cutter and self.depends_on_data else None
 
     @property
     def read_inputs(self) -> frozenset[str]:
         """The small inputs whose values are read on the host."""
-        return frozenset(name for probe in self.probes if probe.small for name in probe.reads)
+        return frozenset(name for probe in self.probes if not probe.segment for name in probe.reads)
 
     @property
     def depends_on_data(self) -> bool:
         """Whether every call has to be probed. If not, its shapes and `read_inputs` decide."""
-        return not all(probe.small for probe in self.probes)
+        return any(probe.segment for probe in self.probes)
 
 
 def _sources(value: Value) -> list[Value]:
@@ -83,18 +96,14 @@ def _name(parameter: Value) -> str:
     return parameter.op.name
 
 
-def _evaluate(
-    graph: Graph, small: bool, sizes: Mapping[Symbol, int], arrays: Mapping[str, Any], run: RunGraph | None
-) -> np.ndarray:
-    if run is not None and not small:
-        return run(graph, sizes)
+def _on_host(graph: Graph, sizes: Mapping[Symbol, int], arrays: Mapping[str, Any]) -> np.ndarray:
     used = _sources(graph.results[0])
     return interpret(Graph(tuple(used), graph.results), [arrays[_name(x)] for x in used], sizes)[0]
 
 
 def _is_small(value: Value) -> bool:
     nodes = reachable([value])
-    light = not any(node.op.bodies or isinstance(node.op, Dot | Conv) for node in nodes)
+    light = not any(map(is_heavy, nodes))
     small_inputs = all(
         x.rank <= 1 and (x.dtype.kind in "biu" or (isinstance(x.size, int) and x.size <= MAX_SMALL_INPUT))
         for x in _sources(value)
@@ -110,13 +119,26 @@ class Prober:
         scope: Scope,
         parameters: Mapping[str, Value],
         arrays: Mapping[str, Any] | None,
-        run: RunGraph | None,
+        run: RunSegment | None,
     ) -> None:
         self.scope, self.parameters, self.arrays, self.run = scope, tuple(parameters.values()), arrays, run
         self.probes: list[Probe] = []
         self.probed: dict[Value, list[Dim]] = {}
         self.in_branch = False  # of an If on data, whose probes would run even when it is not taken
         self.counts_every_loop = False  # as a gradient needs, to keep each step's values
+        self.cutter = Cutter(scope)
+        self._counts: dict[Value, tuple[bool, Dim]] = {}  # of each mask's true elements, or of its false ones
+        self._holders: list[Callable[[], Iterable[Any]]] = []
+        self._interpreted: dict[int, np.ndarray] = {}  # the values handed on, where there is no `run`
+
+    @contextmanager
+    def holding(self, values: Callable[[], Iterable[Any]]) -> Iterator[None]:
+        """Names the values and sequences that the trace may still need, should a segment end inside."""
+        self._holders.append(values)
+        try:
+            yield
+        finally:
+            self._holders.pop()
 
     def dims(self, value: Value) -> list[Dim]:
         """The elements of an integer tensor as sizes, which may differ from call to call."""
@@ -126,9 +148,22 @@ class Prober:
         """The elements of an integer tensor. The variant is then valid for these values alone."""
         return [specialise(size) for size in self._contents(value, symbolic=False)]
 
-    def count(self, mask: Value) -> Dim:
-        """How many are true. Masks are data, so calls are never remembered by their contents."""
-        return self._contents(ops.sum(ops.cast(mask, INT64)), symbolic=True, on_host=False)[0]
+    def count(self, mask: Value, on_host: bool = False) -> Dim:
+        """How many are true. Unless `on_host`, calls are never remembered by the contents of a small mask.
+
+        A mask, its rearrangements and its opposite share one probe.
+        """
+        base, is_opposite = behind(mask, Reshape, Transpose), False
+        while base.op == Elementwise("not"):
+            base, is_opposite = behind(base.inputs[0], Reshape, Transpose), not is_opposite
+        if base not in self._counts:
+            with self.holding(lambda: [mask]):
+                (count,) = self._contents(ops.sum(ops.cast(mask, INT64)), symbolic=True, on_host=on_host)
+            self._counts[base] = is_opposite, count
+        was_opposite, count = self._counts[base]
+        if was_opposite == is_opposite:
+            return count
+        return mask.size - count if at_least(mask.size - count, 1) else 0
 
     def is_switch(self, value: Value) -> bool:
         """Whether the value follows cheaply from sizes and small integer inputs, as `sr == 16000` does."""
@@ -137,20 +172,20 @@ class Prober:
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that forgets every guard and probe made from now on, for an attempt that fails."""
-        scope, probed = self.scope, dict(self.probed)
+        scope, probed, counts, cutter = self.scope, dict(self.probed), dict(self._counts), self.cutter
         guards, symbols, probes = len(scope.guards), len(scope.symbols), len(self.probes)
 
         def restore() -> None:
             for symbol in scope.symbols[symbols:]:
                 del scope.hints[symbol]
             del scope.guards[guards:], scope.symbols[symbols:], self.probes[probes:]
-            self.probed = dict(probed)
+            self.probed, self._counts, self.cutter = dict(probed), dict(counts), cutter
 
         return restore
 
     @property
     def costly_probes(self) -> int:
-        return sum(not probe.small for probe in self.probes)
+        return self.cutter.position
 
     def expect(self, more: int) -> None:
         """Refuses as soon as it is known that there would be too many probes to compile."""
@@ -175,12 +210,14 @@ class Prober:
             require(known.dtype.kind in "biuO" or bool(np.isfinite(known).all()), f"{known} is no count")
             return [int(x) if isinstance(x, np.generic | bool) else x for x in known.flat]
         if value not in self.probed:
-            self.probed[value] = self._probe(value, symbolic, on_host)
+            if not self.can_probe(value):
+                raise VaryingError
+            (merged,) = self.cutter.merged([value])
+            self.probed[value] = self.probed.get(merged) or self._probe(value, symbolic, on_host)
+            self.probed[merged] = self.probed[value]
         return self.probed[value]
 
     def _probe(self, value: Value, symbolic: bool, on_host: bool) -> list[Dim]:
-        if not self.can_probe(value):
-            raise VaryingError
         small = on_host and _is_small(value)
         self.expect(0 if small else 1)
         reads = tuple(map(_name, _sources(value)))
@@ -193,10 +230,30 @@ class Prober:
                 "constants= (-i NAME=VALUE) and sizes with shapes= (--shape NAME=1,576)."
             )
         graph = Graph(self.parameters, (ops.reshape(ops.cast(value, INT64), (value.size,)),))
-        numbers = _evaluate(graph, small, self.scope.hints, self.arrays or {}, self.run).tolist()
+        segment = None if small else self._cut(graph.results[0])
+        if segment:
+            sizes = {symbol: self.scope.hints[symbol] for symbol in self.scope.symbols}
+            numbers = (self.run or self._interpret)(segment, self.scope, sizes).tolist()
+        else:
+            numbers = _on_host(graph, self.scope.hints, self.arrays or {}).tolist()
         expected = [self._generalise(number) if symbolic else number for number in numbers]
-        self.probes.append(Probe(graph, tuple(expected), reads, small, len(self.scope.guards)))
+        self.probes.append(Probe(graph, tuple(expected), reads, segment, len(self.scope.guards)))
         return expected
+
+    def _cut(self, numbers: Value) -> Segment:
+        items = (item for values in self._holders for item in values() if item is not None)
+        live = [x for item in items for x in ([item] if isinstance(item, Value) else item.pieces)]
+        segment, self.cutter = self.cutter.cut(self.parameters, numbers, live)
+        return segment
+
+    def _interpret(self, segment: Segment, scope: Scope, sizes: Mapping[Symbol, int]) -> np.ndarray:
+        known: Mapping[Any, Any] = ChainMap(self._interpreted, self.arrays or {})  # type: ignore[arg-type]
+        graph, sources = segment.graph, {node.outputs[0] for node in segment.graph.nodes if not node.inputs}
+        used = {x: name for x, name in zip(graph.parameters, segment.takes, strict=True) if x in sources}
+        arrays = [known[name] for name in used.values()]
+        numbers, *made = interpret(Graph(tuple(used), graph.results), arrays, sizes)
+        self._interpreted.update(zip(segment.makes, made, strict=True))
+        return numbers
 
     def _generalise(self, number: int) -> Dim:
         """0, -1 and huge numbers have meanings of their own in shapes and slices, so they stay numbers."""

@@ -7,7 +7,7 @@ from typing import Any
 
 from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.dispatch.call import Call
-from cellfuse.dispatch.dispatcher import Plan
+from cellfuse.dispatch.plans import Plan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph
 from cellfuse.ir.scope import Scope

@@ -14,6 +14,7 @@ from cellfuse.base.seeds import SEED
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.conditions import Free
 from cellfuse.dispatch.dispatcher import Dispatcher
+from cellfuse.dispatch.plans import Progress
 from cellfuse.dispatch.source import Shapes, Source
 from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError
@@ -96,12 +97,15 @@ class _Program:
         plan = dispatcher.repeated
         if plan is None or (results := plan.bound(feed)) is None:
             made = dispatcher.variants.made
-            plan = dispatcher.plan(Invocation(Call(feed, self.on_gpu), arguments, self.owner.joined))
+            progress = Progress(feed)
+            plan = dispatcher.plan(
+                Invocation(Call(feed, self.on_gpu), arguments, self.owner.joined), progress
+            )
             if dispatcher.variants.made != made:
                 self.owner.count_variant(dispatcher.variants.made)
                 if self.surroundings and not self.surroundings.are_unchanged(arguments.roots):
                     self.dispatcher = None  # it changes its surroundings, so every call has to run it
-            results = plan.run(feed)
+            results = progress.finish(plan, feed)
         if self.is_plain:
             self.owner.repeat = dispatcher.repeat
         traced: Any = plan.variant.imported  # type: ignore[union-attr]

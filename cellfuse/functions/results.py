@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cellfuse.dispatch.dispatcher import Plan
+from cellfuse.dispatch.plans import Plan
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
 from cellfuse.functions.tracing import Traced

@@ -13,13 +13,17 @@ from typing import Any
 
 import numpy as np
 
+from cellfuse import limits
 from cellfuse.base.concurrency import Recent, fork_safe_lock
 from cellfuse.base.seeds import SEED
 from cellfuse.dispatch.call import Call, fingerprint
-from cellfuse.dispatch.dispatcher import Plan, target_for
+from cellfuse.dispatch.dispatcher import target_for
+from cellfuse.dispatch.plans import Plan, Progress
 from cellfuse.dispatch.variants import MAX_VARIANTS
 from cellfuse.errors import InputError, UnsupportedError, compiling
+from cellfuse.frontend.probes import RunSegment
 from cellfuse.frontend.python import trees
+from cellfuse.frontend.segments import Segment
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.axes import Axes
 from cellfuse.functions.results import returned, with_backward
@@ -28,6 +32,7 @@ from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
 from cellfuse.ir.printer import graph_digest
 from cellfuse.ir.scope import Scope, forced_sizes
 from cellfuse.ir.substitution import with_sizes
+from cellfuse.runtime.executable import Sizes
 from cellfuse.runtime.store import Code, Store
 
 MAX_REPEATS = 32
@@ -48,7 +53,10 @@ class Retracer:
 
     def __init__(self, axes: Axes, store: Store, target: str, compiled: Callable[[int], None]) -> None:
         self._axes, self._store, self._target, self._compiled = axes, store, target, compiled
-        self._variants = Recent[tuple[Traced, Code]](MAX_VARIANTS)  # by what the function computes
+        self._variants = Recent[tuple[Traced, Code, Segment | None]](
+            MAX_VARIANTS
+        )  # by what the function computes
+        self._earlier_codes = Recent[Code](limits.MAX_PROBES)  # the store holds only code that is in use
         self._count, self._lock = 0, fork_safe_lock()
         self._repeats: tuple[Surroundings | None, Recent[_Repeat]] = None, Recent(MAX_REPEATS)
         self.has_real_sizes = False  # whether the function needs Python's own integers for them
@@ -70,9 +78,13 @@ class Retracer:
             return returned(repeat.traced, repeat.plan.run(feed), arguments, repeat.plan, self._store)
         names, roots, given = arguments.names(), list(arguments.roots), len(arguments.roles)
         invocation = Invocation(arguments.as_call(names), arguments, joined)
-        traced = self._trace(invocation, surroundings)
+        progress = Progress(invocation.call.arrays)
+        # Without `jit` a function may branch on data at every line, so its probes are only interpreted.
+        run = partial(self._run_segment, invocation, progress) if surroundings else None
+        traced = self._trace(invocation, surroundings, run)
         arguments.extend(invocation.captured.values())
         call = arguments.as_call([*names, *invocation.captured])
+        traced = traced if run else replace(traced, cutter=None)
         compiled, plan = self._plan(traced, arguments, given, target_for(self._target, call))
         decisive = {n: arguments.arrays[n] for n, name in enumerate(names) if name in traced.read_inputs}
         is_decided = not traced.depends_on_data and SEED not in traced.read_inputs
@@ -81,9 +93,25 @@ class Retracer:
         if is_decided and surroundings and not surroundings.opaque and surroundings.are_unchanged(roots):
             contents = {n: fingerprint(x) for n, x in decisive.items()}
             repeats.put(key, _Repeat(compiled, plan, invocation.captured, contents))
-        return returned(compiled, plan.run(call.arrays), arguments, plan, self._store)
+        progress.arrays |= call.arrays
+        progress.go_back(plan.segment.position if plan.segment else 0)
+        return returned(compiled, progress.finish(plan, call.arrays), arguments, plan, self._store)
 
-    def _trace(self, invocation: Invocation, surroundings: Surroundings | None) -> Traced:
+    def _run_segment(
+        self, invocation: Invocation, progress: Progress, segment: Segment, scope: Scope, sizes: Sizes
+    ) -> np.ndarray:
+        captured = Arguments(invocation.arguments.function, tuple(invocation.captured.values()), True).arrays
+        progress.arrays.update(zip(invocation.captured, captured, strict=True))
+        target = target_for(self._target, Call.of(progress.arrays))
+        with self._lock:
+            code = self._store.code(segment.graph, scope, target)
+        self._earlier_codes.put(code, code)
+        progress.go_back(segment.position)  # a second trace may have captured other arrays
+        return progress.numbers(Plan(code, code.sizes(list(sizes.values())), None, segment))
+
+    def _trace(
+        self, invocation: Invocation, surroundings: Surroundings | None, run: RunSegment | None
+    ) -> Traced:
         states = surroundings and surroundings.random_states()
         scope, exact = Scope(), self._axes.has_fixed_batches(invocation.arguments)
 
@@ -91,7 +119,7 @@ class Retracer:
             pattern = array.shape if self.has_real_sizes else self._axes.pattern(name, array.shape)
             return [x if isinstance(x, int) else scope.symbol(x.name, x.hint).expr for x in pattern]
 
-        trace = partial(invocation.trace, capturing=True, first_numbers=self._axes.first_numbers)
+        trace = partial(invocation.trace, run=run, capturing=True, first_numbers=self._axes.first_numbers)
         try:
             traced = trace(scope, shape_of, exact or self.has_real_sizes)
         except (InputError, UnsupportedError, TypeError) as error:
@@ -109,16 +137,22 @@ class Retracer:
     def _plan(self, traced: Traced, arguments: Arguments, given: int, target: str) -> tuple[Traced, Plan]:
         """Finds or makes the variant with this graph. The arguments after the first `given` were captured."""
         scope, results = traced.scope, (repr(traced.structure), traced.leaves, traced.updated)
-        key = target, *arguments.roles[given:], graph_digest(traced.graph, scope), results
+        # What a segment is handed depends on the arrays that Python held, which no graph shows.
+        last = traced.last_segment()
+        digests = [graph_digest(x.graph, scope) for x in (traced, last) if x]
+        key = target, *arguments.roles[given:], *digests, last and last.takes, results
         values = [scope.hints[x] for x in scope.symbols]
         with self._lock:
             found = self._variants.get(key)
             if not found or not all(guard.holds(found[1].sizes(values)) for guard in found[1].guards):
                 with compiling():
                     known = forced_sizes(scope.guards, scope.symbols)
-                    traced = replace(traced, graph=with_sizes(traced.graph, known)) if known else traced
+                    if known and not last:
+                        traced = replace(traced, graph=with_sizes(traced.graph, known))
                 traced = with_backward(traced, arguments)
-                found = self._variants.put(key, (traced, self._store.code(traced.graph, scope, target)))
+                last = traced.last_segment()
+                code = self._store.code((last or traced).graph, scope, target)
+                found = self._variants.put(key, (traced, code, last))
                 self._count += 1
                 self._compiled(self._count)
-        return found[0], Plan(found[1], found[1].sizes(values))
+        return found[0], Plan(found[1], found[1].sizes(values), None, found[2])

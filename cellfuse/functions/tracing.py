@@ -15,7 +15,7 @@ from cellfuse.base.seeds import SEED
 from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.errors import InputError, UnsupportedError
-from cellfuse.frontend.probes import Imported, Prober, RunGraph
+from cellfuse.frontend.probes import Imported, Prober, RunSegment
 from cellfuse.frontend.python import calls, trees
 from cellfuse.frontend.python.array import PLACEHOLDER, TracedArray, is_numeric, is_weak, value_of
 from cellfuse.frontend.python.number import TracedNumber
@@ -81,14 +81,14 @@ class Invocation(HostCopies):
         scope: Scope,
         shape_of: ShapeOf,
         exact: bool,
-        run_probe: RunGraph | None = None,
+        run: RunSegment | None = None,
         capturing: bool = False,
         first_numbers: FirstNumbers | None = None,
     ) -> Traced:
         """Traces the function. With `capturing`, the arrays that it takes from outside become parameters."""
         arguments, self.captured = self.arguments, {}
         parameters: dict[str, Value] = {}
-        prober = Prober(scope, {}, self, run_probe)
+        prober = Prober(scope, {}, self, run)
 
         def parameter(name: str, array: Any) -> Value:
             type_ = TensorType(checked_dtype(array, name), tuple(shape_of(name, array)))
@@ -131,9 +131,8 @@ class Invocation(HostCopies):
             raise escaped()
         self._follow_late_tensors(prober)
         updated = (n for n, x in enumerate(stand_ins) if type(x) is TracedArray and x.extent.storage.written)
-        return Traced(
-            graph, scope, tuple(prober.probes), structure, tuple(map(_mark, leaves)), frozenset(updated)
-        )
+        marks, probes = tuple(map(_mark, leaves)), tuple(prober.probes)
+        return Traced(graph, scope, probes, structure, marks, frozenset(updated), cutter=prober.cutter)
 
     def _follow_late_tensors(self, prober: Prober) -> None:
         """Draws the seed again, from PyTorch's generator, if the first tensor was met only after it."""

@@ -15,7 +15,7 @@ from cellfuse.model.file import OnnxFile
 from cellfuse.runtime.cache import key_of
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.probes import Imported, RunGraph
+    from cellfuse.frontend.probes import Imported, RunSegment
 
 
 class FileSource(ModelSource):
@@ -33,7 +33,7 @@ class FileSource(ModelSource):
         scope: Scope,
         shapes: Shapes,
         inputs: Mapping[str, np.ndarray] | None,
-        run: RunGraph | None = None,
+        run: RunSegment | None = None,
     ) -> Imported:
         return self.file.onnx.to_graph(scope, shapes, self.signature.constants, inputs, run)
 

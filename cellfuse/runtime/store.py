@@ -67,10 +67,12 @@ class Store(Notes):
             self._saved.pop(address.key, None)  # the code now holds the weights
         return code
 
-    def code(self, graph: Graph, scope: Scope, target: str, is_variant: bool = False) -> Code:
+    def code(
+        self, graph: Graph, scope: Scope, target: str, is_variant: bool = False, segment: int | None = None
+    ) -> Code:
         """The graph's code, compiled unless it is found. The scope gains the guards that the code needs.
 
-        A variant is counted and dumped. A probe or a backward pass is only a part of one.
+        A variant is counted and dumped. An earlier `segment` is dumped with it, and a backward pass is not.
         """
         from cellfuse.ir.printer import graph_digest
 
@@ -85,7 +87,9 @@ class Store(Notes):
                 return code
             address = replace(address, key=cache.key_of(address.key, repr(hints)))
         dump = self.options.dump and self.options.dump / f"variant-{self.compilations + 1}"
-        options = replace(self.options, dump=dump if is_variant else None)
+        if dump and not is_variant:
+            dump = None if segment is None else dump / f"segment-{segment + 1}"
+        options = replace(self.options, dump=dump)
         executable = targets.build(graph, symbols, target, options, self)
         code = self._live[address.key] = Code(address, target, executable, symbols, scope.guards[known:])
         self.compilations += is_variant

@@ -299,7 +299,7 @@ def test_an_if_on_data_stays_a_branch(target):
 @pytest.mark.parametrize("target", HOSTS)
 def test_branches_of_different_shapes(target):
     check_model(
-        if_positive(node("Relu", "x", "a"), node("Neg", "h0", "c")), INPUTS, target, SIZES * 3, variants=3
+        if_positive(node("Relu", "x", "a"), node("Neg", "h0", "c")), INPUTS, target, SIZES * 3, variants=4
     )
 
 

@@ -16,7 +16,7 @@ from cellfuse.frontend.importer import Importer, Observer
 from cellfuse.frontend.onnx.parsing import parse
 from cellfuse.frontend.onnx.reading import read_model
 from cellfuse.frontend.onnx.seeding import with_seeds
-from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunGraph
+from cellfuse.frontend.probes import Imported, NeedsCallError, Prober, RunSegment
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
@@ -79,7 +79,7 @@ class OnnxModel:
         shapes: Mapping[str, Sequence[Dim]],
         constants: Mapping[str, np.ndarray] | None = None,
         arrays: Mapping[str, Any] | None = None,
-        run: RunGraph | None = None,
+        run: RunSegment | None = None,
         observer: Observer | None = None,
     ) -> Imported:
         """One variant of the model. Its results are `outputs`, in order.
@@ -91,8 +91,7 @@ class OnnxModel:
                 initializer that is to be fed. An empty axis is the number 0, never a symbol.
             constants: pinned inputs or initializers, of the right dtype. They must not change afterwards.
             arrays: the call's inputs by name, read only where a decision depends on a value.
-            run: evaluates a probe that reads more than small inputs, on the call's own target.
-                By default the interpreter does.
+            run: runs each segment but the last, on the call's own target. By default the interpreter does.
             observer: is shown every node as it is imported, those inside subgraphs too.
 
         Raises `InputError`, naming the node, if the graph cannot take these sizes, and its subclass
@@ -122,7 +121,8 @@ class OnnxModel:
                 "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
             ) from None
 
-        return Imported(Graph(tuple(parameters.values()), tuple(results)), scope, tuple(prober.probes))
+        graph = Graph(tuple(parameters.values()), tuple(results))
+        return Imported(graph, scope, tuple(prober.probes), cutter=prober.cutter)
 
 
 def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:

@@ -105,16 +105,14 @@ def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return ops.where(diagonal >= limit if upper else diagonal <= limit, x, 0)
 
 
-def _true_count(mask: Value, prober: Prober) -> Dim:
-    return prober.dims(ops.sum(ops.cast(mask, INT64)))[0]
-
-
 def _true_positions(mask: Value, count: Dim) -> Value:
     """Where a vector's `count` true elements are. The others are written to a spare slot past the end."""
+    if count == mask.size:
+        return ops.iota(count)
     ones = ops.cast(mask, INT64)
     # A product, since a select may become a branch, which a mask defeats half of the time.
     slots = (ops.cumulative("add", ones, 0, exclusive=True) - count) * ones + count
-    # The clamp keeps the writes safe even if this target counts a borderline element differently.
+    # The clamp keeps the writes safe even if the count was made with a borderline element on its other side.
     listed = ops.scatter(ops.full([count + 1], 0, INT64), [ops.minimum(slots, count)], ops.iota(mask.size))
     return ops.slice_axis(listed, 0, 0, count)
 
@@ -131,7 +129,7 @@ def true_coordinates(mask: Value, count: Dim) -> list[Value]:
 @lowering("NonZero", note="the result's size is computed from data")
 def non_zero(x: Value, *, prober: Prober) -> Value:
     mask = ops.cast(x, BOOL)
-    return ops.stack(true_coordinates(mask, _true_count(mask, prober)))
+    return ops.stack(true_coordinates(mask, prober.count(mask, on_host=True)))
 
 
 @lowering("Compress", keeps_halves=True, note="the result's size is computed from data")
@@ -142,4 +140,4 @@ def compress(x: Value, condition: Value, *, axis: int | None = None, prober: Pro
     length = x.shape[ops.axis_index(axis, x.rank)]
     if not scope.at_least(length, condition.size, assume=True):
         condition = ops.slice_axis(condition, 0, 0, length)
-    return ops.gather(x, [_true_positions(condition, _true_count(condition, prober))], axis)
+    return ops.gather(x, [_true_positions(condition, prober.count(condition, on_host=True))], axis)

@@ -1,13 +1,15 @@
 """Loop and Scan.
 
-A Loop becomes a `scan` if its steps can be counted beforehand, and a `while` if not. If a shape or a
-sequence changes from step to step, steps are unrolled until that stops, or to the end.
+A Loop becomes a `scan` if its steps can be counted beforehand, and a `while` if not. A `while` writes its
+stacked outputs to tables. If it fills them, another with larger tables goes on from there.
+If a shape or a sequence changes from step to step, steps are unrolled until that stops, or to the end.
 """
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from cellfuse import limits
@@ -24,12 +26,14 @@ from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.closure import Values
 from cellfuse.ir.counting import counted_scan, steps_while
 from cellfuse.ir.folding import as_array, as_uniform_size, const, sizes
-from cellfuse.ir.graph import BOOL, INT64, ShapeError, Value
+from cellfuse.ir.graph import BOOL, INT64, ShapeError, TensorType, Value
 from cellfuse.ir.primitives import Cast, View, require
 from cellfuse.ir.scope import VaryingError
-from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, product
 
 _ROLLING_ATTEMPTS = 2  # a state often takes its lasting shape in the first step, by broadcasting
+_FIRST_ROWS, _FIRST_BYTES = range(16, 4097), 256 << 10  # of a while's tables, which every call has to clear
+_GROWTH, _MOST_BYTES = 8, 256 << 20  # past that, counting first spares the memory if the loop never stops
 
 
 def _limit_unrolling(steps: int) -> None:
@@ -113,21 +117,32 @@ class _Loop:
     def _initial_states(self) -> list[Value]:
         return tensors([self.carried[k] for k in self.states])
 
+    @property
+    def _stacked_names(self) -> list[str]:
+        return [*(step.inputs[1] for step in self.collectors.values()), *self.emitted]
+
+    def _held(self) -> list[Any]:
+        return [self.going, *self.carried, *(x for chunks in self.chunks for x in chunks)]
+
     def run(self) -> list[Operand]:
-        while True:
-            if self.done < _ROLLING_ATTEMPTS:
-                restore = self.prober.checkpoint()
-                try:
-                    self._roll()
-                    break
-                except VaryingError:
-                    restore()
-            if not self._goes_on():
-                break
-            self._unroll_one_step()
+        with self.prober.holding(self._held):
+            while not (self.done < _ROLLING_ATTEMPTS and self._attempt(self._roll)) and self._goes_on():
+                self._unroll_one_step()
         if not all(self.chunks):
             self.chunks = [[ops.full((0, *x.shape), 0, x.dtype)] for x in self._sample_outputs()]
         return [*self.carried, *(ops.concat(chunks, 0) for chunks in self.chunks)]
+
+    def _attempt(self, action: Callable[[], None]) -> bool:
+        """Whether the action could be traced. If not, it leaves nothing behind."""
+        restore = self.prober.checkpoint()
+        before = self.going, list(self.carried), self.done, list(map(list, self.chunks))
+        try:
+            action()
+        except VaryingError:
+            restore()
+            self.going, self.carried, self.done, self.chunks = before
+            return False
+        return True
 
     def _sample_outputs(self) -> list[Any]:
         """Values with the types of one step's scan outputs, for a loop that takes no step."""
@@ -164,15 +179,43 @@ class _Loop:
     def _roll(self) -> None:
         """Takes all the remaining steps as one node."""
         steps = self._count()
-        if steps is None:
-            counted, states = self._while()
-            is_counted = self.prober.counts_every_loop and self.prober.can_probe(counted)
-            if not (self.emitted or self.collectors or is_counted):
-                self.carried = self._carried_after(counted, states)
-                return
-            steps = only(self.prober.dims(counted))  # the outputs' size must be known before they are made
-        if scope.at_least(steps, 1, assume=True):
+        if steps is not None:
             self._scan(steps)
+        elif self.prober.counts_every_loop or not self._stacked_names or not self._attempt(self._fill_tables):
+            self._count_first()
+
+    def _count_first(self) -> None:
+        """Runs a `while` for the states and the count alone, and then a `scan` if more is needed."""
+        _, counted, states, _ = self._while()
+        if self._stacked_names or (self.prober.counts_every_loop and self.prober.can_probe(counted)):
+            self._scan(only(self.prober.dims(counted)))
+        else:
+            self.carried = self._carried_after(counted, states)
+
+    def _fill_tables(self) -> None:
+        """Takes the steps of a loop that stops on data, each only once."""
+        parameters = [ops.parameter(state.type) for state in self._initial_states]
+        number = ops.parameter(TensorType(INT64, ()))
+        row = [x.type for x in tensors(self._trace(number, parameters, self._stacked_names))]
+        row_bytes = max(sum(scope.estimate(product(x.shape)) * x.dtype.itemsize for x in row), 1)
+        rows = min(max(_FIRST_BYTES // row_bytes, _FIRST_ROWS[0]), _FIRST_ROWS[-1])
+        known = None if self.limit is None else as_array(self.limit)
+        limit = None if known is None else int(known)
+        while limit is None or self.done < limit:
+            if rows * row_bytes > _MOST_BYTES or self.done + rows >= limits.MAX_LOOP_STEPS:
+                return self._count_first()
+            rows = rows if limit is None else min(rows, limit - self.done)
+            going, counted, states, tables = self._while(rows, row)
+            with self.prober.holding(partial(list, [going, *states, *tables])):
+                steps = only(self.prober.dims(counted))
+            is_last = self.done + rows == limit or not scope.at_least(steps, rows)
+            if scope.at_least(steps, 1):
+                self._take(
+                    steps, states, [ops.slice_axis(x, 0, 0, steps if is_last else rows) for x in tables]
+                )
+            if is_last:
+                break
+            self.going, self.done, rows = going, self.done + rows, rows * _GROWTH
 
     def _count(self) -> Dim | None:
         restore = self.prober.checkpoint()
@@ -207,8 +250,14 @@ class _Loop:
             (value,) = value.inputs
         return only(self.prober.dims(value)) if value.dtype.kind in "iu" else None
 
-    def _while(self) -> tuple[Value, list[Value]]:
-        """Gives the number of steps taken, and the final states."""
+    def _while(
+        self, rows: int | None = None, row: Sequence[TensorType] = ()
+    ) -> tuple[Value, Value, list[Value], list[Value]]:
+        """Gives the last condition, the number of steps taken, the final states, and the tables.
+
+        With `rows` it takes at most that many steps. Each writes a `row` of what the loop stacks.
+        """
+        count, most = len(self.states), limits.MAX_LOOP_STEPS - self.done
 
         def within_limit(going: Value, number: Value) -> Value:
             going = as_one_number(going, "the condition")
@@ -216,28 +265,37 @@ class _Loop:
             return going if self.limit is None else going & (number + self.done < self.limit)
 
         def step(carries: Values) -> Values:
-            _, number, *states = carries
-            going, *results = self._trace(number, states, [self.body.outputs[0], *self._state_names])
-            going = within_limit(going, number + 1) & (number < limits.MAX_LOOP_STEPS)
+            _, number, *rest = carries
+            states, tables = rest[:count], rest[count + 1 :]
+            wanted = [self.body.outputs[0], *self._state_names, *(self._stacked_names if rows else ())]
+            going, *results = self._trace(number, states, wanted)
+            going, states = within_limit(going, number + 1), _unchanged_types(results[:count], states)
+            if rows:
+                ys, at = tensors(results[count:]), [ops.minimum(number, rows - 1)]
+                tables = [ops.scatter(table, at, y) for table, y in zip(tables, ys, strict=True)]
+                return [going & (number + 1 < rows), number + 1, *states, going, *tables]
             fix = "check the loop's condition, which may never become false (see docs/limits.md)"
-            taken = ops.bounded(number + 1, 0, limits.MAX_LOOP_STEPS, "the number of steps", fix)
-            return [going, taken, *_unchanged_types(results, states)]
+            total = ops.bounded(number + 1 + self.done, 0, limits.MAX_LOOP_STEPS, "the number of steps", fix)
+            return [going & (number < most), total - self.done, *states]
 
         zero = const(0, INT64)
-        _, count, *states = closure.while_loop(
-            step, [within_limit(self.going, zero), zero, *self._initial_states]
-        )
-        return count, states
+        going = within_limit(self.going, zero)
+        tables = [going, *(ops.full((rows, *x.shape), 0, x.dtype) for x in row)] if rows else []
+        going, taken, *rest = closure.while_loop(step, [going, zero, *self._initial_states, *tables])
+        return rest[count] if rows else going, taken, rest[:count], rest[count + 1 :]
 
     def _scan(self, steps: Dim) -> None:
-        appended = [step.inputs[1] for step in self.collectors.values()]
-
         def step(number: Dim, states: Values) -> tuple[Values, Values]:
-            results = self._trace(sizes(number), states, [*self._state_names, *appended, *self.emitted])
+            results = self._trace(sizes(number), states, [*self._state_names, *self._stacked_names])
             return _unchanged_types(results[: len(states)], states), tensors(results[len(states) :])
 
-        with self.subgraph.importer.budget.repeating(steps):
-            states, ys = counted_scan(step, self._initial_states, steps)
+        if scope.at_least(steps, 1, assume=True):
+            with self.subgraph.importer.budget.repeating(steps):
+                states, ys = counted_scan(step, self._initial_states, steps)
+            self._take(steps, states, ys)
+
+    def _take(self, steps: Dim, states: Values, ys: Values) -> None:
+        """Moves on by some steps, given the states after them and what they stacked."""
         self.carried = self._carried_after(sizes(steps), states)
         for (k, collector), y in zip(self.collectors.items(), ys, strict=False):
             if isinstance(self.carried[k], TensorList):
@@ -245,7 +303,7 @@ class _Loop:
             else:
                 axis = collector.attributes["axis"]
                 self.carried[k] = concat(self.carried[k], join_items(y, axis), axis=axis)
-        for chunks, y in zip(self.chunks, ys[len(appended) :], strict=True):
+        for chunks, y in zip(self.chunks, ys[len(self.collectors) :], strict=True):
             chunks.append(y)
 
 
@@ -288,10 +346,11 @@ def _scan_or_unroll(body: Subgraph, states: Values, xs: Values, prober: Prober) 
         restore()
     _limit_unrolling(count := scope.specialise(steps))
     require(count > 0, "without any step, the shapes of its outputs are unknown")
-    rows = []
+    rows: list[Values] = []
     for time in range(count):
         probes = prober.costly_probes
-        results = body([*states, *(ops.index_axis(x, 0, time) for x in xs)])
+        with prober.holding(lambda: [y for row in rows for y in row]):
+            results = body([*states, *(ops.index_axis(x, 0, time) for x in xs)])
         prober.expect((count - 1 - time) * (prober.costly_probes - probes) if time else 0)
         states = results[: len(states)]
         rows.append(results[len(states) :])

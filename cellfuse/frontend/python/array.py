@@ -13,7 +13,7 @@ from cellfuse.errors import InputError
 from cellfuse.frontend.python import pytorch, trees
 from cellfuse.frontend.python.frames import user_caller
 from cellfuse.frontend.python.storage import Extent
-from cellfuse.frontend.python.trace import StartAgain, current
+from cellfuse.frontend.python.trace import StartAgain, current, running
 from cellfuse.ir import ops, scope
 from cellfuse.ir.folding import sizes
 from cellfuse.ir.graph import BOOL, FLOAT32, HALVES, INT64, Value, is_float, reachable
@@ -88,6 +88,8 @@ class TracedArray:
             extent or Extent(),
         )
         self.is_tensor = current().has_tensors and not self.weak if is_tensor is None else is_tensor
+        if trace := running.get():
+            trace.arrays[id(self)] = self
 
     @property
     def value(self) -> Value:

@@ -17,7 +17,8 @@ def to_size(size: Any) -> Dim:
     if not isinstance(size, TracedArray):
         return operator.index(size)
     require(size.dtype.kind in "iu" and not size.ndim, f"a size must be one integer, not {size.value.type}")
-    return current().prober.dims(decidable(size, "a size"))[0]
+    prober, value = current().prober, current().actual(size.value)
+    return prober.dims(value if prober.can_probe(value) else decidable(size, "a size"))[0]
 
 
 def listed(items: Any) -> list[Any]:

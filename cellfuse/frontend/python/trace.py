@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class Trace:
     steps: list[Value | None] = field(default_factory=list)  # the step's number in each enclosing scan
     step_start: int = -1  # the watermark at which the innermost scan's function began
     draws: int = 0
+    arrays: WeakValueDictionary[int, Any] = field(default_factory=WeakValueDictionary)  # that Python holds
     _token: object = field(default_factory=object)
     _known: dict[int, tuple[Any, Any, Value]] = field(default_factory=dict)
 
@@ -76,7 +78,8 @@ class Trace:
     def active(self) -> Iterator[None]:
         token = running.set(self)
         try:
-            yield
+            with self.prober.holding(lambda: [x.last_value for x in self.arrays.values()]):
+                yield
         finally:
             running.reset(token)
 

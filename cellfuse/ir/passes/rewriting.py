@@ -47,6 +47,11 @@ def rewrite(*rules: Rule) -> Pass:
     return lambda graph: _Rewriter(table, count_uses(graph)).run(graph)
 
 
+def merging() -> Callable[[Sequence[Value]], list[Value]]:
+    """A function that gives one and the same value for any that compute the same, in all its calls."""
+    return _Rewriter({}, Counter()).rewritten
+
+
 def replace_nodes(graph: Graph, replace: Callable[[Node, Image], Mapping[Value, Value] | None]) -> Graph:
     """Rebuilds a graph, asking `replace` about each node. That also gets the images of earlier values.
 

@@ -52,6 +52,9 @@ def _sources(model: Dispatcher[FileSource], target: str) -> dict[str, str]:
     """The source of the first variant, on whatever target it was made, or else of the declared shapes."""
     own = model.variants.of(target)
     if own and own[0].code and (texts := own[0].code.executable.sources()):
+        for segment, code in own[0].earlier_codes.items():
+            prefix = f"segment{segment.position + 1}."
+            texts |= {prefix + name: text for name, text in code.executable.sources().items()}
         return texts
     first = next((x for each in (target, *targets.TARGETS) for x in model.variants.of(each)), None)
     if first is None:
