@@ -1,5 +1,7 @@
 """Graphs written straight in the IR, and running them on a CUDA target beside the interpreter."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -11,9 +13,11 @@ from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import FLOAT32, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
 from cellfuse.runtime import targets
+from cellfuse.runtime.cuda import tuning
 from tests.support import assert_matches
 
 A100 = Limits(108, 163 * 1024)
+T4, L4 = Limits(40, 64 << 10, major=7), Limits(58, 99 << 10)
 PORTABLE_SHARED_BYTES = 48 << 10  # what every GPU gives a block
 CUDA_TARGETS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -101,3 +105,17 @@ def custom_cell(cell, sizes, steps=7, batch=5, ragged=True, reverse=False):
         return finals + ys
 
     return graph_of(scanned, *arrays), arrays
+
+
+def take_candidate(monkeypatch, kind, seed):
+    """Makes the tuner take one candidate of a kind at random, however poor. Gives those that it took."""
+    taken = []
+
+    def one(choice, rows):
+        fitting = [c for c in [*choice.candidates(rows), choice.plain] if re.match(kind, c.label)][:400]
+        taken.append(fitting[np.random.default_rng(seed).integers(len(fitting))])
+        return taken[-1:]
+
+    monkeypatch.setattr(tuning, "eligible", one)
+    monkeypatch.setattr(tuning, "build_lean", lambda candidate, spills: candidate.build(0))
+    return taken

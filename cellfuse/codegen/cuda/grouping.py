@@ -9,6 +9,7 @@ from typing import TypeAlias
 
 from cellfuse.codegen.cuda.rows import MAX_KERNELS, RowRun, longest_run
 from cellfuse.codegen.cuda.scan.cell import Cell
+from cellfuse.codegen.cuda.scan.recurrence import Recurrence
 from cellfuse.codegen.cuda.splitting import spread_out
 from cellfuse.codegen.kernels import Kernel, Loop, Step, must_follow, with_nested
 
@@ -23,12 +24,14 @@ class LoopGroup:
     cells: tuple[Cell, ...]
 
 
-Unit: TypeAlias = Step | RowRun | LoopGroup
+Unit: TypeAlias = Step | RowRun | LoopGroup | Recurrence
 
 
 def steps_of(unit: Unit) -> Sequence[Step]:
     if isinstance(unit, LoopGroup):
         return [cell.loop for cell in unit.cells]
+    if isinstance(unit, Recurrence):
+        return [unit.loop]
     return unit.kernels if isinstance(unit, RowRun) else [unit]
 
 
@@ -36,7 +39,7 @@ def _with_loop_groups(steps: Sequence[Step]) -> list[Unit]:
     """Holds each loop back, with whatever must follow it, until the next loop shows if it is a partner."""
     units: list[Unit] = []
     held: list[Cell] = []
-    waiting: list[Step] = []
+    waiting: list[Unit] = []
 
     def release() -> None:
         units.extend([LoopGroup(tuple(held)), *waiting] if held else [])
@@ -45,9 +48,11 @@ def _with_loop_groups(steps: Sequence[Step]) -> list[Unit]:
 
     for step in steps:
         cell = Cell.of(step) if isinstance(step, Loop) else None
-        depends = bool(held) and must_follow([step], [*(c.loop for c in held), *waiting])
-        if cell is None:
-            waiting.append(step) if depends else units.append(step)
+        recurrence = Recurrence.of(step, cell) if isinstance(step, Loop) else None
+        earlier = [*(c.loop for c in held), *(x for unit in waiting for x in steps_of(unit))]
+        depends = bool(held) and must_follow([step], earlier)
+        if recurrence or cell is None:
+            (waiting if depends else units).append(recurrence or step)
         else:
             if depends or (held and cell.outline != held[0].outline):
                 release()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache, partial
 
 from cellfuse.base.memory_report import MemoryReport
@@ -17,6 +17,7 @@ from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
 from cellfuse.codegen.cuda.scan.persistent import persistent_actions
 from cellfuse.codegen.cuda.scan.ranking import ranked_geometries
+from cellfuse.codegen.cuda.scan.recurrence import Recurrence, Schedule
 from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Launch, Module
 from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
@@ -25,11 +26,12 @@ from cellfuse.codegen.kernels import Branch, Kernel, Loop, Prefix, Program, Repe
 from cellfuse.codegen.memory import buffers_of, in_turn, plan_memory
 from cellfuse.codegen.scalars import Buffer, Conditions, Substitution
 from cellfuse.ir.graph import INT32
-from cellfuse.ir.symbolic import Symbol, evaluate, maximum, minimum
+from cellfuse.ir.symbolic import Dim, Symbol, evaluate, maximum, minimum
 
 STEPS_IN_A_GRAPH = 64
 
 Enclosing = tuple[HostLoop, ...]
+Offers = Callable[[int], Sequence[Candidate]]
 
 
 class LaunchPlan:
@@ -87,7 +89,13 @@ class LaunchPlan:
                 case Loop():
                     actions += self._stepwise(module, unit, enclosing, capped=False)
                 case LoopGroup(cells):
-                    actions.append(self._choice(cells, enclosing))
+                    offers = partial(self._for_cells, cells, enclosing)
+                    actions.append(
+                        self._choice([x.loop for x in cells], enclosing, offers, cells[0].loop.rows)
+                    )
+                case Recurrence(loop):
+                    offers = partial(self._for_recurrence, unit, enclosing)
+                    actions.append(self._choice([loop], enclosing, offers, unit.width))
         return actions
 
     def _stepwise(self, module: Module, loop: Loop, enclosing: Enclosing, capped: bool) -> list[Action]:
@@ -113,13 +121,17 @@ class LaunchPlan:
         setup = self._actions(module, group(loop.setup), enclosing)
         return [*setup, counting[0], Steps(steps, body, counting[1], STEPS_IN_A_GRAPH if ticks else 1)]
 
-    def _choice(self, cells: Sequence[Cell], enclosing: Enclosing) -> Choice:
+    def _choice(self, loops: Sequence[Loop], enclosing: Enclosing, offers: Offers, rows: Dim) -> Choice:
         def plain(margin: int) -> tuple[Module, Sequence[Action]]:
             module = Module(self.addresses)
-            return module, [
-                a for cell in cells for a in self._stepwise(module, cell.loop, enclosing, capped=True)
-            ]
+            return module, [a for loop in loops for a in self._stepwise(module, loop, enclosing, capped=True)]
 
+        state = {buffer for loop in loops for buffer in loop.state}
+        writes = tuple(buffer for buffer in kernels.touched(loops)[1] if buffer not in state)
+        origins = tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins))
+        return Choice(Candidate("stepwise", plain), offers, rows, writes, origins)
+
+    def _for_cells(self, cells: Sequence[Cell], enclosing: Enclosing, rows: int) -> list[Candidate]:
         def persistent(geometry: Geometry, margin: int) -> tuple[Module, Sequence[Action]]:
             module = Module(self.addresses)
             fits = [Fit(cell, geometry, self.limits, margin) for cell in cells]
@@ -128,19 +140,23 @@ class LaunchPlan:
                 a for together in launches for a in persistent_actions(module, together, enclosing)
             ]
 
-        def candidates(rows: int) -> list[Candidate]:
-            ranked = ranked_geometries(cells, rows, self.limits)
-            return [
-                Candidate(str(g), partial(persistent, g), g.family, cost, tolerance if g.tensor else None)
-                for cost, g in ranked
-            ]
-
         tolerance = tolerance_for(x.fold for cell in cells for phase in cell.phases for x in phase.products)
-        loops = [cell.loop for cell in cells]
-        state = {buffer for loop in loops for buffer in loop.state}
-        writes = tuple(buffer for buffer in kernels.touched(loops)[1] if buffer not in state)
-        origins = tuple(dict.fromkeys(origin for loop in loops for origin in loop.origins))
-        return Choice(Candidate("stepwise", plain), candidates, loops[0].rows, writes, origins)
+        return [
+            Candidate(str(g), partial(persistent, g), g.family, cost, tolerance if g.tensor else None)
+            for cost, g in ranked_geometries(cells, rows, self.limits)
+        ]
+
+    def _for_recurrence(self, recurrence: Recurrence, enclosing: Enclosing, width: int) -> list[Candidate]:
+        def build(schedule: Schedule, margin: int) -> tuple[Module, Sequence[Action]]:
+            module = Module(self.addresses)
+            setup = [launch for kernel in schedule.setup for launch in _launches(module, kernel, enclosing)]
+            function = Function(module, schedule.kind, enclosing, recurrence.loop.origins)
+            return module, [*setup, schedule.write(function, margin)]
+
+        return [
+            Candidate(x.label, partial(build, x), x.kind, x.cycles)
+            for x in recurrence.schedules(width, self.limits)
+        ]
 
 
 def _launches(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Conditions = ()) -> list[Launch]:

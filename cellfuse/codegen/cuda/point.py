@@ -18,7 +18,7 @@ _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": 
 _OPERATORS[ROUNDABLE.term] = "*"  # only tensor cores round
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 _LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint"}
-_STEPS = ("floor", "ceil", "round", "rem", *_COMPARISONS)
+_STEPS = ("floor", "ceil", "round", "rem")
 
 
 def format_literal(value: object, dtype: np.dtype) -> str:
@@ -72,15 +72,17 @@ def _format_cast(value: str, source: np.dtype, target: np.dtype) -> str:
     return f"({c_type(target)}){value}"
 
 
-def _products_before_steps(roots: Sequence[s.Scalar]) -> set[s.Scalar]:
+def is_step(scalar: s.Scalar, comparisons: bool = True) -> bool:
+    """Whether it is a function of floats that jumps, so that another rounding can change it greatly."""
+    if not isinstance(scalar, s.Apply) or scalar.arguments[0].dtype.kind != "f":
+        return False
+    is_cast = scalar.function == "cast" and scalar.dtype.kind in "biu"
+    return is_cast or scalar.function in _STEPS or (comparisons and scalar.function in _COMPARISONS)
+
+
+def products_before_steps(roots: Sequence[s.Scalar]) -> set[s.Scalar]:
     """The float products that a step function, such as `floor`, depends on."""
-    steps = [
-        x
-        for x in s.walk(roots, into_folds=False)
-        if isinstance(x, s.Apply)
-        and x.arguments[0].dtype.kind == "f"
-        and (x.function in _STEPS or (x.function == "cast" and x.dtype.kind in "biu"))
-    ]
+    steps = [x for x in s.walk(roots, into_folds=False) if is_step(x)]
     behind = s.walk(steps, into_folds=False)
     return {x for x in behind if isinstance(x, s.Apply) and x.function == "mul" and x.dtype.kind == "f"}
 
@@ -160,7 +162,7 @@ class Point:
 
         With `adds`, the values are int64, and are added atomically to what is there.
         """
-        self.unfused |= _products_before_steps([store.value for store in stores])
+        self.unfused |= products_before_steps([store.value for store in stores])
         writes = []
         for store in stores:
             condition = both(allowed(store) if allowed else self.real, self.condition(store.when))

@@ -3,6 +3,7 @@
 import logging
 import re
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -29,21 +30,7 @@ CUSTOM_CELLS = {
 
 @pytest.fixture
 def any_geometry(monkeypatch):
-    """Makes the tuner take one geometry of a kind at random, however poor. Gives the labels that it took."""
-
-    def force(kind, seed):
-        taken = []
-
-        def one(choice, rows):
-            fitting = [c for c in [*choice.candidates(rows), choice.plain] if re.match(kind, c.label)][:400]
-            taken.append(fitting[np.random.default_rng(seed).integers(len(fitting))])
-            return taken[-1:]
-
-        monkeypatch.setattr(tuning, "eligible", one)
-        monkeypatch.setattr(tuning, "build_lean", lambda candidate, spills: candidate.build(0))
-        return taken
-
-    return force
+    return partial(graphs.take_candidate, monkeypatch)
 
 
 @pytest.fixture(autouse=True)

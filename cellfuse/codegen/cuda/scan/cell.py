@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property
+from cellfuse.codegen.cuda.scan.inlining import kernels_of, own_axes, within_row
 from cellfuse.codegen.kernels import Kernel, Loop, Store
 from cellfuse.codegen.scalars import Buffer, Checked, Fold, Load, Scalar, Substitution, lookups, walk
 from cellfuse.ir.graph import FLOAT32
-from cellfuse.ir.symbolic import Dim, Var, substitute
+from cellfuse.ir.symbolic import Dim, Var
 
 
 @dataclass(eq=False)
@@ -50,6 +51,14 @@ class Phase:
         return self.kernel.axes[0]
 
 
+def is_plain(loop: Loop) -> bool:
+    """Whether the loop holds only kernels, and its body stores no element twice."""
+    body = kernels_of(loop.body)
+    if not body or len(kernels_of(loop.setup) + body) < len(loop.setup + loop.body):
+        return False
+    return not any(k.serial or any(store.buffer.overwritten for store in k.stores) for k in body)
+
+
 class Cell:
     def __init__(self, loop: Loop, setup: list[Kernel], body: list[Kernel], sizes: dict[Buffer, int]) -> None:
         self.loop, self.counters = loop, {loop.row, loop.step, loop.time, loop.remaining}
@@ -71,20 +80,16 @@ class Cell:
     @staticmethod
     def of(loop: Loop) -> Cell | None:
         """The loop as a cell, or None if it holds more than kernels or a row's state has no fixed size."""
-        setup = [step for step in loop.setup if isinstance(step, Kernel)]
-        body = [step for step in loop.body if isinstance(step, Kernel) and not step.serial]
         sizes = {b: size for b in loop.state if isinstance(size := b.size // loop.rows, int)}
-        if not body or len(setup + body) < len(loop.setup + loop.body) or len(sizes) < len(loop.state):
+        if not is_plain(loop) or len(sizes) < len(loop.state):
             return None
-        if any(store.buffer.overwritten for kernel in body for store in kernel.stores):
-            return None
-        return Cell(loop, setup, body, sizes)
+        return Cell(loop, kernels_of(loop.setup), kernels_of(loop.body), sizes)
 
     def _without_row(self, kernel: Kernel) -> Kernel:
-        return Kernel(tuple(a for a in kernel.axes if a is not self.loop.row), kernel.stores, kernel.origins)
+        return Kernel(own_axes(self.loop, kernel), kernel.stores, kernel.origins)
 
     def within_row(self, offset: Dim) -> Dim:
-        return substitute(offset, {self.loop.row: 0})
+        return within_row(self.loop, offset)
 
     def _phase(self, kernel: Kernel) -> Phase:
         products = [product for fold in kernel.folds() if (product := self._product(fold))]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from cellfuse.codegen.cuda.point import Point, both
 from cellfuse.codegen.cuda.scan.cell import Variable
+from cellfuse.codegen.cuda.scan.clock import set_clock
 from cellfuse.codegen.cuda.scan.geometry import Fit
 from cellfuse.codegen.cuda.source import Function, c_type
 from cellfuse.codegen.scalars import Buffer
@@ -72,12 +73,10 @@ class Team:
         return f"{self.lengths}[{tile} * {self.geometry.tile_rows}]"
 
     def enter(self, point: Point, row: Row, step: str, phase: int) -> None:
-        """Puts the point at a row and step. A row that has ended keeps to times that are safe to load."""
-        loop, function = self.cell.loop, self.function
-        remaining = f"({row.length} - 1 - ({step}))"
-        time = f"max({remaining}, 0)" if loop.reverse else f"min({step}, {point.index(loop.steps - 1)})"
-        point.bindings |= {loop.step: f"({step})", loop.remaining: remaining, self.slot: row.slot}
-        point.bindings[loop.time] = function.define("int", time, "time")
+        """Puts the point at a row and step."""
+        loop = self.cell.loop
+        set_clock(point, loop, step, row.length)
+        point.bindings[self.slot] = row.slot
         if loop.row:
             point.bindings[loop.row] = row.number
         point.real = both(point.real, f"{row.length} >= 0" if phase < 0 else f"{step} < {row.length}")
