@@ -75,9 +75,9 @@ before a step function: rounding, a cast to an integer, a comparison, Mod, Sign,
 | If on computed data | a branch inside the code; if the branches differ in shape, one variant each |
 | Scan, or a Loop whose condition only compares counters with sizes | a scan, fused like a GRU node |
 | A counted Loop that appends to a sequence, joins by Concat or assigns `out[t] = y` | the same scan, which writes each step once |
-| Loop with a real stopping condition | a while loop; with scan outputs or a gradient it runs twice, first to count the steps |
+| Loop with a real stopping condition | a while loop; with a gradient, or once its scan outputs pass about 32 MiB, it runs twice, first to count the steps |
 | Loop or Scan in which a shape changes from step to step | unrolled, so each length compiles anew |
-| A size computed from data, as in a Slice up to the longest length | a small extra program that runs first |
+| A size computed from data, as in a Slice up to the longest length | the end of a segment: the code up to there runs first, and hands its values on to the rest |
 
 ## Differences from onnxruntime
 
