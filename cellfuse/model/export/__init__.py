@@ -48,7 +48,8 @@ def export(
 ) -> tuple[dict[str, bytes], list[str]]:
     """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default."""
     _check_name(name)
-    platform = instruction_set(jit.host().triple if triple is None else triple, isa)
+    own = jit.host().triple.removesuffix(jit.IN_PROCESS_FORMAT)
+    platform = instruction_set(own if triple is None else triple, isa)
     model = compiled.source
     # State with a default is a parameter too, or it would restart in every call.
     state = [x for x in declared_finding(compiled).pairs.values() if x in model.signature.optional]

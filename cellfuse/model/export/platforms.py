@@ -49,6 +49,7 @@ _SYSTEMS = {
     r"-(unknown-|none-)?linux-android\d*": "unknown-linux-android",
     r"-apple-(darwin|macosx?)[\d.]*": "apple-macosx11.0",
     r"-(pc-|unknown-)?windows(-msvc)?": "pc-windows-msvc",
+    r"-(pc-|unknown-|w64-)?(windows-gnu|mingw32)": "w64-windows-gnu",
 }
 
 
@@ -59,7 +60,7 @@ def instruction_set(triple: str, name: str | None) -> InstructionSet:
     if architecture not in _INSTRUCTION_SETS or system is None:
         raise InputError(
             f"cannot export for the triple {triple!r}. Fix: use x86_64 or aarch64, followed by -linux-gnu, "
-            "-linux-android, -apple-darwin or -pc-windows-msvc."
+            "-linux-android, -apple-darwin, -pc-windows-msvc or -w64-mingw32."
         )
     choices = _INSTRUCTION_SETS[architecture]
     if name is not None and name not in choices:

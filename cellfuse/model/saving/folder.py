@@ -7,6 +7,8 @@ folder from the old model to the new in one step, and until a draft has been mov
 from __future__ import annotations
 
 import os
+import sys
+import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -134,8 +136,11 @@ def _contents(path: Path) -> bytes | None:
 @contextmanager
 def _locked(folder: Path, exclusive: bool) -> Iterator[None]:
     """Keeps a writer apart from readers and other writers, where the file system has locks."""
-    if os.name != "posix":
-        yield
+    if sys.platform == "win32":  # which cannot lock a folder, so one file of the user's stands for them all
+        from filelock import FileLock
+
+        with FileLock(Path(tempfile.gettempdir(), "cellfuse-folders.lock")):
+            yield
         return
     import fcntl
 

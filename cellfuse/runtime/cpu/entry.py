@@ -99,10 +99,12 @@ def _definition() -> int:
     if not _has_known_layouts():
         raise BackendError(
             f"Python {sys.version.split()[0]} with NumPy {np.__version__} lays out its objects in a way that "
-            "the CPU target does not know. Fix: use 64-bit CPython with NumPy 2, or target='numpy'."
+            "the CPU target does not know. Fix: use NumPy 2, or target='numpy'."
         )
-    library = jit.load(jit.object_code(source(), jit.host(), effort=1), ["enter", "numpy"])
-    ctypes.c_void_p.from_address(library["numpy"]).value = _numpy_api()
+    addresses = {"numpy": _numpy_api(), "dict": id(dict), "none": id(None)}
+    library = jit.load(jit.object_code(source(), jit.host(), effort=1), ["enter", *addresses])
+    for variable, address in addresses.items():
+        ctypes.c_void_p.from_address(library[variable]).value = address
     name = ctypes.create_string_buffer(b"run")
     definition = (ctypes.c_int64 * 4)(ctypes.addressof(name), library["enter"], _METH_O, 0)
     jit.keep_forever((library, name, definition))
@@ -122,7 +124,7 @@ def _has_known_layouts() -> bool:
     def word(address: int, kind: Any = ctypes.c_uint64) -> int:
         return int(kind.from_address(address).value)
 
-    if sys.implementation.name != "cpython" or sys.maxsize < 2**62 or np.ndarray.__basicsize__ < _FLAGS + 4:
+    if np.ndarray.__basicsize__ < _FLAGS + 4:
         return False
     sample, feed, api = np.zeros((3, 5), np.float32), dict[str, Any](), _numpy_api()
     array = id(sample)
@@ -139,11 +141,7 @@ def _has_known_layouts() -> bool:
 def source() -> str:
     f = Function({})
     _Entry(f).emit()
-    lines = [
-        "@numpy = global ptr null",
-        "@PyDict_Type = external global i8",
-        "@_Py_NoneStruct = external global i8",
-    ]
+    lines = [f"@{name} = global ptr null" for name in ("numpy", "dict", "none")]
     lines += [
         '@two_integers = private constant [3 x i8] c"LL\\00"',
         "declare ptr @PyObject_CallFunction(ptr, ptr, ...)",
@@ -156,6 +154,7 @@ class _Entry:
         self.f, self.feed = f, Val("%feed", "ptr")
         self.table = self.field(f.call("PyTuple_GetItem", "ptr", Val("%self", "ptr"), constant(0)), _DATA)
         self.numpy = f.load(Val("@numpy", "ptr"), "ptr")
+        self.none = f.load(Val("@none", "ptr"), "ptr")
         self.array_type = f.word(self.numpy, _ARRAY_TYPE, "ptr")
         count = f.word(self.table, _WORD_COUNT)
         self.words = f.here(f"alloca i64, {count}", "ptr")
@@ -192,7 +191,7 @@ class _Entry:
 
     def read_feed(self) -> None:
         f = self.f
-        self.expect(f.op("icmp eq", self.field(self.feed, _TYPE), Val("@PyDict_Type", "ptr")))
+        self.expect(f.op("icmp eq", self.field(self.feed, _TYPE), f.load(Val("@dict", "ptr"), "ptr")))
         self.expect(f.op("icmp eq", f.call("PyDict_Size", "i64", self.feed), self.inputs))
         with f.loop(0, self.inputs) as each:
             record = self.record(each.index)
@@ -281,6 +280,5 @@ class _Entry:
             self.f.call("Py_DecRef", "void", owned)
 
     def expect(self, condition: Val) -> None:
-        none = Val("@_Py_NoneStruct", "ptr")
-        with self.leaving_if(self.f.op("xor", condition, True), none):
-            self.f.call("Py_IncRef", "void", none)
+        with self.leaving_if(self.f.op("xor", condition, True), self.none):
+            self.f.call("Py_IncRef", "void", self.none)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -14,9 +15,12 @@ import llvmlite.binding as llvm
 
 from cellfuse.base.concurrency import hold_during_forks
 from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.errors import BackendError
 from cellfuse.runtime import cache as disk
 
 _LIBRARIES_A_LINKER = 8
+# Code for this process has Windows' calling convention, but is ELF, which LLVM links best.
+IN_PROCESS_FORMAT = "-elf" if sys.platform == "win32" else ""
 
 _library_numbers = itertools.count()
 hold_during_forks(llvm.ffi.lib._lock)
@@ -33,7 +37,27 @@ def host() -> Machine:
         except (OSError, ValueError):
             continue  # the defaults only cost some speed
     features = llvm.get_host_cpu_features().flatten()
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features, **caches)
+    return Machine(
+        llvm.get_process_triple() + IN_PROCESS_FORMAT, llvm.get_host_cpu_name(), features, **caches
+    )
+
+
+def require_usable_system() -> None:
+    """Refuses a system on which generated code cannot run."""
+    reason = None
+    if sys.implementation.name != "cpython" or sys.maxsize < 2**62 or sys.byteorder != "little":
+        reason = "it needs 64-bit CPython on a little-endian processor"
+    elif sys.platform == "win32" and not host().is_x86:
+        reason = "on Windows it needs the x86-64 build of Python"
+    else:
+        try:
+            llvm.check_jit_execution()
+        except OSError:
+            reason = "a security policy, such as SELinux's, forbids this process to run code that it has made"
+    if reason:
+        raise BackendError(
+            f"The cpu target cannot work here: {reason}. Fix: change that, or use target='numpy'."
+        )
 
 
 @cache
@@ -71,6 +95,9 @@ def _linker(generation: int) -> Any:
 
 def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
     """Links object code, and gives the addresses of the named functions. They last as long as the result."""
+    require_usable_system()
+    if sys.platform == "win32":
+        return _WindowsLibrary(code, names, imports or {})
     library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
     for name in names:
         library.export_symbol(name)
@@ -78,6 +105,23 @@ def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = 
         library.import_symbol(name, address)
     number = next(_library_numbers)
     return library.link(_linker(number // _LIBRARIES_A_LINKER), f"cellfuse{number}")
+
+
+class _WindowsLibrary(dict[str, int]):
+    """llvmlite has only LLVM's older linker there. That reaches a DLL's functions, but not its variables."""
+
+    def __init__(self, code: bytes, names: Sequence[str], imports: Mapping[str, int]) -> None:
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
+        for name, address in imports.items():
+            llvm.add_symbol(name, address)
+        module = llvm.parse_assembly("")
+        # The engine takes over the target machine. llvmlite's allocator keeps the sections within 2 GB.
+        machine = llvm.Target.from_triple(host().triple).create_target_machine(codemodel="small")
+        self.code, self.engine = code, llvm.create_mcjit_compiler(module, machine, use_lmm=True)
+        self.engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self.engine.finalize_object()
+        self.update({name: self.engine.get_global_value_address(name) for name in names})
 
 
 def keep_forever(item: Any) -> None:

@@ -33,8 +33,6 @@ _POOL = Val("@pool", "ptr")
 
 def allowed(threads: int | None) -> int:
     """How many threads a call may use: the user's limit, or else the cores that the process may use."""
-    if os.name != "posix":
-        return 1
     if threads is None:
         threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         threads = min(threads, capacity.cores_in_quota())
@@ -45,8 +43,9 @@ def allowed(threads: int | None) -> int:
 def functions() -> dict[str, int]:
     library = jit.load(jit.object_code(source(), jit.host(), effort=1), [*_NAMES, "pool"])
     jit.keep_forever(library)
-    # A child has none of its parent's threads, and starts its own when it needs them.
-    os.register_at_fork(after_in_child=lambda: ctypes.memset(library["pool"], 0, MAX_THREADS * _BOX * 8))
+    if hasattr(os, "register_at_fork"):
+        # A child has none of its parent's threads, and starts its own when it needs them.
+        os.register_at_fork(after_in_child=lambda: ctypes.memset(library["pool"], 0, MAX_THREADS * _BOX * 8))
     return {name: library[name] for name in _NAMES}
 
 
@@ -89,7 +88,7 @@ def _wait_while(f: Function, word: Val, value: int, briefly: bool = False) -> No
             if jit.host().is_x86:
                 f.call("llvm.x86.sse2.pause", "void")
             with f.when(f.op("icmp sgt", spins, _SPINS)):
-                f.call("sched_yield", "i32")
+                f.call("SwitchToThread" if sys.platform == "win32" else "sched_yield", "i32")
 
 
 @contextmanager
@@ -100,7 +99,8 @@ def _helpers(f: Function, start: Val | int, stop: Val) -> Iterator[tuple[Val, Va
 
 def _helper(f: Function) -> None:
     box = Val("%box", "ptr")
-    f.store(f.call("pthread_self", "i64"), f.at(box, _THREAD))
+    if sys.platform == "linux":
+        f.store(f.call("pthread_self", "i64"), f.at(box, _THREAD))
     with flushing_denormals(f, jit.host()), f.repeat() as life:
         _wait_while(f, box, _IDLE)
         with f.when(_swap(f, box, _POSTED, _TAKEN)):

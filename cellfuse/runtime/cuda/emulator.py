@@ -7,6 +7,7 @@ import itertools
 import math
 import shutil
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -71,6 +72,10 @@ class Emulator:
     refusals: tuple[type[Exception], ...] = ()
 
     def __init__(self) -> None:
+        if sys.platform != "linux":
+            raise BackendError(
+                "The cuda-emulated target runs only on Linux. Fix: use cpu, or run it on Linux."
+            )
         if shutil.which("g++") is None:
             raise BackendError(
                 "The cuda-emulated target needs g++ on the PATH. Fix: install g++, or use cpu."

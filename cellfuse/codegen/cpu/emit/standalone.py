@@ -25,7 +25,7 @@ _X86_NEEDS = {
 }
 # void cpuid(int leaf, int subleaf, int *eax_to_ecx), as bytes: llvmlite assembles only for the host.
 _CPUID = bytes.fromhex(
-    "53"  # push rbx
+    "4989d8"  # mov r8, rbx: the stack stays as it is, so the function needs no unwind codes
     "89f8"  # mov eax, edi
     "89f1"  # mov ecx, esi
     "4889d6"  # mov rsi, rdx
@@ -33,7 +33,7 @@ _CPUID = bytes.fromhex(
     "8906"  # mov [rsi], eax
     "895e04"  # mov [rsi+4], ebx
     "894e08"  # mov [rsi+8], ecx
-    "5b"  # pop rbx
+    "4c89c3"  # mov rbx, r8
     "c3"  # ret
 )
 _ANY_X86 = 'nounwind "target-cpu"="x86-64" "target-features"="+sse2,+xsave"'
@@ -77,12 +77,14 @@ def standalone(program: Program, machine: Machine, symbol: str, label: bytes) ->
     attributes = _ANY_X86 if machine.is_x86 else "nounwind"
     parts = [
         module.source.replace("define void @run(", "define internal void @run(", 1),
-        f"@weights = internal constant {_string(weights.tobytes() + label)}, align {CACHE_LINE}",
         _kept_apart(declarations),
         *([_processor_check(declarations, needs)] if needs else []),
         f.text(f"i32 @{symbol}({parameters}) {attributes}"),
         *(text for text in declarations.values() if text not in module.source),
     ]
+    # Windows walks every stack through unwind tables, and profilers and debuggers do so elsewhere.
+    parts = [part.replace("nounwind", "nounwind uwtable") for part in parts]
+    parts.append(f"@weights = internal constant {_string(weights.tobytes() + label)}, align {CACHE_LINE}")
     return "\n".join(parts), CACHE_LINE + used + module.arena.layout({}).size + SLACK
 
 
