@@ -13,7 +13,7 @@ from benchmarks.engines import Feed
 from cases.building import make_model, node
 
 OPSET = 21
-F32, I32, I64, U8 = np.float32, np.int32, np.int64, np.uint8
+F32, I8, I32, I64, U8 = np.float32, np.int8, np.int32, np.int64, np.uint8
 
 
 @dataclass(frozen=True)
@@ -33,10 +33,12 @@ class Case:
     model: ModelProto
     feed: Feed
     tolerance: float = 1e-4
+    levels: float = 0  # by which its results may differ, being rounded to levels or drawn at random
 
 
 def cases(size: Size) -> Iterator[Case]:
-    for family in (_pointwise, _reductions, _products, _images, _moves, _indexing, _quantised, _composite):
+    standard = _pointwise, _reductions, _products, _images, _moves, _indexing, _quantised, _composite
+    for family in (*standard, _random, _fused, _qlinear):
         yield from family(size)
 
 
@@ -49,6 +51,7 @@ def _single(
     **attributes: Any,
 ) -> Case:
     """The operands are the inputs, and then the constants. A constant that is None is left out."""
+    attributes = {name.rstrip("_"): x for name, x in attributes.items()}  # since one is called opset
     feed = {f"x{n}": array for n, array in enumerate(inputs)}
     names = ["" if value is None else f"c{n}" for n, value in enumerate(constants)]
     results = [f"y{n}" for n in range(outputs)]
@@ -184,6 +187,9 @@ def _images(size: Size) -> Iterator[Case]:
     yield _single("LRN", [x], size=5)
     for mode in ("nearest", "linear", "cubic"):
         yield _single(f"Resize {mode}", [x], None, F32([1, 1, 2, 2]), mode=mode)
+    grid = np.tanh(_normal(1, size.side, size.side, 2)) * F32(1.1)
+    for mode, padding in (("nearest", "border"), ("linear", "zeros"), ("cubic", "reflection")):
+        yield _single(f"GridSample {mode}", [x, grid], mode=mode, padding_mode=padding)
     yield _single("Upsample", [x], F32([1, 1, 2, 2]), opset=9)
     yield _single("DepthToSpace", [x], blocksize=2)
     yield _single("SpaceToDepth", [x], blocksize=2)
@@ -239,9 +245,84 @@ def _quantised(size: Size) -> Iterator[Case]:
     w, scale, zero = _integers(-64, 64, 1, width, 4 * width, dtype=np.int8), F32([1e-3]), np.int8([0])
     operands = (w, w, None, None, None, None, None, scale, zero, scale, zero)
     steps = _normal(size.side, 1, width)
-    cell = _single("DynamicQuantizeLSTM", [steps], *operands, hidden_size=width, domain="com.microsoft")
-    cell.model.graph.output[0].type.tensor_type.elem_type = TensorProto.FLOAT  # ONNX cannot infer it
+    cell = _microsoft("DynamicQuantizeLSTM", F32, [steps], *operands, hidden_size=width)
     yield replace(cell, tolerance=1e-2)
+
+
+def _typed(case: Case, dtype: Any) -> Case:
+    """Declares the result, which ONNX cannot infer for onnxruntime's own operators."""
+    case.model.graph.output[0].type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return case
+
+
+def _microsoft(
+    name: str, dtype: Any, inputs: Sequence[np.ndarray], *constants: Any, **attributes: Any
+) -> Case:
+    return _typed(_single(name, inputs, *constants, domain="com.microsoft", **attributes), dtype)
+
+
+def _random(size: Size) -> Iterator[Case]:
+    x = _normal(size.rows, size.columns)
+    for case in (
+        *(_single(name, [], shape=x.shape) for name in ("RandomNormal", "RandomUniform")),
+        *(_single(name, [x]) for name in ("RandomNormalLike", "RandomUniformLike", "Multinomial")),
+        _single("Multinomial many", [x[:4]], sample_size=size.columns),
+        _single("Bernoulli", [np.abs(np.tanh(x))]),
+        _single("Dropout training", [x], F32(0.25), True),
+    ):
+        yield replace(case, levels=1e9)
+
+
+def _fused(size: Size) -> Iterator[Case]:
+    x, c, width = _normal(size.rows, size.columns), size.channels, size.channels * 4
+    for name in ("Gelu", "QuickGelu"):
+        yield _microsoft(f"{name} fused", F32, [x])
+    for name in ("BiasGelu", "FastGelu"):
+        yield _microsoft(name, F32, [x], x[0])
+    yield _microsoft("SkipLayerNormalization", F32, [x[None], x[None] ** 2], x[0], x[1], x[2])
+    yield _microsoft("SkipSimplifiedLayerNormalization", F32, [x[None], x[None] ** 2], x[0])
+    yield _typed(_single("SimplifiedLayerNormalization", [x], x[0]), F32)
+    image, filters = _normal(1, c, size.side, size.side), _weights(c, c, 3, 3)
+    clip = {"activation": "Clip", "activation_params": [0.0, 1.0]}
+    yield _microsoft("FusedConv", F32, [image], filters, _normal(c), pads=[1] * 4, **clip)
+    x, w, heads = _normal(size.rows, width), _weights(width, width), _normal(8, size.rows // 2, c)
+    yield _microsoft("FusedGemm", F32, [x], w, w[0], transB=1, activation="LeakyRelu", activation_alpha=0.2)
+    for name in ("FusedMatMul", "TransposeMatMul"):
+        yield _microsoft(name, F32, [heads, heads], transB=1, alpha=0.125)
+
+
+def _qlinear(size: Size) -> Iterator[Case]:
+    c, width = size.channels, size.channels * 4
+    x, rows = (_integers(0, 256, size.rows, n, dtype=U8) for n in (size.columns, width))
+    image, w = (
+        _integers(0, 256, 1, c, size.side, size.side, dtype=U8),
+        _integers(-64, 64, width, width, dtype=I8),
+    )
+    given, wanted, weights = (F32(0.031), U8(120)), (F32(0.057), U8(131)), (F32(0.2 / width), I8(0))
+    shares, bias = (F32(1 / 256), U8(0)), _integers(-999, 999, width, dtype=I32)
+    yield _microsoft("DynamicQuantizeMatMul", F32, [_normal(*rows.shape)], w, *weights, _normal(width))
+    yield _microsoft("MatMulIntegerToFloat", F32, [rows], w, given[0], weights[0], given[1], weights[1])
+    filters, each = _integers(-64, 64, c, c, 3, 3, dtype=I8), (*weights, *wanted, bias[:c])
+    for case in (
+        _single("QLinearMatMul", [rows], *given, w, *weights, *wanted),
+        _single("QLinearConv", [image], *given, filters, *each, pads=[1] * 4),
+        _single("QLinearConv 1x1", [image], *given, filters[..., :1, :1], *each),
+        _single("QLinearConv depthwise", [image], *given, filters[:, :1], *each, pads=[1] * 4, group=c),
+        _microsoft("QGemm", U8, [rows], *given, w, *weights, bias, *wanted, transB=1),
+        *(
+            _microsoft(f"QLinear{name}", U8, [x], *given, x[::-1], *wanted, *wanted)
+            for name in ("Add", "Mul")
+        ),
+        _microsoft("QLinearSigmoid", U8, [x], *given, *shares),
+        _microsoft("QLinearSoftmax", U8, [x], *given, *shares, opset_=13),
+        _microsoft("QLinearLeakyRelu", U8, [x], *given, *wanted, alpha=0.2),
+        _microsoft("QLinearWhere", U8, [x > 99, x], *given, x[::-1], *wanted, *wanted),
+        _microsoft("QLinearAveragePool", U8, [image], *given, *wanted, kernel_shape=[2, 2], strides=[2, 2]),
+        _microsoft("QLinearGlobalAveragePool", U8, [image], *given, *wanted),
+    ):
+        yield replace(case, levels=1)
+    joining = node("QLinearConcat", "s z x s z x t z", "y", axis=1, domain="com.microsoft")
+    yield _typed(_graph("QLinearConcat", [joining], {"x": x}, s=given[0], z=given[1], t=wanted[0]), U8)
 
 
 def _composite(size: Size) -> Iterator[Case]:

@@ -11,6 +11,7 @@ import itertools
 import statistics
 from collections.abc import Iterator
 
+import numpy as np
 from onnx import ModelProto
 
 import cellfuse.frontend.operators.all  # noqa: F401 (fills the table)
@@ -18,7 +19,7 @@ from benchmarks.cpu import print_row
 from benchmarks.engines import open_cellfuse, open_onnxruntime, race
 from benchmarks.operator_cases import LARGE, SMALL, Case, cases
 from cases.comparing import assert_matches
-from cellfuse.frontend.table import TABLE
+from cellfuse.frontend.table import OWN_DOMAIN, TABLE
 from cellfuse.runtime.cpu import jit
 
 SLOWER = 0.9  # times onnxruntime's speed
@@ -37,7 +38,10 @@ def measure(name: str, case: Case) -> float | None:
     except Exception:  # it has a class for each error, and no common base
         return None
     runs = {"cellfuse": open_cellfuse(model, case.feed, 1), "onnxruntime": theirs}
-    assert_matches(runs["cellfuse"](), expected, case.tolerance)
+    if case.levels:
+        np.testing.assert_allclose(runs["cellfuse"]()[0].astype(float), expected[0], 0, case.levels)
+    else:
+        assert_matches(runs["cellfuse"](), expected, case.tolerance)
     times = race(runs, bursts=9, seconds=0.002)
     if times["onnxruntime"] < times["cellfuse"]:  # a longer race tells a loss from noise
         times = race(runs, bursts=25, seconds=0.004)
@@ -70,7 +74,10 @@ def main() -> None:
     for title, names in (
         (f"Under {SLOWER}x", [f"{name} ({ratio:.2f}x)" for ratio, name in slower]),
         ("Not run by onnxruntime", [name for name in results if name not in ratios]),
-        ("Operators without a case", sorted({op_type for _, op_type in TABLE} - covered)),
+        (
+            "Operators without a case",
+            sorted({op_type for domain, op_type in TABLE if domain != OWN_DOMAIN} - covered),
+        ),
     ):
         print(f"{title}: {', '.join(names) or 'none'}")
 

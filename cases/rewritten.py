@@ -3,8 +3,6 @@
 import logging
 import os
 
-REWRITES = ("extended", "QOperator", "QDQ", "dynamic, extended", "QDQ, extended")
-
 
 def rewritten(path, feeds, rewrite, folder, **options):
     """Writes the model after each step that `rewrite` names, and gives its path. `feeds` calibrate it."""

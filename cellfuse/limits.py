@@ -19,7 +19,9 @@ MAX_FOLDED_BYTES = 1 << 29  # of constants computed by the import, beyond a few 
 MAX_SPARSE_ELEMENTS = 1 << 26  # in all sparse tensors, which are stored dense
 
 MAX_OVERHANG = 1 << 16  # elements by which a pooling window exceeds its input
-MAX_INDEXED_TAPS = 1024  # in a MaxPool that gives indices, which is unrolled over its window
+MAX_INDEXED_TAPS = (
+    1024  # that a GridSample, or a MaxPool with indices, reads for one result. Both are unrolled
+)
 MAX_EXPRESSION = 1 << 18  # characters in the canonical form of one size or index
 
 

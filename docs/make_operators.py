@@ -30,6 +30,9 @@ FAMILIES = {
     "scatters": "Indexing",
     "resize": "Resizing",
     "signal": "Fourier transforms",
+    "sampling": "Resizing",
+    "fused": "Fused by onnxruntime",
+    "qlinear": "Quantisation",
     "random": "Random numbers",
     "quantised": "Quantisation",
 }
@@ -67,6 +70,12 @@ Compiled code flushes float32 denormals to zero, except in two places, which it 
 A constant scale or shift after a product is folded into its weights, which changes the last bit. That is never done
 before a step function: rounding, a cast to an integer, a comparison, Mod, Sign, ArgMax, TopK or quantisation.
 
+## Files from onnxruntime's tools
+
+Files from `quantize_dynamic`, and from `quantize_static` in either format, run with 8-bit products where the processor has them.
+So do files that onnxruntime saved at `ORT_ENABLE_EXTENDED` or below, unless it fused a transformer's attention or embeddings. A file saved at
+`ORT_ENABLE_ALL` may hold layouts for one processor, which are refused. [Random numbers](python.md#random-numbers) describes the random operators.
+
 ## Control flow
 
 | In the file | Compiled as |
@@ -97,6 +106,8 @@ spares LSTM's cell state, and a Loop obeys its body's condition even if it has n
 | `Log` of `Softmax` | infinite for logits more than 104 apart | finite, as LogSoftmax is |
 | `Log` of `ReduceSum` of `Exp` | infinite if a term is above 88, or all are below -104 | finite, as ReduceLogSumExp is |
 | An integer ReduceSum or ReduceProd that its type cannot hold | gives the largest value | wraps, as NumPy does |
+| A float Conv or Gemm between DequantizeLinear and QuantizeLinear | may quantise its weights too | computed as the file says |
+| DynamicQuantizeLSTM on several threads | gives each thread's rows their own range | as onnxruntime on one thread |
 | A chain of float16 nodes | may skip the rounding between them | rounds after each node |
 | A dilated AveragePool with `ceil_mode` and `count_include_pad` whose last window overhangs | contradicts ONNX's own test | `UnsupportedError` |
 
@@ -118,7 +129,8 @@ assert y.tolist() == [0, 2]
 ```
 
 `pytest tests/frontend/test_node_suite.py` runs ONNX's node tests through it. Of the 2,228 in onnx 1.24,
-1,870 pass on `numpy` and on `cpu`, and 355 raise `UnsupportedError`. The other three (`test_dft_inverse`, its
+1,899 pass on `numpy` and on `cpu`, and 316 raise `UnsupportedError`. Ten tests of Bernoulli and Dropout run, but expect
+NumPy's own draws. The other three (`test_dft_inverse`, its
 `_opset19` twin and `test_attention_4d_causal_fp16_expanded`) miss their tolerance because of rounding error in
 their expected values; cellfuse's results are at least as near to float64 as those.
 """

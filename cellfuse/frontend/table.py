@@ -32,6 +32,7 @@ from cellfuse.ir.symbolic import Expr
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 
+MICROSOFT = "com.microsoft"  # the domain of onnxruntime's own operators
 OWN_DOMAIN = "cellfuse"  # of the nodes that cellfuse itself adds to a model
 
 

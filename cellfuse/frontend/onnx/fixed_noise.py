@@ -43,7 +43,7 @@ def with_fixed_noise(model: ModelProto, seed: int) -> ModelProto:
     dtypes = _element_types(model)
     fixed, rng = with_seeds(model), np.random.default_rng(seed)
     del fixed.graph.input[-1], fixed.opset_import[-1]
-    tables = {
+    tables: dict[str, np.ndarray] = {
         SEED: np.array(0, np.int64),
         _UNIFORM: rng.random(_LENGTH, np.float32),
         _NORMAL: rng.standard_normal(_LENGTH, np.float32),

@@ -18,6 +18,12 @@ from cellfuse.frontend.onnx.seeding import RANDOM_OPERATORS
 
 _SINGLE, _VARIADIC = OpSchema.FormalParameterOption.Single, OpSchema.FormalParameterOption.Variadic
 
+# What onnxruntime writes into ONNX's own domain at any opset, with the name and opset that ONNX gave it.
+_EARLY = {
+    "LayerNormalization": ("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": ("RMSNormalization", 23),
+}
+
 
 class Schema:
     """An `OpSchema`, copied into Python objects because each access to one crosses into C++."""
@@ -120,6 +126,9 @@ def _type_proto(operand: Operand | None) -> onnx.TypeProto:
 
 @lru_cache(maxsize=4096)
 def find_schema(domain: str, op_type: str, opset: int) -> Schema | None:
+    if not domain and op_type in _EARLY:
+        op_type, since = _EARLY[op_type]
+        opset = max(opset, since)
     try:
         return Schema(onnx.defs.get_schema(op_type, opset, domain), opset)
     except (SchemaError, TypeError):

@@ -2,6 +2,7 @@
 
 from cellfuse.frontend.operators import (  # noqa: F401
     branches,
+    fused,
     gradient,
     indexing,
     loops,
@@ -9,11 +10,13 @@ from cellfuse.frontend.operators import (  # noqa: F401
     norms,
     pointwise,
     products,
+    qlinear,
     quantised,
     random,
     recurrent,
     reductions,
     resize,
+    sampling,
     scatters,
     sequences,
     shapes,

@@ -18,7 +18,7 @@ Labels = list[int]  # a letter's code, or a negative number for an axis of the e
 lowering("MatMul")(lambda a, b: a @ b)
 
 
-def _scaled(x: Value, factor: float) -> Value:
+def scaled(x: Value, factor: float) -> Value:
     return x if factor == 1 else in_floats(lambda x: x * factor, x)
 
 
@@ -36,10 +36,8 @@ def gemm(
     require(a.rank >= 1 and b.rank == 2, f"A needs an axis and B must be a matrix, not {a.type} and {b.type}")
     *rows, inner, columns = range(a.rank + 1)
     left = [*rows[:-1], inner, *rows[-1:]] if transA else [*rows, inner]
-    y = _scaled(
-        ops.dot(a, left, b, [columns, inner] if transB else [inner, columns], [*rows, columns]), alpha
-    )
-    return y if c is None or beta == 0 else y + ops.broadcast(_scaled(c, beta), y.shape)
+    y = scaled(ops.dot(a, left, b, [columns, inner] if transB else [inner, columns], [*rows, columns]), alpha)
+    return y if c is None or beta == 0 else y + ops.broadcast(scaled(c, beta), y.shape)
 
 
 def _labels(term: str, rank: int) -> Labels:

@@ -10,7 +10,7 @@ from cellfuse.frontend.operators.indexing import reverse_rows
 from cellfuse.frontend.operators.pointwise import as_one_number
 from cellfuse.frontend.operators.recurrent import LSTM_ACTIVATIONS, Layer, Values, lstm_gates
 from cellfuse.frontend.operators.windows import Numbers, conv, sliding_windows
-from cellfuse.frontend.table import Flag, lowering
+from cellfuse.frontend.table import MICROSOFT, Flag, lowering
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir.graph import FLOAT32, INT32, Value
@@ -37,11 +37,16 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
     return ops.gather(parameter, [ops.iota(length) / block_size], axis)
 
 
-def _round(x: Value) -> Value:
+def one_or_many(parameter: Value) -> Value:
+    """A scale or zero point, as a scalar if it is one number."""
+    return ops.reshape(parameter, ()) if parameter.size == 1 else parameter
+
+
+def rounded(x: Value) -> Value:
     return ops.elementwise("round", x)
 
 
-def _saturate(levels: Value, dtype: np.dtype) -> Value:
+def saturated(levels: Value, dtype: np.dtype) -> Value:
     """NaN becomes the lowest level, since casting it to an integer is undefined."""
     limits = np.iinfo(dtype)
     return ops.cast(ops.where(levels > limits.min, ops.minimum(levels, limits.max), limits.min), dtype)
@@ -64,13 +69,13 @@ def quantise(
     ratio = ops.cast(x, FLOAT32) / ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
     if precision:
         ratio = ops.cast(ops.cast(ratio, numpy_dtype(precision)), FLOAT32)
-    levels = _round(ratio)
-    return _saturate(
+    levels = rounded(ratio)
+    return saturated(
         levels + ops.cast(_spread(zero, x, axis, block_size), FLOAT32) if zero else levels, dtype
     )
 
 
-def _centred(x: Value, zero: Value | None) -> Value:
+def centred(x: Value, zero: Value | None) -> Value:
     return (
         ops.cast(x, INT32)
         if zero is None
@@ -88,7 +93,7 @@ def dequantise(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
-    levels = ops.cast(_centred(x, zero and _spread(zero, x, axis, block_size)), FLOAT32)
+    levels = ops.cast(centred(x, zero and _spread(zero, x, axis, block_size)), FLOAT32)
     result = levels * ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
     return ops.cast(result, numpy_dtype(output_dtype) if output_dtype else scale.dtype)
 
@@ -98,15 +103,16 @@ def quantise_dynamically(x: Value) -> list[Value]:
     """`x` on 256 levels that span its range and 0. Gives the levels, the scale and the zero point."""
     low, high = ops.minimum(ops.reduce("min", x), 0), ops.maximum(ops.max(x), 0)
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
-    zero = _round(ops.clamp(-low / scale, 0, 255))
-    return [_saturate(_round(x / scale) + zero, UINT8), scale, _saturate(zero, UINT8)]
+    zero = rounded(ops.clamp(-low / scale, 0, 255))
+    return [saturated(rounded(x / scale) + zero, UINT8), scale, saturated(zero, UINT8)]
 
 
 @lowering("MatMulInteger")
 def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    a_zero, b_zero = (zero and one_or_many(zero) for zero in (a_zero, b_zero))
     if a_zero and a_zero.rank == 1 and a.rank > 1:
         a_zero = ops.unsqueeze(a_zero, 1)
-    return _centred(a, a_zero) @ _centred(b, b_zero)
+    return centred(a, a_zero) @ centred(b, b_zero)
 
 
 @lowering("ConvInteger", passes_to=sliding_windows)
@@ -120,8 +126,8 @@ def integer_conv(
     kernel_shape: Numbers = (),
     **attributes: Any,
 ) -> Value:
-    x = _centred(x, x_zero and as_one_number(x_zero, "x_zero_point"))
-    w = _centred(w, w_zero and _spread(w_zero, w, 0))
+    x = centred(x, x_zero and as_one_number(x_zero, "x_zero_point"))
+    w = centred(w, w_zero and _spread(w_zero, w, 0))
     return conv(x, w, group=group, kernel_shape=kernel_shape, **attributes)
 
 
@@ -133,8 +139,8 @@ def _quantised_weights(name: str, weights: Value, scale: Value, zero: Value) -> 
     for parameter in (scale, zero):
         fits = parameter.shape in ((directions,), (directions, gates))
         require(fits, f"{name}'s scale and zero point must be [{directions}] or [{directions}, {gates}]")
-    centred = _centred(weights, ops.reshape(zero, (directions, 1, zero.size // directions)))
-    return ops.move_axis(ops.cast(centred, FLOAT32), 1, 2), ops.cast(scale, FLOAT32)
+    levels = centred(weights, ops.reshape(zero, (directions, 1, zero.size // directions)))
+    return ops.move_axis(ops.cast(levels, FLOAT32), 1, 2), ops.cast(scale, FLOAT32)
 
 
 def _quantised_product(x: Value, weights: Value, weight_scale: Value) -> Value:
@@ -144,7 +150,7 @@ def _quantised_product(x: Value, weights: Value, weight_scale: Value) -> Value:
 
 @lowering(
     "DynamicQuantizeLSTM",
-    domain="com.microsoft",
+    domain=MICROSOFT,
     passes_to=Layer.__init__,
     note="as in onnxruntime, rows share one range, so they affect each other",
 )

@@ -95,7 +95,7 @@ def _repeated(x: Value, axis: int, count: int) -> Value:
     return ops.reshape(copies, (*before, length * count, *after))
 
 
-def _cubic_weight(distance: Value, a: float) -> Value:
+def cubic_weight(distance: Value, a: float) -> Value:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return ops.where(distance <= 1, near, ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a)
 
@@ -113,7 +113,7 @@ def _along(line: Value, x: Value, axis: int) -> Value:
 def _interpolate(x: Value, axis: int, at: Value, mode: Mode, a: float, exclude_outside: int) -> Value:
     taps = [ops.floor(at) + offset for offset in ((0, 1) if mode == "linear" else (-1, 0, 1, 2))]
     distances = [ops.absolute(at - tap) for tap in taps]
-    weights = [1 - distance if mode == "linear" else _cubic_weight(distance, a) for distance in distances]
+    weights = [1 - distance if mode == "linear" else cubic_weight(distance, a) for distance in distances]
     if exclude_outside and mode == "cubic":
         weights = [
             ops.where((tap >= 0) & (tap < x.shape[axis]), w, 0) for tap, w in zip(taps, weights, strict=True)
