@@ -189,3 +189,45 @@ def test_what_cannot_be_guessed_names_its_flag(model, flag):
 def test_a_pinned_frame_size_picks_the_rate_that_suits_it():
     report = cellfuse.check(model_case("silero_vad_v62").path, shapes={"input": (1, 160)}, target="numpy")
     assert report.ok and report.inputs["sr"] == 8000 and "then_branch" in report.notes[0]
+
+
+def with_positions(name, shape, steps):
+    """Adds 0, 1, ... up to the input `name` along the last axis, whose size it must therefore equal."""
+    nodes = [
+        node("Reshape", [name, "no_axes"], "count"),
+        node("Range", "zero count one", "positions"),
+        node("Cast", "positions", "floats", to=1),
+        node("Add", "x floats", "y"),
+    ]
+    inputs = {"x": (F32, ["batch", 3, steps]), name: (np.int64, shape)}
+    return make_model(nodes, inputs, ["y"], {"zero": 0, "one": 1, "no_axes": np.zeros(0, np.int64)})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "steps"), [("length", [], "n"), ("n", [], "n"), ("n", [1], 9), ("length", [1], "time")]
+)
+def test_a_single_integer_that_has_to_equal_an_axis_gets_its_size(name, shape, steps):
+    report = cellfuse.check(with_positions(name, shape, steps), target="numpy")
+    assert report.ok and not report.notes
+    assert report.inputs[name].item() == report.inputs["x"].shape[2] > 1
+
+
+def test_two_integers_get_the_two_axes_that_they_have_to_equal():
+    nodes = [
+        node("Concat", "width height", "shape", axis=0),
+        node("ConstantOfShape", "shape", "zeros"),
+        node("Transpose", "zeros", "turned"),
+        node("Add", "x turned", "y"),
+    ]
+    feed = guessed(
+        make_model(nodes, {"x": (F32, ["h", "w"]), "width": np.int64([1]), "height": np.int64([1])}, ["y"])
+    )
+    assert feed["x"].shape == (feed["height"].item(), feed["width"].item()) == (5, 6)
+
+
+def test_a_length_that_cuts_an_axis_follows_the_size_that_is_given():
+    cut = node("Slice", "x zero length one", "y")
+    inputs = {"x": (F32, ["batch", "time"]), "length": (np.int64, [1])}
+    model = make_model([cut], inputs, ["y"], {"zero": [0], "one": [1]})
+    report = cellfuse.check(model, target="numpy", inputs={"x": weights(2, 7)})
+    assert report.ok and report.inputs["length"].tolist() == [7]

@@ -33,6 +33,7 @@ from cellfuse.tools.check.matching import (
 from cellfuse.tools.check.oracle import Oracle
 from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide, holds_outputs
 from cellfuse.tools.check.report import Comparison, Difference, Report
+from cellfuse.tools.check.second_opinion import reconsidered
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3
@@ -211,6 +212,8 @@ class Checker:
         matcher = self._matcher(guess)
         ours, theirs = self.model(guess.feed), self.other.run(matcher.feed)
         comparisons = [matcher.compare(name, ours[name], theirs[name]) for name in ours if name in theirs]
+        if self.other.proto is not None:
+            comparisons = reconsidered(comparisons, matcher, ours, theirs, self.other.oracle.threads)
         if self.model.precision:
             comparisons = [with_error(x, ours[x.output], theirs[x.output]) for x in comparisons]
         comparisons += [

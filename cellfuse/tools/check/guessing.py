@@ -65,6 +65,8 @@ class Guesser:
             return Guess(self.given, {})
         plain = self.search.find({})
         self._learn_choices(plain)
+        if (names := self._unexplained(plain)) and (tied := self.search.tie(names)):
+            plain = tied
         # The likeliest value of every switch, or else the first that suits the shapes.
         rounds = range(max(map(len, self.choices.values()), default=0))
         tried = (self._with(plain, {name: x[n % len(x)] for name, x in self.choices.items()}) for n in rounds)
@@ -125,6 +127,18 @@ class Guesser:
         }
         return self.search.find(attempt.fixed | chosen)
 
+    def _unexplained(self, attempt: Attempt) -> list[str]:
+        """The single integers that may decide a size, and for which the attempt shows no value that suits."""
+        uses = attempt.survey.uses(self.missing)
+        read = attempt.imported.read_inputs if attempt.is_valid else self.missing
+        return [
+            name
+            for name, info in self.missing.items()
+            if info.dtype.kind in "iu" and all(size == 1 for size in attempt.shapes[name]) and name in read
+            if name not in self.choices
+            and not (attempt.is_valid and self.search.longest(attempt, name, uses[name]))
+        ]
+
     def _learn_choices(self, attempt: Attempt) -> None:
         for name, uses in attempt.survey.uses(self.missing).items():
             info = self.missing[name]
@@ -145,6 +159,8 @@ class Guesser:
                     and (other := self._with(attempt, {name: value})).is_valid
                 ):
                     yield f"{name!r} = {value}", self.draw(other, guess.span)
+            if name in self.search.tied:
+                continue
             if guess.feed[name].size == 1 and (longest := self.search.longest(attempt, name, uses[name])):
                 for length in sorted({1, (longest + 1) // 2} - {longest}):
                     short = np.full(attempt.shapes[name], length, info.dtype)

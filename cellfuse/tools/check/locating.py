@@ -255,7 +255,7 @@ def _is_worth_a_tap(site: Site, dtype: np.dtype) -> bool:
     """Rules out quantised integers, which flip at any rounding, and buffers that a loop would copy."""
     op_type = site.step.op_type
     is_quantised = not is_float(dtype) and (
-        "Quantize" in op_type or "Integer" in op_type or "QLinear" in op_type
+        "Quantize" in op_type or "Integer" in op_type or op_type.startswith(("QLinear", "QGemm"))
     )
     return dtype != BFLOAT16 and not is_quantised and not (site.loops and op_type.startswith("Scatter"))
 

@@ -37,6 +37,11 @@ _DIVERGES = "float32 itself diverges from float64 here,"
 _KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
+def is_quantised(model: OnnxModel) -> bool:
+    kinds = {node.op_type for graph in graphs(model.proto.graph) for node in graph.node}
+    return any("Quantize" in kind or kind.startswith(("QLinear", "QGemm")) for kind in kinds)
+
+
 def default_tolerance(model: OnnxModel, precision: str | None = None) -> float:
     """The tolerance for the types that the model computes in. Weights only stored as halves are exact."""
     nodes = [node for graph in graphs(model.proto.graph) for node in graph.node]
@@ -46,12 +51,12 @@ def default_tolerance(model: OnnxModel, precision: str | None = None) -> float:
     dtypes += [x.dtype for name, x in model.body.initializers.items() if name in used]
     dtypes += [DTYPES[a.i] for node in casts for a in node.attribute if a.name == "to" and a.i in DTYPES]
     loose = [tolerance for dtype, tolerance in HALF_TOLERANCES.items() if dtype in dtypes]
-    if any("Quantize" in node.op_type for node in nodes):
+    if is_quantised(model):
         loose.append(QUANTISED_TOLERANCE)
     return max([PRECISION_TOLERANCES[precision] if precision else TOLERANCE, *loose])
 
 
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """The absolute difference. It is 0 for equal infinities or two NaNs, and infinite for one NaN."""
     a, b = a.astype(np.float64), b.astype(np.float64)
     with np.errstate(invalid="ignore"):
@@ -69,7 +74,7 @@ def with_error(comparison: Comparison, ours: np.ndarray, theirs: np.ndarray) -> 
     if ours.shape != theirs.shape or not is_float(ours.dtype):
         return comparison
     size = np.linalg.norm(np.nan_to_num(theirs.astype(np.float64), posinf=0, neginf=0).ravel())
-    error = float(np.linalg.norm(_distance(ours, theirs).ravel()) / (size or 1))
+    error = float(np.linalg.norm(distance(ours, theirs).ravel()) / (size or 1))
     return replace(comparison, summary=f"error {error:.2g}, {comparison.summary}", error=error)
 
 
@@ -112,12 +117,12 @@ class Matcher:
         if self.is_rounded and size.any():
             # A sum of rounded terms is no more exact for being small. A mask's huge values must not count.
             size = np.maximum(size, min(size.max(), _SPREAD * np.median(size[size > 0])))
-        return np.asarray(_distance(ours, theirs) <= self.atol + self.rtol * size)
+        return np.asarray(distance(ours, theirs) <= self.atol + self.rtol * size)
 
     def agreeing(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         return self._close(ours, theirs) if is_float(ours.dtype) else np.asarray(ours == theirs)
 
-    def _is_telling(self, expected: np.ndarray) -> bool:
+    def is_telling(self, expected: np.ndarray) -> bool:
         """Whether a model that computes nothing would fail. A few integers may well be 0, as a class is."""
         if is_float(expected.dtype):
             return _peak(expected) > min(self.atol, self._usual_tolerance)
@@ -127,9 +132,9 @@ class Matcher:
         if ours.shape != theirs.shape or is_float(ours.dtype) != is_float(theirs.dtype):
             found, wanted = (f"{x.dtype} {list(x.shape)}" for x in (ours, theirs))
             return Comparison(name, "differs", f"is {found}, where {wanted} is expected")
-        largest, agree = float(_distance(ours, theirs).max(initial=0)), self.agreeing(ours, theirs)
+        largest, agree = float(distance(ours, theirs).max(initial=0)), self.agreeing(ours, theirs)
         found_so_far = Comparison(
-            name, "matches", f"largest difference {largest:.2g}", largest, telling=self._is_telling(theirs)
+            name, "matches", f"largest difference {largest:.2g}", largest, telling=self.is_telling(theirs)
         )
         if agree.all():
             return found_so_far
@@ -168,10 +173,10 @@ class Matcher:
     ) -> Comparison:
         """Judges floats that differ by their distance from float64, since recurrences amplify rounding."""
         exact, rounded = self.exact[found.output], self.rounded[found.output]
-        errors, peak = _distance(rounded, exact), _peak(exact)
-        own, other, plain = (float(_distance(x, exact).max()) for x in (ours, theirs, rounded))
+        errors, peak = distance(rounded, exact), _peak(exact)
+        own, other, plain = (float(distance(x, exact).max()) for x in (ours, theirs, rounded))
         # What diverges late in a sequence is no excuse for a difference in the steps before.
-        slices = list(_slice_maxima(np.where(agree, 0, _distance(ours, theirs)), errors))
+        slices = list(_slice_maxima(np.where(agree, 0, distance(ours, theirs)), errors))
         if not np.isfinite(own + other) or any(
             (gaps > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * peak)).any() for gaps, noise in slices
         ):

@@ -59,8 +59,11 @@ class Oracle:
             env=os.environ | {"ORT_DISABLE_TELEMETRY": "1"},
         )
 
-    def load(self, proto: Any) -> None:
-        """Sends the model without waiting for its session, so a fault in it shows in the first call."""
+    def load(self, proto: Any, is_plain: bool = False) -> None:
+        """Sends the model without waiting for its session, so a fault in it shows in the first call.
+
+        A session that `is_plain` has one thread, and runs the nodes as they stand.
+        """
         with suppress(OracleError):
             self._await_session()  # of a model that was never run
         if not self.process:
@@ -70,7 +73,7 @@ class Oracle:
         except EncodeError:
             raise _failure("cannot be handed a model of over 2 GiB") from None
         self._inputs, self._is_loading = {value.name for value in proto.graph.input}, True
-        self._send("load", {"model": model}, threads=self.threads)
+        self._send("load", {"model": model}, threads=1 if is_plain else self.threads, rewrites=not is_plain)
 
     def _await_session(self) -> None:
         if self._is_loading:

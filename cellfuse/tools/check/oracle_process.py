@@ -65,10 +65,12 @@ class _Server:
         self.library = onnxruntime
         self.session: Any = None
 
-    def load(self, arrays: Arrays, threads: int | None) -> Arrays:
+    def load(self, arrays: Arrays, threads: int | None, rewrites: bool) -> Arrays:
         options, self.session = self.library.SessionOptions(), None
         options.log_severity_level, options.intra_op_num_threads = 4, threads or 0
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or it slows whoever runs next
+        if not rewrites:
+            options.graph_optimization_level = self.library.GraphOptimizationLevel.ORT_DISABLE_ALL
         model, start = arrays["model"].tobytes(), time.perf_counter()
         self.session = self.library.InferenceSession(model, options, providers=["CPUExecutionProvider"])
         self.durations = [time.perf_counter() - start]

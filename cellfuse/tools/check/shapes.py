@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -71,6 +72,7 @@ class ShapeSearch:
         self.shapes = self._symbolic_shapes()
         self.symbols = list(self.scope.symbols)
         self.traced: list[Symbol] = []  # dynamic in the file, but read only at fixed positions
+        self.tied: dict[str, Dim] = {}  # the single integers that have to equal the size of an axis
 
     def _symbolic_shapes(self) -> dict[str, list[Dim]]:
         axes: dict[str, Dim] = {}
@@ -115,6 +117,37 @@ class ShapeSearch:
             pending[:0] = [(*demands, opposite(guard)) for guard in reversed(doubted)]
         return failed[0]
 
+    def tie(self, names: Sequence[str]) -> Attempt | None:
+        """Looks for an axis that each of these single integers has to equal. Gives the attempt that shows it.
+
+        An input equals an axis if the model takes that size for it, and takes no more or calls it a length.
+        """
+        found = []
+        for sizes in itertools.islice(itertools.product(self._axes(), repeat=len(names)), MAX_ATTEMPTS):
+            self.tied = dict(zip(names, sizes, strict=True))
+            if (attempt := self.find({})).is_valid and all(self._is_bound(attempt, x) for x in names):
+                found.append((attempt, self.tied))
+        # With the wrong axis, the search can still succeed by making sizes equal, or 1.
+        best, self.tied = min(found, key=lambda x: len(x[0].demands)) if found else (None, {})
+        return best
+
+    def _axes(self) -> list[Dim]:
+        """The sizes of the inputs' axes, with those first that are likeliest to be time."""
+        axes = [
+            ((not TIME_LABEL.search(str(label)), isinstance(label, int), position == 0), size)
+            for name, shape in self.shapes.items()
+            for position, (label, size) in enumerate(
+                zip(self.declared.get(name) or shape, shape, strict=True)
+            )
+        ]
+        return list(dict.fromkeys(size for _, size in sorted(axes, key=lambda x: x[0]) if size not in (0, 1)))
+
+    def _is_bound(self, attempt: Attempt, name: str) -> bool:
+        info = self.missing[name]
+        larger = np.full(attempt.shapes[name], attempt.number(self.tied[name]) + 1).astype(info.dtype)
+        sizes = {x: attempt.sizes[x] for x in self.symbols}
+        return _is_named_as_lengths(info) or not self._try(sizes, (), attempt.fixed | {name: larger}).is_valid
+
     def _with_several_steps(self, attempt: Attempt) -> Attempt:
         """Lengthens axes that strides or windows cut to so few steps that a cell would hide its weights."""
         short = [Guard(x - FIRST_SIZE, ">=") for x in attempt.scan_lengths if attempt.number(x) < FIRST_SIZE]
@@ -153,7 +186,8 @@ class ShapeSearch:
 
     def _try(self, sizes: Mapping[Symbol, int], demands: Sequence[Guard], fixed: Feed) -> Attempt:
         shapes = {name: tuple(int(evaluate(x, sizes)) for x in shape) for name, shape in self.shapes.items()}
-        trial = {name: self._plain_value(info, shapes) for name, info in self.missing.items()} | fixed
+        trial = {name: self._plain_value(info, shapes) for name, info in self.missing.items()}
+        trial |= {x: np.full_like(trial[x], evaluate(size, sizes)) for x, size in self.tied.items()} | fixed
         self._reset(sizes)
         survey = Survey()
         outcome: Imported | InputError
@@ -168,6 +202,8 @@ class ShapeSearch:
 
     def longest(self, attempt: Attempt, name: str, uses: Uses) -> int | None:
         """For an input that holds lengths, the size of the axis that they measure."""
+        if name in self.tied:
+            return attempt.number(self.tied[name])
         known = [attempt.number(size) for size in uses.measures if leaves(size).issubset(self.symbols)]
         if known or not (uses.leads_to_lengths or _is_named_as_lengths(self.missing[name])):
             return min(known, default=None)

@@ -21,6 +21,7 @@ from cellfuse.tools.check.guessing import Guess, Guesser
 from cellfuse.tools.check.matching import Matcher
 from cellfuse.tools.check.oracle import Oracle
 from cellfuse.tools.check.oracle_process import latencies
+from cellfuse.tools.check.second_opinion import reconsidered
 from cellfuse.tools.inspect.kernels import Compilation, KernelRow
 
 OURS, THEIRS = "cellfuse", "onnxruntime"
@@ -126,8 +127,9 @@ class Benchmark:
             given, is_rounded = feed | self.signature.constants, bool(self.model.precision)
             matcher = Matcher(self.source, given, atol, rtol, is_rounded=is_rounded)
             theirs = self.oracle.run(matcher.feed)
-            for name in ours:
-                found = matcher.compare(name, ours[name][stream, ...], theirs[name])
+            own = {name: x[stream, ...] for name, x in ours.items()}
+            comparisons = [matcher.compare(name, x, theirs[name]) for name, x in own.items()]
+            for found in reconsidered(comparisons, matcher, own, theirs, self.oracle.threads):
                 if found.verdict == "differs":
                     raise MismatchError(
                         f"in step {number}, stream {stream} DIFFERS from onnxruntime in {found}"

@@ -1,0 +1,78 @@
+"""Asks onnxruntime how far it differs from itself on a quantised model, before a difference is believed.
+
+One value that rounds to another level can change all that follows it. Whether one does is luck, so the
+float64 reference cannot tell how large such differences get.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from cellfuse.frontend.onnx.nudging import nudged, with_nudged_weights
+from cellfuse.tools.check.matching import ALLOWED_RATIO, Matcher, distance, is_quantised
+from cellfuse.tools.check.oracle import Oracle, OracleError
+from cellfuse.tools.check.oracle_process import Arrays
+from cellfuse.tools.check.report import Comparison
+
+_NUDGES = (4, 4, 16, 16, 64, 64)  # units in the last place of float32, in each trial
+
+
+def reconsidered(
+    comparisons: Sequence[Comparison],
+    matcher: Matcher,
+    ours: Mapping[str, np.ndarray],
+    theirs: Mapping[str, np.ndarray],
+    threads: int | None,
+) -> list[Comparison]:
+    """The comparisons, with those excused that onnxruntime's own variation explains.
+
+    Only outputs that onnxruntime gives for our own file are excused, so a change in another file never is.
+    """
+    found = {x.output: x for x in comparisons}
+    doubted = [x.output for x in comparisons if (x.diverges or not x.ok) and x.largest_difference is not None]
+    if not doubted or not is_quantised(matcher.model):
+        return list(comparisons)
+    with Oracle(threads) as oracle, suppress(OracleError):
+        oracle.load(matcher.model.proto)
+        usual = oracle.run(matcher.feed)
+        doubted = [x for x in doubted if x in usual and np.array_equal(usual[x], theirs[x], equal_nan=True)]
+        runs, plain = _plain_runs(oracle, matcher), Arrays()
+        while doubted and (results := next(runs, None)):
+            plain = plain or results
+            for name in list(doubted):
+                if excused := _excused(found[name], matcher, ours[name], plain[name], results[name]):
+                    found[name] = excused
+                    doubted.remove(name)
+    return list(found.values())
+
+
+def _plain_runs(oracle: Oracle, matcher: Matcher) -> Iterator[Arrays]:
+    """Yields the results on one thread and without rewrites, and then those for nudged floats."""
+    oracle.load(matcher.model.proto, is_plain=True)
+    yield oracle.run(matcher.feed)
+    rng = np.random.default_rng(0)
+    for most in _NUDGES:
+        oracle.load(with_nudged_weights(matcher.model.proto, most, rng), is_plain=True)
+        yield oracle.run({name: nudged(x, most, rng) for name, x in matcher.feed.items()})
+
+
+def _excused(
+    found: Comparison, matcher: Matcher, ours: np.ndarray, plain: np.ndarray, again: np.ndarray
+) -> Comparison | None:
+    if not ours.shape == plain.shape == again.shape:
+        return None
+    gap, spread = distance(ours, plain), distance(again, plain)
+    is_telling = matcher.is_telling(plain)
+    if matcher.agreeing(ours, plain).all():
+        why = f"{gap.max():.2g} once onnxruntime has one thread and rewrites nothing"
+    elif np.isfinite(spread).all() and all(f(gap) <= ALLOWED_RATIO * f(spread) for f in (np.max, np.mean)):
+        why = f"onnxruntime differs from itself by {spread.max():.2g} when the last bits of floats change"
+        is_telling &= bool(ALLOWED_RATIO * spread.mean() < distance(plain, np.zeros_like(plain)).mean())
+    else:
+        return None
+    summary = f"largest difference {found.largest_difference:.2g}; {why}"
+    return replace(Comparison(found.output, "matches", summary, found.largest_difference), telling=is_telling)
