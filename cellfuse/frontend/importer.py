@@ -16,6 +16,7 @@ from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
+from cellfuse.ir.transforms.reroll import is_possible_state, rerolled
 
 Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
 Observer = Callable[[Step, Sequence[Any], Sequence[Any]], None]  # sees each node's operands and results
@@ -42,6 +43,7 @@ class Importer:
     def __init__(self, prober: Prober, observer: Observer | None = None) -> None:
         self.prober, self.observer = prober, observer
         self.budget = Budget()
+        self._constants: list[Value] = []  # any of them may be an unrolled loop's first state
 
     def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
         self.budget.count_inputs(inputs)
@@ -53,7 +55,10 @@ class Importer:
             if not isinstance(result, Value) or result.dtype != declared:
                 actual = result.dtype if isinstance(result, Value) else "no tensor"
                 raise ModelError(f"the output {name!r} is declared as {declared}, but is {actual}. {REPAIR}")
-        return results
+        return self.rerolled(results)
+
+    def rerolled(self, values: Sequence[Value]) -> list[Value]:
+        return rerolled(values, self.prober.cutter.ended, self._constants)
 
     def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
         wanted = body.outputs if wanted is None else wanted
@@ -66,6 +71,11 @@ class Importer:
         names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
         with self.prober.holding(lambda: map(names.get, still_read(steps, local, wanted))):
             for step in steps:
+                if step.watches:  # so that the gradient is a loop too, and shares the forward one
+                    live = {
+                        x: local[x] for x in still_read(steps, local, wanted) if type(local.get(x)) is Value
+                    }
+                    local.update(zip(live, self.rerolled(list(live.values())), strict=True))
                 with originating_from(step.origin), naming(step.origin):
                     results = self._run_step(step, body, names)
                 local.update(x for x in zip(step.outputs, results, strict=False) if x[0] not in inputs)
@@ -93,6 +103,7 @@ class Importer:
         if any(step.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         self.budget.count_step(step, operands, results)
+        self._constants += [x for x in operands if isinstance(x, Value) and is_possible_state(x)]
         if self.observer:
             self.observer(step, [names[name] if name else None for name in step.inputs], results)
         return results

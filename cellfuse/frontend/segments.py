@@ -12,11 +12,12 @@ from typing import Any
 
 from cellfuse.frontend.body import Step
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.graph import Graph, Node, Value, watermark
 from cellfuse.ir.passes.rewriting import merging
 from cellfuse.ir.primitives import Conv, Dot, Parameter
 from cellfuse.ir.scope import Scope, forced_sizes
 from cellfuse.ir.substitution import with_sizes
+from cellfuse.ir.transforms.reroll import rerolled
 
 Name = Any  # an input's name, or the number of a value that is handed on
 
@@ -55,6 +56,7 @@ class Cutter:
     position: int = 0
     next_name: int = 0
     merged: Any = field(default_factory=merging)
+    ended: int = -1  # the watermark of the last cut. Older nodes must stay, for `held` to be found among them
 
     def last(self, graph: Graph) -> Segment:
         """The segment that gives the graph's results."""
@@ -75,7 +77,7 @@ class Cutter:
         graph, names = self._graph(inputs, [numbers, *new]), self._names(inputs)
         segment = Segment(graph, self.position, names, tuple(made.values()), dropped, is_last=False)
         return segment, Cutter(
-            self.scope, kept | made, self.position + 1, self.next_name + len(new), self.merged
+            self.scope, kept | made, self.position + 1, self.next_name + len(new), self.merged, watermark()
         )
 
     def _costly(self, nodes: Sequence[Node]) -> set[Node]:
@@ -95,6 +97,6 @@ class Cutter:
         given = {value: ops.parameter(value.type) for value in self.held}
         nodes, _ = closure.cut(results, given.__contains__)
         images = closure.rebuild(nodes, dict(given)) if given else {}
-        graph = Graph((*inputs, *given.values()), tuple(images.get(x, x) for x in results))
+        graph = Graph((*inputs, *given.values()), tuple(rerolled([images.get(x, x) for x in results])))
         known = forced_sizes(self.scope.guards, self.scope.symbols)
         return with_sizes(graph, known) if known else graph

@@ -125,7 +125,7 @@ class Invocation(HostCopies):
             leaves, structure = trees.flatten(result, keys := list[Any]())
             if TracedNumber in map(type, keys):  # so the function runs again, on real numbers
                 raise UnsupportedError("a traced number is a key of the result. Fix: write int(n).")
-            results = [value for leaf in leaves for value in _values(leaf)]
+            results = state.rerolled([value for leaf in leaves for value in _values(leaf)])
         graph = Graph(tuple(parameters.values()), tuple(results))
         if not {x.outputs[0] for x in graph.nodes if isinstance(x.op, Parameter)} <= set(graph.parameters):
             raise escaped()

@@ -21,15 +21,16 @@ Ints = tuple[int, ...]
 Padding = tuple[tuple[Dim, Dim], ...]  # before and after, for each axis
 
 
-def require(condition: bool, cause: str) -> None:
+def require(condition: bool, cause: str | Callable[[], str]) -> None:
+    """A function as `cause` saves making the text, which takes longer than most type rules do."""
     if not condition:
-        raise ShapeError(cause)
+        raise ShapeError(cause if isinstance(cause, str) else cause())
 
 
 def _require_numbers(*operands: TensorType) -> None:
     dtype = operands[0].dtype
-    require(all(x.dtype == dtype for x in operands), f"the operands differ in type: {list(operands)}")
-    require(dtype != BOOL and dtype not in HALVES, f"cannot compute in {dtype}")
+    require(all(x.dtype == dtype for x in operands), lambda: f"the operands differ in type: {list(operands)}")
+    require(dtype != BOOL and dtype not in HALVES, lambda: f"cannot compute in {dtype}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,15 +104,20 @@ class Elementwise(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         function, first = FUNCTIONS[self.function], operands[0]
         require(len(operands) == function.arity, f"{self.function} takes {function.arity} operands")
-        require(all(same_shape(x.shape, first.shape) for x in operands), f"shapes differ: {list(operands)}")
+        require(
+            all(same_shape(x.shape, first.shape) for x in operands),
+            lambda: f"shapes differ: {list(operands)}",
+        )
         dtype = operands[-1].dtype
         if self.function == "where":
-            require(first.dtype == BOOL, f"the condition is {first.dtype}, not bool")
+            require(first.dtype == BOOL, lambda: f"the condition is {first.dtype}, not bool")
             operands = operands[1:]
         else:
             takes = dtype.kind in function.kinds and dtype not in HALVES
-            require(takes, f"{self.function} is not defined for {dtype}")
-        require(all(x.dtype == dtype for x in operands), f"the operands differ in type: {list(operands)}")
+            require(takes, lambda: f"{self.function} is not defined for {dtype}")
+        require(
+            all(x.dtype == dtype for x in operands), lambda: f"the operands differ in type: {list(operands)}"
+        )
         return TensorType(BOOL if function.compares else dtype, first.shape)
 
     def evaluate(self, *operands: np.ndarray) -> Any:
@@ -242,7 +248,7 @@ class Dot(Op):
         sizes = self.sizes(left.shape, right.shape)
         for labels, x in ((self.left, left), (self.right, right)):
             fits = same_shape([sizes[label] for label in labels], x.shape)
-            require(fits, f"cannot multiply {left} by {right}: their shared axes differ in size")
+            require(fits, lambda: f"cannot multiply {left} by {right}: their shared axes differ in size")
         return TensorType(left.dtype, tuple(sizes[label] for label in self.result))
 
     def evaluate(self, left: np.ndarray, right: np.ndarray) -> Any:
@@ -364,7 +370,7 @@ class Reshape(View):
 
     def infer(self, x: TensorType) -> TensorType:
         fits = equal(product(x.shape), product(self.shape), assume=True)
-        require(fits, f"cannot reshape {list(x.shape)} to {list(self.shape)}")
+        require(fits, lambda: f"cannot reshape {list(x.shape)} to {list(self.shape)}")
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -376,7 +382,9 @@ class Transpose(View):
     order: Ints
 
     def infer(self, x: TensorType) -> TensorType:
-        require(sorted(self.order) == list(range(len(x.shape))), f"{self.order} is no permutation of {x}")
+        require(
+            sorted(self.order) == list(range(len(x.shape))), lambda: f"{self.order} is no permutation of {x}"
+        )
         return TensorType(x.dtype, tuple(x.shape[axis] for axis in self.order))
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -392,7 +400,7 @@ class Broadcast(View):
     def infer(self, x: TensorType) -> TensorType:
         pairs = zip(reversed(x.shape), reversed(self.shape), strict=False)
         fits = len(x.shape) <= len(self.shape) and all(a == 1 or equal(a, b, assume=True) for a, b in pairs)
-        require(fits, f"cannot broadcast {list(x.shape)} to {list(self.shape)}")
+        require(fits, lambda: f"cannot broadcast {list(x.shape)} to {list(self.shape)}")
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -408,7 +416,7 @@ class Slice(View):
     shape: Shape
 
     def infer(self, x: TensorType) -> TensorType:
-        require(len(self.shape) == len(x.shape), f"the slice does not fit {x}")
+        require(len(self.shape) == len(x.shape), lambda: f"the slice does not fit {x}")
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: np.ndarray) -> np.ndarray:
@@ -444,7 +452,8 @@ class Concat(Op):
         for x in operands:
             alike = x.dtype == first.dtype and len(x.shape) == len(first.shape)
             fits = alike and same_shape(x.shape[:axis] + x.shape[axis + 1 :], before + after)
-            require(fits, f"cannot join {first} and {x} along axis {axis}")
+            if not fits:
+                raise ShapeError(f"cannot join {first} and {x} along axis {axis}")
         return TensorType(first.dtype, (*before, total(x.shape[axis] for x in operands), *after))
 
     def evaluate(self, *operands: np.ndarray) -> np.ndarray:

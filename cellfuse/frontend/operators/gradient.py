@@ -27,7 +27,7 @@ def gradient(
         found = [names[name] for name in (y, *xs)]  # so that the forward pass is shared
     else:
         inputs = {name: names[name] for name in body.inputs if name in names}
-        found = graph.importer.run(body, inputs | given, names, [y, *xs])
+        found = graph.importer.rerolled(tensors(graph.importer.run(body, inputs | given, names, [y, *xs])))
     of, *wrt = tensors(found)
     for name, value in zip((y, *xs[:outputs]), (of, *wrt), strict=False):
         if not is_float(value.dtype):

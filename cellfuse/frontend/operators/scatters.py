@@ -11,7 +11,7 @@ from cellfuse.frontend.operators.indexing import index_columns
 from cellfuse.frontend.operators.pointwise import modulo
 from cellfuse.frontend.table import lowering
 from cellfuse.ir import ops, scope
-from cellfuse.ir.folding import sizes
+from cellfuse.ir.folding import as_scalar, sizes
 from cellfuse.ir.graph import BOOL, INT32, INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.spacing import as_box
@@ -44,7 +44,11 @@ def _scattered_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value
 def scatter_elements(
     x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: Combination = "none"
 ) -> Value:
-    indices = ops.checked_index(indices, x.shape[ops.axis_index(axis, x.rank)])
+    axis = ops.axis_index(axis, x.rank)
+    indices = ops.checked_index(indices, x.shape[axis])
+    is_slice = indices.shape == updates.shape == (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    if reduction == "none" and is_slice and (position := as_scalar(indices)) is not None:
+        return ops.replace_slice(x, axis, int(position), updates)
     return _scatter(x, ops.along_axis(x, indices, axis), updates, reduction)
 
 

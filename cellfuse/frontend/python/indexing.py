@@ -171,9 +171,21 @@ def _picks_each_once(items: list[Any]) -> bool:
     return all(item.size == 1 for item in items if isinstance(item, Value))
 
 
+def _one_row(x: Value, items: list[Any]) -> tuple[int, int] | None:
+    """The axis and the position, if the index is a fixed number among whole axes, as in `ys[:, t]`."""
+    match [(n, item) for n, item in enumerate(items) if item is not ... and item != slice(None)]:
+        case [(n, Value() as item)]:
+            axis = n if ... not in items[:n] else n + x.rank - len(items)
+            position = _position(item, x.shape[axis])
+            return (axis, position) if isinstance(position, int) else None
+    return None
+
+
 def _scattered(x: Value, items: list[Any], updates: Value, function: str | None) -> Value:
     positions = _selected(ops.reshape(ops.iota(x.size), x.shape), items)
     if function is None:  # NumPy drops leading axes of size 1 from what it assigns
         updates = ops.squeeze(updates, range(updates.rank - positions.rank))
     updates, flat = ops.broadcast(updates, positions.shape), ops.reshape(x, [x.size])
+    if function is None and (row := _one_row(x, items)):
+        return ops.replace_slice(x, *row, ops.unsqueeze(updates, row[0]))
     return ops.reshape(ops.scatter(flat, [positions], updates, 0, function, _picks_each_once(items)), x.shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -20,6 +20,7 @@ from cellfuse.frontend.python.trees import Path
 from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import BFLOAT16, Value
+from cellfuse.ir.transforms.reroll import is_possible_state, rerolled
 
 running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -89,6 +90,11 @@ class Trace:
             nodes = sorted(closure.dependents(list(meanings), [value]), key=lambda node: node.serial)
             value = closure.rebuild(nodes, dict(meanings)).get(value, value)
         return value
+
+    def rerolled(self, values: Sequence[Value], after: int = -1) -> list[Value]:
+        """The values, with a scan for each Python loop behind them whose steps are alike."""
+        after = max(after, self.prober.cutter.ended)
+        return rerolled(values, after, (x for *_, x in self._known.values() if is_possible_state(x)))
 
     def fresh_seed(self) -> Value:
         """An int64 that differs from call to call, and from one use in the function to the next."""

@@ -194,6 +194,7 @@ def value_and_grad(
             arguments[position] = trees.unflatten(structure, map(stand_in, names, leaves))
         copies = tuple(arguments[position] for position in argnums)
         gradients = trees.mapped(_copied, copies)
+        called = watermark()
         result = calls.call(function, arguments, keywords, copies)
     require(
         not has_aux or (isinstance(result, tuple | list) and len(result) == 2),
@@ -205,6 +206,7 @@ def value_and_grad(
             f"the function returns {loss!r}, but only a float scalar has a gradient. "
             "Fix: take its .sum() or .mean(), and return anything else with has_aux=True."
         )
+    _reroll(calls.arrays_in((result, arguments, keywords)), called)
     by_stand_in = dict(zip(actual, grad(value_of(loss), list(actual)), strict=True))
     for x in calls.arrays_in(gradients):
         x.last_value, x.source = by_stand_in[x.last_value], None
@@ -220,6 +222,14 @@ def value_and_grad(
         if isinstance(leaf, TracedSteps):
             vars(leaf).pop("pieces", None)
     return result, gradients
+
+
+def _reroll(arrays: Sequence[TracedArray], called: int) -> None:
+    """Gives a gradient one step of each Python loop to go back through."""
+    if any(x.extent.storage.updates and x.extent.storage.born < called for x in arrays):
+        return  # the callers have yet to see that each update of their arrays is used
+    for x, value in zip(arrays, current().rerolled([x.last_value for x in arrays], called), strict=True):
+        x.last_value = value
 
 
 def _copied(leaf: Any) -> Any:
