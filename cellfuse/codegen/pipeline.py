@@ -14,6 +14,7 @@ from cellfuse.codegen.fusion import Policy
 from cellfuse.codegen.kernels import Program
 from cellfuse.codegen.lower import lower
 from cellfuse.codegen.printer import format_program
+from cellfuse.codegen.roundable import MarkRoundable
 from cellfuse.codegen.verify import verify_program
 from cellfuse.ir import passes
 from cellfuse.ir.graph import Graph
@@ -37,8 +38,11 @@ def for_cpu(
     return _lowered(passes.optimise(graph, dump, own), symbols, Policy(channels_last=True), dump)
 
 
-def for_cuda(graph: Graph, symbols: Sequence[Symbol], dump: Path | None = None) -> Lowered:
-    return _lowered(passes.optimise(graph, dump), symbols, Policy(stands_alone=is_large_product), dump)
+def for_cuda(
+    graph: Graph, symbols: Sequence[Symbol], dump: Path | None = None, precision: str | None = None
+) -> Lowered:
+    own = [("mark-roundable", MarkRoundable(precision))]
+    return _lowered(passes.optimise(graph, dump, own), symbols, Policy(stands_alone=is_large_product), dump)
 
 
 def _lowered(graph: Graph, symbols: Sequence[Symbol], policy: Policy, dump: Path | None) -> Lowered:

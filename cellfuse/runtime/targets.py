@@ -61,7 +61,9 @@ def build(
         from cellfuse.runtime.cuda import CudaExecutable, open_device
 
         executable = CudaExecutable(
-            pipeline.for_cuda(graph, symbols, options.dump).program, open_device(target), notes
+            pipeline.for_cuda(graph, symbols, options.dump, options.precision).program,
+            open_device(target),
+            notes,
         )
     if options.dump:
         for name, text in executable.sources().items():
@@ -77,4 +79,4 @@ def sources(graph: Graph, symbols: Sequence[Symbol], target: str, options: Optio
     from cellfuse.codegen import pipeline
     from cellfuse.runtime import cuda
 
-    return cuda.sources(pipeline.for_cuda(graph, symbols, options.dump).program)
+    return cuda.sources(pipeline.for_cuda(graph, symbols, options.dump, options.precision).program)

@@ -18,6 +18,13 @@ from tests.support import assert_matches
 
 A100 = Limits(108, 163 * 1024)
 T4, L4 = Limits(40, 64 << 10, major=7), Limits(58, 99 << 10)
+GPUS = {
+    "sm_75": T4,
+    "sm_80": A100,
+    "sm_89": L4,
+    "sm_90": H100,
+    "sm_120": Limits(36, 99 << 10, ((2, 18), (4, 8), (8, 4), (16, 0)), major=12),
+}
 PORTABLE_SHARED_BYTES = 48 << 10  # what every GPU gives a block
 CUDA_TARGETS = ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -28,8 +35,8 @@ def graph_of(function, *arrays):
     return Graph(parameters, tuple(results) if isinstance(results, list | tuple) else (results,))
 
 
-def plan_of(graph, limits=H100):
-    return LaunchPlan(pipeline.for_cuda(graph, []).program, limits)
+def plan_of(graph, limits=H100, precision=None):
+    return LaunchPlan(pipeline.for_cuda(graph, [], precision=precision).program, limits)
 
 
 def check_graph(graph, arrays, target, tolerance=2e-5):

@@ -104,7 +104,7 @@ class Narrowing:
             choices.append(_FOR_WINOGRAD if precision and _suits_winograd(each, rows) else PAIRS)
         if precision and waits and weight_uses >= _USES_FOR_PAIRS:
             choices += [WEIGHTS_ALONE[precision]] * self._widens(precision, total // rows)
-        return next((x for x in choices if not precision or _bears(each.w, x.right)), None)
+        return next((x for x in choices if not precision or bears(each.w, x.right)), None)
 
     def _widens(self, precision: str, weights: int) -> bool:
         """Whether widening this many weights as they are read takes less time than it saves."""
@@ -223,7 +223,7 @@ def _is_bfloat16(side: Side) -> bool:
     return False
 
 
-def _bears(weights: Side, dtype: np.dtype) -> bool:
+def bears(weights: Side, dtype: np.dtype) -> bool:
     """Whether rounding costs the weights, and what is computed with them, no more than it usually does."""
     if not isinstance(weights.value.op, p.Const):
         return dtype != FLOAT16  # they may be out of its range

@@ -44,7 +44,10 @@ class Matrix:
 
 @dataclass(frozen=True, eq=False)
 class Gemm:
-    """`result = left @ right` in float32, by cuBLAS. `result` is row-major; the others may be either."""
+    """`result = factor * left @ right`, by cuBLAS. `result` is row-major; the others may be either.
+
+    The operands are float32 or float16, and the sums float32.
+    """
 
     left: Matrix
     right: Matrix
@@ -53,6 +56,9 @@ class Gemm:
     rows: Dim
     columns: Dim
     inner: Dim
+    module: Module | None = None  # if it owns the operands
+    factor: float = 1.0
+    adds: bool = False  # to what `result` holds
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,14 +11,16 @@ If one of its sums is so small that those bits count, or any sum overflows, the 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from cellfuse.codegen.cuda.actions import PROBE
 from cellfuse.codegen.cuda.point import Point
+from cellfuse.codegen.cuda.ragged import LiveRows
 from cellfuse.codegen.cuda.sizing import likely
-from cellfuse.codegen.cuda.source import Function, Launch, Module
+from cellfuse.codegen.cuda.source import CAP, NO_CAP, Function, Launch, Module
 from cellfuse.codegen.cuda.sweep import WARP
-from cellfuse.codegen.scalars import Apply, Buffer, Fold, Load, Scalar, walk
+from cellfuse.codegen.scalars import Apply, Buffer, Fold, Load, Scalar, Substitution, walk
 from cellfuse.ir.graph import FLOAT16, FLOAT32
 from cellfuse.ir.narrow import ROUNDABLE
 from cellfuse.ir.symbolic import Dim, Var, ceildiv, volume
@@ -53,16 +55,11 @@ class Halves:
     length: Dim  # of a part
     low_first: bool
 
-    def start(self, part: int) -> Dim:
-        """Where a part begins in a row. Part 0 is the high one."""
-        return (self.parts - 1 - part if self.low_first else part) * self.length
-
     def octet(self, function: Function, row: str, part: int) -> str:
-        """A pointer to the first eight terms of a row's part."""
+        """A pointer to the first eight terms of a row's part. Part 0 is the high one."""
+        within = (self.parts - 1 - part if self.low_first else part) * self.length
         start = f"(long long)({row}) * {function.index(self.parts * self.length // 8)}"
-        return (
-            f"((float4*){function.pointer(self.values)} + {start} + {function.index(self.start(part) // 8)})"
-        )
+        return f"((float4*){function.pointer(self.values)} + {start} + {function.index(within // 8)})"
 
 
 @dataclass(frozen=True)
@@ -80,9 +77,9 @@ class Factor:
         fixed = isinstance(volume(axes), int) and self.value.leaves.issubset(axes)
         return fixed and all(x.buffer.kind == "constant" for x in loads)
 
-    def room(self, module: Module, parts: int, multiple: int = CHUNK, low_first: bool = False) -> Halves:
-        """Memory for it, in the region `packed` if it is constant. A part's length has this `multiple`."""
-        region, rows = "packed" if self.is_constant else "scratch", volume(self.rows)
+    def room(self, module: Module, once: bool, parts: int, multiple: int, low_first: bool = False) -> Halves:
+        """Memory for it, which lasts if it is filled only `once`. A part's length has this `multiple`."""
+        region, rows = "packed" if once else "scratch", volume(self.rows)
         length = ceildiv(volume(self.terms), multiple) * multiple
         values = module.buffer(region, FLOAT16, rows * parts * length)
         return Halves(values, module.buffer(region, FLOAT32, rows), parts, length, low_first)
@@ -92,29 +89,39 @@ def halving_kernel(
     function: Function,
     factor: Factor,
     halves: Halves,
-    chosen: tuple[str, Callable[[str], str]] | None = None,
+    live: LiveRows | None = None,
 ) -> Launch:
     """Fills `halves`. A block takes eight rows twice: to find their scales, and to write their parts.
 
-    `chosen` is a count of rows to take instead of all, and what gives the n-th of them.
+    With `live`, it holds only those rows, in their order.
     """
     rows = volume(factor.rows)
-    count, nth = chosen or (function.index(rows), str)
+    count = function.define("int", live.count(function) if live else function.index(rows), "count")
     warps = min(max(likely(halves.length) // (2 * CHUNK), 1), 8)
     function.line(f"if ((int)blockIdx.x * {OCTET} >= {count}) return;")
     place = function.define("int", f"(int)blockIdx.x * {OCTET} + (int)threadIdx.x % {WARP} / 4", "place")
     point = Point(function)
-    point.decode(function.define("int", nth(f"min({place}, {count} - 1)"), "row"), factor.rows)
+    row = f"min({place}, {count} - 1)"
+    point.decode(function.define("int", live.nth(function, row) if live else row, "row"), factor.rows)
     first = f"(int)threadIdx.x / {WARP} * 4 + (int)threadIdx.x % 4"
     octets, terms = function.index(halves.length // 8), function.index(volume(factor.terms))
+    cases = [("", factor.value)]
+    if CAP in factor.value.leaves:  # a branch, so that the tuner's noise costs a call nothing
+        noise, own = (Substitution({CAP: cap})(factor.value) for cap in (PROBE, NO_CAP))
+        cases = [(f"if (frame.cap == {PROBE})", noise), ("else", own)]
 
     def eight(octet: str) -> str:
         values = function.fresh("values")
         function.line(f"float {values}[8] = {{}};")
-        with function.loop("n", 8, unroll="") as n, function.block(f"if (8 * {octet} + {n} < {terms})"):
-            term = point.child()
-            term.decode(f"8 * {octet} + {n}", factor.terms)
-            function.line(f"{values}[{n}] = {term.value(factor.value)};")
+        for head, value in cases:
+            with (
+                function.block(head),
+                function.loop("n", 8, unroll="") as n,
+                function.block(f"if (8 * {octet} + {n} < {terms})"),
+            ):
+                term = point.child()
+                term.decode(f"8 * {octet} + {n}", factor.terms)
+                function.line(f"{values}[{n}] = {term.value(value)};")
         return values
 
     span = function.variable("cf_span", "{}", "span")

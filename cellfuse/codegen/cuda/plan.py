@@ -11,7 +11,9 @@ from cellfuse.codegen.cuda import library
 from cellfuse.codegen.cuda.actions import Action, Candidate, Choice, Limits, Select, Steps, Until
 from cellfuse.codegen.cuda.grouping import LoopGroup, Unit, group, spread, steps_of
 from cellfuse.codegen.cuda.halves import tolerance_for
+from cellfuse.codegen.cuda.large_products import is_large, product_choice
 from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
+from cellfuse.codegen.cuda.ragged import after_lengths, where_needed
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
 from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
@@ -40,7 +42,7 @@ class LaunchPlan:
     def __init__(self, program: Program, limits: Limits) -> None:
         self.limits = limits  # read only when a loop's candidates are listed: the rest suits any GPU
         self.program = program
-        steps = spread(self.program.steps)
+        self.steps = steps = spread(after_lengths(self.program.steps, is_large))
         grouped = cache(group)
         self.counters = {
             s: Buffer("temporary", INT32, 1) for s in kernels.all_steps(steps) if isinstance(s, Loop)
@@ -74,8 +76,7 @@ class LaunchPlan:
             origins = list(dict.fromkeys(o for step in steps_of(unit) for o in getattr(step, "origins", ())))
             match unit:
                 case Kernel():
-                    gemm = None if enclosing else library.as_gemm(unit)
-                    actions += [gemm] if gemm else _launches(module, unit, enclosing)
+                    actions += self._kernel(module, unit, enclosing)
                 case RowRun():
                     actions.append(row_kernel(Function(module, "rows", enclosing, origins), unit))
                 case Prefix():
@@ -97,6 +98,17 @@ class LaunchPlan:
                     offers = partial(self._for_recurrence, unit, enclosing)
                     actions.append(self._choice([loop], enclosing, offers, unit.width))
         return actions
+
+    def _kernel(self, module: Module, kernel: Kernel, enclosing: Enclosing) -> Sequence[Action]:
+        def plain(module: Module) -> Sequence[Action]:
+            gemm = None if enclosing else library.as_gemm(kernel)
+            return [gemm] if gemm else _launches(module, kernel, enclosing)
+
+        if enclosing or module is not self.module:
+            return plain(module)
+        needed = partial(where_needed, kernel, self.steps)
+        choice = product_choice(kernel, self.addresses, lambda: self.limits, plain, needed)
+        return [choice] if choice else plain(module)
 
     def _stepwise(self, module: Module, loop: Loop, enclosing: Enclosing, capped: bool) -> list[Action]:
         """The schedule that suits any loop: its body's launches, once for each step."""

@@ -23,7 +23,7 @@ MIN_WORK = 1 << 19  # multiplications below which a sweep is as quick
 
 
 @dataclass
-class _Side:
+class Side:
     """The axes that only one side of the products depends on, and that side's distinct factors."""
 
     axes: list[Var]
@@ -56,8 +56,8 @@ class _Side:
 class Tiling:
     folds: list[Fold]
     batch: list[Var]
-    down: _Side
-    across: _Side  # neighbouring threads differ along this side
+    down: Side
+    across: Side  # neighbouring threads differ along this side
 
     @property
     def blocks(self) -> Dim:
@@ -78,8 +78,8 @@ def tiling_of(kernel: Kernel) -> Tiling | None:
         return None
     left, right = ({leaf for pair in pairs for leaf in pair[n].leaves} for n in (0, 1))
     axes = memory_order(kernel.axes, kernel.stores[0].offset)
-    down = _Side([a for a in axes if a in left and a not in right], [pair[0] for pair in pairs])
-    across = _Side([a for a in axes if a in right and a not in left], [pair[1] for pair in pairs])
+    down = Side([a for a in axes if a in left and a not in right], [pair[0] for pair in pairs])
+    across = Side([a for a in axes if a in right and a not in left], [pair[1] for pair in pairs])
     inner = likely(volume(folds[0].axes))
     if min(likely(down.size), likely(across.size)) < 2 or inner < 8:
         return None
@@ -168,7 +168,7 @@ def _own_points(function: Function, tiling: Tiling) -> Iterator[tuple[str, str]]
         yield i, j
 
 
-def _leave_if_idle(block: Point, side: _Side, start: str, batch: Sequence[Var], guard: Conditions) -> None:
+def _leave_if_idle(block: Point, side: Side, start: str, batch: Sequence[Var], guard: Conditions) -> None:
     """A tile whose rows have all ended does nothing."""
     needed = {leaf for condition in guard for leaf in leaves(condition) if isinstance(leaf, Var)}
     if all(leaf in block.bindings or leaf in (*side.axes, *batch) for leaf in needed):
@@ -184,9 +184,7 @@ def _leave_if_idle(block: Point, side: _Side, start: str, batch: Sequence[Var], 
 class _Stage:
     """One factor's tile on its way through registers to shared memory, a step ahead of its use."""
 
-    def __init__(
-        self, block: Point, factor: Scalar, side: _Side, start: str, axes: Sequence[Var], depth: int
-    ):
+    def __init__(self, block: Point, factor: Scalar, side: Side, start: str, axes: Sequence[Var], depth: int):
         self.block, self.factor, self.side, self.start, self.axes = block, factor, side, start, axes
         function = block.function
         self.count, self.pitch = side.tile * depth // THREADS, side.tile + 4

@@ -28,6 +28,7 @@ class StridedMatrix:
     batch_stride: int
     row_stride: int
     column_stride: int
+    dtype: np.dtype
 
 
 class Transfer:
@@ -97,9 +98,16 @@ class CudaDevice(Protocol):
         """
 
     def gemm(
-        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+        self,
+        matrices: Sequence[StridedMatrix],
+        batch: int,
+        rows: int,
+        columns: int,
+        inner: int,
+        factor: float,
+        adds: bool,
     ) -> None:
-        """Writes the product of the first two matrices to the third."""
+        """Writes the product of the first two matrices, times `factor`, to the third. Or it `adds` it."""
 
     def finish(self) -> None:
         """Waits for the current stream."""

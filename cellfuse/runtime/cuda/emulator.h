@@ -85,6 +85,7 @@ CF_DEVICE int min(int a, int b) { return a < b ? a : b; }
 CF_DEVICE int max(int a, int b) { return a > b ? a : b; }
 CF_DEVICE int atomicCAS(int* p, int expected, int x) { return __sync_val_compare_and_swap(p, expected, x); }
 CF_DEVICE void atomicAdd(unsigned long long* p, unsigned long long x) { __sync_fetch_and_add(p, x); }
+CF_DEVICE int atomicAdd(int* p, int x) { return __sync_fetch_and_add(p, x); }
 CF_DEVICE void __syncthreads() { __syncthreads_or(0); }
 template <class T> CF_DEVICE T __shfl_xor_sync(unsigned, T x, int mask) {
   return cf_bits<T>(cf_shuffle(cf_bits<unsigned long long>(x), threadIdx.x % 32 ^ mask));

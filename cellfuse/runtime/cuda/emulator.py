@@ -172,19 +172,26 @@ class Emulator:
         return replay
 
     def gemm(
-        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+        self,
+        matrices: Sequence[StridedMatrix],
+        batch: int,
+        rows: int,
+        columns: int,
+        inner: int,
+        factor: float,
+        adds: bool,
     ) -> None:
         assert self._recording.launches is None, "CuPy cannot capture cuBLAS"
         left, right, result = (
             np.lib.stride_tricks.as_strided(
-                np.ctypeslib.as_array((ctypes.c_float * 1).from_address(x.address)),
+                np.ctypeslib.as_array((ctypes.c_float * 1).from_address(x.address)).view(x.dtype),
                 (batch, *shape),
-                (4 * x.batch_stride, 4 * x.row_stride, 4 * x.column_stride),
+                [x.dtype.itemsize * n for n in (x.batch_stride, x.row_stride, x.column_stride)],
             )
             for x, shape in zip(matrices, [(rows, inner), (inner, columns), (rows, columns)], strict=True)
         )
         with np.errstate(all="ignore"):
-            result[...] = left @ right
+            result[...] = factor * np.matmul(left, right, dtype=np.float32) + (result if adds else 0)
 
     def finish(self) -> None:
         pass

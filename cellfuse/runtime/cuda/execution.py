@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from cellfuse.base.concurrency import Recent
 from cellfuse.codegen.cuda.actions import Action, Choice, Gemm, Select, Steps, Until
 from cellfuse.codegen.cuda.plan import LaunchPlan
@@ -118,6 +116,13 @@ class Execution:
             offset
         )
 
+    def _own_addresses(self, module: Module) -> dict[Buffer, int]:
+        packed = self.loaded[module].packed
+        starts = {"packed": packed[1] if packed else 0, "scratch": self.workspace.scratch.address}
+        return {
+            buffer: starts[region] + self.number(offset) for buffer, (region, offset) in module.own.items()
+        }
+
     def _is_set(self, flag: Buffer) -> bool:
         return any(self.device.read(self.address(flag), 1))
 
@@ -213,17 +218,22 @@ class Execution:
                 self._repeatable((action, count), partial(self._ticks, action, count))
 
     def _gemm(self, gemm: Gemm) -> Callable[[], None]:
-        shape = [self.number(size) for size in (gemm.batch, gemm.rows, gemm.columns, gemm.inner)]
+        batch, rows, columns, inner = map(self.number, (gemm.batch, gemm.rows, gemm.columns, gemm.inner))
         layouts = [
             (x.buffer, [self.number(n) for n in (x.offset, x.batch_stride, x.row_stride, x.column_stride)])
             for x in (gemm.left, gemm.right, gemm.result)
         ]
-        size = np.dtype(np.float32).itemsize
+        own = (
+            self._own_addresses(gemm.module) if gemm.module else {}
+        )  # now, as the graphs around it take them
 
         def multiply() -> None:
             matrices = [
-                StridedMatrix(self.address(b) + size * start, *strides) for b, (start, *strides) in layouts
+                StridedMatrix(
+                    (own.get(x) or self.address(x)) + x.dtype.itemsize * start, apart, down, across, x.dtype
+                )
+                for x, (start, apart, down, across) in layouts
             ]
-            self.device.gemm(matrices, *shape)
+            self.device.gemm(matrices, batch, rows, columns, inner, gemm.factor, gemm.adds)
 
         return multiply

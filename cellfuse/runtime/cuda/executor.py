@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -38,9 +39,11 @@ def sources(program: Program) -> dict[str, str]:
 
 def _sources(plan: LaunchPlan) -> dict[str, str]:
     texts = {"model.cu": plan.module.text()}
-    for number, choice in enumerate(choices(plan.actions)):
+    numbers = {"loop": itertools.count(), "product": itertools.count()}
+    for choice in choices(plan.actions):
+        kind = "loop" if choice.is_loop else "product"
         first = eligible(choice, row_bucket(choice, estimate(choice.rows)))[0]
-        texts[f"loop{number}.cu"] = f"// Schedule: {first.label}\n{first.build(0)[0].text()}"
+        texts[f"{kind}{next(numbers[kind])}.cu"] = f"// Schedule: {first.label}\n{first.build(0)[0].text()}"
     return texts
 
 

@@ -24,7 +24,6 @@ from cellfuse.runtime.cuda.transfers import transfer_for
 
 TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
 CLUSTER_SIZES = (2, 4, 8, 16)
-_ONE, _ZERO = np.ones(1, np.float32), np.zeros(1, np.float32)
 
 
 def current_gpu() -> Gpu:
@@ -168,7 +167,14 @@ class Gpu:
         return lambda: graph.resource.launch()
 
     def gemm(
-        self, matrices: Sequence[StridedMatrix], batch: int, rows: int, columns: int, inner: int
+        self,
+        matrices: Sequence[StridedMatrix],
+        batch: int,
+        rows: int,
+        columns: int,
+        inner: int,
+        factor: float,
+        adds: bool,
     ) -> None:
         """Multiplies with cuBLAS. That is column-major, so it is asked for the transpose: right' @ left'."""
         if not batch * rows * columns:
@@ -182,11 +188,30 @@ class Gpu:
             _operand(result, rows, columns),
         )
         handle = cupy.cuda.device.get_cublas_handle()
-        one, zero = _ONE.ctypes.data, _ZERO.ctypes.data
-        if batch == 1:
-            cublas.sgemm(handle, *flags, columns, rows, inner, one, *a[:2], *b[:2], zero, *c[:2])
+        numbers = np.array([factor, adds], np.float32)
+        alpha, beta = numbers.ctypes.data, numbers.ctypes.data + numbers.itemsize
+        if left.dtype == np.float16:
+            half, single = cupy.cuda.runtime.CUDA_R_16F, cupy.cuda.runtime.CUDA_R_32F
+            typed = [(x[0], kind, *x[1:]) for x, kind in ((a, half), (b, half), (c, single))]
+            how = cublas.CUBLAS_COMPUTE_32F, cublas.CUBLAS_GEMM_DEFAULT
+            cublas.gemmStridedBatchedEx(
+                handle,
+                *flags,
+                columns,
+                rows,
+                inner,
+                alpha,
+                *typed[0],
+                *typed[1],
+                beta,
+                *typed[2],
+                batch,
+                *how,
+            )
+        elif batch == 1:
+            cublas.sgemm(handle, *flags, columns, rows, inner, alpha, *a[:2], *b[:2], beta, *c[:2])
         else:
-            cublas.sgemmStridedBatched(handle, *flags, columns, rows, inner, one, *a, *b, zero, *c, batch)
+            cublas.sgemmStridedBatched(handle, *flags, columns, rows, inner, alpha, *a, *b, beta, *c, batch)
 
     def finish(self) -> None:
         cupy.cuda.get_current_stream().synchronize()

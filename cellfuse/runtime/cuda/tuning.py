@@ -57,7 +57,9 @@ def build_lean(candidate: Candidate, spills: Callable[[Module], bool]) -> tuple[
 
 def row_bucket(choice: Choice, rows: int) -> int:
     """The number of rows to schedule for, if a call has this many."""
-    return rows if isinstance(choice.rows, int) else power_of_two_above(rows)
+    if isinstance(choice.rows, int):
+        return rows
+    return power_of_two_above(rows) if choice.is_loop else power_of_two_above(rows + 1) // 2
 
 
 def eligible(choice: Choice, rows: int) -> list[Candidate]:

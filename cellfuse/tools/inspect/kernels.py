@@ -51,7 +51,7 @@ class Compilation:
             self.memory = self._cpu.memory(self.sizes)
             self.kernels = [_cpu_row(step, schedule) for step, schedule in self._cpu.module.timed]
         else:
-            self.graph, self.program = pipeline.for_cuda(graph, scope.symbols)
+            self.graph, self.program = pipeline.for_cuda(graph, scope.symbols, None, model.precision)
             plan = LaunchPlan(self.program, H100)
             self.memory = plan.memory_report(self.sizes)
             self.kernels = list(self._cuda_rows(plan.actions))
@@ -78,7 +78,7 @@ class Compilation:
                 return KernelRow((action.result.buffer.origin,), f"cuBLAS {shape}")
             case Choice():
                 first = eligible(action, row_bucket(action, evaluate(action.rows, self.sizes)))[0]
-                return KernelRow(action.origins, first.label, True)
+                return KernelRow(action.origins, first.label, action.is_loop)
         inside = list(self._cuda_rows(action.body if isinstance(action, Steps) else [action]))
         nodes = tuple(dict.fromkeys(node for row in inside for node in row.nodes))
         kind = "stepwise" if isinstance(action, Steps) else "decided on the host"

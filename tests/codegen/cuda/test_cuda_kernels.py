@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from cellfuse.codegen.cuda.actions import Gemm
+from cellfuse.codegen.cuda.actions import Choice, Gemm
 from cellfuse.ir import ops
 from cellfuse.ir.primitives import Window
 from tests.support.cuda_graphs import CUDA_TARGETS, check_graph, graph_of, normal, plan_of
@@ -11,10 +11,16 @@ from tests.support.cuda_graphs import CUDA_TARGETS, check_graph, graph_of, norma
 pytestmark = pytest.mark.parametrize("target", CUDA_TARGETS)
 
 
+@pytest.fixture(autouse=True)
+def without_tensor_cores(monkeypatch):
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "float32")
+
+
 def check(target, kinds, function, *arrays, tolerance=2e-5):
     graph = graph_of(function, *arrays)
     actions = plan_of(graph).actions
-    assert ["gemm" if isinstance(x, Gemm) else x.name.split("_")[0] for x in actions] == kinds.split()
+    plain = [y for x in actions for y in (x.plain.build(0)[1] if isinstance(x, Choice) else [x])]
+    assert ["gemm" if isinstance(x, Gemm) else x.name.split("_")[0] for x in plain] == kinds.split()
     check_graph(graph, arrays, target, tolerance)
 
 

@@ -10,7 +10,7 @@ import pytest
 import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen.cuda import library
-from cellfuse.codegen.cuda.actions import H100, Limits
+from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.codegen.cuda.source import Module
 from cellfuse.ir import ops
@@ -20,6 +20,7 @@ from tests.support import cuda_graphs as graphs
 from tests.support import make_model, node
 from tests.support.cuda_graphs import (
     A100,
+    GPUS,
     PORTABLE_SHARED_BYTES,
     check_graph,
     custom_cell,
@@ -30,11 +31,9 @@ from tests.support.cuda_graphs import (
 from tests.support.nvrtc import compile_cubin, spilled_bytes
 
 OTHER_GPUS = {
-    "sm_75": Limits(40, 64 << 10, major=7),
+    **{name: GPUS[name] for name in ("sm_75", "sm_89", "sm_120")},
     "sm_87": replace(A100, multiprocessors=8),
-    "sm_89": Limits(58, 99 << 10),
     "sm_100": replace(H100, multiprocessors=148),
-    "sm_120": Limits(36, 99 << 10, ((2, 18), (4, 8), (8, 4), (16, 0)), major=12),
 }
 
 
@@ -125,7 +124,8 @@ def test_cublas_takes_axes_of_size_one_and_zero(cupy, transposed, monkeypatch):
         np.testing.assert_allclose(model(feed)["y"], x @ w, atol=1e-5, strict=True)
 
 
-def test_a_transposed_input_of_one_frame_reaches_cublas(stand_in):
+def test_a_transposed_input_of_one_frame_reaches_cublas(stand_in, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "float32")
     w = normal(512, 1024) / 23
     nodes = [node("Transpose", "x", "frames", perm=[0, 2, 1]), node("MatMul", "frames w", "y")]
     source = make_model(nodes, {"x": (np.float32, ["B", 512, "T"])}, {"y": (np.float32, None)}, {"w": w})

@@ -67,6 +67,7 @@ _driver = _module(
 )
 _runtime = _module(
     "cupy.cuda.runtime",
+    (kernels, "CUDA_R_16F CUDA_R_32F"),
     CUDARuntimeError=CUDARuntimeError,
     errorMemoryAllocation=2,
     memcpyHostToDevice=1,
@@ -94,7 +95,9 @@ _cuda = _module(
         CUDADriverError=CUDADriverError,
     ),
     cublas=_module(
-        "cupy.cuda.cublas", (kernels, "CUBLASError CUBLAS_OP_N CUBLAS_OP_T sgemm sgemmStridedBatched")
+        "cupy.cuda.cublas",
+        (kernels, "CUBLASError CUBLAS_OP_N CUBLAS_OP_T CUBLAS_COMPUTE_32F CUBLAS_GEMM_DEFAULT"),
+        (kernels, "sgemm sgemmStridedBatched gemmStridedBatchedEx"),
     ),
     compiler=_module("cupy.cuda.compiler", (kernels, "CompileException")),
     device=_module("cupy.cuda.device", get_cublas_handle=lambda: machine.ensure_context() + 1),

@@ -14,6 +14,8 @@ from tests.support.cupy_stand_in.streams import get_current_stream
 
 DEFAULT_SHARED_BYTES, PARAMETER_BYTES, PORTABLE_CLUSTER = 48 << 10, 32764, 8
 CUBLAS_OP_N, CUBLAS_OP_T = 0, 1
+CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT = 68, -1
+CUDA_R_32F, CUDA_R_16F = 0, 2
 
 _functions = WeakValueDictionary()  # by handle
 
@@ -105,35 +107,47 @@ class CUBLASError(RuntimeError):
     __module__ = "cupy_backends.cuda.libs.cublas"
 
 
-def _floats(address, shape=(), strides=()):
-    first = np.ctypeslib.as_array((ctypes.c_float * 1).from_address(address))
-    return np.lib.stride_tricks.as_strided(first, shape, [4 * stride for stride in strides])
+def _floats(address, shape=(), strides=(), kind=CUDA_R_32F):
+    dtype = {CUDA_R_32F: np.float32, CUDA_R_16F: np.float16}[kind]
+    first = np.frombuffer((ctypes.c_char * 4).from_address(address), dtype)
+    return np.lib.stride_tricks.as_strided(first, shape, [first.itemsize * stride for stride in strides])
+
+
+def gemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *rest):
+    """Matrices are column-major, and a leading dimension is at least 1 and at least the stored rows."""
+    a, b, beta, c, (batch, *how) = rest[:4], rest[4:8], rest[8], rest[9:13], rest[13:]
+    assert how == [CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT] and a[1] == b[1] and c[1] == CUDA_R_32F
+    if machine.queue(get_current_stream().ptr).captured is not None:
+        raise NotImplementedError("CuPy does not call cuBLAS during a capture")
+    operands = [(*a, transa, m, k), (*b, transb, k, n), (*c, 0, m, n)]
+    if handle != machine.current_gpu() + 1 or min(m, n, k, batch) < 0:
+        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
+    if any(
+        leading < max(columns if flipped else rows, 1)
+        for _, _, leading, _, flipped, rows, columns in operands
+    ):
+        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
+    alpha, beta = float(_floats(alpha)), float(_floats(beta))
+    left, right, result = (
+        _floats(
+            address, (batch, rows, columns), (stride, leading, 1) if flipped else (stride, 1, leading), kind
+        )
+        for address, kind, leading, stride, flipped, rows, columns in operands
+    )
+    machine.counts["gemm"] += 1
+
+    def multiply():
+        result[...] = alpha * np.matmul(left, right, dtype=np.float32) + (beta * result if beta else 0)
+
+    machine.submit(get_current_stream().ptr, multiply)
 
 
 def sgemmStridedBatched(
     handle, transa, transb, m, n, k, alpha, a, lda, stride_a, b, ldb, stride_b, beta, c, ldc, stride_c, batch
 ):
-    """Matrices are column-major, and a leading dimension is at least 1 and at least the stored rows."""
-    if machine.queue(get_current_stream().ptr).captured is not None:
-        raise NotImplementedError("CuPy does not call cuBLAS during a capture")
-    operands = [
-        (a, lda, stride_a, transa, m, k),
-        (b, ldb, stride_b, transb, k, n),
-        (c, ldc, stride_c, 0, m, n),
-    ]
-    if handle != machine.current_gpu() + 1 or min(m, n, k, batch) < 0:
-        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
-    if any(
-        leading < max(columns if flipped else rows, 1) for _, leading, _, flipped, rows, columns in operands
-    ):
-        raise CUBLASError("CUBLAS_STATUS_INVALID_VALUE")
-    assert (_floats(alpha), _floats(beta)) == (1, 0)
-    left, right, result = (
-        _floats(address, (batch, rows, columns), (stride, leading, 1) if flipped else (stride, 1, leading))
-        for address, leading, stride, flipped, rows, columns in operands
-    )
-    machine.counts["gemm"] += 1
-    machine.submit(get_current_stream().ptr, lambda: np.copyto(result, left @ right))
+    a, b, c = (a, CUDA_R_32F, lda, stride_a), (b, CUDA_R_32F, ldb, stride_b), (c, CUDA_R_32F, ldc, stride_c)
+    how = CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT
+    gemmStridedBatchedEx(handle, transa, transb, m, n, k, alpha, *a, *b, beta, *c, batch, *how)
 
 
 def sgemm(handle, transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):

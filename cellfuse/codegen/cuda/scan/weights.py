@@ -52,7 +52,9 @@ class Weights:
         self.shared = team.function.shared("float4", 16 * fit.shared_quads * fit.geometry.threads, "weights")
 
     def halved(self, factor: Factor, parts: int, multiple: int) -> Halves:
-        self.halving.append((factor, factor.room(self.team.function.module, parts, multiple)))
+        self.halving.append(
+            (factor, factor.room(self.team.function.module, factor.is_constant, parts, multiple))
+        )
         return self.halving[-1][1]
 
     def launches(self, enclosing: Sequence[HostLoop]) -> list[Launch]:
