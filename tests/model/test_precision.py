@@ -45,10 +45,9 @@ def test_every_cell_is_narrowed(kind, precision):
     assert least <= error(model(given)["y"], run_onnxruntime(cell(kind), given)["y"]) < ERRORS[precision]
 
 
-@pytest.mark.parametrize("target", ["numpy", "cuda-emulated"])
-def test_other_targets_run_wide(target):
-    result = cellfuse.compile(cell("RNN"), target, precision="int8")(feed(3))["y"]
-    np.testing.assert_array_equal(result, cellfuse.compile(cell("RNN"), target)(feed(3))["y"])
+def test_the_numpy_target_runs_wide():
+    result = cellfuse.compile(cell("RNN"), "numpy", precision="int8")(feed(3))["y"]
+    np.testing.assert_array_equal(result, cellfuse.compile(cell("RNN"), "numpy")(feed(3))["y"])
 
 
 @pytest.mark.parametrize("precision", ["float32", "", 8, np.float16, ["int8"]])

@@ -11,6 +11,7 @@ If one of its sums is so small that those bits count, or any sum overflows, the 
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -46,14 +47,27 @@ def multiplication(major: int) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Halves:
-    """An operand in memory, as [row, part, term], with zeros after the last term."""
+class Halves(ABC):
+    """An operand in memory, with zeros after its last term."""
 
     values: Buffer
     scales: Buffer
     parts: int
     length: Dim  # of a part
+
+    @abstractmethod
+    def write(self, function: Function, row: str, octet: str, part: int, value: str) -> None:
+        """Stores a float4 that holds the terms `8 * octet` onwards of a row's part."""
+
+
+@dataclass(frozen=True, eq=False)
+class RowMajorHalves(Halves):
+    """Laid out as [row, part, term]."""
+
     low_first: bool
+
+    def write(self, function: Function, row: str, octet: str, part: int, value: str) -> None:
+        function.line(f"{self.octet(function, row, part)}[{octet}] = {value};")
 
     def octet(self, function: Function, row: str, part: int) -> str:
         """A pointer to the first eight terms of a row's part. Part 0 is the high one."""
@@ -77,12 +91,12 @@ class Factor:
         fixed = isinstance(volume(axes), int) and self.value.leaves.issubset(axes)
         return fixed and all(x.buffer.kind == "constant" for x in loads)
 
-    def room(self, module: Module, once: bool, parts: int, multiple: int, low_first: bool = False) -> Halves:
+    def room(self, module: Module, once: bool, parts: int, multiple: int, low_first: bool) -> RowMajorHalves:
         """Memory for it, which lasts if it is filled only `once`. A part's length has this `multiple`."""
         region, rows = "packed" if once else "scratch", volume(self.rows)
         length = ceildiv(volume(self.terms), multiple) * multiple
         values = module.buffer(region, FLOAT16, rows * parts * length)
-        return Halves(values, module.buffer(region, FLOAT32, rows), parts, length, low_first)
+        return RowMajorHalves(values, module.buffer(region, FLOAT32, rows), parts, length, low_first)
 
 
 def halving_kernel(
@@ -139,7 +153,7 @@ def halving_kernel(
     with function.loop("octet", octets, first, 4 * warps) as octet:
         split = function.define("cf_parts", f"cf_halved({eight(octet)}, {scale})", "parts")
         for part in range(halves.parts):
-            function.line(f"{halves.octet(function, place, part)}[{octet}] = {split}.part[{part}];")
+            halves.write(function, place, octet, part, f"{split}.part[{part}]")
     return function.finish(ceildiv(rows, OCTET), WARP * warps)
 
 

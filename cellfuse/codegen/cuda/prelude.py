@@ -82,11 +82,6 @@ CF_DEVICE void cf_load_eight(float (&to)[8], const float* from) {
   const float4 a = ((const float4*)from)[0], b = ((const float4*)from)[1];
   to[0] = a.x, to[1] = a.y, to[2] = a.z, to[3] = a.w, to[4] = b.x, to[5] = b.y, to[6] = b.z, to[7] = b.w;
 }""",
-    "cf_woven": """
-// The first or second half of the terms of two rows, in the order in which a tensor core takes its left operand.
-CF_DEVICE float4 cf_woven(float4 upper, float4 lower, int half) {
-  return half ? float4{upper.z, lower.z, upper.w, lower.w} : float4{upper.x, lower.x, upper.y, lower.y};
-}""",
     "cf_multiply": """
 // Adds 32 terms to 16 x 8 sums. One instruction of this GPU takes TERMS of them.
 template <int TERMS> CF_DEVICE void cf_multiply(float4& sums, const cf_parts& right, float4 first, float4 second) {
@@ -163,6 +158,14 @@ CF_DEVICE void cf_mma8(float4& c, float a0, float a1, float b) {
   asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
       : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
       : "r"(__float_as_uint(a0)), "r"(__float_as_uint(a1)), "r"(__float_as_uint(b)));
+}""",
+    "cf_load_matrices": """
+// Loads four 8 x 8 matrices of halves as a tensor core takes them. Each thread names one of their rows.
+CF_DEVICE float4 cf_load_matrices(const float4* row) {
+  unsigned x, y, z, w;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(x), "=r"(y), "=r"(z), "=r"(w) : "r"((unsigned)__cvta_generic_to_shared(row)) : "memory");
+  return {__uint_as_float(x), __uint_as_float(y), __uint_as_float(z), __uint_as_float(w)};
 }""",
     "cf_copy": """
 // Copies to shared memory in the background. `cf_copies_done` waits for all but the last PENDING batches.

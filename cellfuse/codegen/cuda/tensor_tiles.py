@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cellfuse.codegen.cuda.halves import CHUNK, OCTET, Halves, multiplication, settled
+from cellfuse.codegen.cuda.halves import CHUNK, OCTET, RowMajorHalves, multiplication, settled
 from cellfuse.codegen.cuda.point import Point
 from cellfuse.codegen.cuda.ragged import LiveRows
 from cellfuse.codegen.cuda.source import Function, Launch
@@ -23,7 +23,7 @@ PLANES = 2  # of an operand in one stage: the two parts of a chunk, or two chunk
 
 @dataclass(frozen=True)
 class Operand:
-    halves: Halves
+    halves: RowMajorHalves
     first_row: Dim  # of one item of the batch, in terms of the batch's axes
 
     def scale(self, point: Point, row: str) -> str:
@@ -71,6 +71,11 @@ def tensor_kernel(function: Function, products: HalvedProducts, shape: TileShape
     return function.finish(volume(tiling.batch) * counts[0] * counts[1], THREADS, resident=1)
 
 
+def _in_plane(row: str, quarter: str) -> str:
+    """Where a plane holds eight terms of a row. They are shuffled so that eight rows use all banks."""
+    return f"(({row}) * 4 + (({quarter}) ^ ({row}) / 2 % 4))"
+
+
 class _Tiles:
     """Writes one block's work. Each pair here is for the side down, and then for the side across."""
 
@@ -86,7 +91,6 @@ class _Tiles:
         self.ends = [function.define("int", x, "end") for x in (rows, function.index(tiling.across.size))]
         function.line(f"if ({self.starts[0]} >= {self.ends[0]}) return;")
         self.memory = function.shared("float4", shape.shared_bytes(tiling), "stages")
-        # A plane is [row, 4] float4, so that a warp reads an octet in the order of its threads.
         self.planes: dict[tuple[int, Operand, int], int] = {}
         self.stage_size = 0
         for side, operands in enumerate((products.down, products.across)):
@@ -105,8 +109,10 @@ class _Tiles:
         """Starts the copies of one round. Rows past the end repeat the last one."""
         function = self.function
         with function.block(f"if ({round_} < {self.rounds})"):
-            stage = f"{self.memory} + ({round_}) % {self.shape.stages} * {self.stage_size} + threadIdx.x"
-            to = function.define("float4*", stage, "to")
+            stage = f"{self.memory} + ({round_}) % {self.shape.stages} * {self.stage_size}"
+            to = function.define(
+                "float4*", f"{stage} + {_in_plane('threadIdx.x / 4', 'threadIdx.x % 4')}", "to"
+            )
             for (side, operand, plane), place in self.planes.items():
                 chunk = f"({round_}) * {PLANES // self.parts} + {plane // self.parts}"
                 for first in range(0, self.sizes[side], THREADS // 4):
@@ -123,28 +129,38 @@ class _Tiles:
         rows, columns = range(0, self.warp_sizes[0], 2 * OCTET), range(0, self.warp_sizes[1], OCTET)
         keys = itertools.product(range(len(products.down)), rows, columns)
         sums = {key: function.variable("float4", "{}", "sums") for key in keys}
+        down, across = self.warp_starts
+        own_left = [
+            function.define(
+                "int", _in_plane(f"{down} + threadIdx.x % 16", f"threadIdx.x / 16 % 2 + {n}"), "own"
+            )
+            for n in (0, 2)
+        ]
+        own_right = function.define(
+            "int", _in_plane(f"{across} + threadIdx.x % 8", "threadIdx.x / 8 % 4"), "own"
+        )
         for early in range(stages - 1):
             self._fetch(str(early))
         with function.loop("round", self.rounds, unroll=1) as round_:
             function.line(f"cf_copies_done<{stages - 2}>();")
             function.sync()
             self._fetch(f"{round_} + {stages - 1}")
-            stage = f"{self.memory} + {round_} % {stages} * {self.stage_size} + threadIdx.x % {WARP}"
-            own = [function.define("const float4*", f"{stage} + 4 * {x}", "own") for x in self.warp_starts]
+            stage = function.define(
+                "const float4*", f"{self.memory} + {round_} % {stages} * {self.stage_size}"
+            )
 
-            def octet(side: int, operand: Operand, plane: int, first: int) -> str:
-                return f"{own[side]}[{self.planes[side, operand, plane] + 4 * first}]"
+            def load(side: int, operand: Operand, plane: int, first: int, own: str) -> str:
+                place = self.planes[side, operand, plane] + 4 * first
+                return function.define("float4", f"cf_load_matrices({stage} + {own} + {place})")
 
             for first, n in itertools.product(range(0, PLANES, self.parts), range(len(products.down))):
-                planes, left = range(first, first + self.parts), {}
-                for row in rows:
-                    pairs = [
-                        ", ".join(octet(0, products.down[n], x, row + r) for r in (0, OCTET)) for x in planes
-                    ]
-                    woven = [f"cf_woven({pair}, {half})" for pair in pairs for half in range(2)]
-                    left[row] = ", ".join(function.define("float4", x, "left") for x in woven)
+                planes = range(first, first + self.parts)
+                left = {
+                    row: ", ".join(load(0, products.down[n], x, row, own) for x in planes for own in own_left)
+                    for row in rows
+                }
                 for column in columns:
-                    parts = ", ".join(octet(1, products.across[n], x, column) for x in planes)
+                    parts = ", ".join(load(1, products.across[n], x, column, own_right) for x in planes)
                     right = function.define("cf_parts", f"{{{{{parts}}}}}", "right")
                     for row in rows:
                         function.line(

@@ -20,6 +20,7 @@ int __syncthreads_or(int predicate);
 void cf_cluster_sync();
 unsigned long long cf_shuffle(unsigned long long bits, int lane);
 void cf_mma(float4* sums, const void* left, const void* right, int terms);
+float4 cf_load_matrices(const float4* row);
 void cf_copy(float4* to, const float4* from);
 void cf_end_batch();
 void cf_finish_copies(unsigned pending);
@@ -239,13 +240,14 @@ int __syncthreads_or(int predicate) {
   arrive(current->block->barrier, block_threads);
   return votes[turn % 3];
 }
-unsigned long long cf_shuffle(unsigned long long bits, int lane) {
+static const unsigned long long* exchanged(unsigned long long bits) {
   Warp& warp = current->block->warps[current->thread / 32];
   unsigned long long* lanes = warp.lanes[current->shuffles++ % 2];
   lanes[current->thread % 32] = bits;
   arrive(warp.barrier, 32);
-  return lanes[lane];
+  return lanes;
 }
+unsigned long long cf_shuffle(unsigned long long bits, int lane) { return exchanged(bits)[lane]; }
 // mma.m16n8k8 and mma.m16n8k16, with the elements of each thread where the PTX manual puts them.
 // As on a GPU, the sums are rounded towards zero.
 void cf_mma(float4* sums, const void* left, const void* right, int terms) {
@@ -263,6 +265,13 @@ void cf_mma(float4* sums, const void* left, const void* right, int terms) {
     sum = exact;
     if (fabs(sum) > fabs(exact)) sum = nextafterf(sum, 0);
   }
+}
+// ldmatrix.x4: threads 8n to 8n + 7 name the rows of matrix n, and four neighbouring threads share a row.
+float4 cf_load_matrices(const float4* row) {
+  const unsigned lane = current->thread % 32;
+  const unsigned long long* rows = exchanged((unsigned long long)row);
+  const auto word = [&](int matrix) { return ((const float*)rows[8 * matrix + lane / 4])[lane % 4]; };
+  return {word(0), word(1), word(2), word(3)};
 }
 // A copy spoils its destination at once, and arrives only when it is waited for.
 void cf_copy(float4* to, const float4* from) {

@@ -267,12 +267,8 @@ def tuned(monkeypatch, tmp_path):
 
 
 FAULTS = {
-    "none": ("cf_woven", "", ""),
-    "fragment layout": (
-        "cf_woven",
-        "{upper.x, lower.x, upper.y, lower.y}",
-        "{upper.x, upper.y, lower.x, lower.y}",
-    ),
+    "none": ("cf_multiply", "", ""),
+    "fragment layout": ("cf_multiply", "first, b.x, b.y)", "{first.x, first.z, first.y, first.w}, b.x, b.y)"),
     "low parts": ("cf_halved", "{low[0], low[1], low[2], low[3]}", "{low[1], low[0], low[3], low[2]}"),
 }
 

@@ -9,16 +9,44 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.actions import PROBE
-from cellfuse.codegen.cuda.halves import CHUNK, OCTET, Factor, multiplication, settled
+from cellfuse.codegen.cuda.halves import CHUNK, OCTET, Factor, Halves, multiplication, settled
 from cellfuse.codegen.cuda.point import Point
 from cellfuse.codegen.cuda.scan.geometry import Octet, TensorDivision
 from cellfuse.codegen.cuda.scan.products import Item, ProductPhase, Sums
 from cellfuse.codegen.cuda.scan.team import Turn
 from cellfuse.codegen.cuda.scan.weights import Weights
+from cellfuse.codegen.cuda.source import Function
 from cellfuse.codegen.cuda.sweep import WARP
+from cellfuse.ir.graph import FLOAT32
+from cellfuse.ir.symbolic import Var, minimum
+
+
+@dataclass(frozen=True, eq=False)
+class _Fragments(Halves):
+    """One product's share of a table [warp's units, pair, chunk, part, half of a chunk, thread, 4].
+
+    The four words are in the order in which a tensor core takes them: they alternate between the two octets.
+    """
+
+    first_octet: int  # of this product, among those in a warp's pairs
+    octets: int  # of this product in one warp
+    all_octets: int  # of all products in one warp
+
+    def write(self, function: Function, row: str, octet: str, part: int, value: str) -> None:
+        number = function.define("int", f"{self.first_octet} + {row} / {OCTET} % {self.octets}")
+        pair = f"({row} / {OCTET * self.octets} * {(self.all_octets + 1) // 2} + {number} / 2)"
+        half = f"(({pair} * {self.length // CHUNK} + {octet} / 4) * {self.parts} + {part}) * 2"
+        quad = function.define("int", f"{half} * {WARP} + {row} % {OCTET} * 4 + {octet} % 4")
+        words = f"({function.pointer(self.values)} + 4 * {quad})"
+        for n, member in enumerate("xyzw"):
+            first = n // 2 * 4 * WARP + n % 2 * 2
+            function.line(f"{words}[{first} + {number} % 2] = {value}.{member};")
+            if self.all_octets % 2:  # the last has no partner
+                function.line(f"if ({number} == {self.all_octets - 1}) {words}[{first + 1}] = 0;")
 
 
 class TensorPhase(ProductPhase[TensorDivision]):
@@ -31,40 +59,53 @@ class TensorPhase(ProductPhase[TensorDivision]):
             "int", f"threadIdx.x / {WARP * d.slices} * {d.warp_units} + {self.eighth}", "first_unit"
         )
         self.partials = function.shared("float", d.partial_bytes, "partials")
-        self._place_weights(weights)
+        scales = self._place_weights(weights)
+        held = [
+            f"{x}[{self.first_unit} + {n}]" for x in scales.values() for n in range(0, d.warp_units, OCTET)
+        ]
+        self.loses_bits = function.define("bool", " | ".join(f"({x} < 0)" for x in held), "loses_bits")
         self.own_unit = function.define("int", f"threadIdx.x % {d.block_units}", "own_unit")
         row = function.define("int", f"threadIdx.x % {d.finishers} / {d.block_units}")
         unit = function.define("int", f"{self.team.rank} * {d.block_units} + {self.own_unit}", "unit")
-        scales = [f"fabsf({function.pointer(x.scales)}[{self._unit(self.own_unit)}])" for x in self.halves]
-        self.scales = [function.define("float", f"frame.cap == {PROBE} ? 0 : {x}", "scale") for x in scales]
+        self.scales = [
+            function.define(
+                "float", f"frame.cap == {PROBE} ? 0 : fabsf({scales[n]}[{self.own_unit}])", "scale"
+            )
+            for n in sorted(scales)
+        ]
         rows = range(0, g.tile_rows, d.finishers // d.block_units)
         return [self._item((r, 0), f"({row} + {r})", unit) for r in rows]
 
-    def _unit(self, within_block: str) -> str:
-        """Units that only pad the last block repeat the last real one."""
-        return f"min({self.team.rank} * {self.division.block_units} + {within_block}, {self.phase.units - 1})"
-
-    def _place_weights(self, weights: Weights) -> None:
-        function, d = self.function, self.division
-        self.halves = [
-            weights.halved(Factor(x.weight, [self.phase.unit], x.fold.axes), d.parts, CHUNK * d.slices)
-            for x in self.phase.products
-        ]
-        starts, signs = {}, []
-        for (n, halves), first in itertools.product(enumerate(self.halves), range(0, d.warp_units, OCTET)):
-            unit = function.define("int", self._unit(f"{self.first_unit} + {first}"), "unit")
-            signs.append(f"{function.pointer(halves.scales)}[{unit}] < 0")
-            for part in range(d.parts):
-                start = f"{halves.octet(function, unit, part)} + {self.slice} * 4 + {self.quarter}"
-                starts[(n, first), part] = function.define("const float4*", start, "table")
-        self.loses_bits = function.define("bool", " | ".join(f"({x})" for x in signs), "loses_bits")
+    def _place_weights(self, weights: Weights) -> dict[int, str]:
+        """Gives each fragment a home, and returns a pointer to each product's scales for this block."""
+        function, d, module, unit = self.function, self.division, self.function.module, self.phase.unit
+        padded = Var("unit", d.width)  # units that only pad the last block repeat the last real one
+        within = s.Substitution({unit: minimum(padded.expr, self.phase.units - 1)})
+        factors = [Factor(within(x.weight), [padded], x.fold.axes) for x in self.phase.products]
+        region = "packed" if all(factor.is_constant for factor in factors) else "scratch"
+        group = f"({self.team.rank} * {d.block_units // d.warp_units} + threadIdx.x / {WARP * d.slices})"
         self.fragments: dict[tuple[tuple[Octet, ...], int], list[str]] = {}
+        scales = {}
         for product, pairs in d.sources:
-            for chunk, pair in itertools.product(range(d.chunks(product)), pairs):
-                homes = self.fragments[pair, chunk] = []
-                for part, half in itertools.product(range(d.parts), range(2)):
-                    rows = [f"{starts[octet, part]}[{chunk * d.slices * 4}]" for octet in pair]
-                    homes.append(weights.home(f"cf_woven({rows[0]}, {rows[-1]}, {half})"))
+            length, members = d.chunks(product) * d.round_terms, [n for pair in pairs for n, _ in pair]
+            group_quads = len(pairs) * 2 * OCTET * d.parts * length // 8
+            table = module.buffer(region, FLOAT32, 4 * group_quads * d.width // d.warp_units)
+            for n in dict.fromkeys(members):
+                own = module.buffer(region, FLOAT32, d.width)
+                layout = members.index(n), d.warp_units // OCTET, len(members)
+                weights.halving.append((factors[n], _Fragments(table, own, d.parts, length, *layout)))
+                scales[n] = f"({function.pointer(own)} + {self.team.rank} * {d.block_units})"
+            count = 2 * d.parts  # fragments of a pair and a chunk
+            start = f"{group} * {group_quads} + {self.slice} * {count * WARP} + threadIdx.x % {WARP}"
+            source = function.define(
+                "const float4*", f"(float4*){function.pointer(table)} + {start}", "table"
+            )
+            for chunk, (n, pair) in itertools.product(range(d.chunks(product)), enumerate(pairs)):
+                first = (n * length // CHUNK + chunk * d.slices) * count
+                self.fragments[pair, chunk] = [
+                    weights.home(f"{source}[{(first + k) * WARP}]") for k in range(count)
+                ]
+        return scales
 
     def _partial(self, slice_: str, product: int, row: str, unit: str) -> str:
         d, rows = self.division, self.team.geometry.tile_rows

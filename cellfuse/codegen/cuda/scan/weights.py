@@ -51,12 +51,6 @@ class Weights:
         fit = team.fit
         self.shared = team.function.shared("float4", 16 * fit.shared_quads * fit.geometry.threads, "weights")
 
-    def halved(self, factor: Factor, parts: int, multiple: int) -> Halves:
-        self.halving.append(
-            (factor, factor.room(self.team.function.module, factor.is_constant, parts, multiple))
-        )
-        return self.halving[-1][1]
-
     def launches(self, enclosing: Sequence[HostLoop]) -> list[Launch]:
         """The launches that prepare the weights in every call. Constant ones are prepared on loading."""
         module, each_call = self.team.function.module, list[Launch]()
