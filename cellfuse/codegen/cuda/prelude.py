@@ -43,7 +43,7 @@ CF_DEVICE unsigned cf_highest(unsigned so_far, float4 v) {
   return so_far;
 }""",
     "cf_span": """
-// The largest magnitude in a row, and the least that is not zero. Each is held as twice its bits.
+// The largest magnitude in a row, and the least normal one, as twice their bits. `below_least` has 1 less in its exponent.
 struct cf_span {
   unsigned peak = 0, below_least = ~0u;
   CF_MEMBER void join(cf_span other) {
@@ -52,15 +52,15 @@ struct cf_span {
   }
   CF_MEMBER void take(const float (&values)[8]) {
     #pragma unroll
-    for (int n = 0; n < 8; ++n) join({__float_as_uint(values[n]) * 2, __float_as_uint(values[n]) * 2 - 1});
+    for (int n = 0; n < 8; ++n) join({__float_as_uint(values[n]) * 2, __float_as_uint(values[n]) * 2 - (1 << 24)});
   }
-  // Four neighbouring threads share a row. Its scale is NaN if it holds one, and negative if it loses bits.
+  // Four neighbouring threads share a row. Its scale is NaN if it holds one, 0 if it is all zero, and negative if it loses bits.
   CF_MEMBER float scale() {
     #pragma unroll
     for (int mask = 1; mask < 4; mask *= 2)
       join({__shfl_xor_sync(~0u, peak, mask), __shfl_xor_sync(~0u, below_least, mask)});
-    const unsigned exponent = max((int)(peak >> 24) - 14, 1), loses_bits = (below_least >> 24) + 14 < exponent;
-    return __uint_as_float(peak > 0xff000000u ? 0x7fc00000u : loses_bits << 31 | exponent << 23);
+    const unsigned exponent = max((int)(peak >> 24) - 14, 1), loses_bits = (below_least >> 24) + 15 < exponent;
+    return __uint_as_float(peak > 0xff000000u ? 0x7fc00000u : peak >> 24 == 0 ? 0 : loses_bits << 31 | exponent << 23);
   }
 };""",
     "cf_parts": "struct cf_parts { float4 part[2]; };  // eight numbers, as the bits of their high and low parts",
@@ -105,10 +105,10 @@ template <int TERMS> CF_DEVICE void cf_multiply(
 }""",
     "cf_unscaled": """
 // A sum without one operand's scale, or infinity if it cannot be trusted. Several may be added without overflow.
-CF_DEVICE float cf_unscaled(float sum, float scale, bool other_loses_bits) {
+CF_DEVICE float cf_unscaled(float sum, float scale, float other_scale) {
   const float value = sum * fabsf(scale);
-  const bool too_small = fabsf(sum) < (scale < 0 || other_loses_bits ? 1.0f : 0.0f);
-  return (too_small || !(fabsf(value) < 1e36f)) ? __uint_as_float(0x7f800000u) * fabsf(scale) : value;
+  const bool too_small = (fabsf(sum) < 1) & (((scale < 0) & (other_scale != 0)) | ((other_scale < 0) & (scale != 0)));
+  return too_small | !(fabsf(value) < 1e36f) ? __uint_as_float(0x7f800000u) * fabsf(scale) : value;
 }""",
 }
 

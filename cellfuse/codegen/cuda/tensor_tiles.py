@@ -60,7 +60,7 @@ class TileShape:
 
 def unscaled(point: Point, fold: Fold, total: str, scales: Sequence[str]) -> str:
     """A fold's value, from the product of its halved operands and their two scales."""
-    return settled(point, fold, f"cf_unscaled({total}, {scales[0]}, {scales[1]} < 0) * fabsf({scales[1]})")
+    return settled(point, fold, f"cf_unscaled({total}, {scales[0]}, {scales[1]}) * fabsf({scales[1]})")
 
 
 def tensor_kernel(function: Function, products: HalvedProducts, shape: TileShape, major: int) -> Launch:

@@ -129,7 +129,7 @@ class Tuner:
             self.device.name,
             str(rows),
             (choice.on_noise or choice.plain).build(0)[0].text(),
-            *(c.label for c in tried),
+            *(f"{c.label} {c.tolerance}" for c in tried),
         ]
         address = Address(key_of("schedule", *fingerprint), is_shared=True)
         remembered = self.notes.read(address)

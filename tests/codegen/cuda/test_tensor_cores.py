@@ -167,6 +167,7 @@ def test_any_magnitude(target, way, precision, tolerance, use):
     x[5, 3], w[3, 10:20] = 1e20, 0  # a huge feature that some units ignore
     w[7, 30], x[6:9, 7] = 1e12, 0
     x[9, 50], x[10, 51], x[11, 52] = np.nan, np.inf, -np.inf
+    x[14], x[14, 5] = 0, 1e-20
     x[12] *= 1e36  # some of its sums overflow
     x[13], w[:, 40] = x[13] * 1e30, w[:, 40] * 1e-30
     with np.errstate(all="ignore"):
@@ -175,6 +176,22 @@ def test_any_magnitude(target, way, precision, tolerance, use):
         normal_range = (sizes < 1e38) & ((sizes > 1e-30) | (sizes == 0))
         assert (abs(actual - exact) <= tolerance * sizes)[normal_range].all()
     np.testing.assert_array_equal(actual[9:12], exact[9:12])
+
+
+@thorough
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+def test_a_nan_just_past_a_products_terms_stays_out_of_it(target, use):
+    def layer(h, w):
+        def step(state, _):
+            head = ops.slice_axis(state[0], 1, 0, 36) @ w
+            return [head + ops.tanh(state[0])], []
+
+        return closure.scan(step, [h], [ops.iota(9)])[0]
+
+    use("block.*tensor")
+    arrays = normal(5, 44), normal(36, 44) / 12
+    arrays[0][:, 36] = np.nan
+    check_graph(graph_of(layer, *arrays), arrays, target)
 
 
 @thorough

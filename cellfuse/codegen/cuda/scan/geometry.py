@@ -72,7 +72,7 @@ class PlainDivision:
         self.items = self.kept_rows * self.kept_units
         self.sums = geometry.tile_rows * self.units * len(phase.products)
         self.quads = self.units * sum(map(self.chunks, phase.products))
-        self.partial_bytes = 0
+        self.shared_bytes = 0
         self.passing_registers = self.units * (4 + 2 * len(phase.products)) + self.sums // 4
 
     def registers(self, polled: int) -> int:
@@ -106,6 +106,9 @@ class TensorDivision:
         self.round_terms = CHUNK * self.slices
         self.partial_pitch = self.block_units + 4  # so that a warp writes to all banks
         self.partial_bytes = 4 * self.slices * len(phase.products) * self.tile_rows * self.partial_pitch
+        self.scale_bytes = 4 * len(phase.products) * self.block_units
+        self.shared_bytes = self.partial_bytes + self.scale_bytes
+        self.looks_ahead = geometry.tiles > 1
         self.quads = sum(2 * self.parts * self.chunks(x) * len(pairs) for x, pairs in self.sources)
         self.sums = max(len(pairs) for _, pairs in self.sources) * self.tile_rows // 2
 
@@ -128,7 +131,8 @@ class TensorDivision:
 
     def registers(self, polled: int) -> int:
         state = self.tile_rows * max(map(self.chunks, self.phase.products))
-        return max(self.sums + state + self.tile_rows, polled) + len(self.phase.products) + 16
+        loaded = max(state, state // 2 + polled * self.looks_ahead)
+        return max(self.sums + loaded + self.tile_rows, polled) + 20
 
 
 Division: TypeAlias = PlainDivision | TensorDivision
@@ -183,7 +187,7 @@ class Fit:
                     g.tiles * self.divisions[variable.writers[0]].items * g.threads * variable.dtype.itemsize
                 )
         partials = sum(8 * g.threads * len(p.kernel.folds()) for p in cell.phases if not p.products)
-        partials += sum(division.partial_bytes for division in self.divisions.values())
+        partials += sum(division.shared_bytes for division in self.divisions.values())
         return total + partials + 8 * rows + 16 * g.tiles * len(cell.phases) + 256
 
     @cached_property

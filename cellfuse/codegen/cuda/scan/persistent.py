@@ -171,7 +171,7 @@ class _Lane:
             self._repeat(self.cell.phases[number].kernel, number, turn, self.geometry.tile_rows)
             return
         inputs = early or product.take_inputs(turn, following)
-        sums = product.multiply(turn)
-        if number == last:
-            exchange.look_ahead(turn, following)
+        sums = product.multiply(
+            turn, lambda: exchange.look_ahead(turn, following) if number == last else None
+        )
         product.finish(turn, sums, inputs)

@@ -54,7 +54,8 @@ class ProductPhase(ABC, Generic[D]):
         """Gives the thread its weights, and returns the items that it finishes."""
 
     @abstractmethod
-    def multiply(self, turn: Turn) -> Sums: ...
+    def multiply(self, turn: Turn, look_ahead: Callable[[], None]) -> Sums:
+        """Writes the multiplications. It calls `look_ahead` once there are registers to spare for that."""
 
     @abstractmethod
     def finish(self, turn: Turn, sums: Sums, inputs: Sequence[dict[s.Scalar, str]]) -> None:
@@ -212,7 +213,7 @@ class PlainPhase(ProductPhase[PlainDivision]):
             (c, n) for n, x in enumerate(self.phase.products) for c in range(self.division.chunks(x))
         )
 
-    def multiply(self, turn: Turn) -> Sums:
+    def multiply(self, turn: Turn, look_ahead: Callable[[], None]) -> Sums:
         """This thread's partial sum for each (row, unit, product)."""
         function, d, team = self.function, self.division, self.team
         rows, products = range(team.geometry.tile_rows), self.phase.products
@@ -240,9 +241,11 @@ class PlainPhase(ProductPhase[PlainDivision]):
                         function.line(f"{sums[key]} = fmaf({a}, {w}, {sums[key]});")
                     else:
                         sums[key] = function.variable("float", f"{a} * {w}", "sum")
-        return {
+        totals = {
             key: function.define("float", " + ".join(sums[*key, c] for c in range(chains))) for key in keys
         }
+        look_ahead()
+        return totals
 
     def _total(self, sums: Sums) -> Sums:
         d = self.division

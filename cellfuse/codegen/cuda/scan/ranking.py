@@ -65,7 +65,8 @@ def _geometries(cell: Cell, lanes: int, rows: int, limits: Limits) -> Iterator[G
 def _step_cycles(fit: Fit, rows: int) -> float:
     g = fit.geometry
     streamed = fit.quads - fit.register_quads - fit.shared_quads
-    turn = g.threads / WARP * (3.5 * fit.shared_quads + 11 * streamed) + 220 * (g.tiles > 1)
+    from_shared = 1.5 if g.tensor else 3.5  # tensor cores multiply meanwhile
+    turn = g.threads / WARP * (from_shared * fit.shared_quads + 11 * streamed) + 220 * (g.tiles > 1)
     for number, phase in enumerate(fit.cell.phases):
         if number in fit.divisions:
             turn += _product_cycles(fit, number)
@@ -83,7 +84,10 @@ def _product_cycles(fit: Fit, number: int) -> float:
     g, d = fit.geometry, fit.divisions[number]
     sent = len(fit.cell.sent_by(number)) * g.tile_rows * d.width
     traffic = {"block": 0, "cluster": sent / 2, "grid": sent / 4 + 130}[g.kind]
-    return traffic + (_tensor_cycles(fit, d) if isinstance(d, TensorDivision) else _plain_cycles(g, d))
+    if isinstance(d, PlainDivision):
+        return traffic + _plain_cycles(g, d)
+    work = _tensor_cycles(fit, d)
+    return work + traffic - min(work / 2, traffic) * (g.kind == "grid" and d.looks_ahead)
 
 
 def _tensor_cycles(fit: Fit, d: TensorDivision) -> float:

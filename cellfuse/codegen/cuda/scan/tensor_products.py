@@ -8,13 +8,14 @@ threads add them up and compute the gates.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.actions import PROBE
 from cellfuse.codegen.cuda.halves import CHUNK, OCTET, Factor, Halves, multiplication, settled
 from cellfuse.codegen.cuda.point import Point
+from cellfuse.codegen.cuda.scan.cell import Product
 from cellfuse.codegen.cuda.scan.geometry import Octet, TensorDivision
 from cellfuse.codegen.cuda.scan.products import Item, ProductPhase, Sums
 from cellfuse.codegen.cuda.scan.team import Turn
@@ -59,25 +60,16 @@ class TensorPhase(ProductPhase[TensorDivision]):
             "int", f"threadIdx.x / {WARP * d.slices} * {d.warp_units} + {self.eighth}", "first_unit"
         )
         self.partials = function.shared("float", d.partial_bytes, "partials")
-        scales = self._place_weights(weights)
-        held = [
-            f"{x}[{self.first_unit} + {n}]" for x in scales.values() for n in range(0, d.warp_units, OCTET)
-        ]
-        self.loses_bits = function.define("bool", " | ".join(f"({x} < 0)" for x in held), "loses_bits")
+        self.scales = function.shared("float", d.scale_bytes, "scales")
+        self._place_weights(weights)
         self.own_unit = function.define("int", f"threadIdx.x % {d.block_units}", "own_unit")
         row = function.define("int", f"threadIdx.x % {d.finishers} / {d.block_units}")
         unit = function.define("int", f"{self.team.rank} * {d.block_units} + {self.own_unit}", "unit")
-        self.scales = [
-            function.define(
-                "float", f"frame.cap == {PROBE} ? 0 : fabsf({scales[n]}[{self.own_unit}])", "scale"
-            )
-            for n in sorted(scales)
-        ]
         rows = range(0, g.tile_rows, d.finishers // d.block_units)
         return [self._item((r, 0), f"({row} + {r})", unit) for r in rows]
 
-    def _place_weights(self, weights: Weights) -> dict[int, str]:
-        """Gives each fragment a home, and returns a pointer to each product's scales for this block."""
+    def _place_weights(self, weights: Weights) -> None:
+        """Gives each fragment a home, and puts the scales in shared memory."""
         function, d, module, unit = self.function, self.division, self.function.module, self.phase.unit
         padded = Var("unit", d.width)  # units that only pad the last block repeat the last real one
         within = s.Substitution({unit: minimum(padded.expr, self.phase.units - 1)})
@@ -85,7 +77,6 @@ class TensorPhase(ProductPhase[TensorDivision]):
         region = "packed" if all(factor.is_constant for factor in factors) else "scratch"
         group = f"({self.team.rank} * {d.block_units // d.warp_units} + threadIdx.x / {WARP * d.slices})"
         self.fragments: dict[tuple[tuple[Octet, ...], int], list[str]] = {}
-        scales = {}
         for product, pairs in d.sources:
             length, members = d.chunks(product) * d.round_terms, [n for pair in pairs for n, _ in pair]
             group_quads = len(pairs) * 2 * OCTET * d.parts * length // 8
@@ -94,7 +85,9 @@ class TensorPhase(ProductPhase[TensorDivision]):
                 own = module.buffer(region, FLOAT32, d.width)
                 layout = members.index(n), d.warp_units // OCTET, len(members)
                 weights.halving.append((factors[n], _Fragments(table, own, d.parts, length, *layout)))
-                scales[n] = f"({function.pointer(own)} + {self.team.rank} * {d.block_units})"
+                scale = f"{function.pointer(own)}[{self.team.rank} * {d.block_units} + threadIdx.x]"
+                with function.block(f"if (threadIdx.x < {d.block_units})"):
+                    function.line(f"{self._scale(n, 'threadIdx.x')} = frame.cap == {PROBE} ? 0 : {scale};")
             count = 2 * d.parts  # fragments of a pair and a chunk
             start = f"{group} * {group_quads} + {self.slice} * {count * WARP} + threadIdx.x % {WARP}"
             source = function.define(
@@ -105,59 +98,73 @@ class TensorPhase(ProductPhase[TensorDivision]):
                 self.fragments[pair, chunk] = [
                     weights.home(f"{source}[{(first + k) * WARP}]") for k in range(count)
                 ]
-        return scales
+
+    def _scale(self, product: int, unit: str) -> str:
+        return f"{self.scales}[{product * self.division.block_units} + {unit}]"
 
     def _partial(self, slice_: str, product: int, row: str, unit: str) -> str:
         d, rows = self.division, self.team.geometry.tile_rows
         line = f"({slice_} * {len(self.phase.products)} + {product}) * {rows} + {row}"
         return f"{self.partials}[({line}) * {d.partial_pitch} + {unit}]"
 
-    def multiply(self, turn: Turn) -> Sums:
+    def multiply(self, turn: Turn, look_ahead: Callable[[], None]) -> Sums:
         """Leaves the partial sums in shared memory, and so gives none."""
         function, d, team = self.function, self.division, self.team
         if team.geometry.kind == "cluster":  # whose exchange need not wait for those who read the last sums
             function.sync()
+        call, firsts = multiplication(team.fit.limits.major), range(0, team.geometry.tile_rows, OCTET)
         for product, pairs in d.sources:
-            variable, old = (
-                team.cell.variables[product.source],
-                team.cell.reads_old(product.source, self.number),
-            )
-            tiles, chunks = range(0, team.geometry.tile_rows, OCTET), range(d.chunks(product))
-            values, scales = {}, {}
-            for first in tiles:
-                slot = f"{turn.tile} * {team.geometry.tile_rows} + {first} + {self.eighth}"
-                start = f"{team.row_start(variable, slot, turn.step, old)} + {product.start}"
-                own = f"{team.arrays[variable]} + {start} + {self.slice} * {CHUNK} + {self.quarter} * 8"
-                source = function.define("const float*", own, "source")
-                span = function.variable("cf_span", "{}", "span")
-                for chunk in chunks:
-                    name = values[first, chunk] = function.fresh("values")
-                    function.line(f"float {name}[8];")
-                    function.line(f"cf_load_eight({name}, {source} + {chunk * d.slices * CHUNK});")
-                    function.line(f"{span}.take({name});")
-                scales[first] = function.define("float", f"{span}.scale()", "scale")
-            sums = {key: function.variable("float4", "{}", "sums") for key in itertools.product(pairs, tiles)}
-            for chunk in chunks:
-                state = {
-                    first: function.define("cf_parts", f"cf_halved({values[first, chunk]}, {scales[first]})")
-                    for first in tiles
+            state = {first: self._load(turn, product, first) for first in firsts}
+            sums = {
+                key: function.variable("float4", "{}", "sums") for key in itertools.product(pairs, firsts)
+            }
+            for chunk in range(d.chunks(product)):
+                halved = {
+                    first: function.define("cf_parts", f"cf_halved({values[chunk]}, {scale})", "state")
+                    for first, (values, scale) in state.items()
                 }
+                if product is d.sources[-1][0] and chunk == d.chunks(product) // 2:
+                    look_ahead()  # into the registers that the state has left by now
                 for pair in pairs:
                     held = ", ".join(function.define("float4", x, "q") for x in self.fragments[pair, chunk])
-                    for first in tiles:
-                        call = multiplication(team.fit.limits.major)
-                        function.line(f"{call}({sums[pair, first]}, {state[first]}, {held});")
-            for first, r in itertools.product(tiles, range(2)):
-                row = f"2 * {self.quarter} + {r}"
-                scale = function.define("float", f"__shfl_sync(~0u, {scales[first]}, 4 * ({row}))", "scale")
-                for pair in pairs:
-                    for (n, unit), names in zip(pair, ("xy", "zw"), strict=False):
-                        place = self._partial(
-                            self.slice, n, f"{first} + {row}", f"{self.first_unit} + {unit}"
-                        )
-                        value = f"cf_unscaled({sums[pair, first]}.{names[r]}, {scale}, {self.loses_bits})"
-                        function.line(f"{place} = {value};")
+                    for first in firsts:
+                        function.line(f"{call}({sums[pair, first]}, {halved[first]}, {held});")
+            self._leave(sums, {first: scale for first, (_, scale) in state.items()})
         return {}
+
+    def _load(self, turn: Turn, product: Product, first_row: int) -> tuple[list[str], str]:
+        """The thread's eight terms of each chunk of its row, and the scale of that slice of the row."""
+        function, d, team = self.function, self.division, self.team
+        variable = team.cell.variables[product.source]
+        slot = f"{turn.tile} * {team.geometry.tile_rows} + {first_row} + {self.eighth}"
+        row = team.row_start(variable, slot, turn.step, team.cell.reads_old(product.source, self.number))
+        own = function.define("int", f"{self.slice} * {CHUNK} + {self.quarter} * 8", "own")
+        source = function.define("const float*", f"{team.arrays[variable]} + {row} + {product.start} + {own}")
+        span, chunks = function.variable("cf_span", "{}", "span"), []
+        for first in range(0, product.length, d.round_terms):
+            chunks.append(values := function.fresh("values"))
+            function.line(f"float {values}[8];")
+            function.line(f"cf_load_eight({values}, {source} + {first});")
+            if first + d.round_terms > product.length and product.start + product.length < variable.size:
+                with function.loop("n", 8, unroll="") as n:  # what follows there need not be finite
+                    function.line(f"if ({first} + {own} + {n} >= {product.length}) {values}[{n}] = 0;")
+            function.line(f"{span}.take({values});")
+        return chunks, function.define("float", f"{span}.scale()", "scale")
+
+    def _leave(self, sums: dict[tuple[tuple[Octet, ...], int], str], scales: dict[int, str]) -> None:
+        """A thread ends with two rows of the state, which are not the one that it loaded, for two octets."""
+        function, rows = self.function, [f"2 * {self.quarter} + {r}" for r in range(2)]
+        own_scales = {
+            (first, row): function.define("float", f"__shfl_sync(~0u, {scale}, 4 * ({row}))", "scale")
+            for (first, scale), row in itertools.product(scales.items(), rows)
+        }
+        for (pair, first), name in sums.items():
+            for (n, octet), members in zip(pair, ("xy", "zw"), strict=False):
+                unit = f"{self.first_unit} + {octet}"
+                other = function.define("float", self._scale(n, unit), "scale")
+                for row, member in zip(rows, members, strict=True):
+                    value = f"cf_unscaled({name}.{member}, {own_scales[first, row]}, {other})"
+                    function.line(f"{self._partial(self.slice, n, f'{first} + {row}', unit)} = {value};")
 
     def finish(self, turn: Turn, sums: Sums, inputs: Sequence[dict[s.Scalar, str]]) -> None:
         self.function.sync()
@@ -166,8 +173,9 @@ class TensorPhase(ProductPhase[TensorDivision]):
 
     def _totals(self, item: Item, point: Point) -> list[str]:
         totals = []
-        for n, scale in enumerate(self.scales):
+        for n in range(len(self.phase.products)):
             slices = range(self.division.slices)
             terms = [self._partial(str(k), n, item.row_in_tile, self.own_unit) for k in slices]
-            totals.append(self.function.define("float", f"({' + '.join(terms)}) * {scale}"))
+            total = f"({' + '.join(terms)}) * fabsf({self._scale(n, self.own_unit)})"
+            totals.append(self.function.define("float", total))
         return [settled(point, x.fold, total) for x, total in zip(self.phase.products, totals, strict=True)]
