@@ -114,12 +114,14 @@ def custom_cell(cell, sizes, steps=7, batch=5, ragged=True, reverse=False):
     return graph_of(scanned, *arrays), arrays
 
 
-def take_candidate(monkeypatch, kind, seed):
+def take_candidate(monkeypatch, kind, seed, otherwise=None):
     """Makes the tuner take one candidate of a kind at random, however poor. Gives those that it took."""
     taken = []
 
     def one(choice, rows):
-        fitting = [c for c in [*choice.candidates(rows), choice.plain] if re.match(kind, c.label)][:400]
+        offered = [*choice.candidates(rows), choice.plain]
+        fitting = [c for c in offered if re.match(kind, c.label)][:400]
+        fitting = fitting or [c for c in offered if c.label == otherwise]
         taken.append(fitting[np.random.default_rng(seed).integers(len(fitting))])
         return taken[-1:]
 

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
+import numpy as np
+
 from cellfuse.codegen.cuda.point import Point, format_function, format_literal
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function, Launch, c_type
@@ -36,24 +40,38 @@ def prefix_kernel(function: Function, step: Prefix) -> Launch:
             before = function.define(kind, carried)
             function.line(f"{carried} = {combined(carried, own)};")
         else:
-            running = function.variable(kind, own, "running")
-            for bit in range(5):
-                lower = function.define(kind, f"__shfl_up_sync(~0u, {running}, {1 << bit})")
-                function.line(f"if (threadIdx.x % 32 >= {1 << bit}) {running} = {combined(lower, running)};")
-            lower = function.define(kind, f"__shfl_up_sync(~0u, {running}, 1)")
-            warps = function.shared(kind, dtype.itemsize * threads // WARP, "warps")
-            function.line(f"if (threadIdx.x % 32 == 31) {warps}[threadIdx.x / 32] = {running};")
-            function.sync()
-            before = function.variable(kind, carried, "before")
-            with function.loop("warp", threads // WARP, unroll="") as warp:
-                function.line(f"{carried} = {combined(carried, f'{warps}[{warp}]')};")
-                function.line(f"if ({warp} < threadIdx.x / 32) {before} = {carried};")
-            function.line(f"if (threadIdx.x % 32) {before} = {combined(before, lower)};")
-            function.sync()
+            before = block_prefix(function, threads, dtype, own, carried, combined)
         target = point.element(step.store.buffer, step.store.offset)
         result = before if step.exclusive else combined(before, own)
         function.line(f"if ({point.real} && {point.condition(step.store.when)}) {target} = {result};")
     return function.finish(ceildiv(lines, threads) if by_thread else lines, threads)
+
+
+def block_prefix(
+    function: Function,
+    threads: int,
+    dtype: np.dtype,
+    own: str,
+    carried: str,
+    combined: Callable[[str, str], str],
+) -> str:
+    """The variable `carried` combined with the lower threads' values. It then takes in those of all."""
+    kind = c_type(dtype)
+    running = function.variable(kind, own, "running")
+    for bit in range(5):
+        lower = function.define(kind, f"__shfl_up_sync(~0u, {running}, {1 << bit})")
+        function.line(f"if (threadIdx.x % 32 >= {1 << bit}) {running} = {combined(lower, running)};")
+    lower = function.define(kind, f"__shfl_up_sync(~0u, {running}, 1)")
+    warps = function.shared(kind, dtype.itemsize * threads // WARP, "warps")
+    function.line(f"if (threadIdx.x % 32 == 31) {warps}[threadIdx.x / 32] = {running};")
+    function.sync()
+    before = function.variable(kind, carried, "before")
+    with function.loop("warp", threads // WARP, unroll="") as warp:
+        function.line(f"{carried} = {combined(carried, f'{warps}[{warp}]')};")
+        function.line(f"if ({warp} < threadIdx.x / 32) {before} = {carried};")
+    function.line(f"if (threadIdx.x % 32) {before} = {combined(before, lower)};")
+    function.sync()
+    return before
 
 
 def sort_kernel(function: Function, step: Sort) -> Launch:

@@ -16,10 +16,11 @@ from cellfuse.codegen.cuda.ordered import prefix_kernel, sort_kernel
 from cellfuse.codegen.cuda.ragged import after_lengths, where_needed
 from cellfuse.codegen.cuda.rows import RowRun, row_kernel
 from cellfuse.codegen.cuda.scan.cell import Cell
-from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry
+from cellfuse.codegen.cuda.scan.forms import Form, forms_of
+from cellfuse.codegen.cuda.scan.geometry import Geometry
 from cellfuse.codegen.cuda.scan.persistent import persistent_actions
-from cellfuse.codegen.cuda.scan.ranking import ranked_geometries
 from cellfuse.codegen.cuda.scan.recurrence import Recurrence, Schedule
+from cellfuse.codegen.cuda.scattering import scatter_kernel, scatter_key
 from cellfuse.codegen.cuda.source import ALIGNMENT, CAP, Addresses, Function, HostLoop, Launch, Module
 from cellfuse.codegen.cuda.splitting import split_products
 from cellfuse.codegen.cuda.sweep import swept_kernel, with_rows_in_registers
@@ -144,19 +145,28 @@ class LaunchPlan:
         return Choice(Candidate("stepwise", plain), offers, rows, writes, origins)
 
     def _for_cells(self, cells: Sequence[Cell], enclosing: Enclosing, rows: int) -> list[Candidate]:
-        def persistent(geometry: Geometry, margin: int) -> tuple[Module, Sequence[Action]]:
+        def persistent(form: Form, geometry: Geometry, margin: int) -> tuple[Module, Sequence[Action]]:
             module = Module(self.addresses)
-            fits = [Fit(cell, geometry, self.limits, margin) for cell in cells]
+            fits = [form.fit(cell, geometry, self.limits, margin) for cell in form.cells]
             launches = [fits] if geometry.lanes > 1 else [[fit] for fit in fits]
-            return module, [
-                a for together in launches for a in persistent_actions(module, together, enclosing)
+            actions = [a for x in launches for a in persistent_actions(module, x, enclosing, form.lane)]
+            return module, actions + [
+                a for x, guard in form.tails for a in _launches(module, x, enclosing, guard)
             ]
 
         tolerance = tolerance_for(x.fold for cell in cells for phase in cell.phases for x in phase.products)
-        return [
-            Candidate(str(g), partial(persistent, g), g.family, cost, tolerance if g.tensor else None)
-            for cost, g in ranked_geometries(cells, rows, self.limits)
+        candidates = [
+            Candidate(
+                f"{g}{form.suffix}",
+                partial(persistent, form, g),
+                g.family + form.suffix,
+                cost,
+                tolerance if g.tensor else None,
+            )
+            for form in forms_of(cells, rows)
+            for cost, g in form.ranked(form.cells, rows, self.limits)
         ]
+        return sorted(candidates, key=lambda candidate: candidate.cost)
 
     def _for_recurrence(self, recurrence: Recurrence, enclosing: Enclosing, width: int) -> list[Candidate]:
         def build(schedule: Schedule, margin: int) -> tuple[Module, Sequence[Action]]:
@@ -177,6 +187,8 @@ def _launches(module: Module, kernel: Kernel, enclosing: Enclosing, guard: Condi
     def named(kind: str) -> Function:
         return Function(module, kind, enclosing, kernel.origins)
 
+    if not guard and (key := scatter_key(kernel)) is not None:
+        return [scatter_kernel(named("scatter"), kernel, key)]
     tiling = tiling_of(kernel)
     if tiling is None or (tiling.thin_side and guard):
         return [swept_kernel(named("sweep"), kernel, guard)]

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.scattering import scatter_key
 from cellfuse.codegen.cuda.sizing import likely, power_of_two_above
 from cellfuse.codegen.cuda.source import Function, Launch
 from cellfuse.codegen.cuda.sweep import THREADS, choose_sharing, fold_size, sweep
@@ -35,7 +36,8 @@ def _work(kernel: Kernel) -> int:
 
 def _is_small(kernel: Kernel) -> bool:
     sizes = [kernel.points, *(axis.extent for fold in kernel.folds() for axis in fold.axes)]
-    return all(isinstance(size, int) for size in sizes) and _work(kernel) <= SMALL_WORK
+    is_fixed = all(isinstance(size, int) for size in sizes)
+    return is_fixed and _work(kernel) <= SMALL_WORK and scatter_key(kernel) is None
 
 
 def _stays_in_row(buffer: Buffer, offset: Dim, conditions: Conditions, row: Var) -> bool:

@@ -55,7 +55,7 @@ def _traffic(kernel: Kernel, axis: Var) -> float:
     return sum(count * min(max(distance(offset, axis), 8 / lanes), 8) for offset, count in accesses)
 
 
-def _thread_order(kernel: Kernel) -> list[Var]:
+def thread_order(kernel: Kernel) -> list[Var]:
     axes = memory_order([axis for axis in kernel.axes if axis not in kernel.serial], kernel.stores[0].offset)
     innermost = min(reversed(axes), key=lambda axis: _traffic(kernel, axis), default=None)
     return sorted(axes, key=lambda axis: axis is innermost)
@@ -91,7 +91,7 @@ def sweep(
     `leading` axes come on top of the kernel's own. `enter` may then bind more variables, and narrow `real`.
     """
     function, slices = outer.function, sharing.slices
-    axes = [*leading, *_thread_order(kernel)]
+    axes = [*leading, *thread_order(kernel)]
     points, width = outer.index(volume(axes)), threads // slices
     lane, part = f"(int)threadIdx.x / {slices}", f"(int)threadIdx.x % {slices}"
     if not sharing.adjacent or slices == 1:
@@ -190,7 +190,7 @@ def with_rows_in_registers(kernel: Kernel, row: Var) -> Kernel:
     return replace(kernel, axes=tuple(axis for axis in axes if axis.extent != 1), stores=tuple(stores))
 
 
-def _count_step(kernel: Kernel) -> Scalar | None:
+def count_step(kernel: Kernel) -> Scalar | None:
     """What a scatter adds, if that is an int64. Any order then gives the same sum, so atomics may do it."""
     match kernel.stores:
         case [Store(buffer, offset, Apply("add", (Load() as old, step)))] if (
@@ -203,7 +203,7 @@ def _count_step(kernel: Kernel) -> Scalar | None:
 
 def swept_kernel(function: Function, kernel: Kernel, guard: Conditions = ()) -> Launch:
     """One kernel over the whole grid. Points where `guard` fails take no part."""
-    if (step := _count_step(kernel)) is not None:
+    if (step := count_step(kernel)) is not None:
         kernel = replace(kernel, stores=(replace(kernel.stores[0], value=step),), serial=())
     points = product(axis.extent for axis in kernel.axes if axis not in kernel.serial)
     sharing = choose_sharing(kernel, likely(points), THREADS, BUSY_THREADS)

@@ -1,7 +1,8 @@
 """A loop's body as a persistent kernel sees it: phases, and the state that passes between them.
 
 A phase that multiplies state by weights is divided among the threads by unit, each keeping its weights.
-Any other phase (a normalisation, say) is small, and every block repeats it on its own copy of the state.
+Every block repeats any other phase, such as a normalisation, on its own copy of the state. `rotation.py` and
+`owners.py` each recast a cell so that less is repeated.
 """
 
 from __future__ import annotations
@@ -34,6 +35,7 @@ class Product:
     """A fold that multiplies state by weights: the sum over `k` of `source[start + k] * weight`."""
 
     fold: Fold
+    operand: Load  # of the state
     weight: Scalar
     source: Buffer
     start: int
@@ -109,7 +111,7 @@ class Cell:
             varies = not weight.leaves.isdisjoint(self.counters)
             unfit = any(isinstance(x, Checked) or self.is_state(x) for x in walk([weight]))
             if isinstance(start, int) and start % 4 == 0 and not varies and not unfit:
-                return Product(fold, weight, source.buffer, start, length)
+                return Product(fold, source, weight, source.buffer, start, length)
         return None
 
     def is_state(self, scalar: Scalar) -> bool:

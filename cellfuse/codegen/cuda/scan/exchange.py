@@ -5,13 +5,14 @@ No exchange uses a cluster-wide or grid-wide barrier in a step: the data announc
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from cellfuse.codegen.cuda.scan.cell import Variable
 from cellfuse.codegen.cuda.scan.team import Team, Turn
 from cellfuse.codegen.cuda.source import CAP
+from cellfuse.codegen.scalars import Buffer
+from cellfuse.ir.graph import FLOAT32
 from cellfuse.ir.symbolic import minimum
 
 PREFETCH_STEPS = 4
@@ -105,8 +106,16 @@ class ClusterExchange(BlockExchange):
         function.line(f"if (threadIdx.x < {self.inbox_count}) cf_inbox_close({self.inboxes} + threadIdx.x);")
 
 
-class GridExchange(BlockExchange):
-    """Blocks exchange results through the board, a buffer in global memory filled with a reserved NaN.
+class Poll(NamedTuple):
+    """One thread's load of four words from a board, as C expressions."""
+
+    condition: str
+    source: str
+    destination: str
+
+
+class BoardExchange(BlockExchange):
+    """Blocks exchange results through boards, buffers in global memory filled with a reserved NaN.
 
     Each word is written once, and never with that NaN (all bits set). A reader waits until the NaN is gone,
     so it needs no flag, and the writer needs no fence.
@@ -114,16 +123,68 @@ class GridExchange(BlockExchange):
 
     def __init__(self, team: Team) -> None:
         super().__init__(team)
-        g, function = self.geometry, self.function
-        rows = minimum(team.cell.loop.steps, CAP.expr) * team.all_tiles * g.tile_rows
-        self.boards = {
-            variable: function.module.buffer(
-                "scratch", np.dtype(np.float32), rows * team.fit.divisions[n].width
-            )
-            for n, variables in self.channels.items()
-            for variable in variables
-        }
-        self.last = len(team.cell.phases) - 1
+        self.boards: dict[Variable, Buffer] = {}
+        self.widths: dict[Variable, int] = {}
+        for phase, variables in self.channels.items():
+            for variable in variables:
+                self.add_board(variable, team.fit.divisions[phase].width)
+
+    def add_board(self, variable: Variable, width: int) -> None:
+        rows = minimum(self.team.cell.loop.steps, CAP.expr) * self.team.all_tiles * self.geometry.tile_rows
+        self.boards[variable] = self.function.module.buffer("scratch", FLOAT32, rows * width)
+        self.widths[variable] = width
+
+    def tile_on_board(self, variable: Variable, turn: Turn) -> str:
+        team, function = self.team, self.function
+        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {team.tile_number(turn.tile)}"
+        size = self.geometry.tile_rows * self.widths[variable]
+        return f"{function.pointer(self.boards[variable])} + (long long)({tile}) * {size}"
+
+    def send(
+        self, phase: int, variable: Variable, turn: Turn, row: str, unit: str, value: str, copy: str
+    ) -> None:
+        function = self.function
+        within = f"({row}) * {self.widths[variable]} + {unit}"
+        steps = function.index(minimum(self.team.cell.loop.steps, CAP.expr))
+        later = Turn(f"min({turn.step} + {PREFETCH_STEPS}, {steps} - 1)", turn.tile)
+        with function.block(f"if ({copy} == 0)"):
+            function.line(f"cf_publish({self.tile_on_board(variable, turn)} + {within}, {value});")
+            function.line(f"cf_prefetch({self.tile_on_board(variable, later)} + {within});")
+
+    def polls(self, board: str, array: str, rows: int, width: int, pitch: int) -> list[Poll]:
+        """One thread's part in copying rows from a board to an array in shared memory."""
+        threads, quads, polls = self.geometry.threads, rows * width // 4, []
+        board = self.function.define("float4*", f"(float4*)({board})", "board")
+        for first in range(0, quads, threads):
+            n = f"({first} + threadIdx.x)"
+            place = f"{array} + {n} * 4 + {n} / {width // 4} * {pitch - width}"
+            mine = f"{n} < {quads}" if first + threads > quads else "true"
+            polls.append(Poll(mine, f"{board} + {n}", f"*(float4*)({place})"))
+        return polls
+
+    def start(self, polls: Sequence[Poll], seen: str) -> None:
+        """Loads into the array of registers `seen`."""
+        for n, poll in enumerate(polls):
+            self.function.line(f"if ({poll.condition}) {seen}[{n}] = cf_poll({poll.source});")
+
+    def wait(self, polls: Sequence[Poll], seen: str) -> None:
+        highest = "0"
+        for n, poll in enumerate(polls):
+            highest = f"cf_highest({highest}, {poll.condition} ? {seen}[{n}] : float4{{}})"
+        with self.function.block(f"while ({highest} == ~0u)"):
+            self.start(polls, seen)
+
+    def deliver(self, polls: Sequence[Poll], seen: str) -> None:
+        for n, poll in enumerate(polls):
+            self.function.line(f"if ({poll.condition}) {poll.destination} = {seen}[{n}];")
+
+
+class GridExchange(BoardExchange):
+    """Every block collects all results from the boards."""
+
+    def __init__(self, team: Team) -> None:
+        super().__init__(team)
+        function, self.last = self.function, len(team.cell.phases) - 1
         self.seen = {phase: function.fresh("seen") for phase in self.channels}
         for phase, name in self.seen.items():
             function.line(f"float4 {name}[{team.fit.polls(phase)}];")
@@ -132,70 +193,31 @@ class GridExchange(BlockExchange):
     def open(self) -> None:
         self.function.line(f"{self.looked} = false;")
 
-    def _tile_on_board(self, phase: int, variable: Variable, turn: Turn) -> str:
-        team, function = self.team, self.function
-        tile = f"({turn.step}) * {function.index(team.all_tiles)} + {team.tile_number(turn.tile)}"
-        size = self.geometry.tile_rows * team.fit.divisions[phase].width
-        return f"{function.pointer(self.boards[variable])} + (long long)({tile}) * {size}"
-
-    def send(
-        self, phase: int, variable: Variable, turn: Turn, row: str, unit: str, value: str, copy: str
-    ) -> None:
-        function = self.function
-        within = f"({row}) * {self.team.fit.divisions[phase].width} + {unit}"
-        steps = function.index(minimum(self.team.cell.loop.steps, CAP.expr))
-        later = Turn(f"min({turn.step} + {PREFETCH_STEPS}, {steps} - 1)", turn.tile)
-        with function.block(f"if ({copy} == 0)"):
-            function.line(f"cf_publish({self._tile_on_board(phase, variable, turn)} + {within}, {value});")
-            function.line(f"cf_prefetch({self._tile_on_board(phase, variable, later)} + {within});")
-
-    def _polls(self, phase: int, turn: Turn) -> list[tuple[str, str, str, str]]:
-        """One thread's loads from the board, each as its condition, register, source and destination."""
-        g, row_quads = self.geometry, self.team.fit.divisions[phase].width // 4
-        quads = g.tile_rows * row_quads
-        polls: list[tuple[str, str, str, str]] = []
-        for variable in self.channels[phase]:
-            board = self.function.define(
-                "float4*", f"(float4*)({self._tile_on_board(phase, variable, turn)})", "board"
-            )
-            for first in range(0, quads, g.threads):
-                n = f"({first} + threadIdx.x)"
-                gap = self.team.fit.pitch(variable) - 4 * row_quads
-                place = self._place(variable, turn, "0", f"{n} * 4 + {n} / {row_quads} * {gap}")
-                mine = f"{n} < {quads}" if first + g.threads > quads else "true"
-                polls.append(
-                    (mine, f"{self.seen[phase]}[{len(polls)}]", f"{board} + {n}", f"*(float4*)({place})")
-                )
+    def _polls(self, phase: int, turn: Turn) -> list[Poll]:
+        polls, rows = [], self.geometry.tile_rows
+        for x in self.channels[phase]:
+            board, array = self.tile_on_board(x, turn), self._place(x, turn, "0", "0")
+            polls += self.polls(board, array, rows, self.widths[x], self.team.fit.pitch(x))
         return polls
-
-    def _load(self, polls: list[tuple[str, str, str, str]]) -> None:
-        for mine, register, source, _ in polls:
-            self.function.line(f"if ({mine}) {register} = cf_poll({source});")
 
     def look_ahead(self, turn: Turn, following: Turn) -> None:
         if self.geometry.tiles > 1 and self.last in self.channels:
             self.function.line(f"{self.looked} = {following.tile} != {turn.tile} && {following.step} > 0;")
             with self.function.block(f"if ({self.looked})"):
-                self._load(self._polls(self.last, Turn(f"{following.step} - 1", following.tile)))
+                polls = self._polls(self.last, Turn(f"{following.step} - 1", following.tile))
+                self.start(polls, self.seen[self.last])
 
     def receive(self, phase: int, turn: Turn, when: str = "true") -> None:
         function = self.function
         if phase in self.channels:
             with function.block(f"if ({when})"):
-                polls = self._polls(phase, turn)
-                with ExitStack() as stack:
-                    if phase == self.last:
-                        stack.enter_context(function.block(f"if (!{self.looked})"))
-                    self._load(polls)
-                highest = "0"
-                for mine, register, _, _ in polls:
-                    highest = f"cf_highest({highest}, {mine} ? {register} : float4{{}})"
-                with function.block(f"while ({highest} == ~0u)"):
-                    self._load(polls)
+                polls, seen = self._polls(phase, turn), self.seen[phase]
+                with function.block(f"if (!{self.looked})" if phase == self.last else ""):
+                    self.start(polls, seen)
+                self.wait(polls, seen)
                 if any(map(self.team.fit.replaces_in_place, self.channels[phase])):
                     function.sync()
-                for mine, register, _, destination in polls:
-                    function.line(f"if ({mine}) {destination} = {register};")
+                self.deliver(polls, seen)
         function.sync()
 
 

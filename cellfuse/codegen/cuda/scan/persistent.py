@@ -8,7 +8,8 @@ from dataclasses import replace
 from cellfuse.codegen.cuda.actions import Action
 from cellfuse.codegen.cuda.ordered import sort_kernel
 from cellfuse.codegen.cuda.point import Point
-from cellfuse.codegen.cuda.scan.exchange import EXCHANGES, GridExchange
+from cellfuse.codegen.cuda.scan.clock import prefetch
+from cellfuse.codegen.cuda.scan.exchange import EXCHANGES, BlockExchange, BoardExchange
 from cellfuse.codegen.cuda.scan.geometry import Fit
 from cellfuse.codegen.cuda.scan.products import PlainPhase
 from cellfuse.codegen.cuda.scan.team import Team, Turn
@@ -23,7 +24,9 @@ from cellfuse.ir.graph import INT64
 from cellfuse.ir.symbolic import Var, ceildiv, minimum
 
 
-def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[HostLoop]) -> list[Action]:
+def persistent_actions(
+    module: Module, fits: Sequence[Fit], enclosing: Sequence[HostLoop], lane_type: type[Lane]
+) -> list[Action]:
     """One launch for the cells of `fits`, which share a geometry, after those that prepare for it."""
     g, loop = fits[0].geometry, fits[0].cell.loop
     function = Function(
@@ -34,7 +37,7 @@ def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[
     for number, fit in enumerate(fits):
         function.shared_bytes = 0
         with function.block(f"if (blockIdx.y == {number})" if len(fits) > 1 else ""):
-            lanes.append(_Lane(function, fit))
+            lanes.append(lane_type(function, fit))
     teams = minimum(ceildiv(loop.rows, g.tile_rows * g.tiles), fits[0].resident_teams)
     cluster = g.blocks if g.kind == "cluster" else 1
     launch = function.finish(
@@ -51,7 +54,7 @@ def persistent_actions(module: Module, fits: Sequence[Fit], enclosing: Sequence[
             before.append(sort_kernel(Function(module, "order", enclosing), lane.sort))
         before += lane.weights.launches(enclosing)
     boards = [
-        b for lane in lanes if isinstance(lane.exchange, GridExchange) for b in lane.exchange.boards.values()
+        b for lane in lanes if isinstance(lane.exchange, BoardExchange) for b in lane.exchange.boards.values()
     ]
     if boards:
         before.append(_clear(Function(module, "clear"), boards))
@@ -70,14 +73,14 @@ def _clear(function: Function, boards: Sequence[Buffer]) -> Action:
     return function.finish(blocks, THREADS)
 
 
-class _Lane:
+class Lane:
     """Writes one loop's part of the kernel."""
 
     def __init__(self, function: Function, fit: Fit) -> None:
         self.function, self.cell, self.geometry = function, fit.cell, fit.geometry
         loop, g = self.cell.loop, fit.geometry
-        self.team = team = Team(function, fit)
-        self.exchange = EXCHANGES[g.kind](team)
+        self.team, self.exchange = self._connect(fit)
+        team = self.team
         self.weights = Weights(team)
         phase = TensorPhase if g.tensor else PlainPhase
         self.products = {n: phase(team, self.exchange, self.weights, n) for n in fit.divisions}
@@ -93,6 +96,10 @@ class _Lane:
             self._start_rows()
             self._steps()
             self.exchange.close()
+
+    def _connect(self, fit: Fit) -> tuple[Team, BlockExchange]:
+        team = Team(self.function, fit)
+        return team, EXCHANGES[self.geometry.kind](team)
 
     def _start_rows(self) -> None:
         function, team, g, loop = self.function, self.team, self.geometry, self.cell.loop
@@ -126,15 +133,18 @@ class _Lane:
     def _repeat(self, kernel: Kernel, phase: int, turn: Turn, rows: int) -> None:
         """A phase that each block does in full. Only the team's first writes to global memory."""
         team, threads, within = self.team, self.geometry.threads, Var("within", rows)
+
+        def enter(point: Point) -> None:
+            team.enter(point, team.row(turn.tile, point.bindings[within]), turn.step, phase)
+            prefetch(point, self.cell.loop, kernel)
+
         sweep(
             Point(self.function),
             kernel,
             threads,
             choose_sharing(kernel, rows * likely(kernel.points), threads, threads),
             leading=[within],
-            enter=lambda point: team.enter(
-                point, team.row(turn.tile, point.bindings[within]), turn.step, phase
-            ),
+            enter=enter,
             allowed=lambda store: "true" if store.buffer in self.cell.variables else f"{team.rank} == 0",
         )
 

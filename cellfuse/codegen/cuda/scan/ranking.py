@@ -14,8 +14,11 @@ from cellfuse.codegen.cuda.actions import Limits
 from cellfuse.codegen.cuda.halves import CHUNK, OCTET
 from cellfuse.codegen.cuda.scan.cell import Cell
 from cellfuse.codegen.cuda.scan.geometry import Fit, Geometry, PlainDivision, TensorDivision, ceil_div
+from cellfuse.codegen.cuda.scan.inlining import own_axes
 from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.sweep import WARP, fold_size
+from cellfuse.codegen.kernels import Kernel
+from cellfuse.ir.symbolic import volume
 
 EXCHANGE_CYCLES = {"block": 0, "cluster": 120, "grid": 780}
 MMA_CYCLES = {9: 7, 10: 7}  # by compute capability, for 16 x 8 x 16 multiplications. Other GPUs take about 16
@@ -24,7 +27,7 @@ MMA_CYCLES = {9: 7, 10: 7}  # by compute capability, for 16 x 8 x 16 multiplicat
 def ranked_geometries(cells: Sequence[Cell], rows: int, limits: Limits) -> list[tuple[float, Geometry]]:
     """The possible geometries, fastest first, each with its estimated cycles for a step of all rows."""
     costs = []
-    for geometry in _geometries(cells[0], len(cells), rows, limits):
+    for geometry in geometries(cells[0], len(cells), rows, limits):
         fits = [Fit(cell, geometry, limits) for cell in cells]
         if all(fit.is_possible() for fit in fits):
             costs.append((_step_cycles(fits[0], rows) * len(cells) / geometry.lanes, geometry))
@@ -40,7 +43,7 @@ def _teams(cell: Cell, block_units: Iterable[int]) -> Iterator[tuple[str, int]]:
             yield from (("cluster", blocks), ("grid", blocks))
 
 
-def _geometries(cell: Cell, lanes: int, rows: int, limits: Limits) -> Iterator[Geometry]:
+def geometries(cell: Cell, lanes: int, rows: int, limits: Limits) -> Iterator[Geometry]:
     longest = max((x.length for phase in cell.phases for x in phase.products), default=1)
     for threads, slices in itertools.product((32, 64, 128, 256, 512), (1, 2, 4, 8, 16, 32)):
         if threads > limits.threads or (slices > 1 and 2 * slices >= longest):
@@ -64,15 +67,12 @@ def _geometries(cell: Cell, lanes: int, rows: int, limits: Limits) -> Iterator[G
 
 def _step_cycles(fit: Fit, rows: int) -> float:
     g = fit.geometry
-    streamed = fit.quads - fit.register_quads - fit.shared_quads
-    from_shared = 1.5 if g.tensor else 3.5  # tensor cores multiply meanwhile
-    turn = g.threads / WARP * (from_shared * fit.shared_quads + 11 * streamed) + 220 * (g.tiles > 1)
+    turn = weight_cycles(fit) + 220 * (g.tiles > 1)
     for number, phase in enumerate(fit.cell.phases):
         if number in fit.divisions:
             turn += _product_cycles(fit, number)
         else:
-            amount = g.tile_rows * likely(phase.kernel.points) * fold_size(phase.kernel)
-            turn += 150 + 150 * bool(phase.kernel.folds()) + 30 * amount / g.threads
+            turn += repeated_cycles(fit.cell, phase.kernel, g.tile_rows, g.threads)
     # Only the last exchange of a turn hides behind the other tiles' work.
     exchange = EXCHANGE_CYCLES[g.kind]
     turn += exchange * max(len(fit.divisions) - 1, 0)
@@ -80,14 +80,31 @@ def _step_cycles(fit: Fit, rows: int) -> float:
     return tiles * turn + ceil_div(tiles, g.tiles) * max(exchange - (g.tiles - 1) * turn, 0)
 
 
+def weight_cycles(fit: Fit) -> float:
+    streamed = fit.quads - fit.register_quads - fit.shared_quads
+    from_shared = 1.5 if fit.geometry.tensor else 3.5  # tensor cores multiply meanwhile
+    return fit.geometry.threads / WARP * (from_shared * fit.shared_quads + 11 * streamed)
+
+
+def repeated_cycles(cell: Cell, kernel: Kernel, rows: int, threads: int) -> float:
+    """For a phase that one block does in full. It waits for the inputs of its step."""
+    points = rows * likely(volume(own_axes(cell.loop, kernel)))
+    waits = any(cell.loop.time in load.leaves for load in kernel.loads()) * ceil_div(points, 4 * threads)
+    return 150 + 150 * bool(kernel.folds()) + 30 * points * fold_size(kernel) / threads + 250 * waits
+
+
 def _product_cycles(fit: Fit, number: int) -> float:
     g, d = fit.geometry, fit.divisions[number]
     sent = len(fit.cell.sent_by(number)) * g.tile_rows * d.width
     traffic = {"block": 0, "cluster": sent / 2, "grid": sent / 4 + 130}[g.kind]
-    if isinstance(d, PlainDivision):
-        return traffic + _plain_cycles(g, d)
-    work = _tensor_cycles(fit, d)
-    return work + traffic - min(work / 2, traffic) * (g.kind == "grid" and d.looks_ahead)
+    work = arithmetic_cycles(fit, number)
+    is_hidden = isinstance(d, TensorDivision) and g.kind == "grid" and d.looks_ahead
+    return work + traffic - min(work / 2, traffic) * is_hidden
+
+
+def arithmetic_cycles(fit: Fit, number: int) -> float:
+    d = fit.divisions[number]
+    return _tensor_cycles(fit, d) if isinstance(d, TensorDivision) else _plain_cycles(fit.geometry, d)
 
 
 def _tensor_cycles(fit: Fit, d: TensorDivision) -> float:

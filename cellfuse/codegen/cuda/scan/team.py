@@ -45,11 +45,16 @@ class Team:
         self.arrays: dict[Variable, str] = {}
         start = function.shared_bytes
         for v in self.cell.shared_variables:
-            size = fit.slots(v) * self.slot_count * fit.pitch(v) * v.dtype.itemsize
+            size = fit.slots(v) * self.held_rows * fit.pitch(v) * v.dtype.itemsize
             self.arrays[v] = function.shared(c_type(v.dtype), size, "state")
         with function.loop("i", function.shared_bytes // 4, f"{start // 4} + threadIdx.x", g.threads) as i:
             function.line(f"((int*)cf_shared())[{i}] = 0;")
         self.slot = Var("slot", self.slot_count + 1)  # a key for a point's bindings
+
+    @property
+    def held_rows(self) -> int:
+        """How many rows' state a block holds."""
+        return self.slot_count
 
     def row_start(self, variable: Variable, slot: str, step: str, old: bool) -> str:
         """The position in the variable's array of a row's first element."""
