@@ -15,14 +15,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.gpu import cells, models, pools, races
+from benchmarks.gpu import cells, models, pools, races, recurrences
 from benchmarks.gpu.measuring import microseconds
 from cellfuse.runtime.cuda import open_device
 
 # The most important come first.
-PARTS = ("tests", *races.RACES, "pools", "layer-norm", "sanitizer", "training", "models", "schedules")
+PARTS = (
+    "tests",
+    *races.RACES,
+    "pools",
+    "layer-norm",
+    "recurrences",
+    "sanitizer",
+    "training",
+    "models",
+    "schedules",
+)
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
-SANITIZED = "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
+SANITIZED = (
+    "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
+    " or test_cuda_recurrences or test_cuda_training"
+)
 
 
 def run_tests(args: argparse.Namespace, tool: str | None = None) -> dict[str, Any]:
@@ -70,6 +83,8 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
 
             timer = partial(microseconds, target=args.target)
             return training.report(list(training.cases(args.tiny)), training.Place(args.target), timer)
+        case "recurrences":
+            return recurrences.recurrences(args)
         case "pools":
             return pools.pools(args)
     return models.real_models(args)

@@ -1,10 +1,12 @@
 """Graphs written straight in the IR, and running them on a CUDA target beside the interpreter."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
 
+import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda.actions import H100, Limits
@@ -12,8 +14,9 @@ from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import FLOAT32, Graph, TensorType
 from cellfuse.ir.interpreter import interpret
+from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime import targets
-from cellfuse.runtime.cuda import tuning
+from cellfuse.runtime.cuda import CudaExecutable, tuning
 from tests.support import assert_matches
 
 A100 = Limits(108, 163 * 1024)
@@ -68,6 +71,12 @@ def _lstm_gates(sums, c):
     return ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g), ops.sigmoid(o)
 
 
+def lstm(x, h, c):
+    size = h.shape[-1]
+    c, o = _lstm_gates(x @ _weights(x.shape[-1], 4 * size) + h @ _weights(size, 4 * size), c)
+    return o * ops.tanh(c), c
+
+
 def layer_norm_lstm(x, h, c):
     size = h.shape[-1]
     c, o = _lstm_gates(
@@ -112,6 +121,20 @@ def custom_cell(cell, sizes, steps=7, batch=5, ragged=True, reverse=False):
         return finals + ys
 
     return graph_of(scanned, *arrays), arrays
+
+
+def with_gradient(graph):
+    """A custom cell's graph, with the gradients by its input and state as further results."""
+    y, (x, _, *states) = graph.results[-1], graph.parameters
+    return Graph(graph.parameters, (*graph.results, *grad(y * y, [x, *states])))
+
+
+def program_of(function, *arguments):
+    """The kernels that `jit` would run on a GPU."""
+    stopping = mock.patch.object(CudaExecutable, "__init__", side_effect=InterruptedError)
+    with stopping as built, pytest.raises(InterruptedError):
+        cellfuse.jit(function, target="cuda-emulated")(*arguments)
+    return built.call_args.args[0]
 
 
 def take_candidate(monkeypatch, kind, seed, otherwise=None):

@@ -13,8 +13,6 @@ from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.frontend.python import trees
 from cellfuse.ir import ops
-from cellfuse.ir.graph import Graph
-from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime import targets
 from cellfuse.runtime.cuda import open_device, tuning
 from tests.support import assert_matches
@@ -30,11 +28,6 @@ def no_schedule_is_rejected(caplog):
     with caplog.at_level(logging.INFO, "cellfuse.cuda"):
         yield
     assert not [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
-
-
-def with_gradient(graph):
-    y, (x, _, *states) = graph.results[-1], graph.parameters
-    return Graph(graph.parameters, (*graph.results, *grad(y * y, [x, *states])))
 
 
 LAYERS = [
@@ -69,7 +62,7 @@ def test_each_row_of_a_layer_norm_cell_has_an_owner(target, seed, monkeypatch):
     taken = take_candidate(monkeypatch, ".*tensor owned" if seed > 3 else r".*\d owned", seed)
     sizes, batch = (57 + seed if seed > 3 else 21 + 2 * seed,) * 2, 5 + 3 * (seed % 4)
     graph, arrays = custom_cell(graphs.layer_norm_lstm, sizes, 5, batch, seed % 3 != 2, seed % 2 == 1)
-    check_graph(with_gradient(graph), arrays, target, 1e-4)
+    check_graph(graphs.with_gradient(graph), arrays, target, 1e-4)
     assert len(taken) == 2
 
 
@@ -103,7 +96,7 @@ def test_the_layers_of_nn_train_on_persistent_kernels(target, cell, caplog):
 
 def test_the_tuner_is_offered_owners_for_a_large_batch():
     graph, _ = custom_cell(graphs.layer_norm_lstm, (512, 512), batch=64, ragged=False)
-    for choice in choices(plan_of(with_gradient(graph)).actions):
+    for choice in choices(plan_of(graphs.with_gradient(graph)).actions):
         if choice.is_loop:
             assert choice.candidates(64)[0].label.endswith("owned")
 
