@@ -28,6 +28,7 @@ from cellfuse.ir.symbolic import Dim, Var, ceildiv, volume
 
 CHUNK = 32  # terms that a warp multiplies at a time. Each of four neighbouring threads holds eight
 OCTET = 8  # rows that a warp holds together, one for every four threads
+LONG_ROW = 512  # chunks. Such rows are often too few to fill the GPU with small blocks
 LOW_WEIGHT = 1 / 2048
 
 
@@ -111,7 +112,8 @@ def halving_kernel(
     """
     rows = volume(factor.rows)
     count = function.define("int", live.count(function) if live else function.index(rows), "count")
-    warps = min(max(likely(halves.length) // (2 * CHUNK), 1), 8)
+    chunks = likely(halves.length) // CHUNK
+    warps = 32 if chunks >= LONG_ROW else min(max(chunks // 2, 1), 8)
     function.line(f"if ((int)blockIdx.x * {OCTET} >= {count}) return;")
     place = function.define("int", f"(int)blockIdx.x * {OCTET} + (int)threadIdx.x % {WARP} / 4", "place")
     point = Point(function)

@@ -22,6 +22,7 @@ from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime import targets
 from cellfuse.runtime.cuda import open_device, tuning
 from cellfuse.runtime.cuda.device import UnfitError
+from cellfuse.tools.inspect.description import describe
 from tests.support import cuda_graphs as graphs
 from tests.support.cuda_graphs import CUDA_TARGETS, GPUS, check_graph, custom_cell, graph_of, normal, plan_of
 from tests.support.nvrtc import spilled_bytes
@@ -38,9 +39,10 @@ def small_products_count(monkeypatch, caplog):
 
 
 @pytest.fixture
-def use(monkeypatch, caplog):
+def use(target, monkeypatch, caplog):
     """Restricts the schedules, and has the emulator pose as a GPU. Afterwards, one of them must have run."""
     patterns = []
+    monkeypatch.setattr(open_device(target), "tunes", False)  # it would hide a fault behind the plain kernel
 
     def restrict(pattern, gpu="sm_90"):
         patterns.append(pattern)
@@ -114,6 +116,7 @@ PRODUCTS = {
     "batched": (lambda x, w: x @ w, [(3, 70, 41), (3, 41, 75)]),
     "two folds": (gated, [(150, 37), (37, 70), (37, 70)]),
     "split sum": (lambda x, w: ops.tanh(x @ w), [(65, 520), (520, 70)]),
+    "long sum": (lambda x, w: ops.transpose(x / 50, (1, 0)) @ w, [(16_411, 64), (16_411, 65)]),
     "convolution": (convolved, [(2, 13, 333), (67, 13, 3)]),
 }
 
@@ -126,9 +129,11 @@ PRODUCTS = {
         ("two folds", "tiles 64x32", "sm_75"),
         ("convolution", "tiles 128x64", "sm_89"),
         ("plain", "cuBLAS", "sm_90"),
+        pytest.param("long sum", "tiles 64", "sm_90", marks=thorough),
         *(
             pytest.param(name, way, gpu, marks=thorough)
             for name in PRODUCTS
+            if name != "long sum"
             for way, gpu in zip(["tiles 128", "tiles 64", "tiles 128"], POSES, strict=True)
         ),
         *(
@@ -261,6 +266,13 @@ def test_a_half_precision_model_takes_one_product(target, use):
     case = cell_case("LSTM", hidden=65, inputs=33, steps=7, batch=9, dtype=np.float16)
     model = cellfuse.compile(case.model, target=target)
     np.testing.assert_allclose(model(case.feed)["Y"], case.exact()["Y"], atol=1e-3)
+
+
+def test_inspect_names_what_is_narrowed():
+    case = cell_case("GRU", hidden=64, steps=9)
+    for precision, expected in [(None, []), ("int8", ["float16"])]:
+        model = cellfuse.compile(case.model, target="numpy", precision=precision)
+        assert list(describe(model, "cuda", case.feed, 0, False, True).narrowed.values()) == expected
 
 
 def test_rounded_weights_take_half_the_room():
