@@ -40,7 +40,8 @@ class MarkRoundable:
         def permits(each: Product) -> bool:
             if self.precision:
                 return bears(each.w, BFLOAT16)  # which has the same range as scaled float16
-            return (ends_in_half or _is_half(each.x.value, halves)) and _is_half(each.w.value, halves)
+            is_of_halves = each.result not in seen_wide and _is_half(each.x.value, halves)
+            return (ends_in_half or is_of_halves) and _is_half(each.w.value, halves)
 
         def rebuilt(node: Node, image: Image) -> Mapping[Value, Value] | None:
             op, inputs = node.op, list(map(image, node.inputs))

@@ -43,8 +43,11 @@ class LaunchPlan:
     def __init__(self, program: Program, limits: Limits) -> None:
         self.limits = limits  # read only when a loop's candidates are listed: the rest suits any GPU
         self.program = program
-        self.steps = steps = spread(after_lengths(self.program.steps, is_large))
+        steps = spread(after_lengths(self.program.steps, is_large))
         grouped = cache(group)
+        self.steps = [
+            step for unit in grouped(steps) for step in steps_of(unit)
+        ]  # in the order that they run
         self.counters = {
             s: Buffer("temporary", INT32, 1) for s in kernels.all_steps(steps) if isinstance(s, Loop)
         }

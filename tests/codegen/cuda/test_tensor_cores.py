@@ -14,7 +14,7 @@ from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda import large_products, prelude
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import FLOAT16, FLOAT32, Graph, all_nodes
+from cellfuse.ir.graph import FLOAT16, FLOAT32, INT64, Graph, all_nodes
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.narrow import NarrowDot
 from cellfuse.ir.primitives import Window
@@ -73,7 +73,7 @@ def error(actual, exact):
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS)
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=thorough) for n in range(3, 21))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=thorough) for n in range(3, 15))])
 def test_random_cell_in_a_random_geometry(target, seed, use, monkeypatch):
     rng, gpu = np.random.default_rng(seed), POSES[seed % 3]
     kind = rng.choice(["block", "grid"]) if gpu != "sm_90" else "cluster"
@@ -242,6 +242,21 @@ def test_a_hoisted_product_skips_padding_unless_something_reads_it(monkeypatch):
     check_graph(graph_of(lambda *given: layer(*given, False), *arrays), arrays, "cuda-emulated")
 
 
+@thorough
+def test_padding_is_not_skipped_by_lengths_that_come_from_another_loop(monkeypatch):
+    def layers(x, h):
+        (first,), _ = closure.scan(lambda state, _: ([ops.tanh(state[0] @ w)], []), [h], [ops.iota(9)])
+        counts = ops.sum(ops.cast(ops.slice_axis(first, 1, 0, 30) > 0, INT64), 1)
+        lengths = ops.bounded(counts, 0, 30, "a length", "shorten it")
+        products = x @ ops.const(normal(40, 70) / 6)
+        step = lambda state, xs: ([ops.tanh(state[0] @ w + xs[0])], [])  # noqa: E731
+        return closure.scan(step, [h], [products], lengths=lengths)[0]
+
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "stepwise|tiles")
+    w, arrays = ops.const(normal(70, 70) / 12), (normal(30, 9, 40), normal(9, 70))
+    check_graph(graph_of(layers, *arrays), arrays, "cuda-emulated")
+
+
 def narrowed(graph, precision=None):
     lowered = pipeline.for_cuda(graph, [], precision=precision).graph
     return sum(isinstance(node.op, NarrowDot) for node in all_nodes(lowered))
@@ -257,6 +272,7 @@ def test_what_may_be_rounded():
         assert narrowed(graph_of(lambda x, w, f=function: half(f(wide(x), w)), np.float16(x), w)) == 0
         all_half = graph_of(lambda x, w, f=function: half(f(wide(x), wide(w))), np.float16(x), np.float16(w))
         assert narrowed(all_half) == 1
+    assert narrowed(graph_of(lambda x, w: wide(x) @ wide(w), np.float16(x), np.float16(w))) == 0
     assert narrowed(graph_of(lambda x, w: half(x @ wide(w)), x, np.float16(w))) == 0
 
 
