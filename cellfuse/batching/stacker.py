@@ -68,26 +68,30 @@ class Stacked:
         plan = self.dispatcher.plan(HostCopies(call))
         return plan.code.executable.run(list(call.arrays.values()), plan.sizes, into)
 
-    def most_items(self, item: Call) -> int:
+    def most_items(self, item: Call, count: int = SAMPLE) -> int:
         """How many such items a call should take: enough to share the weights, few enough for the cache."""
-        each, room = self.bytes_for(item)
+        each, room = self.bytes_for(item, count)
         return max(int(room / each), 1)
 
-    def bytes_for(self, item: Call) -> tuple[float, int]:
-        """The bytes that such an item adds to a call, and the most that a call may take."""
+    def bytes_for(self, item: Call, count: int = SAMPLE) -> tuple[float, int]:
+        """The bytes that such an item adds to a call, and the most that a call may take.
+
+        This is what first compiles the code. A GPU's tiles are chosen for `count` items, if those are many.
+        """
         target = target_for(self.dispatcher.target, item)
         size = max(sum(x.nbytes for name, x in item.arrays.items() if name not in self.unstacked), 1)
         key = target, size.bit_length()
         if key not in self._costs:
+            sample = max(min(count, GPU_BYTES // size), SAMPLE) if target == "cuda" else SAMPLE
             arrays = dict(HostCopies(item))
             arrays |= {
-                name: np.broadcast_to(x, (SAMPLE, *x.shape))
+                name: np.broadcast_to(x, (sample, *x.shape))
                 for name, x in arrays.items()
                 if name not in self.unstacked
             }
             report = self.dispatcher.memory(Call(arrays), target)
             room = GPU_BYTES if target == "cuda" else max(HOST_BYTES, report.weight_bytes)
-            self._costs[key] = 1 + (report.arena_bytes + report.output_bytes) / SAMPLE / size, room
+            self._costs[key] = 1 + (report.arena_bytes + report.output_bytes) / sample / size, room
         growth, room = self._costs[key]
         return growth * size, room
 

@@ -107,7 +107,7 @@ class Pool:
         if not stateful.state and stack.shared | reads >= stack.call.arrays.keys():
             return self._singly(listed, stack)
         run = stateful.stacker[Form(stack.shared | reads, tuple(stateful.state.items()))]
-        most = run.most_items(stateful.call(stack.item(0), roster.example()))
+        most = run.most_items(stateful.call(stack.item(0), roster.example()), len(listed))
         groups, start = list(_groups(stack, reads, most)), 0
         if isinstance(groups[0], np.ndarray):
             listed = tuple(listed[position] for group in groups for position in group)

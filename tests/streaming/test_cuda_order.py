@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 import cellfuse
+from cellfuse.ir.scope import estimate
+from cellfuse.runtime import targets
 from tests.support.networks import F32
 from tests.support.stateful import product
 
@@ -54,3 +56,16 @@ def test_state_on_the_second_gpu_makes_no_context_on_the_first(stand_in):
     with ThreadPoolExecutor(1) as threads:
         assert threads.submit(work).result() == (2, 2)
     assert stand_in.machine.contexts == {1}
+
+
+def test_a_large_pool_gets_code_for_its_size(cupy, monkeypatch):
+    counts, build = [], targets.build
+
+    def noting(graph, symbols, *rest):
+        counts.extend(estimate(symbol.expr) for symbol in symbols)
+        return build(graph, symbols, *rest)
+
+    monkeypatch.setattr(targets, "build", noting)
+    pool = cellfuse.compile(product(), "cuda").pool()
+    pool.step([pool.open() for _ in range(700)], {"x": cupy.asarray(np.full((700, 1), 2, F32))})
+    assert counts == [700]
