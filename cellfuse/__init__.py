@@ -15,6 +15,7 @@ from cellfuse.errors import (
 if TYPE_CHECKING:
     import cellfuse.backend as backend
     import cellfuse.nn as nn
+    import cellfuse.ort as ort
     from cellfuse.base.memory_report import MemoryReport
     from cellfuse.functions import jit, scan, value_and_grad
     from cellfuse.model import Model, compile, load
@@ -39,6 +40,7 @@ __all__ = [
     "jit",
     "load",
     "nn",
+    "ort",
     "scan",
     "value_and_grad",
 ]
@@ -60,7 +62,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "nn"):
+    if name in ("backend", "nn", "ort"):
         return import_module(f"cellfuse.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("cellfuse")

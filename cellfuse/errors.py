@@ -1,7 +1,9 @@
 """The exceptions that users see, with the command line's exit code for each."""
 
+import re
 import shlex
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 
@@ -54,4 +56,12 @@ def compiling() -> Iterator[None]:
 def as_flag(flag: str, name: str, value: str) -> str:
     """Advice that is safe to paste into a shell, whatever the model calls things."""
     text = f"{name}={value}"
-    return f"{flag} {shlex.quote(text if text.isprintable() else ascii(text)[1:-1])}"
+    return f"{flag} {as_command([text if text.isprintable() else ascii(text)[1:-1]])}"
+
+
+def as_command(words: Iterable[str]) -> str:
+    """The words, quoted for this system's shell. On Windows that is PowerShell."""
+    if sys.platform != "win32":
+        return shlex.join(words)
+    doubled = (re.sub("(['\u2018-\u201b])", r"\1\1", word) for word in words)  # it takes curly quotes too
+    return " ".join(x if re.fullmatch(r"[\w=:./\\-]+", x, re.ASCII) else f"'{x}'" for x in doubled)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,7 +16,7 @@ from typer import Option
 from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
 from cellfuse.cli.tables import duration, kernel_columns, table
-from cellfuse.errors import InputError
+from cellfuse.errors import BackendError, InputError
 
 if TYPE_CHECKING:
     from cellfuse.tools.inspect.benchmark import Benchmark, Race
@@ -98,6 +99,8 @@ def _check_flags(against: str, seconds: float, plot: Path | None, sources: list[
         raise InputError(f"--seconds is {seconds}. Fix: give a number above 0.")
     if plot and plot.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"cannot plot to {str(plot)!r}. Fix: end the name in {', '.join(PLOT_SUFFIXES)}.")
+    if plot and not find_spec("matplotlib"):
+        raise BackendError("--plot needs matplotlib. Fix: pip install 'cellfuse[plot]'.")
     if plot:
         output.check_destination(plot, plot.suffix.lower(), sources)
 

@@ -1,6 +1,5 @@
 """`cellfuse check`."""
 
-import shlex
 import time
 from dataclasses import asdict
 from pathlib import Path
@@ -11,6 +10,7 @@ from typer import Argument, Option
 
 from cellfuse.base.files import write_atomically
 from cellfuse.cli import flags, output
+from cellfuse.errors import as_command
 
 if TYPE_CHECKING:
     from cellfuse.tools.check import Report
@@ -21,7 +21,8 @@ def check_command(
         list[Path], Argument(metavar="MODEL...", help=".onnx files, or saved folders.", readable=False)
     ],
     against: Annotated[
-        str, Option(metavar="WHAT", help="onnxruntime, OTHER.onnx or GOLDEN.npz.")
+        str,
+        Option(metavar="WHAT", help="onnxruntime, OTHER.onnx, or outputs: .npz, .npy, .json or a folder."),
     ] = "onnxruntime",
     atol: flags.Atol = None,
     rtol: flags.Rtol = None,
@@ -46,23 +47,23 @@ def check_command(
 
     with output.reporting_errors(as_json, debug), Oracle(threads) as oracle:
         from cellfuse.model import compile
-        from cellfuse.tools.check.checker import Checker, Settings
+        from cellfuse.tools.check.checker import Settings, checked
 
         if junit:
             output.check_destination(junit, ".xml", [*models, archive, against])
         settings = Settings(against, seed, atol, rtol, flags.parse_state(state))
         shapes = flags.parse_shapes(shape, dim)
         # What a run that reproduces a difference must keep.
-        kept: dict[str, Any] = {"against": against, "target": target, "threads": threads}
+        kept: dict[str, Any] = {"target": target, "threads": threads}
         kept |= {"precision": precision, "atol": atol, "rtol": rtol, "seed": seed or None}
-        repeated = [f"--{flag}={x}" for flag, x in kept.items() if x not in (None, "auto", "onnxruntime")]
+        repeated = [f"--{flag}={x}" for flag, x in kept.items() if x not in (None, "auto")]
         records: list[dict[str, Any]] = []
         for path in models:
             start = time.perf_counter()
             try:
                 model = compile(path, target, threads, shapes, precision=precision)
                 given = flags.parse_inputs(model.file, values, archive)
-                report = Checker(model, given, oracle, settings).run()
+                report = checked(model, given, oracle, settings)
                 record = _record(report)
                 if not report.ok:
                     record["saved_inputs"], advice = _saved(report, save_inputs, path, repeated)
@@ -112,10 +113,9 @@ def _saved(report: "Report", folder: Path, model: Path, repeated: list[str]) -> 
             None,
             f"cannot save the inputs in {str(folder)!r}: {error.strerror}. Fix: pass --save-inputs DIR.",
         )
-    return (
-        saved,
-        f"to reproduce: {shlex.join(['cellfuse', 'check', str(model), *repeated, '--inputs', saved])}",
-    )
+    against = [f"--against={report.against}"] * (report.against != "onnxruntime")
+    command = as_command(["cellfuse", "check", str(model), *against, *repeated, "--inputs", saved])
+    return saved, f"to reproduce: {command}"
 
 
 def _tally(records: list[dict[str, Any]]) -> str:

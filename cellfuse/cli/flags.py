@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -31,9 +30,14 @@ ShapeFlags = Annotated[
 DimFlags = Annotated[list[str] | None, Option("--dim", metavar="AXIS=4", help="Pins a named dynamic axis.")]
 InputFlags = Annotated[
     list[str] | None,
-    Option("--input", "-i", metavar="NAME=VALUE", help="An input: FILE.npy, a number or a JSON list."),
+    Option(
+        "--input", "-i", metavar="NAME=VALUE", help="An input: a .npy, .json or .pb file, a number or a list."
+    ),
 ]
-InputsFile = Annotated[Path | None, Option("--inputs", metavar="FILE.npz", help="Inputs by name.")]
+InputsFile = Annotated[
+    Path | None,
+    Option("--inputs", metavar="FILE", help="Inputs by name: .npz, .json, or a folder of .pb files."),
+]
 StateFlags = Annotated[
     list[str] | None,
     Option("--state", metavar="OUTPUT=INPUT", help="A state pair, if they cannot be inferred; or none."),
@@ -85,24 +89,23 @@ def parse_inputs(
     model: OnnxModel | OnnxFile, inputs: list[str] | None, archive: Path | None = None, mapped: bool = False
 ) -> dict[str, Any]:
     """Reads the inputs. `-i` overrides `--inputs`, and one number may stand for a vector of one."""
-    from cellfuse.tools.npz import read_array, read_arrays
+    from cellfuse.tools.reading import holds_arrays, json_text, read_array, read_arrays
 
     declared = {info.name: info for info in (*model.inputs, *model.overridable)}
-    outputs = [info.name for info in model.outputs if info.name not in declared]
-    values: dict[str, Any] = {**read_arrays(archive, outputs)[0]} if archive else {}
+    values: dict[str, Any] = {**read_arrays(archive, model)[0]} if archive else {}
     for name, text in _assignments("-i", inputs, "NAME=FILE.npy or -i NAME=16000"):
         try:
-            value = json.loads(text)
-        except (ValueError, RecursionError):
+            value = json_text.parsed(text.encode(errors="replace"))
+        except InputError:
             path = os.path.expanduser(text)
-            if not os.path.exists(path) and not path.lower().endswith(".npy"):
+            if not os.path.exists(path) and not holds_arrays(path):
                 raise InputError(
                     f"cannot read {text!r} for input {name!r}: it is neither a file nor JSON. "
                     "Fix: give FILE.npy, a number, true, false, or a list such as [3,2]."
                 ) from None
-            value = read_array(path, mapped)
-        is_vector = name in declared and len(declared[name].shape or ()) == 1
-        values[name] = [value] if is_vector and isinstance(value, int | float) else value
+            values[name] = read_array(path, declared.get(name), mapped)
+        else:
+            values[name] = json_text.as_array(value, declared.get(name))
     return values
 
 

@@ -13,7 +13,7 @@ from cellfuse.errors import InputError
 from cellfuse.model import Model
 from cellfuse.runtime.capacity import room_for
 from cellfuse.streaming import Stream
-from cellfuse.tools.npz import read_array
+from cellfuse.tools.reading import read_array
 
 PIECE_FRAMES, PIECE_BYTES = 2048, 8 << 20
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import numpy as np
+from google.protobuf.message import DecodeError
 from onnx import SparseTensorProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from cellfuse.errors import ModelError, UnsupportedError
@@ -39,6 +40,15 @@ def to_array(tensor: TensorProto | SparseTensorProto) -> np.ndarray:
         raise ModelError(
             f"the data of the tensor {tensor.name!r} does not fit its shape {list(tensor.dims)} ({error})"
         ) from None
+
+
+def from_bytes(data: bytes) -> tuple[str, np.ndarray]:
+    """The name and the values of a serialised TensorProto."""
+    try:
+        tensor = TensorProto.FromString(data)
+    except DecodeError:
+        raise ModelError("it is truncated, or is another kind of message") from None
+    return tensor.name, to_array(tensor)
 
 
 def _densify(tensor: SparseTensorProto) -> np.ndarray:

@@ -1,54 +1,12 @@
-"""Arrays in .npy and .npz files. Nothing is ever unpickled."""
+"""Writing arrays to .npz files, and describing them in a line."""
 
 from __future__ import annotations
 
-import os
 import zipfile
-import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import IO
 
 import numpy as np
-
-from cellfuse.errors import InputError
-
-
-def _read(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray | dict[str, np.ndarray]:
-    try:
-        with open(path, "rb") as file:
-            loaded = np.load(path, "r", False) if mapped else np.load(file, allow_pickle=False)
-            return loaded if isinstance(loaded, np.ndarray) else {k: np.asarray(x) for k, x in loaded.items()}
-    except OSError as error:
-        raise InputError(f"cannot read {os.fspath(path)!r}: {error.strerror}. Fix: check the path.") from None
-    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-        raise InputError(
-            f"{os.fspath(path)!r} is damaged, or holds something other than plain NumPy arrays. "
-            "Fix: write it with numpy.save or numpy.savez, without Python objects."
-        ) from None
-
-
-def read_array(path: str | os.PathLike[str], mapped: bool = False) -> np.ndarray:
-    """Reads an .npy file. With `mapped`, only the parts that are used are read from the disk."""
-    array = _read(path, mapped)
-    if isinstance(array, dict):
-        raise InputError(f"{os.fspath(path)!r} is an archive, not one array. Fix: pass it with --inputs.")
-    return array
-
-
-def read_arrays(
-    path: str | os.PathLike[str], outputs: Collection[str] = ()
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Reads inputs and outputs. Keys are "in:NAME", "out:NAME", or a name: an input unless in `outputs`."""
-    arrays = _read(path)
-    if not isinstance(arrays, dict):
-        raise InputError(f"{os.fspath(path)!r} is one array, not an archive. Fix: pass it with -i NAME=FILE.")
-    found: dict[str, dict[str, np.ndarray]] = {"in": {}, "out": {}}
-    for key, array in arrays.items():
-        side, colon, name = key.partition(":")
-        if key in outputs or not colon or side not in found:
-            side, name = "out" if key in outputs else "in", key
-        found[side][name] = array
-    return found["in"], found["out"]
 
 
 def write_archive(arrays: Mapping[str, np.ndarray], file: IO[bytes]) -> None:

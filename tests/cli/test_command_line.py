@@ -73,7 +73,7 @@ def test_random_inputs_follow_the_seed_and_the_pinned_sizes():
         (["run", TAGGER, "-i", "tokens"], 2, "write it as -i NAME="),
         (["run", TAGGER, "-i", "tokens=absent.npy"], 2, "cannot read 'absent.npy'"),
         (["run", TAGGER, "-i", "tokens=objects.npy"], 2, "without Python objects"),
-        (["run", TAGGER, "--inputs", "empty.onnx"], 2, "is damaged"),
+        (["run", TAGGER, "--inputs", "empty.onnx"], 2, "a kind that cellfuse does not read"),
         (["run", TAGGER, "--random", "-i", "token=1"], 2, "no input named 'token'"),
         (["run", TAGGER, "--random", "--shape", "tokens=a,b"], 2, "'a' is no size"),
         (["run", TAGGER, "--random", "--dim", "time=20000000"], 2, "too large"),

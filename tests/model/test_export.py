@@ -1,6 +1,8 @@
 """`cellfuse export`: C programs linked with its objects, on both architectures."""
 
+import os
 import platform
+import re
 import shutil
 import subprocess
 
@@ -90,6 +92,25 @@ def test_vector_functions_windows_and_sorts_on_four_lanes(tmp_path, architecture
     model = make_model(nodes, feed, [name for x in nodes for name in x.output], constants)
     export(tmp_path, model, "m", "--triple", architecture, "--isa", isa)
     assert_program_matches(tmp_path, architecture, calls("m", model, [feed]))
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif("WINEPREFIX" not in os.environ, reason="needs a WINEPREFIX, as .ci/windows makes one")
+@pytest.mark.parametrize("triple", ["x86_64-pc-windows-msvc", "x86_64-w64-mingw32"])
+def test_an_object_for_windows_runs_there_and_has_unwind_tables(tmp_path, triple):
+    tools_for("windows")
+    export(tmp_path, TAGGER, "tagger", *TAGGER_SIZES, "--triple", triple)
+    assert_program_matches(
+        tmp_path, "windows", calls("tagger", TAGGER, [tagger_feed(seed=n) for n in (0, 1)])
+    )
+    listing = subprocess.check_output(["x86_64-w64-mingw32-objdump", "-dx", tmp_path / "tagger.o"], text=True)
+    covered = {
+        int(start, 16)
+        for start in re.findall(r"^ [0-9a-f]{16}:\t([0-9a-f]{16}) \w{16} \w{16}$", listing, re.M)
+    }
+    functions = re.findall(r"^([0-9a-f]{16}) <\w+>:\n(.*?)\n\n", listing, re.M | re.S)
+    with_frames = {int(start, 16) for start, code in functions if re.search(r"\t(push|call)", code)}
+    assert len(with_frames) > 3 and with_frames <= covered
 
 
 @pytest.mark.skipif(not jit.host().has("avx512vnni"), reason="this processor has no VNNI")

@@ -12,7 +12,18 @@ _PRELUDE = r"""
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#ifdef _WIN32
+#include <fcntl.h>
+#include <io.h>
+#include <windows.h>
+#define mmap(at, size, ...) VirtualAlloc(at, size, MEM_COMMIT | MEM_RESERVE, PAGE_READWRITE)
+#define mprotect(at, size, how) !VirtualFree(at, size, MEM_DECOMMIT)
+#define MAP_FAILED NULL
+__attribute__((constructor)) static void binary(void) { _setmode(0, _O_BINARY); _setmode(1, _O_BINARY); }
+int _fltused; /* which Microsoft's C library has */
+#else
 #include <sys/mman.h>
+#endif
 
 /* Dirty memory that ends at an unreadable page. */
 static void *fenced(size_t size) {
@@ -32,6 +43,8 @@ def tools_for(architecture):
     compiler, runner = (
         ("gcc", []) if is_native else (f"{architecture}-linux-gnu-gcc", [f"qemu-{architecture}"])
     )
+    if architecture == "windows":
+        compiler, runner = "x86_64-w64-mingw32-gcc", ["wine"]
     if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     return compiler, runner
@@ -43,8 +56,11 @@ def build(folder, source, architecture):
     (folder / "main.c").write_text(source)
     flags = ["-Wall", "-Wextra", "-Werror", "-Wno-unused-function", "-trigraphs", "-Wl,--fatal-warnings"]
     linking = [*map(str, folder.glob("*.o")), "-lm", *["-static"] * bool(runner)]
-    subprocess.run([compiler, *flags, "main.c", *linking, "-o", "main"], cwd=folder, check=True)
-    return [*runner, str(folder / "main")]
+    program = "main"
+    if architecture == "windows":
+        program, linking = "main.exe", [*linking, "-lntdll"]  # for __chkstk
+    subprocess.run([compiler, *flags, "main.c", *linking, "-o", program], cwd=folder, check=True)
+    return [*runner, str(folder / program)]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -38,7 +39,11 @@ def fenced(array, at_end=True):
     size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
     memory = np.frombuffer(mmap.mmap(-1, size + 2 * mmap.PAGESIZE), np.uint8)
     for page in (0, mmap.PAGESIZE + size):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + page), mmap.PAGESIZE, 0) == 0
+        span = ctypes.c_void_p(memory.ctypes.data + page), ctypes.c_size_t(mmap.PAGESIZE)
+        if sys.platform == "win32":
+            assert ctypes.windll.kernel32.VirtualProtect(*span, 1, ctypes.byref(ctypes.c_ulong()))
+        else:
+            assert ctypes.CDLL(None).mprotect(*span, 0) == 0
     start = mmap.PAGESIZE + (size - array.nbytes) * at_end
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

@@ -11,19 +11,10 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
+from cellfuse.base.file_kinds import kind_of
 from cellfuse.errors import InputError, ModelError
 
 _EXPORT = "export it to ONNX first (torch.onnx.export, or model.export(format='onnx') in Keras)"
-_IMPOSTORS: dict[tuple[bytes, ...], str] = {
-    (b"version https://git-lfs",): "is a Git LFS pointer, not the model. Fix: run `git lfs pull`",
-    (b"PK\x03\x04",): f"is a zip archive, such as a PyTorch checkpoint or a .keras file. Fix: {_EXPORT}",
-    (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"): (
-        f"is a Python pickle, such as a PyTorch checkpoint. Fix: {_EXPORT}"
-    ),
-    (b"\x89HDF",): f"is an HDF5 file, such as a Keras model. Fix: {_EXPORT}",
-    (b"\x1f\x8b",): "is compressed with gzip. Fix: unpack it first",
-    (b"<!DOCTYPE", b"<!doctype", b"<html"): "is a web page, not the model. Fix: download the raw file",
-}
 
 
 def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
@@ -37,7 +28,7 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx
     elif isinstance(source, str | os.PathLike):
         subject, folder = repr(os.fspath(source)), Path(source).parent
         try:
-            model = _decode(Path(source).read_bytes(), subject)
+            model = _decode(Path(source).read_bytes(), subject, os.fspath(source))
         except OSError as error:
             raise ModelError(
                 f"cannot read {subject}: {error.strerror}. Fix: give the path of an .onnx file."
@@ -60,18 +51,20 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx
     return model
 
 
-def _decode(data: bytes, subject: str) -> onnx.ModelProto:
+def _decode(data: bytes, subject: str, name: str = "") -> onnx.ModelProto:
     if not data:
         raise ModelError(f"{subject} is empty. Fix: download or export it again.")
-    for prefixes, explanation in _IMPOSTORS.items():
-        if data[:64].lstrip().startswith(prefixes):
-            raise ModelError(f"{subject} {explanation}.")
     try:
-        return onnx.ModelProto.FromString(data)
+        model = onnx.ModelProto.FromString(data)
     except DecodeError:
+        model = None
+    if not (model and model.graph.output) and (kind := kind_of(data, name)):
+        raise ModelError(f"{subject} is {kind[0]}. Fix: {kind[1]}.")
+    if model is None:
         raise ModelError(
             f"{subject} is truncated or damaged, or is no ONNX model. Fix: download or export it again."
-        ) from None
+        )
+    return model
 
 
 def graphs(graph: Any) -> Iterator[Any]:

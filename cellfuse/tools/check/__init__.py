@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +11,14 @@ from cellfuse.tools.check.report import Comparison, Difference, Report
 if TYPE_CHECKING:
     from cellfuse.dispatch.signature import Shapes
     from cellfuse.model import ModelLike
+    from cellfuse.tools.check.other_side import Against
 
 __all__ = ["Comparison", "Difference", "Report", "check"]
 
 
 def check(
     source: ModelLike,
-    against: str | os.PathLike[str] = "onnxruntime",
+    against: Against = "onnxruntime",
     *,
     inputs: Mapping[str, Any] | None = None,
     target: str = "auto",
@@ -35,7 +35,8 @@ def check(
 
     Args:
         source: as for `compile`, or a saved folder.
-        against: "onnxruntime", another .onnx file for onnxruntime to run, or a .npz of expected outputs.
+        against: "onnxruntime", another .onnx file for onnxruntime to run, a file or folder of expected
+            outputs, or a function or PyTorch module that takes the inputs and gives the outputs.
         inputs: values for some or all inputs. The others are guessed from their uses, and drawn from `seed`,
             as is the noise of a model with random operators.
         state: maps state outputs to their inputs, as for `Model.stream`.
@@ -45,8 +46,8 @@ def check(
     """
     with Oracle(threads) as oracle:  # onnxruntime loads while the compiler does
         from cellfuse.model import compile
-        from cellfuse.tools.check.checker import Checker, Settings
+        from cellfuse.tools.check.checker import Settings, checked
 
         settings = Settings(against, seed, atol, rtol, state)
         model = compile(source, target, threads, shapes, constants, precision=precision)
-        return Checker(model, {} if inputs is None else inputs, oracle, settings).run()
+        return checked(model, {} if inputs is None else inputs, oracle, settings)

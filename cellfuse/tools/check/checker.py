@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -31,9 +32,10 @@ from cellfuse.tools.check.matching import (
     with_error,
 )
 from cellfuse.tools.check.oracle import Oracle
-from cellfuse.tools.check.other_side import ONNXRUNTIME, OtherSide, holds_outputs
+from cellfuse.tools.check.other_side import ONNXRUNTIME, Against, OtherSide, holds_outputs
 from cellfuse.tools.check.report import Comparison, Difference, Report
 from cellfuse.tools.check.second_opinion import reconsidered
+from cellfuse.tools.reading import zoo
 
 FRAMES = 4  # for a model with state: one from a random state, and the others from the state that it leaves
 _LISTED = 3
@@ -42,17 +44,17 @@ _FLAT = "empty, NaN, infinite or within the tolerance of zero"
 
 @dataclass(frozen=True)
 class Settings:
-    against: str | os.PathLike[str] = ONNXRUNTIME
+    against: Against = ONNXRUNTIME
     seed: int = 0
     atol: float | None = None
     rtol: float | None = None
     state: Mapping[str, str] | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.against, str | os.PathLike):
+        if not isinstance(self.against, str | os.PathLike) and not callable(self.against):
             raise InputError(
                 f"against is a {type(self.against).__name__}. "
-                "Fix: give 'onnxruntime', or the path of an .onnx or .npz file."
+                "Fix: give 'onnxruntime', a function, or the path of an .onnx file or of saved outputs."
             )
         if not isinstance(self.seed, int | np.integer) or self.seed < 0:
             raise InputError(f"the seed is {self.seed!r}. Fix: give a whole number from 0 up.")
@@ -93,10 +95,35 @@ def _with_fixed_noise(model: Model, seed: int) -> Model:
     return Model(source, model.target, model.dispatcher.store.options, pins.shapes, pins.constants)
 
 
+def checked(model: Model, inputs: Mapping[str, Any], oracle: Oracle, settings: Settings) -> Report:
+    """One check, or one for each data set in a folder up to the first that differs."""
+    sets = [] if callable(settings.against) else zoo.data_sets(Path(settings.against))
+    if len(sets) < 2 or settings.against == ONNXRUNTIME:
+        return Checker(model, inputs, oracle, settings).run()
+    reports = []
+    for folder in sets:
+        reports.append(Checker(model, inputs, oracle, replace(settings, against=folder)).run())
+        if not reports[-1].ok:
+            return reports[-1]
+    worst = _worst(x for report in reports for x in report.comparisons)
+    calls = tuple(folder.name for folder in sets)
+    return replace(reports[0], against=str(settings.against), comparisons=tuple(worst.values()), calls=calls)
+
+
+def _worst(comparisons: Iterable[Comparison]) -> dict[str, Comparison]:
+    worst: dict[str, Comparison] = {}
+    for comparison in comparisons:
+        rivals = comparison, worst.get(comparison.output, comparison)
+        worst[comparison.output] = max(rivals, key=lambda x: x.largest_difference or 0)
+    return worst
+
+
 class Checker:
     def __init__(self, model: Model, inputs: Mapping[str, Any], oracle: Oracle, settings: Settings) -> None:
         self.notes: list[str] = []
-        if model.signature.is_random and holds_outputs(settings.against):
+        if model.signature.is_random and callable(settings.against):
+            self.notes.append("the model draws noise, which the function does not share")
+        elif model.signature.is_random and holds_outputs(settings.against):
             self.notes.append(
                 "the model draws noise, which saved outputs share only if cellfuse run made them"
             )
@@ -250,10 +277,7 @@ class Checker:
             )
 
     def _report(self, shown: _Outcome, difference: Difference | None) -> Report:
-        worst: dict[str, Comparison] = {}
-        for comparison in (x for call in ([shown] if difference else self.calls) for x in call.comparisons):
-            rivals = comparison, worst.get(comparison.output, comparison)
-            worst[comparison.output] = max(rivals, key=lambda x: x.largest_difference or 0)
+        worst = _worst(x for call in ([shown] if difference else self.calls) for x in call.comparisons)
         if skipped := [repr(name) for name in shown.ours if name not in worst]:
             self.notes.append(f"not compared, since {self.other.name} lacks them: {', '.join(skipped)}")
         telling = {x.output for call in self.calls for x in call.comparisons if x.telling or x.diverges}

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,8 @@ class Oracle:
         self._is_loading = False
 
     def __enter__(self) -> Oracle:
-        self._start()
+        if find_spec("onnxruntime"):
+            self._start()
         return self
 
     def __exit__(self, *exception: object) -> None:
@@ -50,6 +52,11 @@ class Oracle:
                     file.close()
 
     def _start(self) -> None:
+        if not find_spec("onnxruntime"):
+            raise BackendError(
+                "onnxruntime is not installed, so there is nothing to compare with. Fix: pip install "
+                "'cellfuse[check]' or any build of onnxruntime, or give --against something else."
+            )
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed with the process)
         self.process = subprocess.Popen(
             [sys.executable, "-P", oracle_process.__file__],  # -P keeps the script's folder off the path
@@ -102,7 +109,7 @@ class Oracle:
         return self._receive()
 
     def _send(self, method: str, arrays: Mapping[str, np.ndarray], **settings: Any) -> None:
-        with suppress(BrokenPipeError):  # which the missing reply shows too
+        with suppress(OSError):  # a broken pipe, which the missing reply shows too
             oracle_process.send(self.process.stdin, {"method": method, **settings}, arrays)
 
     def _receive(self) -> Arrays:

@@ -1,0 +1,93 @@
+"""A Python function or a PyTorch module as the other side of a check."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from cellfuse.errors import BackendError, InputError
+from cellfuse.runtime.arrays import to_numpy
+from cellfuse.runtime.arrays.torch import to_torch
+
+
+class Callee:
+    """Gets a copy of each input, by name if it has parameters of those names, and otherwise in order."""
+
+    def __init__(self, function: Callable[..., Any], inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        self.function, self.inputs, self.outputs = function, inputs, outputs
+        self.name = getattr(function, "__name__", type(function).__name__)
+        torch = sys.modules.get("torch")
+        self.module: Any = function if torch and isinstance(function, torch.nn.Module) else None
+        try:
+            parameters = inspect.signature(
+                function if self.module is None else self.module.forward
+            ).parameters
+            named = {
+                name for name, x in parameters.items() if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)
+            }
+        except ValueError:  # it is written in C
+            named = set()
+        self.by_name = named >= set(inputs)
+
+    def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        arrays: dict[str, Any] = {name: np.array(feed[name]) for name in self.inputs}
+        if self.module is not None:
+            device = next((x.device for x in (*self.module.parameters(), *self.module.buffers())), "cpu")
+            arrays = {name: to_torch(x).to(device) for name, x in arrays.items()}
+        try:
+            with nullcontext() if self.module is None else _evaluating(self.module):
+                results = self.function(**arrays) if self.by_name else self.function(*arrays.values())
+        except Exception as error:
+            kind = "NumPy arrays" if self.module is None else "tensors"
+            raise BackendError(
+                f"{self.name} raised {error!r} when it was given {', '.join(map(repr, arrays))} as {kind}. "
+                "So nothing was compared. Fix: wrap it in a function that takes those as NumPy arrays, "
+                "or pass values that suit it with inputs=."
+            ) from error
+        return {name: self._numbers(name, x) for name, x in self._named(results).items()}
+
+    def _named(self, results: Any) -> Mapping[str, Any]:
+        if isinstance(results, Mapping) and results and results.keys() <= set(self.outputs):
+            return results
+        if len(leaves := list(_leaves(results))) != len(self.outputs):
+            raise InputError(
+                f"{self.name} gives {len(leaves)} arrays, and the model has the outputs "
+                f"{', '.join(map(repr, self.outputs))}. Fix: return one for each, or a dict by their names."
+            )
+        return dict(zip(self.outputs, leaves, strict=True))
+
+    def _numbers(self, name: str, value: Any) -> np.ndarray:
+        array = to_numpy(value)
+        array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array.copy()
+        if array.dtype.kind not in "biuf":
+            raise InputError(
+                f"{self.name} gives a {type(value).__name__} for {name!r}. Fix: return an array."
+            )
+        return array
+
+
+def _leaves(tree: Any) -> Iterator[Any]:
+    """In the order in which PyTorch's exporters list outputs."""
+    if isinstance(tree, Mapping | list | tuple):
+        for branch in tree.values() if isinstance(tree, Mapping) else tree:
+            yield from _leaves(branch)
+    elif tree is not None:
+        yield tree
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    """In training mode, a call would drop values at random and change the statistics of batch norms."""
+    modes = [(part, part.training) for part in module.modules()]
+    try:
+        module.eval()
+        with sys.modules["torch"].no_grad():
+            yield
+    finally:
+        for part, was_training in modes:
+            part.training = was_training
