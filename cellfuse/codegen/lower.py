@@ -21,7 +21,7 @@ from cellfuse.errors import InternalError
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan, While
-from cellfuse.ir.graph import Graph, Node, Value, originating_from, watermark
+from cellfuse.ir.graph import Graph, Node, Value, originating_from, reachable, watermark
 from cellfuse.ir.passes.step_functions import feeding_steps
 from cellfuse.ir.positions import Position, reshaped
 from cellfuse.ir.symbolic import Dim, Symbol, Var, product
@@ -243,8 +243,14 @@ class _Lowering:
             return scalars.as_index(scalars.load(lengths.buffer, row[0]), op.steps + 1)
 
         swapped = {n: value for n, value in enumerate(given.carries) if n not in replaced}
-        current = {n: fusion.temporary(value, body) for n, value in swapped.items()}
-        following = {n: fusion.temporary(value, body) for n, value in swapped.items()}
+        channels = layout.channel_axes(reachable(results, start)) if fusion.policy.channels_last else {}
+        current, following = (
+            {
+                n: fusion.temporary(value, body, channels.get(results[n]) or None)
+                for n, value in swapped.items()
+            }
+            for _ in range(2)
+        )
         fusion.source |= {carries[n]: place for n, place in (current | replaced).items()}
         wanted = {
             n: [place, *(replace(x, when=lambda at: (-remaining.expr,)) for x in places[n])]

@@ -192,6 +192,33 @@ def test_a_sorted_order_needs_no_range_check():
     assert census(optimised(sort, noise(5), symbolic=True)) == {"argsort": 1, "gather": 1}
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("symbolic", [False, True])
+def test_a_selective_scan_stores_nothing_of_its_states_size_for_each_step(reverse, symbolic):
+    def function(delta, b):
+        """Both have the batch first, and time second."""
+        wide = ops.unsqueeze(delta, 3)
+        xs = [ops.exp(wide * weights(6, 8)), wide * ops.unsqueeze(b, 2), b]
+
+        def step(state, at):
+            h = at[0] * state[0] + at[1]
+            return [h], [ops.dot(h, [0, 1, 2], at[2], [0, 2], [0, 1])]
+
+        xs = [ops.move_axis(x, 1, 0) for x in xs]
+        return closure.scan(step, [zeros(delta.shape[0], 6, 8)], xs, reverse=reverse)[1]
+
+    graph = optimised(function, noise(3, 5, 6), noise(3, 5, 8), symbolic=symbolic)
+    assert census(graph) == {"scan": 1}
+
+
+def test_a_sequence_that_is_stored_anyway_is_not_made_again_in_the_loop():
+    def function(x):
+        decay = ops.exp(ops.unsqueeze(x, 2) * weights(6, 8))
+        return [decay, *closure.scan(lambda h, at: ([h[0] * at[0] + 1], []), [zeros(6, 8)], [decay])[0]]
+
+    assert "exp" not in census(only_scan(optimised(function, noise(5, 6))).body)
+
+
 def test_a_check_is_not_hoisted_onto_the_padding():
     def embed(tokens, lengths):
         lookup = lambda token: ops.gather(weights(9, 6), [ops.checked_index(token, 9)])  # noqa: E731

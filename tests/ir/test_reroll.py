@@ -203,6 +203,16 @@ def test_graphs_that_would_not_gain_stay_as_they_are(function):
     assert tuple(rerolled(graph.results)) == graph.results
 
 
+@pytest.mark.parametrize(("width", "stride", "expected"), [(4, 4, [70]), (4, 1, []), (5000, 5000, [])])
+def test_a_long_pointwise_chain_is_a_loop_unless_that_would_add_passes_over_memory(width, stride, expected):
+    def function(x, h):
+        for time in range(70):
+            h = h * 0.5 + ops.slice_axis(x, 0, time * stride, width)
+        return h
+
+    assert loops(reroll(function, normal(70 * width), normal(width))) == expected
+
+
 def test_a_head_on_some_steps_is_not_computed_for_the_others():
     graph = reroll(lambda x, h: ops.stack([y @ weight(9, [WIDTH, 50]) for y in layer(rows(x), h)[-9:]]))
     assert loops(graph) == [STEPS - 9, 9]

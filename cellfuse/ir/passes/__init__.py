@@ -56,7 +56,7 @@ PASSES: list[tuple[str, Pass]] = [
     ("narrow", rewrite(products.slice_before_computing)),
     ("simplify", simplify),
     ("prune", loops.prune),
-    ("hoist", rewrite(hoisting.hoist, hoisting.sink, layers.split_layers)),
+    ("hoist", rewrite(hoisting.draw_in, hoisting.hoist, hoisting.sink, layers.split_layers)),
     # After hoisting, so that the steps of a short loop share one input product.
     ("unroll", rewrite(loops.unroll)),
     ("simplify", simplify),

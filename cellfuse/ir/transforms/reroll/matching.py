@@ -42,6 +42,11 @@ class Repetition:
     def inputs(self) -> list[Value]:
         return [*self.step.shared, *self.initial, *(x for name in self.step.xs for x in self.column(name))]
 
+    def computed(self) -> Iterator[Value]:
+        """The graph's values that the steps compute."""
+        own = [x for node in self.step.nodes for x in node.outputs]
+        return (match[x] for match in self.matches for x in own if x in match)
+
     def results(self) -> Iterator[tuple[Value, Value, int]]:
         """The graph's values that the loop takes over, each with the step's value for it and the time.
 
@@ -59,7 +64,7 @@ class Matcher:
     def __init__(self, graph: Numbering, rolled: Container[Value], constants: Iterable[Value]) -> None:
         self.graph, self.rolled, self.constants = graph, rolled, list(constants)
 
-    def repetition(self, step: Step, results: Sequence[Value], is_stacked: bool, least: int) -> Repetition:
+    def repetition(self, step: Step, results: Sequence[Value], is_stacked: bool, least: float) -> Repetition:
         """As many steps as match, going back from the one that gives the last of `results`.
 
         If they are stacked, each step has to give the one before. If not, the carries alone lead back.

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from cellfuse.ir.graph import Value
+from cellfuse.ir.scope import estimate
 from cellfuse.ir.transforms.reroll.matching import Matcher, Repetition
 from cellfuse.ir.transforms.reroll.numbering import Numbering
 from cellfuse.ir.transforms.reroll.step import POINTWISE, Guesser, NeedsLaterStep, Step
 from cellfuse.ir.walks import reached_from
 
 MIN_STEPS = 8
-MAX_FUSED_STEPS = 64  # of a pointwise chain, which is one kernel and one pass over memory while unrolled
+MIN_LIGHT_STEPS = 64  # where the state meets only pointwise ops, which also compile quickly
 
 _FEWEST_ALIKE = MIN_STEPS - 2  # the first step may look different, and the last leave its carries unused
 _MOST_USES = 4  # of one weight in one step, as in a Runge-Kutta step
 _LOOKS_PER_NODE = 32
+_LARGEST_LIGHT_STATE = 1024  # elements, which a loop writes and reads again in every step
 
 
 class Place(NamedTuple):
@@ -80,12 +83,21 @@ class Search:
             self._guesser.spare -= len(found.matches) * len(step.nodes)
             if len(found.matches) >= least:
                 return found
+            if 2 * len(found.matches) >= MIN_STEPS:  # its other values would lead to the same short loop
+                self._matched.update(found.computed())
         return None
 
-    def _least_steps(self, step: Step, is_stacked: bool) -> int:
-        is_stored = is_stacked or any(x in self.places for x in step.xs.values())
-        fuses = not is_stored and all(isinstance(node.op, POINTWISE) for node in step.nodes)
-        return MAX_FUSED_STEPS + 1 if fuses else MIN_STEPS
+    def _least_steps(self, step: Step, is_stacked: bool) -> float:
+        """How many make a loop pay. Unrolled, a chain of pointwise ops is one kernel, and its state is free."""
+        costly = {node.outputs[0] for node in step.nodes if not isinstance(node.op, POINTWISE)}
+        if any(x in self.places for x in step.xs.values()) or not step.carries:
+            return MIN_STEPS
+        if costly and (is_stacked or not costly.isdisjoint(step.recurrent)):
+            return MIN_STEPS
+        is_large = sum(estimate(x.size) for x in step.carries) > _LARGEST_LIGHT_STATE
+        if step.has_windows or (is_large and not costly):
+            return math.inf
+        return MIN_LIGHT_STEPS
 
     def _adopt(self, found: Repetition) -> None:
         """Notes what a loop computes, unless it would need one of its own results before it starts."""
@@ -105,6 +117,5 @@ class Search:
         if not before.isdisjoint(places):
             raise NeedsLaterStep
         self.places.update(places)
-        computed = [x for node in found.step.nodes for x in node.outputs]
-        self._matched.update(match[x] for match in found.matches for x in computed if x in match)
+        self._matched.update(found.computed())
         self._oldest = oldest

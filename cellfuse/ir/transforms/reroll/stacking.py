@@ -10,6 +10,7 @@ from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Value
+from cellfuse.ir.scope import estimate
 
 
 class _Gap(NamedTuple):
@@ -31,6 +32,11 @@ def _gap(first: Value, second: Value) -> _Gap | None:
         case [(axis, int(size))]:
             return _Gap(axis, size)
     return None
+
+
+def overlap(first: Value, second: Value) -> bool:
+    gap = _gap(first, second)
+    return gap is not None and abs(gap.size) < estimate(ops.behind_reshapes(first).shape[gap.axis])
 
 
 def goes_backwards(values: Sequence[Value]) -> bool:

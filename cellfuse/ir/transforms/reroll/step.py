@@ -15,6 +15,7 @@ from cellfuse.ir import closure, ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.graph import Node, Value, behind
 from cellfuse.ir.transforms.reroll.numbering import Numbering
+from cellfuse.ir.transforms.reroll.stacking import overlap
 
 POINTWISE = (p.View, p.Elementwise, p.Cast, p.ScaleGradient)
 
@@ -31,6 +32,7 @@ class Step:
     carries: dict[Value, Value]  # each parameter, and its value for the next step
     xs: dict[Value, Value]  # each parameter, and its value in the step that the guess was made from
     result: Value
+    has_windows: bool  # whether the xs of successive steps overlap, so that stacking them would copy
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -130,7 +132,8 @@ class Guesser:
             lambda node, _: copied(node, [images.get(x, x) for x in graph.operands[node]]),
         )
         following = {images[x]: images.get(later[x], later[x]) for x in carries}
-        step = Step(frozenset(shared), following, {images[x]: x for x in xs}, images[value])
+        has_windows = any(overlap(earlier[x], x) for x in xs)
+        step = Step(frozenset(shared), following, {images[x]: x for x in xs}, images[value], has_windows)
         for carry in following:
             step = _with_plainer_carry(step, carry)
         return step
