@@ -88,7 +88,7 @@ class Search:
         return None
 
     def _least_steps(self, step: Step, is_stacked: bool) -> float:
-        """How many make a loop pay. Unrolled, a chain of pointwise ops is one kernel, and its state is free."""
+        """How many make a loop pay. Unrolled, a chain of pointwise ops is one kernel that stores no state."""
         costly = {node.outputs[0] for node in step.nodes if not isinstance(node.op, POINTWISE)}
         if any(x in self.places for x in step.xs.values()) or not step.carries:
             return MIN_STEPS
