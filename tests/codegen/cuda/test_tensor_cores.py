@@ -347,6 +347,15 @@ def test_the_tuner_drops_a_faulty_candidate(way, fault, size, tuned, monkeypatch
     assert ("disagrees" in caplog.text) == (fault != "none" and (size > 0 or not in_loop))
 
 
+@thorough
+@pytest.mark.parametrize("way", ["tiles 64", "cuBLAS"])
+def test_the_tuner_does_not_compare_padding(way, tuned, monkeypatch, caplog):
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", f"stepwise|{way}")
+    case = cell_case("GRU", hidden=24, inputs=40, steps=23, batch=13, lengths=True)
+    case.check(cellfuse.compile(case.model, target="cuda-emulated")(case.feed))
+    assert chosen(caplog.records)[0].startswith(way)
+
+
 @pytest.mark.parametrize("failure", [None, "compiler", "launch"])
 def test_a_candidate_that_the_device_refuses_is_dropped(failure, stand_in, monkeypatch, tmp_path, caplog):
     def refuse(*arguments):
