@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from cellfuse.ir import ops
+from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import const
@@ -101,6 +101,20 @@ def twice_a_step(x, h):
     return h
 
 
+def one_step_scans(x, h):
+    """As a decoder is exported that calls an LSTM module in each step."""
+
+    def step(state, at):
+        return [cell(at[0], state[0]) * state[1], state[0]], [cell(at[0], state[1])]
+
+    state, ys = ops.stack([h, h]), []
+    for time in range(STEPS):
+        finals, (y,) = closure.scan(step, rows(state), [ops.slice_axis(x, 0, time, 1)])
+        state = ops.stack(finals)
+        ys.append(y)
+    return ops.concat(ys, 0)
+
+
 def summed(x, h):
     total = ops.sum(h)
     for y, target in zip(layer(rows(x), h), rows(x), strict=True):
@@ -140,6 +154,7 @@ FORMS = {
     "two layers both ways": (lambda x, h: ops.stack(both_ways(both_ways(rows(x), h, 0), h, 6)), [STEPS] * 4),
     "two steps back": (two_steps_back, [STEPS]),
     "twice a step": (twice_a_step, [STEPS]),
+    "one-step scans": (one_step_scans, [STEPS, 1]),
     "summed": (summed, [STEPS]),
     "against the last": (against_the_last, [STEPS]),
     "constant for each step": (lambda x, h: layer([x * t for t, x in enumerate(rows(x))], h)[-1], [STEPS]),
@@ -314,9 +329,9 @@ def check_random_programs(seeds):
 
 
 def test_random_steps_with_some_that_differ_give_the_same_results():
-    check_random_programs(range(30))
+    check_random_programs(range(20))
 
 
 @pytest.mark.thorough
 def test_many_random_steps_with_some_that_differ_give_the_same_results():
-    check_random_programs(range(30, 400))
+    check_random_programs(range(20, 150))

@@ -43,7 +43,7 @@ class Builder:
         }
         for item in in_order(needs, ranks.__getitem__):
             if isinstance(item, Repetition):
-                with originating_from(item.step.result.node.origin):
+                with originating_from(item.step.origin):
                     self._build_loop(item)
             else:
                 with originating_from(item.origin):

@@ -9,6 +9,7 @@ import heapq
 import math
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
 
 from cellfuse.base.concurrency import cached_property
 from cellfuse.ir import closure, ops, scope
@@ -52,6 +53,12 @@ class Step:
     @cached_property
     def recurrent(self) -> set[Value]:
         return self.following(self.carries)
+
+    @property
+    def origin(self) -> str:
+        """That of the node which tells most about the step: its first product with the state, or the like."""
+        recurrent = [node for node in self.nodes if node.outputs[0] in self.recurrent] or self.nodes
+        return min(recurrent, key=lambda node: isinstance(node.op, POINTWISE)).origin
 
     @property
     def has_own_weights(self) -> bool:
@@ -114,6 +121,7 @@ class Guesser:
                 return None
             else:
                 inside.add(now.node)
+                later.update(zip(then.node.outputs, now.node.outputs, strict=True))
                 for a, b in zip(graph.operands[now.node], graph.operands[then.node], strict=False):
                     if a not in earlier:
                         earlier[a], later[b] = b, a
@@ -134,9 +142,7 @@ class Guesser:
         following = {images[x]: images.get(later[x], later[x]) for x in carries}
         has_windows = any(overlap(earlier[x], x) for x in xs)
         step = Step(frozenset(shared), following, {images[x]: x for x in xs}, images[value], has_windows)
-        for carry in following:
-            step = _with_plainer_carry(step, carry)
-        return step
+        return reduce(_with_plainer_carry, following, step)
 
     def _are_inputs(self, now: Value, then: Value) -> bool:
         if now in self.rolled or then in self.rolled:
@@ -166,10 +172,14 @@ def _with_plainer_carry(step: Step, carry: Value) -> Step:
 
 def _plainer(step: Step, carry: Value) -> Value | None:
     """All that the step uses of a carry, if that is a reshape or is smaller, as a decoder's token is."""
-    results = {step.result, *step.carries.values()}
-    readers = [node for node in step.nodes if carry in node.inputs]
-    if carry not in results and len(readers) == 1 and isinstance(readers[0].op, p.Reshape):
-        return None if readers[0].outputs[0] in results else readers[0].outputs[0]
+    results, reshaped = {step.result, *step.carries.values()}, carry
+    while reshaped not in results:
+        readers = [node for node in step.nodes if reshaped in node.inputs]
+        if len(readers) != 1 or not isinstance(readers[0].op, p.Reshape) or readers[0].outputs[0] in results:
+            break
+        (reshaped,) = readers[0].outputs
+    if reshaped is not carry:
+        return reshaped
     # The last step would run these for nothing, and a check among them might fail.
     checks = [
         x for node in step.nodes if isinstance(node.op, p.Bounded) or node.op.bodies for x in node.outputs
