@@ -16,7 +16,7 @@ from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
-from cellfuse.ir.transforms.reroll import is_possible_state, rerolled
+from cellfuse.ir.transforms.reroll import rerolled
 
 Names = Mapping[str, Any]  # an operand, or None for an input that a function's caller omitted
 Observer = Callable[[Step, Sequence[Any], Sequence[Any]], None]  # sees each node's operands and results
@@ -43,7 +43,7 @@ class Importer:
     def __init__(self, prober: Prober, observer: Observer | None = None) -> None:
         self.prober, self.observer = prober, observer
         self.budget = Budget()
-        self._constants: list[Value] = []  # any of them may be an unrolled loop's first state
+        self._main_names: Names = {}  # any constant among them may be an unrolled loop's first state
 
     def run_model(self, body: Body, inputs: Mapping[str, Value]) -> list[Value]:
         self.budget.count_inputs(inputs)
@@ -58,7 +58,7 @@ class Importer:
         return self.rerolled(results)
 
     def rerolled(self, values: Sequence[Value]) -> list[Value]:
-        return rerolled(values, self.prober.cutter.ended, self._constants)
+        return rerolled(values, self.prober.cutter.ended, self._main_names.values())
 
     def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
         wanted = body.outputs if wanted is None else wanted
@@ -67,6 +67,7 @@ class Importer:
         self.budget.count_weights(body, body.initializers.values())
         # Weights must not be folded into what uses them before their gradients have been taken.
         local |= {name: ops.watched(x) for name in body.watched if isinstance(x := local.get(name), Value)}
+        self._main_names = self._main_names or local
         self.prober.counts_every_loop |= bool(body.watched)
         names: Any = ChainMap(local, outer) if outer else local  # type: ignore[arg-type]
         with self.prober.holding(lambda: map(names.get, still_read(steps, local, wanted))):
@@ -103,7 +104,6 @@ class Importer:
         if any(step.outputs[len(results) :]):
             raise UnsupportedError(f"only the first {len(results)} of its outputs can be computed")
         self.budget.count_step(step, operands, results)
-        self._constants += [x for x in operands if isinstance(x, Value) and is_possible_state(x)]
         if self.observer:
             self.observer(step, [names[name] if name else None for name in step.inputs], results)
         return results

@@ -69,6 +69,7 @@ def test_a_thousand_steps_are_one_loop(name):
     assert loops(unrolled.unrolled(name, 1000, hidden=8)) == [1000]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", COMPILED_TARGETS)
 def test_a_reversed_loop_takes_any_batch_size(target):
     proto = unrolled.unrolled("lstm", STEPS, "batch", HIDDEN, reverse=True)
@@ -174,14 +175,16 @@ def test_a_stream_finds_the_state_of_an_unrolled_chunk():
     assert_matches(stream.state["h0"], state)
 
 
-def test_each_step_draws_its_own_random_numbers():
+def test_each_step_draws_its_own_random_numbers(compiled_loops):
     proto = counter(lambda t, x: [node("RandomNormal", [], x, shape=[1, 4])], {}, {})
-    proto.graph.output.extend(helper.make_tensor_value_info(f"x{t}", 1, None) for t in range(STEPS))
+    proto.graph.node.append(node("Concat", [f"x{t}" for t in range(STEPS)], "draws", axis=0))
+    proto.graph.output.append(helper.make_tensor_value_info("draws", 1, None))
     model, feed = cellfuse.compile(proto, "cpu", seed=1), {"h0": np.zeros((1, 4), np.float32)}
-    (total, *draws), (other, *_) = model.run(None, feed), model.run(None, feed)
+    (total, draws), (other, _) = model.run(None, feed), model.run(None, feed)
     assert len(np.unique(draws)) == 4 * STEPS
     assert not np.allclose(total, other)
-    assert_matches(total, np.sum(draws, 0))
+    assert_matches(total, draws.sum(0, keepdims=True))
+    assert compiled_loops() == [STEPS]
 
 
 def test_a_loop_before_a_size_from_data_is_rolled_too(compiled_loops):

@@ -180,6 +180,16 @@ def test_loops_within_loops_are_both_found():
     assert loops(reroll(function)) == [STEPS, 9]
 
 
+def test_steps_in_a_branch_are_found_but_a_few_in_a_loops_body_stay():
+    def branching(x, h):
+        return closure.cond(ops.sum(h) < 100, lambda: layer(rows(x), h)[-1:], lambda: [h])
+
+    def looping(x, h):
+        return closure.scan(lambda state, at: (layer([*at] * 9, state[0])[-1:], []), [h], [x])[0]
+
+    assert loops(reroll(branching)) == loops(reroll(looping)) == [STEPS]
+
+
 def test_one_step_that_differs_leaves_a_loop_on_either_side():
     def function(x, h):
         return ops.stack([h := cell(each, h, 5 * (time == 9)) for time, each in enumerate(rows(x))])

@@ -20,7 +20,7 @@ from cellfuse.frontend.python.trees import Path
 from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import BFLOAT16, Value
-from cellfuse.ir.transforms.reroll import is_possible_state, rerolled
+from cellfuse.ir.transforms.reroll import rerolled
 
 running: ContextVar[Trace | None] = ContextVar("trace", default=None)
 
@@ -94,7 +94,7 @@ class Trace:
     def rerolled(self, values: Sequence[Value], after: int = -1) -> list[Value]:
         """The values, with a scan for each Python loop behind them whose steps are alike."""
         after = max(after, self.prober.cutter.ended)
-        return rerolled(values, after, (x for *_, x in self._known.values() if is_possible_state(x)))
+        return rerolled(values, after, [value for *_, value in self._known.values()])
 
     def fresh_seed(self) -> Value:
         """An int64 that differs from call to call, and from one use in the function to the next."""

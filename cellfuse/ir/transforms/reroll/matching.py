@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -59,10 +59,10 @@ class Repetition:
 
 
 class Matcher:
-    """`constants` are what a first state may have been, before folding changed the step that used it."""
+    """A first state may have been any constant in `known`, before folding changed the step that used it."""
 
-    def __init__(self, graph: Numbering, rolled: Container[Value], constants: Iterable[Value]) -> None:
-        self.graph, self.rolled, self.constants = graph, rolled, list(constants)
+    def __init__(self, graph: Numbering, rolled: Container[Value], known: Collection[object]) -> None:
+        self.graph, self.rolled, self.known = graph, rolled, known
 
     def repetition(self, step: Step, results: Sequence[Value], is_stacked: bool, least: float) -> Repetition:
         """As many steps as match, going back from the one that gives the last of `results`.
@@ -121,20 +121,20 @@ class Matcher:
         """Looks for a constant state from which the step folds to just what the graph computes."""
         choices = itertools.product(*map(self._first_states, step.carries))
         for states in itertools.islice(choices, _MOST_FIRST_STATES):
-            known = {carry: x for carry, x in zip(step.carries, states, strict=True) if x}
-            changed = step.following(known)
-            for build in (_folded, _simplified) if known else ():
+            given = {carry: x for carry, x in zip(step.carries, states, strict=True) if x}
+            changed = step.following(given)
+            for build in (_folded, _simplified) if given else ():
                 images = closure.rebuild(
-                    [x for x in step.nodes if x.outputs[0] in changed], dict(known), build
+                    [x for x in step.nodes if x.outputs[0] in changed], dict(given), build
                 )
                 match = self._folded_match(step, images, roots)
-                if match is not None and self._is_complete(step, match | known):
-                    return match | known
+                if match is not None and self._is_complete(step, match | given):
+                    return match | given
         return None
 
     def _first_states(self, carry: Value) -> list[Value | None]:
         """Zeros, none for a state that is not constant, and constants of the right type."""
-        alike = (x for x in self.constants if x.type == carry.type)
+        alike = (x for x in self.known if isinstance(x, Value) and x.type == carry.type)
         arrays = {array.tobytes(): x for x in alike if (array := as_array(x)) is not None and array.any()}
         return [ops.full(carry.shape, 0, carry.dtype), None, *list(arrays.values())[:_MOST_CONSTANTS]]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -34,10 +34,10 @@ class Place(NamedTuple):
 class Search:
     """Finds loops that do not overlap, and of which no two need each other's results."""
 
-    def __init__(self, graph: Numbering, constants: Iterable[Value]) -> None:
+    def __init__(self, graph: Numbering, known: Collection[object]) -> None:
         self.graph, self.places, size = graph, dict[Value, Place](), len(graph.kinds)
         self._guesser = Guesser(graph, self.places, 2 * size // MIN_STEPS, _LOOKS_PER_NODE * size)
-        self._matcher = Matcher(graph, self.places, constants)
+        self._matcher = Matcher(graph, self.places, known)
         self._matched: set[Value] = set()  # what the loops compute, whether or not they take it over
         self._oldest: int | None = None  # the serial of the first node that a loop has taken over
 
