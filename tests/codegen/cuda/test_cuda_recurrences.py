@@ -10,6 +10,7 @@ import cellfuse
 from cases import recurrences
 from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import choices
+from cellfuse.codegen.kernels import Loop, touched
 from cellfuse.ir import closure, ops
 from cellfuse.runtime.cuda import open_device, tuning
 from tests.support import assert_matches
@@ -21,6 +22,7 @@ from tests.support.cuda_graphs import (
     graph_of,
     normal,
     plan_of,
+    program_of,
     take_candidate,
 )
 
@@ -157,7 +159,7 @@ def extreme_rows(steps):
 
 
 @pytest.mark.parametrize("target", CUDA_TARGETS)
-@pytest.mark.parametrize("label", ["chunks 16x8", "chunks 32x16"])
+@pytest.mark.parametrize("label", ["chunks 16x8", pytest.param("chunks 256x2", marks=pytest.mark.thorough)])
 def test_chunks_match_a_plain_loop_on_zeros_infinities_and_nan(target, label, monkeypatch):
     a, b, h = extreme_rows(300)
     take_candidate(monkeypatch, label, 0)
@@ -223,6 +225,23 @@ def test_a_small_state_is_chunked_and_a_large_one_is_not():
         (choice,) = choices(plan_of(scan_of(STEPS["gate"][0], x, [x[0]])[0]).actions)
         first = choice.candidates(choice.rows)[0]
         assert first.label.startswith(kind) and len(first.build(0)[1]) == 1
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name, kind", [("sum", "thread"), ("diffusion", "block")])
+def test_a_schedule_stops_where_the_tuners_check_does(name, kind, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(open_device("cuda-emulated"), "tunes", True)
+    monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path))
+    take_candidate(monkeypatch, kind, 0)
+    check_graph(*seeded_scan(name, 3), "cuda-emulated")
+    assert f"chose {kind}" in caplog.text
+
+
+def test_a_sums_cotangent_is_not_stacked_with_its_repeats():
+    step = cellfuse.value_and_grad(lambda *xs: (recurrences.selective_scan(*xs) ** 2).sum(), range(6))
+    program = program_of(step, *recurrences.selective_scan_inputs(50, 3, 20))
+    backward = [x for x in program.steps if isinstance(x, Loop)][-1]
+    assert [x.size for x in touched([backward])[1]].count(50 * 3 * 20 * 16) == 1
 
 
 def test_the_tuner_checks_chunks_against_the_plain_schedule(monkeypatch, tmp_path, caplog):

@@ -8,6 +8,7 @@ import pytest
 import cellfuse
 from cases.cells import cell_case
 from cases.n_step import stack
+from cellfuse import nn
 from cellfuse.base.options import Options
 from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import choices
@@ -92,6 +93,29 @@ def test_the_layers_of_nn_train_on_persistent_kernels(target, cell, caplog):
     )
     labels = [record.schedule for record in caplog.records if record.levelno == logging.INFO]
     assert len(labels) == 2 and "stepwise" not in labels
+
+
+@thorough
+@pytest.mark.parametrize("target", CUDA_TARGETS)
+@pytest.mark.parametrize(
+    "cell",
+    [
+        lambda w, h, x: h * nn.sigmoid(x) * w[1, 0] + np.tanh(h @ w[0] + x),
+        lambda w, h, x: np.tanh(h @ w[0] + x) * nn.sigmoid(h @ w[1]) + h * x / 4,
+    ],
+)
+def test_a_custom_cell_is_rotated_at_any_batch_and_length(target, cell, monkeypatch):
+    def loss(w, h, xs, lengths):
+        last, ys = cellfuse.scan(lambda h, x: (cell(w, h, x),) * 2, h, xs, lengths=lengths)
+        return (ys * ys).sum() + np.tanh(last).sum()
+
+    taken = take_candidate(monkeypatch, ".*rotated", 0, otherwise="stepwise")
+    steps = [cellfuse.jit(cellfuse.value_and_grad(loss, (0, 1, 2)), target=x) for x in (target, "numpy")]
+    for lengths in ([7], [6, 0, 5, 1, 2]):
+        sizes = (2, 18, 18), (len(lengths), 18), (lengths[0], len(lengths), 18)
+        arguments = [*(graphs.normal(*size) / 4 for size in sizes), np.array(lengths)]
+        assert_matches(*(trees.flatten(step(*arguments))[0] for step in steps), 2e-5)
+        assert taken[-1].label.endswith("rotated")
 
 
 def test_the_tuner_is_offered_owners_for_a_large_batch():

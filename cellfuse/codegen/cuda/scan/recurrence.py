@@ -128,10 +128,11 @@ def _by_strand(strand: Strand, strands: int, limits: Limits) -> Iterator[Schedul
         if items > 1 or lanes > 2 * cores or chunks.affine_step(strand) is None:
             continue
         size, depth = len(strand.carries), steps_at_once(strand, slices, chunks.MAX_STEPS)
-        for most, threads in itertools.product((8, WARP), (128, 256 if size > 1 else 512)):
+        for most, threads in itertools.product((2, 8, WARP), (128, 256 if size > 1 else 512)):
             across = max(min(most, power_of_two_above(lanes)), slices)
             count, blocks = threads // across, math.ceil(lanes / across)
-            one_round = depth * (issued + 12 * size**3) + 30 * size**3 * math.log2(count)
+            sectors = 4 * WARP // across * (len(strand.inputs) + len(strand.stores))  # that four warps touch
+            one_round = depth * max(issued + 12 * size**3, sectors) + 30 * size**3 * math.log2(count)
             crowding = math.ceil(blocks / limits.multiprocessors) * threads / CORES
             waiting = LOAD_CYCLES + 50 * math.log2(4 * count)
             cycles = math.ceil(steps / (count * depth)) * (waiting + one_round * max(crowding, 2)) / steps

@@ -8,6 +8,7 @@ left for a kernel after the loop.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -47,47 +48,54 @@ def rotated(cell: Cell) -> Rotated | None:
 
 class _Rotation:
     def __init__(self, cell: Cell) -> None:
-        self.cell, self.last, self.loop = cell, cell.phases[-1], with_swapped_carries(cell.loop)
-        *self.gates, self.closing = kernels_of(self.loop.body)
+        self.last, self.loop = cell.phases[-1], with_swapped_carries(cell.loop)
+        *gates, last = kernels_of(self.loop.body)
+        self.closing = replace(last, stores=tuple(x for x in last.stores if Kernel((), (x,)).folds()))
+        self.gates = [
+            *gates,
+            replace(last, stores=tuple(x for x in last.stores if x not in self.closing.stores)),
+        ]
         self.unit, self.inliner = self.last.unit, Inliner(self.loop, self.gates)
         self.row_start = (self.loop.row.expr if self.loop.row else 0) * self.last.units
         self.own = self.row_start + self.unit.expr  # the thread's element of any carry
         self.kept: dict[s.Scalar, tuple[s.Buffer, s.Buffer]] = {}  # values that the next step reads
+        swapped = Cell.of(self.loop)
+        assert swapped
+        self.is_state, self.products = swapped.is_state, swapped.phases[-1].products
         self.term = Var("k", self.last.units)
         self.at_the_end = -self.loop.remaining.expr
 
     def result(self) -> Rotated:
-        loop, current = self.loop, {following: current for current, following in self.loop.swaps}
-        finals = [x for x in self.closing.stores if x.buffer not in loop.state]
-        closed = {current.get(x.buffer): x for x in self.closing.stores if x.buffer in loop.state}
-        read = [x.buffer for x in self.closing.loads() if x.buffer in loop.state]
+        loop, currents = self.loop, {following: current for current, following in self.loop.swaps}
+        finals = tuple(x for x in self.closing.stores if x.buffer not in loop.state)
+        closed = {currents.get(x.buffer): x for x in self.closing.stores if x.buffer in loop.state}
+        kept_pairs = [pair for pair in loop.swaps if pair[0] not in closed]
+        # The tail finds what it reads where the plain schedule would have it.
+        needed = [x.buffer for x in self.closing.loads() if x.buffer in loop.state and finals]
         if any(self.at_the_end not in x.when for x in finals) or any(
-            x in current or x in current.values() for x in read
+            x in pair for x in needed for pair in kept_pairs
         ):
             raise EntangledError
-        starts, is_first = Inliner(loop, kernels_of(loop.setup)), s.holds([-loop.step.expr])
-        values = {}
-        for buffer, store in closed.items():
-            if buffer is None or store.offset != self.own or store.when:
-                raise EntangledError
-            load = s.load(buffer, self.own)
-            values[load] = s.apply("where", is_first, starts(load), self._put_off(store.value))
-        stores = [x for kernel in self.gates for x in self._stores(kernel, read if finals else [])]
+        values = self._late_values(closed)
+        stores = [x for kernel in self.gates for x in self._stores(kernel, needed)]
         stores += [Store(following, self.own, value) for value, (_, following) in self.kept.items()]
+        stores += [Store(x.buffer, self.own, x, (self.at_the_end,)) for x in values if x.buffer in needed]
         fused = replace(self.closing, stores=tuple(stores))
-        if any(
-            x in loop.state and (at != self.own or when) for x, at, when in fused.accesses() if x not in read
-        ):
-            raise EntangledError
-        swaps = (*(pair for pair in loop.swaps if pair[0] not in closed), *self.kept.values())
-        zeros = [Store(x, self.own, s.literal(0, x.dtype)) for x, _ in self.kept.values()]
+        accesses = replace(fused, stores=tuple(x for x in stores if x.buffer not in needed)).accesses()
+        accesses += [(x.buffer, x.offset, x.mask) for x in fused.loads()]
+        if any(x in loop.state and (at != self.own or when) for x, at, when in accesses):
+            raise EntangledError  # one unit needs another's gates
+        zeros = replace(
+            fused, stores=tuple(Store(x, self.own, s.literal(0, x.dtype)) for x, _ in self.kept.values())
+        )
         setup = [
             replace(kernel, stores=tuple(x for x in kernel.stores if x.buffer not in closed))
             for kernel in kernels_of(loop.setup)
         ]
+        swaps = (*kept_pairs, *self.kept.values())
         turned = replace(
             loop,
-            setup=(*(x for x in setup if x.stores), replace(fused, stores=tuple(zeros))),
+            setup=(*(x for x in setup if x.stores), zeros),
             body=(fused.rewritten(s.Substitution({}, values)),),
             state=tuple(buffer for pair in swaps for buffer in pair),
             swaps=swaps,
@@ -97,9 +105,20 @@ class _Rotation:
             raise EntangledError
         length = minimum(loop.length_of(loop.row.expr if loop.row else 0), CAP.expr)
         last = maximum(length - 1, 0)
-        clock = {loop.step: last, loop.remaining: 0, loop.time: 0 if loop.reverse else last}
-        tail = replace(self.closing, stores=tuple(finals)).rewritten(s.Substitution(clock))
+        clock = s.Substitution({loop.step: last, loop.remaining: 0, loop.time: 0 if loop.reverse else last})
+        tail = replace(self.closing, stores=finals).rewritten(clock)
         return Rotated(cell, tail, s.simplified([length - 1]) or ())
+
+    def _late_values(self, closed: Mapping[s.Buffer | None, Store]) -> dict[s.Load, s.Scalar]:
+        """For each carry that the product makes, its value as the step that reads it now computes it."""
+        starts, is_first = Inliner(self.loop, kernels_of(self.loop.setup)), s.holds([-self.loop.step.expr])
+        values = {}
+        for buffer, store in closed.items():
+            if buffer is None or store.offset != self.own or store.when:
+                raise EntangledError
+            load = s.Load(buffer, self.own, ())
+            values[load] = s.apply("where", is_first, starts(load), self._put_off(store.value))
+        return values
 
     def _stores(self, kernel: Kernel, for_the_tail: list[s.Buffer]) -> list[Store]:
         """The gates' stores, but for their intermediate values. The tail gets those of the last step."""
@@ -118,7 +137,7 @@ class _Rotation:
 
     def _put_off(self, value: s.Scalar) -> s.Scalar:
         """The same value, as the next step computes it."""
-        products = {x.fold: x for x in self.last.products}
+        products = {x.fold: x for x in self.products}
         parts: dict[s.Scalar, s.Scalar] = {}
         late = set[s.Scalar]()  # those that need a product
         for x in s.walk([value], into_folds=False):
@@ -132,7 +151,7 @@ class _Rotation:
         clock = {self.loop.step, self.loop.time, self.loop.remaining}
         between = [x for x in s.walk([value], into_folds=False) if x in late and x not in products]
         for early in (value, *(operand for x in between for operand in x.operands)):
-            changes = any(map(self.cell.is_state, s.walk([early]))) or not early.leaves.isdisjoint(clock)
+            changes = any(map(self.is_state, s.walk([early]))) or not early.leaves.isdisjoint(clock)
             if changes and early not in late:
                 parts[early] = s.load(self._carried(early), self.own)
         return s.Substitution({}, parts)(value)

@@ -164,7 +164,8 @@ class _Backward:
         following = [dense_or_zeros(found.get(x), x) for x in self.carries]
         following += [total + found[x].dense for total, x in zip(totals, summed, strict=True)]
         forward = {x for node in op.body.nodes for x in node.outputs}
-        needed = [x for x in Loop.frontier([*following, *after.emitted], forward)[1] if x in forward]
+        emitted = list(map(self._unbroadcast, after.emitted))
+        needed = [x for x in Loop.frontier([*following, *emitted], forward)[1] if x in forward]
         stacks = self._stacks(self._residuals([*needed, *after.needed]))
         sequences = stacks | {
             x: g.dense for x, (_, g) in zip(incoming[count:], self.y_cotangents, strict=True)
@@ -172,13 +173,21 @@ class _Backward:
         sequences |= {flags[x]: steps for x, steps in is_used.items()}
         initial = [dense_or_zeros(self.final_cotangents.get(x), x) for x in (*self.carries, *summed)]
         state = dict(zip([*incoming[:count], *totals], initial, strict=True))
-        finals, ys = loop.alike(loop.consts, state, sequences, [*following, *after.emitted], not op.reverse)
+        finals, ys = loop.alike(loop.consts, state, sequences, [*following, *emitted], not op.reverse)
+        ys = [ops.broadcast(y, (op.steps, *x.shape)) for x, y in zip(after.emitted, ys, strict=True)]
 
         residuals = batch_nodes(Loop.frontier(after.needed, stacks)[0], op.steps, loop.consts, stacks)
         at_start = {
             x: Cotangent(g) for x, g in zip(self.carries, finals, strict=False) if self._starts(x, found)
         }
         return {**at_start, **after.cotangents(residuals, ys, finals[count:])}
+
+    def _unbroadcast(self, x: Value) -> Value:
+        """The least that must be stacked of a value. The cotangent of a sum's terms is mostly repeats."""
+        match x:
+            case Value(p.Broadcast(), [source]) if source.rank == x.rank and source.shape[:1] == x.shape[:1]:
+                return source
+        return x
 
     def _starts(self, carry: Value, found: Mapping[Value, Cotangent]) -> bool:
         """Whether its initial value gets a cotangent. A row without steps passes on the final one."""
