@@ -29,6 +29,10 @@ def export_command(
             help="avx2 (default), avx512, avx512vnni, avx512bf16, sse2; neon, dotprod.",
         ),
     ] = None,
+    stream: Annotated[
+        bool, Option("--stream", help="Adds NAME_reset and NAME_step, which feed the state back.")
+    ] = False,
+    state: flags.StateFlags = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
     values: flags.InputFlags = None,
@@ -50,6 +54,8 @@ def export_command(
 
         if target not in ("cpu", "auto") or threads != 1:
             raise InputError("an exported model runs on one CPU thread. Fix: drop --target and --threads.")
+        if state and not stream:
+            raise InputError("--state has no effect on an object that does not stream. Fix: add --stream.")
         if name is None:
             name = exporting.default_name(model.resolve().name if is_folder(model) else model.stem)
         data, shapes, constants = model_and_pins(model, flags.parse_shapes(shape, dim))
@@ -63,7 +69,9 @@ def export_command(
             shapes,
             constants | flags.parse_inputs(source.onnx, values),
         )
-        exported, warnings = exporting.export(compiled.dispatcher, name, triple, isa)
+        stateful = compiled.stream(flags.parse_state(state)).stateful if stream else None
+        dispatcher = stateful.model if stateful else compiled.dispatcher
+        exported, warnings = exporting.export(dispatcher, name, triple, isa, stateful)
         files = {folder / file: contents for file, contents in exported.items()}
         for path in filter(os.path.lexists, files):
             if not exporting.is_replaceable(path):

@@ -12,7 +12,7 @@ import pytest
 
 from cellfuse.runtime.cpu import jit
 from tests.support import assert_matches, make_model, model_case, node, run_onnxruntime, single_node_model
-from tests.support.c_programs import Calls, build, run_calls, tools_for
+from tests.support.c_programs import Calls, Steps, build, run_calls, tools_for
 from tests.support.commands import cellfuse
 from tests.support.examples import TAGGER, tagger_feed
 from tests.support.stateful import product
@@ -39,6 +39,14 @@ def calls(name, model, feeds, state=None):
     return Calls(name, feeds, expected, state or {})
 
 
+def steps(name, model, feeds, state):
+    """The same calls as steps of a stream, which neither take nor give the state."""
+    starts = {to: np.zeros_like(feeds[0][to]) for to in state.values()}
+    whole = calls(name, model, [feed | starts for feed in feeds], state)
+    frames = [{k: x for k, x in feed.items() if k not in starts} for feed in feeds]
+    return Steps(name, frames, [{k: x for k, x in y.items() if k not in state} for y in whole.expected])
+
+
 def assert_program_matches(folder, architecture, *models):
     status, results = run_calls(folder, architecture, *models)
     assert status == 0
@@ -47,13 +55,14 @@ def assert_program_matches(folder, architecture, *models):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_two_denoisers_in_one_program_match_onnxruntime(tmp_path, architecture):
+def test_two_denoisers_stream_in_one_program_and_match_onnxruntime(tmp_path, architecture):
     tools_for(architecture)
     streams = []
     for name in ("dtln_1", "gtcrn"):
         cases = [model_case(name, seed) for seed in range(5)]
-        cellfuse("export", cases[0].path, "-o", tmp_path, "--triple", f"{architecture}-linux-gnu")
-        streams.append(calls(name, cases[0].path, [case.feed for case in cases], cases[0].state))
+        export(tmp_path, cases[0].path, name, "--stream", "--triple", f"{architecture}-linux-gnu")
+        arguments = name, cases[0].path, [case.feed for case in cases], cases[0].state
+        streams += [calls(*arguments), steps(*arguments)]
     assert_program_matches(tmp_path, architecture, *streams)
 
 
@@ -196,6 +205,8 @@ def test_other_systems_get_their_own_object_format(tmp_path, triple, magic):
         (["--triple", "riscv64-linux-gnu"], "use x86_64 or aarch64"),
         (["--triple", "x86_64-linux-gnux32"], "cannot export for"),
         (["--triple", "aarch64", "--isa", "avx2"], "use neon"),
+        (["--state", "scores=tokens"], "add --stream"),
+        (["--stream", *TAGGER_SIZES], "no state to feed back"),
         (["--threads", "4"], "one CPU thread"),
     ],
 )
@@ -232,3 +243,30 @@ int main(void) {
 }
 """
     assert subprocess.run(build(tmp_path, source, HERE)).returncode == 4 + 12
+
+
+def test_a_stream_starts_from_the_default_and_gives_its_state_if_that_is_all(tmp_path):
+    export(tmp_path, product([2], [1, 3]), "m", "--stream")
+    frames = [{"x": np.float32([2, 5])}] * 2
+    expected = [{"h_out": np.float32([2, 15])}, {"h_out": np.float32([4, 75])}]
+    assert_program_matches(tmp_path, HERE, Steps("m", frames, expected))
+
+
+def test_a_failed_step_leaves_the_state_and_a_reset_starts_anew(tmp_path):
+    nodes = [node("Gather", "table i", "x"), node("Add", "a x", "b"), node("Neg", "b", "y")]
+    feed = {"i": np.int64([0]), "a": np.float32([0])}
+    model = make_model(nodes, feed, ["b", "y"], {"table": np.float32([1, 10])})
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "rows"
+    export(tmp_path, model, "m", "--stream", "--state", "b=a")
+    source = """#include "m.h"
+    static char state[M_STATE_BYTES], workspace[M_WORKSPACE_BYTES];
+    static float y;
+    static int step(int64_t i) { return m_step(state, workspace, &i, &y); }
+    int main(void) {
+        m_reset(state);
+        if (step(1) || step(2) != 1 || m_step(state, workspace, 0, &y) != m_NULL_POINTER) return 1;
+        if (m_step(0, workspace, &(int64_t){0}, &y) != m_NULL_POINTER || step(0) || y != -11) return 2;
+        m_reset(state);
+        return step(0) || y != -1;
+    }"""
+    subprocess.run(build(tmp_path, source, HERE), check=True)

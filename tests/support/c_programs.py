@@ -91,6 +91,30 @@ class Calls:
         return "{\n" + "\n".join(lines) + "\n}\n"
 
 
+@dataclass
+class Steps(Calls):
+    """Steps of one exported stream. Its state moves in every step, and is misaligned in every other."""
+
+    def source(self):
+        inputs = {name: f"i{n}" for n, name in enumerate(self.feeds[0])}
+        outputs = {name: f"o{n}" for n, name in enumerate(self.expected[0])}
+        sizes = {inputs[k]: x.nbytes for k, x in self.feeds[0].items()}
+        sizes |= {outputs[k]: x.nbytes for k, x in self.expected[0].items()}
+        lines = [
+            *(f"void *{x} = fenced({size});" for x, size in sizes.items()),
+            f"char *state = fenced({self.name}_STATE_BYTES + 1);",
+            f"void *workspace = fenced({self.name}_WORKSPACE_BYTES);",
+            f"{self.name}_reset(state);",
+            f"for (int n = 0; n < {len(self.feeds)}; n++) {{",
+            *(f"get({x}, {sizes[x]});" for x in inputs.values()),
+            f"memmove(state + n % 2, state + (n && n % 2 == 0), {self.name}_STATE_BYTES);",
+            f"status = {self.name}_step(state + n % 2, workspace, {', '.join(sizes)});",
+            "if (status) return status;",
+            *(f"put({x}, {sizes[x]});" for x in outputs.values()),
+        ]
+        return "{\n" + "\n".join(lines) + "\n}}\n"
+
+
 def run_calls(folder, architecture, *models, runner=()):
     """The exit status of one program that makes all the calls, and each call's outputs."""
     includes = "".join(f'#include "{x.name}.h"\n' for x in models)

@@ -6,17 +6,23 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from cellfuse.codegen import pipeline
-from cellfuse.codegen.cpu.emit.standalone import standalone
+from cellfuse.codegen.cpu.emit.standalone import Carried, standalone
+from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import InputError, as_flag, compiling
+from cellfuse.frontend.probes import Imported
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
 from cellfuse.model.export.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
 from cellfuse.model.export.platforms import instruction_set
+from cellfuse.runtime.arrays import HOST
 from cellfuse.runtime.cpu import jit
 from cellfuse.streaming.finding import declared_finding, repeated
+from cellfuse.streaming.stateful import Stateful
 from cellfuse.streaming.structure import forgetful_cells
 
 __all__ = ["default_name", "export", "is_replaceable"]
@@ -44,31 +50,62 @@ def _check_name(name: str) -> None:
 
 @compiling()
 def export(
-    compiled: Dispatcher[ModelSource], name: str, triple: str | None = None, isa: str | None = None
+    compiled: Dispatcher[ModelSource],
+    name: str,
+    triple: str | None = None,
+    isa: str | None = None,
+    stateful: Stateful | None = None,
 ) -> tuple[dict[str, bytes], list[str]]:
-    """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default."""
+    """NAME.o and NAME.h for the pinned shapes, and warnings. `triple` is this machine's by default.
+
+    With `stateful`, which is `compiled` with its state pairs, the object also streams.
+    """
     _check_name(name)
     own = jit.host().triple.removesuffix(jit.IN_PROCESS_FORMAT)
     platform = instruction_set(own if triple is None else triple, isa)
     model = compiled.source
     # State with a default is a parameter too, or it would restart in every call.
-    state = [x for x in declared_finding(compiled).pairs.values() if x in model.signature.optional]
-    model = model.requiring(state)
-    imported = model.declared()
+    pairs = stateful.pairs if stateful else declared_finding(compiled).pairs
+    with_default = [x for x in pairs.values() if x in model.signature.optional]
+    model = model.requiring(with_default)
+    imported, carried = model.declared(), None
+    if stateful:
+        imported, carried = _streamed(model, imported, stateful)
     graph, warnings = imported.graph, forgetful_cells(imported)
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
     outputs = [(info.name, x.type) for info, x in zip(model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
     options = compiled.store.options
     program = pipeline.for_cpu(graph, [], platform.machine, options.dump, options.precision).program
-    source, workspace_bytes = standalone(program, platform.machine, f"{name}_run", LABEL.encode())
+    code = standalone(program, platform.machine, name, LABEL.encode(), carried)
     defaults = {
         x: repeated(x, model.default(x), [estimate(n) for n in type_.shape])
         for x, type_ in inputs
-        if x in state
+        if x in with_default
     }
-    text = header(name, platform, workspace_bytes, inputs, outputs, program.checks, defaults, warnings)
-    return {f"{name}.o": jit.object_code(source, platform.machine), f"{name}.h": text.encode()}, warnings
+    text = header(name, platform, code, inputs, outputs, program.checks, defaults, warnings, carried)
+    return {f"{name}.o": jit.object_code(code.source, platform.machine), f"{name}.h": text.encode()}, warnings
+
+
+def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tuple[Imported, Carried]:
+    """The model with its state at the shapes that go with a frame, and what a step carries."""
+    if not stateful.is_final:
+        raise InputError(
+            "the model's state shows only in a call. Fix: pass --state OUTPUT=INPUT for each pair."
+        )
+    names = list(model.signature.inputs)
+    types = {name: x.type for name, x in zip(names, declared.graph.parameters, strict=True)}
+    _require_fixed([(name, x.shape) for name, x in types.items() if name not in stateful.state])
+    frame = {
+        name: np.zeros([estimate(n) for n in x.shape], x.dtype)
+        for name, x in types.items()
+        if name not in stateful.state
+    }
+    state = stateful.initial(Call.of(frame), HOST)
+    imported = model.translate({name: (frame | state)[name].shape for name in names}).imported
+    feeding = {names.index(name): output for name, output in stateful.state.items()}
+    initial = {position: state[names[position]] for position in feeding}
+    return imported, Carried(feeding, initial, list(stateful.shown.values()))
 
 
 def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from cellfuse.base.seeds import SEED
-from cellfuse.codegen.cpu.emit.standalone import NULL_POINTER, WRONG_PROCESSOR
+from cellfuse.codegen.cpu.emit.standalone import NULL_POINTER, WRONG_PROCESSOR, Carried, Standalone
 from cellfuse.ir.graph import HALVES, TensorType
 from cellfuse.ir.primitives import Bounded
 from cellfuse.ir.symbolic import evaluate
@@ -63,18 +63,39 @@ def _parameter_names(prefix: str, tensors: Tensors) -> Iterator[str]:
         yield name
 
 
+def _size(name: str, role: str, size: int) -> str:
+    own, capitals = f"{name}_{role}_BYTES", f"{name.upper()}_{role}_BYTES"
+    return f"#define {own} {size}" + f"\n#define {capitals} {own}" * (own != capitals)
+
+
+def _stream(name: str, state_bytes: int, parameters: Sequence[str]) -> str:
+    parameter_lines = ",\n    ".join(["void *state", "void *workspace", *parameters])
+    return f"""
+{_size(name, "STATE", state_bytes)}
+
+/* Starts a stream. Call it before the first step. The state is memory of any alignment, one for each stream.
+ * It holds no pointers, so a copy of its bytes continues the same stream. */
+void {name}_reset(void *state);
+
+/* As {name}_run, but keeps the state itself. A step that fails leaves the state as it was. */
+int {name}_step(
+    {parameter_lines});
+"""
+
+
 def header(
     name: str,
     platform: InstructionSet,
-    workspace_bytes: int,
+    code: Standalone,
     inputs: Tensors,
     outputs: Tensors,
     checks: Sequence[Bounded],
     defaults: Mapping[str, np.ndarray],
     warnings: Sequence[str],
+    carried: Carried | None,
 ) -> str:
     """The text of NAME.h. `defaults` has the first value of each state input that the model gives one."""
-    sizes, parameters = [], ["void *workspace"]
+    sizes, parameters = [], []
     for prefix, qualifier, tensors in (("in", "const ", inputs), ("out", "", outputs)):
         for parameter, (text, type_) in zip(_parameter_names(prefix, tensors), tensors, strict=True):
             elements = math.prod(evaluate(size, {}) for size in type_.shape)
@@ -89,8 +110,11 @@ def header(
         for number, check in enumerate(checks, 1)
     )
     warned = "".join(f"\n *\n * Warning: {_comment(warning)}" for warning in warnings)
-    capitals = f"\n#define {name.upper()}_WORKSPACE_BYTES {name}_WORKSPACE_BYTES" * (name != name.upper())
-    size_lines, parameter_lines = "\n".join(sizes), ",\n    ".join(parameters)
+    stream = ""
+    if carried:
+        fed = [x for n, x in enumerate(parameters[: len(inputs)]) if n not in carried.feeding]
+        stream = _stream(name, code.state_bytes, fed + [parameters[len(inputs) + n] for n in carried.shown])
+    size_lines, parameter_lines = "\n".join(sizes), ",\n    ".join(["void *workspace", *parameters])
     text = f"""\
 /* {LABEL} Link with {name}.o and the C maths library (-lm).
  * It is for {platform.machine.triple}, on {platform.needs}. */
@@ -100,7 +124,7 @@ def header(
 #include <stdbool.h>
 #include <stdint.h>
 
-#define {name}_WORKSPACE_BYTES {workspace_bytes}{capitals}
+{_size(name, "WORKSPACE", code.workspace_bytes)}
 
 {size_lines}
 
@@ -120,7 +144,7 @@ extern "C" {{
  * Returns 0 on success. After any other result the outputs mean nothing.{failures}{warned} */
 int {name}_run(
     {parameter_lines});
-
+{stream}
 #ifdef __cplusplus
 }}
 #endif
