@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from cellfuse.base.long_work import report_stage
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.precision import Narrowing
 from cellfuse.codegen.cpu.quantised import byte_products
@@ -46,8 +47,10 @@ def for_cuda(
 
 
 def _lowered(graph: Graph, symbols: Sequence[Symbol], policy: Policy, dump: Path | None) -> Lowered:
+    report_stage("fusing")
     program = lower(graph, symbols, policy)
     if dump:  # before the verifier, so that a broken program can be read
         (dump / "kernels.ir").write_text(format_program(program), encoding="utf-8")
     verify_program(program)
+    report_stage("generating code")
     return Lowered(graph, program)

@@ -1,4 +1,4 @@
-"""Plans, and the way of one call through the segments of a variant."""
+"""A variant, its plans, and the way of one call through its segments."""
 
 from __future__ import annotations
 
@@ -11,14 +11,36 @@ import numpy as np
 from cellfuse.base.concurrency import Recent
 from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call
+from cellfuse.dispatch.conditions import Conditions
 from cellfuse.runtime.arrays import device_key, to_numpy
 from cellfuse.runtime.arrays.torch import check_detached
 from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes, never
+from cellfuse.runtime.notes import Address
 from cellfuse.runtime.store import Code
 
 if TYPE_CHECKING:
-    from cellfuse.dispatch.variants import Variant
+    from cellfuse.frontend.probes import Imported
     from cellfuse.frontend.segments import Segment
+
+
+@dataclass(frozen=True)
+class Record:
+    """A variant as the store notes it. With it, a later process finds the code without tracing the source."""
+
+    conditions: Conditions
+    code: Address
+
+
+@dataclass(eq=False)
+class Variant:
+    conditions: Conditions
+    record: Record | None  # if it can be noted
+    code: Code | None = None  # a noted variant's is loaded when a call first needs it
+    imported: Imported | None = None  # if this process has traced it
+    segment: Segment | None = None  # the last, which `code` computes, if sizes come from data
+    earlier_codes: dict[Segment, Code] = field(default_factory=dict)
+    last_used: int = 0
+    is_dropped: bool = False
 
 
 @dataclass(eq=False)

@@ -35,6 +35,12 @@ class Source:
     """`key` tells a source from others in its store. Without one, its code is found only by tracing it."""
 
     key: str | None = None
+    has_segments = False  # as far as is known
+
+    @property
+    def is_large(self) -> bool:
+        """Whether compiling it is likely to take seconds."""
+        return False
 
     def axes(self, name: str, shape: tuple[int, ...], exact: bool) -> tuple[int | Free, ...]:
         """One input's part of the pattern for a new variant. The first variant is `exact`."""

@@ -2,22 +2,23 @@
 
 The first call gets code for its exact shapes. Other shapes get code with symbolic sizes, valid wherever
 its conditions hold. Variants are tried oldest first, so a shape keeps the one that first served it.
+A large model that computes sizes from data gets general code from the start.
 """
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from cellfuse.base.concurrency import fork_safe_lock
+from cellfuse.base.long_work import long_work
 from cellfuse.dispatch.call import HostCopies
 from cellfuse.dispatch.conditions import Conditions, Free, Pattern, free_axes, hinted, without_hints
-from cellfuse.dispatch.plans import Plan, Progress
+from cellfuse.dispatch.plans import Plan, Progress, Record, Variant
 from cellfuse.dispatch.source import Source, Translation
 from cellfuse.errors import InternalError, UnsupportedError
 from cellfuse.ir.scope import Guard, Scope
@@ -27,30 +28,13 @@ from cellfuse.runtime.notes import Address, tuning_for
 from cellfuse.runtime.store import Code, Store
 
 if TYPE_CHECKING:
-    from cellfuse.frontend.probes import Imported
     from cellfuse.frontend.segments import Segment
 
 MAX_VARIANTS = 16
 
 
-@dataclass(frozen=True)
-class Record:
-    """A variant as the store notes it. With it, a later process finds the code without tracing the source."""
-
-    conditions: Conditions
-    code: Address
-
-
-@dataclass(eq=False)
-class Variant:
-    conditions: Conditions
-    record: Record | None  # if it can be noted
-    code: Code | None = None  # a noted variant's is loaded when a call first needs it
-    imported: Imported | None = None  # if this process has traced it
-    segment: Segment | None = None  # the last, which `code` computes, if sizes come from data
-    earlier_codes: dict[Segment, Code] = field(default_factory=dict)
-    last_used: int = 0
-    is_dropped: bool = False
+class _WorthGeneralCodeError(Exception):
+    """The model takes long to compile, and its sizes from data leave little for exact code to gain."""
 
 
 class Variants:
@@ -92,7 +76,8 @@ class Variants:
             exact = not known or self._pattern(inputs, exact=True) in noted
             begun = _begun(progress)
             pattern = hinted(begun, inputs.call.arrays) if begun else self._pattern(inputs, exact)
-            variant = self._new(inputs, target, progress, pattern)
+            with long_work("tracing"):
+                variant = self._new(inputs, target, progress, pattern)
             if variant not in known:
                 self._add(variant, target)
         if found := self._serving(variant, inputs, target, progress):
@@ -172,14 +157,9 @@ class Variants:
         codes: dict[Segment, Code] = {}
         translation, self.spare = self.spare, None
         if translation is None or translation.pattern != pattern:
-            try:
-                translation = self.source.translate_tightly(
-                    pattern, inputs, partial(self._run_segment, codes, None, target, progress)
-                )
-            except UnsupportedError:
-                if (general := self._pattern(inputs, exact=False)) == pattern:
-                    raise
-                # Limits on fixed sizes do not bind general code, for which only the memory decides.
+            general = self._pattern(inputs, exact=False)
+            translation = self._traced(inputs, target, progress, pattern, codes, general != pattern)
+            if translation is None:
                 progress.go_back(0)
                 others = [x for x in self.of(target) if free_axes(x.conditions.pattern)]
                 found = self._first_valid(others, inputs, target, progress)
@@ -188,6 +168,31 @@ class Variants:
         if address and variant.record and not variant.record.conditions.depends_on_data:
             self.store.write_disk(address, freeze([variant.record, *records[: MAX_VARIANTS - 1]]))
         return variant
+
+    def _traced(
+        self,
+        inputs: HostCopies,
+        target: str,
+        progress: Progress,
+        pattern: Pattern,
+        codes: dict[Segment, Code],
+        is_exact: bool,
+    ) -> Translation | None:
+        """Traces the source, and runs its segments on the way. None asks for general code instead."""
+
+        def run(segment: Segment, scope: Scope, sizes: Sizes) -> np.ndarray:
+            if is_exact and self.source.is_large:
+                raise _WorthGeneralCodeError
+            return self._run_segment(codes, None, target, progress, segment, scope, sizes)
+
+        if is_exact and self.source.has_segments and self.source.is_large:
+            return None
+        try:
+            return self.source.translate_tightly(pattern, inputs, run)
+        except (UnsupportedError, _WorthGeneralCodeError):
+            if not is_exact:
+                raise
+            return None  # limits on fixed sizes do not bind general code, for which only the memory decides
 
     def _compiled(
         self,

@@ -101,6 +101,12 @@ class Body:
         return steps[::-1], names
 
 
+def still_read(steps: Sequence[Step], known: Container[str], wanted: Iterable[str]) -> list[str]:
+    """The names whose elements are `wanted`, or are read by the steps whose outputs are not yet `known`."""
+    pending = (step for step in steps if not all(name in known for name in step.outputs if name))
+    return [*wanted, *(x for step in pending if step.op_type not in ("Shape", "Size") for x in step.uses)]
+
+
 @contextmanager
 def naming(origin: str) -> Iterator[None]:
     """Says in any error which node it is about, unless a node inside has said so already."""

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from cellfuse.errors import InternalError, ModelError, UnsupportedError
-from cellfuse.frontend.body import REPAIR, Body, Operand, Step, naming
+from cellfuse.frontend.body import REPAIR, Body, Operand, Step, naming, still_read
 from cellfuse.frontend.budget import Budget, evident_probes
 from cellfuse.frontend.probes import Prober
-from cellfuse.frontend.segments import still_read
 from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import const

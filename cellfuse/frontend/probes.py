@@ -36,6 +36,8 @@ RunSegment: TypeAlias = Callable[[Segment, Scope, Mapping[Symbol, int]], np.ndar
 class NeedsCallError(InputError):
     """A decision needs a size or an input's value, and there is no call to take it from."""
 
+    ends_segment = False
+
 
 @dataclass(frozen=True, eq=False)
 class Probe:
@@ -225,10 +227,12 @@ class Prober:
         if unhinted or any(name not in (self.arrays or {}) for name in reads):
             needed = [f"the value of {name!r}" for name in reads if name not in (self.arrays or {})]
             needed = needed or [f"the size of the axis {symbol.name!r}" for symbol in unhinted]
-            raise NeedsCallError(
+            error = NeedsCallError(
                 f"its code depends on {' and '.join(needed)}. Fix: pin values with "
                 "constants= (-i NAME=VALUE) and sizes with shapes= (--shape NAME=1,576)."
             )
+            error.ends_segment = not small
+            raise error
         graph = Graph(self.parameters, (ops.reshape(ops.cast(value, INT64), (value.size,)),))
         segment = None if small else self._cut(graph.results[0])
         if segment:

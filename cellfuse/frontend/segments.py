@@ -6,11 +6,10 @@ A value that was not foreseen is computed again, so the foresight decides the sp
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from cellfuse.frontend.body import Step
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph, Node, Value, watermark
 from cellfuse.ir.passes.rewriting import merging
@@ -35,12 +34,6 @@ class Segment:
     makes: tuple[Name, ...] = ()
     drops: tuple[Name, ...] = ()  # which no later segment takes
     is_last: bool = True
-
-
-def still_read(steps: Sequence[Step], known: Container[str], wanted: Iterable[str]) -> list[str]:
-    """The names whose elements are `wanted`, or are read by the steps whose outputs are not yet `known`."""
-    pending = (step for step in steps if not all(name in known for name in step.outputs if name))
-    return [*wanted, *(x for step in pending if step.op_type not in ("Shape", "Size") for x in step.uses)]
 
 
 def is_heavy(node: Node) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from cellfuse.ir import ops
 from cellfuse.ir.control import Cond, Scan, While
-from cellfuse.ir.folding import apply, as_array, varies
+from cellfuse.ir.folding import apply, as_array, reapply, varies
 from cellfuse.ir.graph import Graph, Node, TensorType, Value, originating_from, reachable, watermark
 from cellfuse.ir.primitives import Const, Iota, Parameter, Sizes, View
 from cellfuse.ir.scope import VaryingError, counters
@@ -21,7 +21,7 @@ FREE = (View, Const, Sizes, Iota)  # these belong inside a body, where kernels c
 def rebuild(
     nodes: Iterable[Node],
     mapping: dict[Value, Value],
-    build: Callable[[Node, list[Value]], Values] = lambda node, operands: apply(node.op, operands),
+    build: Callable[[Node, list[Value]], Values] = reapply,
 ) -> dict[Value, Value]:
     """Builds `nodes` afresh, each on the images of its operands. Extends and returns `mapping`."""
     for node in nodes:

@@ -9,6 +9,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from cellfuse.base.long_work import note_array
 from cellfuse.ir import primitives as p
 from cellfuse.ir import scope, symbolic
 from cellfuse.ir.functions import identity
@@ -21,6 +22,7 @@ MAX_FOLDED_TAPS = 1024  # in a window: NumPy takes them one by one
 MAX_FOLDED_PRODUCTS, MAX_FOLDED_INTEGER_PRODUCTS = 1 << 34, 1 << 22  # only floats have BLAS
 MAX_SIZES = 256  # elements in a tensor of symbolic sizes
 _MAX_GUARDED = 1 << 61  # so that a guard on a size can itself be computed in int64
+_MAYBE_KNOWN = p.Const, p.Sizes, p.Broadcast
 
 
 def const(array: Any, dtype: np.dtype | type | None = None) -> Value:
@@ -59,7 +61,11 @@ def as_scalar(value: Value) -> Any:
         return None
     array = op.array
     first = array.flat[0]
-    if array.flat[-1].tobytes() != first.tobytes() or array.tobytes() != first.tobytes() * array.size:
+    if array.flat[-1].tobytes() != first.tobytes() or array.flat[:64].tobytes() != first.tobytes() * min(
+        array.size, 64
+    ):
+        return None
+    if array.tobytes() != first.tobytes() * array.size:
         return None
     return first
 
@@ -159,6 +165,19 @@ def apply(op: Op, inputs: Sequence[Value] = ()) -> tuple[Value, ...]:
         return node.outputs
 
 
+def reapply(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    """`apply` of a node's op to other operands. Passes do this for most nodes, and seldom can one fold."""
+    may_fold = True
+    for new, old in zip(inputs, node.inputs, strict=True):
+        if new.type is not old.type and new.type != old.type:
+            return apply(node.op, inputs)
+        op = new.op
+        may_fold &= isinstance(op, _MAYBE_KNOWN) or (type(op) is p.Elementwise and op.function == "div")
+    if may_fold or node.op.bodies:
+        return apply(node.op, inputs)
+    return Node(node.op, inputs, like=node).outputs
+
+
 def _filled(like: Value, number: Any) -> Value:
     return Node(p.Broadcast(like.shape), [const(number, like.dtype)]).outputs[0]
 
@@ -202,7 +221,9 @@ def _fold_constants(result: Value) -> Value | None:
     if _has_symbols(op) or _is_slow(op, arrays, result.size):
         return None
     with np.errstate(all="ignore"):
-        return const(op.evaluate(*arrays), result.dtype)
+        array = np.asarray(op.evaluate(*arrays), result.dtype)
+    note_array(array.nbytes if array.flags.owndata else 0)
+    return const(array)
 
 
 def _is_slow(op: Op, arrays: Sequence[np.ndarray], size: int) -> bool:

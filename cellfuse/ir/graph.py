@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -43,7 +43,10 @@ class TensorType:
     shape: Shape
 
     def __repr__(self) -> str:
-        return f"{self.dtype}{list(self.shape)}"
+        return f"{_dtype_text(self.dtype)}{list(self.shape)}"
+
+
+_dtype_text: Callable[[np.dtype], str] = functools.cache(str)  # NumPy takes microseconds for it
 
 
 class Op:
@@ -69,14 +72,17 @@ _origin: ContextVar[str] = ContextVar("origin", default="")
 _serial = itertools.count()
 
 
-@contextmanager
-def originating_from(origin: str) -> Iterator[None]:
+class originating_from:
     """Labels the nodes made inside, as in "GRU node '/encoder/gru'", for errors and profiles."""
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+
+    def __init__(self, origin: str) -> None:
+        self.origin = origin
+
+    def __enter__(self) -> None:
+        self.token = _origin.set(self.origin)
+
+    def __exit__(self, *_: object) -> None:
+        _origin.reset(self.token)
 
 
 def current_origin() -> str:
@@ -93,12 +99,15 @@ class Node:
 
     __match_args__ = ("op", "inputs")
 
-    def __init__(self, op: Op, inputs: Sequence[Value]) -> None:
-        self.op, self.inputs = op, tuple(inputs)
+    def __init__(self, op: Op, inputs: Sequence[Value], like: Node | None = None) -> None:
+        """`like` is a node of the same op on operands of the same types, which spares the type rule."""
+        self.op, self.inputs, self.is_copy = op, tuple(inputs), like is not None
         self.origin, self.serial = current_origin(), next(_serial)
-        inferred = op.infer(*(value.type for value in inputs))
+        inferred = [x.type for x in like.outputs] if like else op.infer(*[value.type for value in inputs])
         types = [inferred] if isinstance(inferred, TensorType) else inferred
-        self.outputs = tuple(Value(self, index, type_) for index, type_ in enumerate(types))
+        self.outputs: tuple[Value, ...] = tuple(
+            [Value(self, index, type_) for index, type_ in enumerate(types)]
+        )
 
 
 def _operator(function: str, swapped: bool = False) -> Callable[..., Value]:
@@ -121,7 +130,7 @@ class Value:
         self.op, self.inputs = node.op, node.inputs
         self.dtype, self.shape, self.rank = type_.dtype, type_.shape, len(type_.shape)
 
-    @property
+    @cached_property
     def size(self) -> Dim:
         return product(self.shape)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, fields, is_dataclass
 from typing import Any
 
@@ -29,21 +29,25 @@ def graph_digest(graph: Graph, scope: Scope) -> str:
     positions = {symbol.key: f"s{n}" for n, symbol in enumerate(scope.symbols)}
     sizes = expressions_in((graph, *(x.shape for x in graph.parameters), *(x.value for x in scope.guards)))
     keys = re.sub(r"s\d+", lambda found: positions.get(found[0], found[0]), " ".join(x.key for x in sizes))
-    text = repr([format_graph(graph), keys, scope.guards, [(x.low, x.high) for x in scope.symbols]])
+    lines = [line for _, line in _lines(graph, itertools.count(), "", True, lambda _: "")]
+    text = repr([lines, keys, scope.guards, [(x.low, x.high) for x in scope.symbols]])
     digest = hashlib.sha256(text.encode())
     for node in all_nodes(graph):
         if isinstance(node.op, Const):
-            digest.update(node.op.array.tobytes())
+            array = node.op.array
+            is_turned = array.flags.f_contiguous and not array.flags.c_contiguous  # so it is read as it lies
+            digest.update(bytes([is_turned]))
+            digest.update((array.T if is_turned else array).ravel().view(np.uint8).data)
     return digest.hexdigest()
 
 
 def graph_lines(graph: Graph, origins: bool = True) -> Iterator[tuple[Node | None, str]]:
     """Each line of the text, with the node that it shows."""
-    return _lines(graph, itertools.count(), "", origins)
+    return _lines(graph, itertools.count(), "", origins, _array)
 
 
 def _lines(
-    graph: Graph, numbers: Iterator[int], indent: str, origins: bool
+    graph: Graph, numbers: Iterator[int], indent: str, origins: bool, show: Callable[[np.ndarray], str]
 ) -> Iterator[tuple[Node | None, str]]:
     names: dict[Value, str] = {}
 
@@ -58,15 +62,17 @@ def _lines(
     yield None, f"{indent}graph({', '.join(map(define, graph.parameters))}):"
     for node in graph.nodes:
         if not isinstance(node.op, Parameter):
-            line = f"{indent}  {', '.join(map(define, node.outputs))} = {_op(node.op)}({use(node.inputs)})"
+            line = (
+                f"{indent}  {', '.join(map(define, node.outputs))} = {_op(node.op, show)}({use(node.inputs)})"
+            )
             yield node, line + (f"  # {ascii(node.origin)[1:-1]}" if origins and node.origin else "")
             for body in node.op.bodies:
-                yield from _lines(body, numbers, indent + "    ", origins)
+                yield from _lines(body, numbers, indent + "    ", origins, show)
     yield None, f"{indent}  return {use(graph.results)}"
 
 
-def _op(op: Op) -> str:
-    attributes = _array(op.array) if isinstance(op, Const) else _fields(op)
+def _op(op: Op, show: Callable[[np.ndarray], str]) -> str:
+    attributes = show(op.array) if isinstance(op, Const) else _fields(op)
     return type(op).__name__.lower() + (f"<{attributes}>" if attributes else "")
 
 

@@ -95,6 +95,8 @@ def _decide(guard: Guard, opposite: Guard, assume: bool) -> bool:
 
 def equal(left: Dim, right: Dim, *, assume: bool = False) -> bool:
     """Whether two sizes are equal. With `assume`, they are unless something shows otherwise."""
+    if left == right:
+        return True
     difference = left - right
     low, high = bounds(difference)
     if difference == 0 or low > 0 or high < 0:

@@ -62,6 +62,8 @@ class Atom:
 class Symbol(Atom):
     """A size that is known only at the call. Empty axes are compiled for separately, hence `low=1`."""
 
+    __hash__, __eq__ = object.__hash__, object.__eq__  # each has its own key, and these are much quicker
+
     def __init__(self, name: str, scope: Scope, low: int = 1, high: int = MAX_SIZE) -> None:
         self.name, self.scope, self.low, self.high = name, scope, low, high
         self.key = f"s{next(_serial):012}"
@@ -72,6 +74,8 @@ class Symbol(Atom):
 
 class Var(Atom):
     """A loop index, from 0 up to `extent`. With an extent of 1 its `expr` is simply 0."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
     def __init__(self, name: str, extent: Dim) -> None:
         self.name, self.extent = name, extent
@@ -98,7 +102,7 @@ class Binary(Atom):
             pick = min if function == "min" else max
             self.low, self.high = pick(left_low, right_low), pick(left_high, right_high)
 
-    @property
+    @cached_property
     def leaves(self) -> frozenset[Atom]:
         return leaves(self.left) | leaves(self.right)
 
@@ -126,7 +130,7 @@ class Expr:
 
     def __init__(self, terms: tuple[tuple[Monomial, int], ...]) -> None:
         self.terms = terms
-        self.key = "+".join(f"{factor}*{'*'.join(a.key for a in atoms)}" for atoms, factor in terms)
+        self.key = "+".join([f"{factor}*{'*'.join([a.key for a in atoms])}" for atoms, factor in terms])
         if len(self.key) > MAX_EXPRESSION:
             fix = "pin the model's dynamic axes with shapes= (--shape, --dim)"
             raise exceeded("the formula for a size or an index", f"{MAX_EXPRESSION:,} characters", fix)
@@ -143,7 +147,8 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr | int | np.integer):
             return NotImplemented
-        return self if other == 0 else from_terms([*self.terms, *terms(other)])
+        added = terms(other)
+        return from_terms(self.terms + added) if added else self
 
     __radd__ = __add__
 
@@ -159,8 +164,10 @@ class Expr:
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, Expr | int | np.integer):
             return NotImplemented
-        if other == 1:
-            return self
+        if not isinstance(other, Expr):
+            if other == 1:
+                return self
+            return Expr(tuple([(atoms, factor * int(other)) for atoms, factor in self.terms])) if other else 0
         return from_terms((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in terms(other))
 
     __rmul__ = __mul__
@@ -216,9 +223,9 @@ def from_terms(pairs: Iterable[tuple[Monomial, int]]) -> Dim:
     for atoms, factor in pairs:
         total[atoms] = total.get(atoms, 0) + factor
     kept = [term for term in total.items() if term[1]]
-    if not any(atoms for atoms, _ in kept):
-        return total.get((), 0)
-    return Expr(tuple(sorted(kept, key=lambda term: (-len(term[0]), term[0]))))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
+    return Expr(tuple(kept)) if kept and kept[0][0] else total.get((), 0)
 
 
 def bounds(value: Dim) -> tuple[int, int]:
@@ -256,7 +263,13 @@ def volume(axes: Iterable[Var]) -> Dim:
 
 
 def map_atoms(value: Dim, replace: Callable[[Atom], Dim]) -> Dim:
-    return total(product(map(replace, atoms)) * factor for atoms, factor in terms(value))
+    return from_terms(
+        [
+            (new, x * factor)
+            for atoms, factor in terms(value)
+            for new, x in terms(product(map(replace, atoms)))
+        ]
+    )
 
 
 def substitute(value: Dim, mapping: Mapping[Any, Dim]) -> Dim:

@@ -42,6 +42,8 @@ class Verifier:
     def _fault(self, node: Node) -> str | None:
         if any(value.node.serial >= node.serial for value in node.inputs):
             return "a value is used before its definition"
+        if node.is_copy:
+            return None
         try:
             inferred = node.op.infer(*(value.type for value in node.inputs))
         except ShapeError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 from sys import modules
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from cellfuse.base.long_work import long_work
 from cellfuse.base.options import Options
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.dispatcher import Dispatcher
@@ -136,7 +137,8 @@ class Model:
         self.dispatcher = Dispatcher(source, store, target)
 
         def validate() -> bool:
-            self.dispatcher.variants.spare = source.validate()
+            with long_work("checking the model"):
+                self.dispatcher.variants.spare = source.validate()
             return True
 
         store.remembered(source.note_key("valid"), validate)

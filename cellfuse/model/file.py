@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cellfuse.base.concurrency import cached_property
+from cellfuse.base.long_work import long_work
 from cellfuse.base.tensor_info import TensorInfo, dtype_named
-from cellfuse.errors import UnsupportedError
+from cellfuse.errors import UnsupportedError, compiling
 from cellfuse.runtime import cache as disk
 from cellfuse.runtime.cache import digest
 
@@ -59,7 +60,7 @@ class OnnxFile:
     def onnx(self) -> OnnxModel:
         from cellfuse.frontend.onnx import load
 
-        return load(self._data)
+        return load(self._data).with_weights_once()
 
 
 def open_file(source: Any) -> OnnxFile:
@@ -67,11 +68,13 @@ def open_file(source: Any) -> OnnxFile:
     key = None if data is None or _EXTERNAL_DATA in data else disk.key_of(disk.software(), digest(data))
     if data and key and (record := disk.read(key)):
         return OnnxFile(json.loads(record), key, data)
-    from cellfuse.frontend.onnx import load
+    from cellfuse.frontend.onnx import OnnxModel
+    from cellfuse.frontend.onnx.reading import read_model
 
-    model = load(source)
-    was_rewritten = key and isinstance(source, str | os.PathLike) and _bytes_of(source) != data
-    return OnnxFile.of(model, None if was_rewritten else key)
+    with long_work("reading the file"), compiling():
+        proto = read_model(source, data)
+        del data  # so that no more than two copies of the weights exist at once
+        return OnnxFile.of(OnnxModel(proto).with_weights_once(), key)
 
 
 def _bytes_of(source: Any) -> bytes | None:

@@ -17,6 +17,8 @@ from cellfuse.runtime.cache import key_of
 if TYPE_CHECKING:
     from cellfuse.frontend.probes import Imported, RunSegment
 
+_MANY_NODES = 1000
+
 
 class FileSource(ModelSource):
     """Its key covers the pinned values. The file names the store, and each variant checks its own shapes."""
@@ -37,6 +39,10 @@ class FileSource(ModelSource):
     ) -> Imported:
         return self.file.onnx.to_graph(scope, shapes, self.signature.constants, inputs, run)
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.file.onnx.body.steps) > _MANY_NODES
+
     def default(self, name: str) -> np.ndarray:
         return self.file.onnx.body.initializers[name]
 
@@ -49,7 +55,8 @@ class FileSource(ModelSource):
 
         try:
             trial = self.translate(self.declared_pattern())
-        except NeedsCallError:
+        except NeedsCallError as need:
+            self.has_segments = need.ends_segment
             return None
         except InputError:
             self.file.onnx.validate()  # tells an invalid model from pins that do not suit it

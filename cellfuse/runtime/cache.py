@@ -73,9 +73,10 @@ def is_private(status: os.stat_result) -> bool:
     return os.name != "posix" or (status.st_uid == os.geteuid() and not status.st_mode & 0o022)
 
 
-def _checksum(key: str, data: bytes | memoryview) -> bytes:
+def _checksum(key: str, *pieces: bytes | memoryview) -> bytes:
     digest = hashlib.sha256(key.encode())
-    digest.update(data)
+    for piece in pieces:
+        digest.update(piece)
     return digest.digest()
 
 
@@ -95,15 +96,17 @@ def read(key: str) -> bytes | None:
     return data if checksum == _checksum(key, data) else None
 
 
-def write(key: str, data: bytes) -> None:
-    if (where := folder()) is None or len(data) > MAX_BYTES // 2:
+def write(key: str, *pieces: bytes | memoryview) -> None:
+    """Writes one entry, whose data is the pieces in a row."""
+    size = sum(map(len, pieces))
+    if (where := folder()) is None or size > MAX_BYTES // 2:
         return
     with suppress(OSError):
-        _unpruned[where] = _unpruned.get(where, MAX_BYTES) + max(len(data), _LEAST_BYTES)
+        _unpruned[where] = _unpruned.get(where, MAX_BYTES) + max(size, _LEAST_BYTES)
         if _unpruned[where] > MAX_BYTES // 16:
-            _prune(where, MAX_BYTES - MAX_BYTES // 16 - len(data))
+            _prune(where, MAX_BYTES - MAX_BYTES // 16 - size)
             _unpruned[where] = 0
-        files = {where / (key + _SUFFIX): lambda file: file.writelines([_checksum(key, data), data])}
+        files = {where / (key + _SUFFIX): lambda file: file.writelines([_checksum(key, *pieces), *pieces])}
         write_atomically(files, private=True, durable=False)  # the checksum shows a torn file
 
 

@@ -25,7 +25,12 @@ def thaw(data: bytes | memoryview, *records: type) -> Any:
 
 
 def joined(parts: Sequence[bytes | memoryview]) -> bytes:
-    return b"".join(piece for part in parts for piece in (len(part).to_bytes(8), part))
+    return b"".join(with_lengths(parts))
+
+
+def with_lengths(parts: Sequence[bytes | memoryview]) -> list[bytes | memoryview]:
+    """The pieces that `joined` consists of."""
+    return [piece for part in parts for piece in (len(part).to_bytes(8), part)]
 
 
 def split(data: bytes | memoryview) -> list[memoryview]:

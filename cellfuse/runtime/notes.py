@@ -69,9 +69,9 @@ class Notes:
     def read_disk(self, address: Address) -> bytes | None:
         return cache.read(key) if (key := self._disk_key(address)) else None
 
-    def write_disk(self, address: Address, data: bytes) -> None:
+    def write_disk(self, address: Address, *pieces: bytes | memoryview) -> None:
         if key := self._disk_key(address):
-            cache.write(key, data)
+            cache.write(key, *pieces)
 
     def _disk_key(self, address: Address) -> str | None:
         owner = "any" if address.is_shared else self._name

@@ -10,12 +10,13 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
+from cellfuse.base.long_work import long_work, report_stage
 from cellfuse.base.options import Options
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.ir.symbolic import Symbol, substitute
 from cellfuse.runtime import cache, targets
 from cellfuse.runtime.executable import Executable, Sizes
-from cellfuse.runtime.frozen import freeze, joined, split, thaw
+from cellfuse.runtime.frozen import freeze, joined, split, thaw, with_lengths
 from cellfuse.runtime.notes import Address, Notes, tuning_for
 
 if TYPE_CHECKING:
@@ -54,7 +55,9 @@ class Store(Notes):
 
     def entries(self) -> dict[str, bytes]:
         live = [reference() for reference in self._live.valuerefs()]
-        return super().entries() | {x.address.key: _frozen(x) for x in live if x and x.target == "cpu"}
+        return super().entries() | {
+            x.address.key: joined(_frozen(x)) for x in live if x and x.target == "cpu"
+        }
 
     def find(self, address: Address, target: str = "cpu") -> Code | None:
         """Only the CPU's code can be loaded. That of the other targets is found while it is in use."""
@@ -90,24 +93,31 @@ class Store(Notes):
         if dump and not is_variant:
             dump = None if segment is None else dump / f"segment-{segment + 1}"
         options = replace(self.options, dump=dump)
-        executable = targets.build(graph, symbols, target, options, self)
-        code = self._live[address.key] = Code(address, target, executable, symbols, scope.guards[known:])
-        self.compilations += is_variant
-        if target == "cpu" and cache.folder():
-            self.write_disk(address, _frozen(code))
+        with long_work("optimising"):
+            executable = targets.build(graph, symbols, target, options, self)
+            code = self._live[address.key] = Code(address, target, executable, symbols, scope.guards[known:])
+            self.compilations += is_variant
+            if target == "cpu" and cache.folder():
+                report_stage("writing to the cache")
+                self.write_disk(address, *with_lengths(_frozen(code)))
         return code
 
 
-def _frozen(code: Code) -> bytes:
+def _frozen(code: Code) -> list[bytes | memoryview]:
     native: Any = code.executable
-    return joined([freeze((code.symbols, code.guards, native.outline)), native.code, native.constants.data])
+    return [freeze((code.symbols, code.guards, native.outline)), native.constants.data, *native.code]
 
 
 def _thawed(address: Address, data: bytes) -> Code:
     """Loads machine code into the process, so the bytes must be known to be ours."""
     from cellfuse.codegen.arena import Arena, Block
+    from cellfuse.runtime.cpu import pages
     from cellfuse.runtime.cpu.native import NativeExecutable, Outline
 
-    header, machine_code, constants = split(data)
+    header, stored, *objects = split(data)
+    constants = pages.allocate(len(stored))[: len(stored)]
+    constants.data[:] = stored
     symbols, guards, outline = thaw(header, Arena, Block, Guard, Outline)
-    return Code(address, "cpu", NativeExecutable(bytes(machine_code), constants, outline), symbols, guards)
+    return Code(
+        address, "cpu", NativeExecutable(list(map(bytes, objects)), constants, outline), symbols, guards
+    )

@@ -228,3 +228,11 @@ def test_functions(target, is_retraced, work):
             np.testing.assert_allclose(result, expected, atol=1e-5, strict=True)
         assert target != "numpy" or work["run"][Dot] == calls
     assert work["compiled"][Dot] <= 1 + is_retraced
+
+
+def test_a_large_model_gets_general_code_at_once(monkeypatch, work):
+    monkeypatch.setattr("cellfuse.model.source._MANY_NODES", 3)
+    model = cellfuse.compile(cut_loop(), "numpy")
+    for each in (feed(0), feed(0, 12, 3)):
+        assert_matches(model(each), run_onnxruntime(cut_loop(), each), 1e-4)
+    assert model.compilations == work["compiled"][Dot] == 1

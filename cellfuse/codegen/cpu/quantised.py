@@ -40,14 +40,15 @@ def byte_products(levels: range) -> Pass:
             if (steps := _steps(weights, summed)) is None:
                 return None
             weights, scale = np.rint(weights / steps), each.per_column(const(steps, FLOAT32)) * scale
-        if not _spans_a_byte(weights, summed):
-            return None
-        weights = weights.astype(INT32)
         highest, lowest = weights.max(summed, keepdims=True), weights.min(summed, keepdims=True)
+        if not _spans_a_byte(highest, lowest) or not np.array_equal(
+            whole := weights.astype(INT32, copy=False), weights
+        ):
+            return None
         shift = np.clip(0, highest - 127, lowest + 128).astype(INT32)
         x, zero = (part + levels.start if levels.start else part for part in quantised)
         words = byte_words(each.x.parts(x & 255 if levels.start else x, 4))
-        total = each.of_bytes(bytes_for(levels), words, zero, const(weights - shift))
+        total = each.of_bytes(bytes_for(levels), words, zero, const(whole - shift if shift.any() else whole))
         if shift.any():
             total = total + _sums(each, x, words, zero, levels) * each.per_column(const(shift))
         return ops.cast(total, value.dtype) if scale is None else ops.cast(total, FLOAT32) * scale
@@ -91,9 +92,8 @@ def _steps(weights: np.ndarray, summed: tuple[int, ...]) -> np.ndarray | None:
     return None
 
 
-def _spans_a_byte(weights: np.ndarray, summed: tuple[int, ...]) -> bool:
-    whole = (np.abs(weights.astype(float)) <= 255).all() and (weights == np.rint(weights)).all()
-    return bool(whole and np.ptp(weights, axis=summed).max() <= 255)
+def _spans_a_byte(highest: np.ndarray, lowest: np.ndarray) -> bool:
+    return bool((highest <= 255).all() and (lowest >= -255).all() and (highest - lowest <= 255).all())
 
 
 def _as_bytes(value: Value) -> tuple[Value, Value] | None:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.errors import InputError, ModelError, compiling
 from cellfuse.frontend.body import REPAIR
@@ -23,6 +24,8 @@ from cellfuse.ir.folding import const
 from cellfuse.ir.graph import Graph, ShapeError, TensorType
 from cellfuse.ir.scope import Scope, UndecidedError
 from cellfuse.ir.symbolic import Dim, substitute
+
+_LARGE_WEIGHT = 1 << 19  # bytes
 
 
 @compiling()
@@ -50,6 +53,29 @@ class OnnxModel:
         self.outputs = [_describe(value) for value in _typed_outputs(proto)]
         self._dtypes = {name: array.dtype for name, array in self.body.initializers.items()}
         self._dtypes |= {info.name: info.dtype for info in self.inputs}
+
+    def with_weights_once(self) -> OnnxModel:
+        """Takes the large weights out of `proto`, which nothing else may hold, until that is asked for."""
+        large = [x for x in self.proto.graph.initializer if self._nbytes(x) >= _LARGE_WEIGHT]
+        if large:
+            self._taken = {x.name for x in large}
+            for tensor in large:
+                tensor.ClearField("raw_data")
+            self._without_weights = self.proto.SerializeToString()  # a message frees nothing until it goes
+            del self.proto
+        return self
+
+    def _nbytes(self, tensor: onnx.TensorProto) -> int:
+        array = self.body.initializers.get(tensor.name)
+        return array.nbytes if array is not None and tensor.HasField("raw_data") else 0
+
+    @cached_property
+    def proto(self) -> onnx.ModelProto:
+        proto = onnx.ModelProto.FromString(self._without_weights)
+        for tensor in proto.graph.initializer:
+            if tensor.name in self._taken:
+                tensor.raw_data = self.body.initializers[tensor.name].tobytes()
+        return proto
 
     def validate(self) -> None:
         """A trial import at the declared shapes, which raises `ModelError` for what no call could mend.

@@ -17,7 +17,10 @@ from cellfuse.errors import InputError, ModelError
 _EXPORT = "export it to ONNX first (torch.onnx.export, or model.export(format='onnx') in Keras)"
 
 
-def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx.ModelProto:
+def read_model(
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto, data: bytes | None = None
+) -> onnx.ModelProto:
+    """`data` is what the file holds, if `source` is a path that has been read already."""
     folder = None
     if isinstance(source, onnx.ModelProto):
         subject, model = "the model", onnx.ModelProto()
@@ -28,7 +31,7 @@ def read_model(source: str | os.PathLike[str] | bytes | onnx.ModelProto) -> onnx
     elif isinstance(source, str | os.PathLike):
         subject, folder = repr(os.fspath(source)), Path(source).parent
         try:
-            model = _decode(Path(source).read_bytes(), subject, os.fspath(source))
+            model = _decode(Path(source).read_bytes() if data is None else data, subject, os.fspath(source))
         except OSError as error:
             raise ModelError(
                 f"cannot read {subject}: {error.strerror}. Fix: give the path of an .onnx file."

@@ -6,6 +6,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from cellfuse.base.long_work import report_stage
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Value
@@ -21,7 +22,7 @@ from cellfuse.ir.passes import (
     views,
     weights,
 )
-from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, rewrite, rule
+from cellfuse.ir.passes.rewriting import Pass, Replacement, Uses, is_merged, rewrite, rule
 from cellfuse.ir.passes.step_functions import feeding_steps
 from cellfuse.ir.printer import format_graph
 from cellfuse.ir.verify import Verifier
@@ -84,6 +85,7 @@ def optimise(graph: Graph, dump: Path | None = None, last: Sequence[tuple[str, P
         dump.mkdir(parents=True, exist_ok=True)
         (dump / "00-import.ir").write_text(format_graph(graph), encoding="utf-8")
     for number, (name, transform) in enumerate([*PASSES, *last], 1):
+        report_stage(f"optimising, pass {number} of {len(PASSES) + len(last)}")
         before, start = graph, time.perf_counter()
         graph = transform(graph) if transform in _ENTER_BODIES_THEMSELVES else _everywhere(transform, graph)
         milliseconds = (time.perf_counter() - start) * 1000
@@ -98,16 +100,16 @@ def optimise(graph: Graph, dump: Path | None = None, last: Sequence[tuple[str, P
 
 def _everywhere(transform: Pass, graph: Graph) -> Graph:
     """Applies a pass to every body, innermost first, and then to the graph."""
-    finished: set[Graph] = set()
+    inner = [body for node in graph.nodes for body in node.op.bodies]
+    done = {body: _everywhere(transform, body) for body in dict.fromkeys(inner)}
+    finished = set(done.values())
 
     @rule(Scan, Cond, While)
     def enter_bodies(value: Value, uses: Uses) -> Replacement:
         if finished.issuperset(value.op.bodies):
             return None
-        bodies = tuple(_everywhere(transform, body) for body in value.op.bodies)
-        finished.update(bodies)
-        return None if bodies == value.op.bodies else apply(value.op.with_bodies(bodies), value.inputs)
+        return apply(value.op.with_bodies([done[body] for body in value.op.bodies]), value.inputs)
 
-    if any(node.op.bodies for node in graph.nodes):
+    if inner and not (is_merged(graph) and finished.issuperset(inner)):
         graph = rewrite(enter_bodies)(graph)
     return transform(graph)

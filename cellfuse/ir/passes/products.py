@@ -108,8 +108,10 @@ def split_phases(value: Value, uses: Uses) -> Replacement:
     def resized(shape: Sequence[Dim], *sizes: Dim) -> tuple[Dim, ...]:
         return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
-    padded = ops.pad(ops.flip(weights, axis), [(0, (period - longer) * (n == axis)) for n in range(x.rank)])
-    by_phase = ops.move_axis(ops.reshape(padded, resized(weights.shape, whole + 1, period)), axis + 1, 0)
+    padded = ops.pad(ops.flip(weights, axis), [(0, -size % period * (n == axis)) for n in range(x.rank)])
+    by_phase = ops.move_axis(
+        ops.reshape(padded, resized(weights.shape, whole + bool(longer), period)), axis + 1, 0
+    )
     batch, filters, *space = resized(value.shape, count)
     pieces = []
     for phase, phases, taps in ((0, longer, whole + 1), (longer, period - longer, whole)):

@@ -6,10 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
+from weakref import WeakSet
 
 from cellfuse.errors import InternalError
 from cellfuse.ir.closure import rebuild
-from cellfuse.ir.folding import apply
+from cellfuse.ir.folding import reapply
 from cellfuse.ir.graph import Graph, Node, Op, Value, originating_from
 from cellfuse.ir.primitives import Bounded, Parameter
 from cellfuse.ir.walks import reached_from
@@ -20,6 +21,8 @@ Image: TypeAlias = Callable[[Value], Value]
 Uses: TypeAlias = Mapping[Value, int]  # a guide to what pays, never to what is valid
 
 MAX_DEPTH = 50  # of replacements that are themselves replaced
+
+_merged: WeakSet[Graph] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,19 @@ def rewrite(*rules: Rule) -> Pass:
     for each in rules:
         for op_type in each.op_types:
             table[op_type].append(each)
-    return lambda graph: _Rewriter(table, count_uses(graph)).run(graph)
+
+    def run(graph: Graph) -> Graph:
+        if is_merged(graph) and not any(type(node.op) in table for node in graph.nodes):
+            return graph
+        _merged.add(graph := _Rewriter(table, count_uses(graph)).run(graph))
+        return graph
+
+    return run
+
+
+def is_merged(graph: Graph) -> bool:
+    """Whether the graph is known to have no duplicates, so that only a rule could change it."""
+    return graph in _merged
 
 
 def merging() -> Callable[[Sequence[Value]], list[Value]]:
@@ -90,7 +105,9 @@ class _Rewriter:
         self.seen: dict[tuple[Any, ...], Sequence[Value]] = {}
 
     def run(self, graph: Graph) -> Graph:
-        results = tuple(self.rewritten(graph.results))
+        for node in graph.nodes:
+            self.record(node, self.visit(node))
+        results = tuple(self.images[x] for x in graph.results)
         return graph if results == graph.results else Graph(graph.parameters, results)
 
     def rewritten(self, values: Sequence[Value]) -> list[Value]:
@@ -102,6 +119,13 @@ class _Rewriter:
             self.record(node, self.visit(node))
         return [images[value] for value in values]
 
+    def finished(self, values: Sequence[Value]) -> list[Value]:
+        """`rewritten`, without the search where the values are those of one new node on final operands."""
+        if values and values[0].node.is_copy and values[0] not in self.images:
+            self.record(values[0].node, self.visit(values[0].node))
+            return [self.images[value] for value in values]
+        return self.rewritten(values)
+
     def record(self, node: Node, results: Sequence[Value]) -> None:
         for old, new in zip(node.outputs, results, strict=True):
             self.images.setdefault(old, new)
@@ -111,16 +135,17 @@ class _Rewriter:
     def visit(self, node: Node) -> Sequence[Value]:
         if isinstance(node.op, Parameter):
             return node.outputs
-        inputs = tuple(self.images[value] for value in node.inputs)
+        inputs = tuple(map(self.images.__getitem__, node.inputs))
         # Two checks of one range are one check. The first node's name goes in the message.
         key = ((node.op.low, node.op.high) if isinstance(node.op, Bounded) else node.op, inputs)
-        if key not in self.seen:
+        is_same = inputs == node.inputs
+        if is_same and type(node.op) not in self.rules:
+            return self.seen.setdefault(key, node.outputs)
+        if (results := self.seen.get(key)) is None:
             with originating_from(node.origin):
-                if inputs == node.inputs:
-                    self.seen[key] = self.improve(node)
-                else:
-                    self.seen[key] = self.rewritten(apply(node.op, inputs))
-        return self.seen[key]
+                results = self.improve(node) if is_same else self.finished(reapply(node, inputs))
+            self.seen[key] = results
+        return results
 
     def improve(self, node: Node) -> Sequence[Value]:
         for each in self.rules.get(type(node.op), ()) if node.outputs else ():

@@ -9,8 +9,9 @@ from cellfuse.codegen.cpu.emit.module import generate
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.program import CYCLE, THREADED_CALL
 from cellfuse.codegen.kernels import Program, Step
-from cellfuse.runtime.cpu import jit, threads
+from cellfuse.runtime.cpu import jit, pages, threads
 from cellfuse.runtime.cpu.native import NativeExecutable, Outline
+from cellfuse.runtime.cpu.parts import Parts
 
 _SHORT_CALL = 10_000 * CYCLE  # below which other threads gain less than giving up the GIL costs
 
@@ -22,8 +23,12 @@ class CpuExecutable(NativeExecutable):
         machine = machine or jit.host()
         self.threads = threads.allowed(options.threads)
         self.program = program
-        self.module, constants = generate(program, machine, self.threads, profile)
-        code = jit.object_code(self.module.source, machine)
+        with Parts(machine) as parts:
+            take_part = parts.add if jit.LINKS_PARTS else None
+            self.module, constants = generate(
+                program, machine, self.threads, profile, take_part, pages.allocate
+            )
+            code = parts.finish(self.module.rest)
         module = self.module
         outline = Outline(
             inputs=len(program.inputs),

@@ -19,6 +19,7 @@ from cellfuse.errors import BackendError
 from cellfuse.runtime import cache as disk
 
 _LIBRARIES_A_LINKER = 8
+LINKS_PARTS = sys.platform != "win32"  # whether a library may consist of several object files
 # Code for this process has Windows' calling convention, but is ELF, which LLVM links best.
 IN_PROCESS_FORMAT = "-elf" if sys.platform == "win32" else ""
 
@@ -93,12 +94,18 @@ def _linker(generation: int) -> Any:
     return llvm.create_lljit_compiler(use_jit_link=True)
 
 
-def load(code: bytes, names: Sequence[str], imports: Mapping[str, int] | None = None) -> Any:
+def load(
+    code: bytes | Sequence[bytes], names: Sequence[str], imports: Mapping[str, int] | None = None
+) -> Any:
     """Links object code, and gives the addresses of the named functions. They last as long as the result."""
     require_usable_system()
+    objects = [code] if isinstance(code, bytes) else code
     if sys.platform == "win32":
-        return _WindowsLibrary(code, names, imports or {})
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        (only,) = objects
+        return _WindowsLibrary(only, names, imports or {})
+    library = llvm.JITLibraryBuilder().add_current_process()
+    for part in objects:
+        library.add_object_img(part)
     for name in names:
         library.export_symbol(name)
     for name, address in (imports or {}).items():

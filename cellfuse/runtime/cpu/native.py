@@ -57,10 +57,11 @@ class Outline:
 
 
 class NativeExecutable(Executable):
-    def __init__(self, code: bytes, constants: Any, outline: Outline, exports: Sequence[str] = ()) -> None:
-        self.code, self.outline = code, outline
-        self.constants = pages.allocate(len(constants))[: len(constants)]
-        self.constants[:] = np.frombuffer(constants, np.uint8)
+    def __init__(
+        self, code: Sequence[bytes], constants: np.ndarray, outline: Outline, exports: Sequence[str] = ()
+    ) -> None:
+        """`code` holds object files, and `constants` come from `pages.allocate`."""
+        self.code, self.constants, self.outline = code, constants, outline
         self.library = jit.load(code, ["run", *exports], threads.functions() if outline.is_threaded else None)
         self.arenas = IdleArenas()
         self._settings = Recent[Setting](KEPT_SETTINGS)

@@ -107,7 +107,10 @@ class Function:
         return result
 
     def pure(self, text: str, element: str, lanes: int, *operands: Val) -> Val:
-        depth = max([x.depth for x in operands], default=0)
+        depth = 0
+        for x in operands:
+            if x.depth > depth:
+                depth = x.depth
         region = self.regions[depth]
         result = region.known.get(text)
         if result is None:
@@ -133,10 +136,14 @@ class Function:
         for x in operands:
             if isinstance(x, Val):
                 element, lanes = x.element, max(lanes, x.lanes)
-        return [self.splat(x if isinstance(x, Val) else constant(x, element), lanes) for x in operands]
+        values = [x if isinstance(x, Val) else constant(x, element) for x in operands]
+        return [x if x.lanes == lanes else self.splat(x, lanes) for x in values]
 
     def op(self, opcode: str, left: Operand, right: Operand) -> Val:
-        a, b = self.alike(left, right)
+        if type(left) is Val and type(right) is Val and left.lanes == right.lanes:
+            a, b = left, right
+        else:
+            a, b = self.alike(left, right)
         element = "i1" if "cmp" in opcode else a.element
         return self.pure(f"{opcode} {a}, {b.name}", element, a.lanes, a, b)
 

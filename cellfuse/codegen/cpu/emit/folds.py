@@ -51,7 +51,7 @@ class _Folding:
             for x in self.bodies
             if nest.has_cold_weights
             and isinstance(x, Load)
-            and x.buffer.data is not None
+            and x.buffer.kind == "constant"
             and not lookups([x.offset])
         ]
         self.lanes = [1] * len(self.axes)

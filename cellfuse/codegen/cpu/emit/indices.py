@@ -24,7 +24,10 @@ class Affine(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return max([value.lanes for value, _ in self.terms], default=1)
+        for value, _ in self.terms:
+            if value.lanes > 1:
+                return value.lanes
+        return 1
 
     @property
     def uniform(self) -> Affine:
@@ -38,6 +41,8 @@ def fixed(number: int) -> Affine:
 
 def combined(*parts: tuple[Affine, int]) -> Affine:
     """The sum of multiples."""
+    if len(parts) == 1 and parts[0][1] == 1:
+        return parts[0][0]
     factors: dict[Val, int] = {}
     total = 0
     for part, scale in parts:
@@ -45,7 +50,8 @@ def combined(*parts: tuple[Affine, int]) -> Affine:
         for value, factor in part.terms:
             factors[value] = factors.get(value, 0) + factor * scale
     kept = [term for term in factors.items() if term[1]]
-    kept.sort(key=lambda term: (term[0].depth, term[0].name))
+    if len(kept) > 1:
+        kept.sort(key=lambda term: (term[0].depth, term[0].name))
     return Affine(tuple(kept), total)
 
 

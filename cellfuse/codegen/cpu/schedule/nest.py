@@ -21,6 +21,7 @@ class Surroundings:
     repeats: int = 1
     written: frozenset[s.Buffer] = frozenset()
     clock: frozenset[Atom] = frozenset()
+    code_price: float = 0  # cycles that each instruction costs, for the time that compiling it takes
 
     def is_steady(self, load: s.Load) -> bool:
         return load.buffer not in self.written and self.clock.isdisjoint(load.leaves)

@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 import numpy as np
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.codegen.axes import row_major
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.codegen.cpu.schedule.nest import Nest, lanes_for
@@ -19,6 +20,39 @@ from cellfuse.codegen.kernels import Kernel, Store, tabulate
 from cellfuse.codegen.scalars import Buffer, Load, Scalar, Substitution, cast
 from cellfuse.ir.graph import BFLOAT16, FLOAT16, FLOAT32, INT32
 from cellfuse.ir.symbolic import Var, ceildiv, volume
+
+_LARGE_TABLE = 1 << 16  # elements
+
+
+class Panels(Buffer):
+    """Weights in panels, which a large table writes straight to their last place without a copy between.
+
+    Each view is [*outer, *inner, lane], and `shape` is [*outer, panel, *inner, view, width].
+    """
+
+    def __init__(self, views: Sequence[np.ndarray], shape: tuple[int, ...], outer: int) -> None:
+        self.kind, self.dtype, self.size = "constant", views[0].dtype, math.prod(shape)
+        self.views, self.shape, self.outer = views, shape, outer
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for two tables that arrange the same memory alike."""
+        return self.shape, self.outer, *((x.ctypes.data, x.dtype, x.shape, x.strides) for x in self.views)
+
+    @cached_property
+    def data(self) -> np.ndarray:  # type: ignore[override]
+        self.write(table := np.empty(math.prod(self.shape), self.dtype))
+        return table
+
+    def write(self, memory: np.ndarray) -> None:
+        table = np.moveaxis(memory.view(self.dtype).reshape(self.shape), self.outer, -3)
+        for n, values in enumerate(self.views):
+            width = self.shape[-1]
+            whole, rest = divmod(values.shape[-1], width)
+            table[..., :whole, n, :] = values[..., : whole * width].reshape(*values.shape[:-1], whole, width)
+            if rest:
+                table[..., whole, n, :rest] = values[..., -rest:]
+                table[..., whole, n, rest:] = values[..., -1:]
 
 
 def pack(nest: Nest, machine: Machine) -> tuple[Nest, list[Kernel]]:
@@ -70,14 +104,12 @@ def _panels(
 ) -> dict[Scalar, Scalar]:
     """One table of [*outer, panel, *inner, load, width], so that a fold reads a single stream."""
     shape = [*map(_extent, outer), -(-_extent(lane) // width), *map(_extent, inner), width]
-    table = np.empty([*shape[:-1], len(loads), width], loads[0].dtype)
-    for n, load in enumerate(loads):
-        values = tabulate(load, [*outer, *inner, lane])
-        if spare := -_extent(lane) % width:
-            values = np.pad(values, [*[(0, 0)] * (values.ndim - 1), (0, spare)], "edge")
-        table[..., n, :] = np.moveaxis(values.reshape(*values.shape[:-1], -1, width), -2, len(outer))
-    table = _narrowest(table, narrow_for) if narrow_for and inner else table
-    buffer = Buffer("constant", table.dtype, table.size, table.ravel())
+    views = [tabulate(load, [*outer, *inner, lane]) for load in loads]
+    buffer: Buffer = Panels(views, (*shape[:-1], len(loads), width), len(outer))
+    if (narrow_for and inner) or math.prod(shape) * len(loads) < _LARGE_TABLE:
+        assert buffer.data is not None
+        table = _narrowest(buffer.data, narrow_for) if narrow_for and inner else buffer.data
+        buffer = Buffer("constant", table.dtype, table.size, table)
     depth = math.prod(map(_extent, inner)) * len(loads)
     start = (row_major(outer) * shape[len(outer)] * width + panel.expr) * depth + lane.expr - panel.expr
     return {

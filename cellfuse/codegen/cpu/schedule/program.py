@@ -21,6 +21,7 @@ from cellfuse.codegen.kernels import (
     Kernel,
     Loop,
     Prefix,
+    Program,
     Repeat,
     Sort,
     Step,
@@ -54,6 +55,17 @@ _PART_OF_A_STEP = 5_000 * CYCLE  # less, since each thread keeps its weights fro
 _LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
 _ROWS_A_THREAD = 4
 _STRIP = 8  # vectors of running sums that advance together
+MANY_STEPS = 200  # of a program that takes seconds to compile
+_SHARE_AN_INSTRUCTION = 4e-7  # of such a program's time, which makes about one percent in all
+
+
+def code_price(program: Program) -> float:
+    """The cycles that an instruction must save, if the program is so long that compiling it matters."""
+    kernels = [step for step in program.steps if isinstance(step, Kernel)]
+    if len(kernels) <= MANY_STEPS:
+        return 0
+    cycles = sum(estimate(x.points) * (estimate(x.fold_terms) + 8) for x in kernels) / 32
+    return cycles * _SHARE_AN_INSTRUCTION
 
 
 @dataclass
@@ -63,6 +75,7 @@ class Schedule:
     machine: Machine
     threads: int
     constant_bytes: int  # of the whole program
+    code_price: float = 0
     nests: dict[Kernel | Prefix, Nest] = field(default_factory=dict)
     rows: dict[Loop, loops.Rows] = field(default_factory=dict)
     counts: Counts = field(default_factory=dict)
@@ -138,7 +151,7 @@ class Schedule:
                 self.guesses |= {loop.step: 0 for loop in pieces if isinstance(loop, Loop)}
                 return [planned for piece in pieces for planned in self._step(piece, shared)]
             case Kernel():
-                return self._kernel(step, Surroundings(), _PART if shared else None)
+                return self._kernel(step, Surroundings(code_price=self.code_price), _PART if shared else None)
             case Prefix():
                 self.nests[step] = _prefix_nest(step, self.machine)
             case Loop():
@@ -184,7 +197,7 @@ class Schedule:
             self.guesses[rows.active] = loop.rows
         written = frozenset([*touched([loop])[1], *loop.state])
         clock = frozenset([loop.step, loop.time, loop.remaining, loops.PART, *self.named.get(loop.step, ())])
-        around = Surroundings(max(estimate(loop.steps), 2), written, clock)
+        around = Surroundings(max(estimate(loop.steps), 2), written, clock, self.code_price)
         body: list[Step] = []
         for step in _interleaved(loop.body):
             if isinstance(step, Kernel):

@@ -25,6 +25,7 @@ _SHORT_FOLD = 16
 _FOLDS_A_LOOP = 4
 _STREAMED_WIDTH = 6
 _SLIDING_TAPS, _SLIDING_BODY = 8, 128  # the most taps and accumulations that are written out
+_SLIGHT = 2000  # instructions whose price exceeds all the cycles of a kernel that hardly matters
 _COPY = 6  # cycles to write a vector to a far cache and read it back
 
 
@@ -155,7 +156,10 @@ class _Tiler:
         if lane:
             blocks[lane] = (vectors * lanes,)
         if row:
-            smaller = (4, 2, 1) if self.around.repeats > 1 else (3, 1)
+            # On an axis that is long by nature, the few rows that are left over do not deserve much code.
+            is_long = bounds(row.extent)[0] >= _MOST_ROWS // 2 and self.extents[row] >= 8 * _MANY_ROWS
+            is_slight = cycles * self.around.repeats < _SLIGHT * self.around.code_price
+            smaller = (1,) if is_long or is_slight else (4, 2, 1) if self.around.repeats > 1 else (3, 1)
             blocks[row] = (rows, *(size for size in smaller if size < rows))
         nest = Nest(self.kernel, blocks, lane, lanes, across, tuple(dict.fromkeys(to_pack)))
         turned = tuple(x for x, _ in _turned(phases[-1], row) if isinstance(x, s.Load))
@@ -363,7 +367,8 @@ class _Tiler:
                     score = (cycles + total(vectors, rows, _MANY_ROWS)[0] * height / _MANY_ROWS) / 2
                     size = size * 2
                 # Code costs time to fetch, and to compile.
-                yield score * (1 + size * 1e-5) + size * 0.7 / self.around.repeats, cycles, vectors, row, rows
+                price = (0.7 + self.around.code_price) / self.around.repeats
+                yield score * (1 + size * 1e-5) + size * price, cycles, vectors, row, rows
 
     def _row_counts(self, row: Var | None, most: int) -> set[int]:
         if row is None:

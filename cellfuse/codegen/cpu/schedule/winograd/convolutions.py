@@ -149,8 +149,9 @@ def convolutions_in(kernel: Kernel) -> list[Convolution]:
 
 def may_mix(conv: Convolution) -> bool:
     """Whether the weights are finite when mixed, and no filter has a tap masked, as causal ones do."""
-    unused = (conv.table == 0).all(-2)
-    return bool(np.abs(conv.table).max() < 2.0**64 and (unused.all(0) == unused.any(0)).all())
+    table = conv.table
+    unused = ~table.any(-2)
+    return bool(table.max() < 2.0**64 and table.min() > -(2.0**64) and (unused.all(0) == unused.any(0)).all())
 
 
 def with_channels_last(conv: Convolution) -> tuple[Convolution, Kernel]:

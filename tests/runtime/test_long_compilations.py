@@ -1,0 +1,68 @@
+"""What only a large model meets: a line on the terminal, code in parts, and weights that are kept once."""
+
+import gc
+import io
+import pickle
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+import cellfuse
+from cellfuse.base import long_work
+from tests.support import assert_matches, make_model, node, run_onnxruntime
+from tests.support.differential import weights
+
+
+class Terminal(io.StringIO):
+    def __init__(self, is_terminal):
+        super().__init__()
+        self.isatty, self.written = lambda: is_terminal, threading.Event()
+
+    def flush(self):
+        self.written.set()
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_long_compilation_shows_its_stage_on_a_terminal_only(is_terminal, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal(is_terminal))
+    monkeypatch.setattr(long_work, "QUIET_SECONDS", 0)
+    with long_work.long_work("tracing"):
+        assert terminal.written.wait(60 if is_terminal else 0.05) == is_terminal
+    if is_terminal:
+        *_, last, erased, end = terminal.getvalue().split("\r")
+        assert last.startswith("cellfuse: compiling for") and last.endswith("tracing")
+        assert (erased, end) == (" " * len(last), "")
+
+
+def test_a_short_compilation_shows_nothing_and_leaves_the_collector_as_it_was(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal(True))
+    monkeypatch.setattr(long_work, "QUIET_SECONDS", 600)
+    before = gc.get_threshold(), threading.active_count()
+    with pytest.raises(KeyError), long_work.long_work("tracing"), long_work.long_work("optimising"):
+        raise KeyError
+    assert (gc.get_threshold(), threading.active_count()) == before and not terminal.getvalue()
+
+
+def layers():
+    nodes = [node("MatMul", "x a", "p"), node("Softmax", "p", "q"), node("MatMul", "q b", "y")]
+    constants = {"a": weights(400, 350), "b": weights(350, 390)}
+    return make_model(nodes, {"x": (np.float32, ["rows", 400])}, ["y"], constants)
+
+
+def test_code_in_parts_runs_and_is_saved(monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE", "")
+    monkeypatch.setattr("cellfuse.codegen.cpu.emit.module._PART_CHARACTERS", 0)
+    model, feed = cellfuse.compile(layers(), "cpu"), {"x": weights(13, 400)}
+    assert_matches(model(feed), run_onnxruntime(layers(), feed), 1e-4)
+    assert sys.platform == "win32" or len(model.dispatcher.variants.of("cpu")[0].code.executable.code) > 2
+    copy = pickle.loads(pickle.dumps(model))
+    assert_matches(copy(feed), model(feed), 0)
+    assert copy.compilations == 0
+
+
+def test_weights_leave_the_proto_until_it_is_needed():
+    onnx_model = cellfuse.compile(layers(), "numpy").file.onnx
+    assert "proto" not in vars(onnx_model)
+    assert onnx_model.proto == layers()
