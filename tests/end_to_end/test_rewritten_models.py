@@ -2,13 +2,15 @@
 
 import shutil
 
-import numpy as np
 import pytest
 
 import cellfuse
-from cases.comparing import run_onnxruntime
+from cases.comparing import assert_matches, run_onnxruntime
 from cases.real_models import EXPORTS, MODELS, export_case, model_case
 from cases.rewritten import rewritten
+from cellfuse.tools.check import Comparison
+from cellfuse.tools.check.matching import TOLERANCE, Matcher
+from cellfuse.tools.check.second_opinion import reconsidered
 
 
 @pytest.mark.thorough
@@ -23,7 +25,16 @@ def test_a_rewritten_model_matches_onnxruntime(name, rewrite, tmp_path):
         expected = run_onnxruntime(path, case.feed)
     except Exception as error:  # onnxruntime's exceptions share no other base
         pytest.skip(f"onnxruntime cannot make or run it: {error}")
-    actual = cellfuse.compile(path, "cpu")(case.feed)
+    model = cellfuse.compile(path, "cpu")
+    actual, matcher = model(case.feed), Matcher(model.file.onnx, case.feed, TOLERANCE, TOLERANCE)
+    if rewrite == "extended":
+        assert_matches(actual, expected, exact=lambda: matcher.exact)
+        return
     assert [(x.dtype, x.shape) for x in actual.values()] == [(x.dtype, x.shape) for x in expected.values()]
-    if not all(np.allclose(actual[x], expected[x], 1e-4, 1e-4, equal_nan=True) for x in expected):
-        cellfuse.check(path, inputs=case.feed, threads=1).raise_for_failure()  # a level may have flipped
+    # Where a value has rounded to another level, onnxruntime must differ from itself about as much.
+    flipped = [
+        Comparison(x, "differs", "", 0)
+        for x in expected
+        if not matcher.agreeing(actual[x], expected[x]).all()
+    ]
+    assert all(x.ok for x in reconsidered(flipped, matcher, actual, expected, threads=1))
