@@ -16,6 +16,7 @@ from cellfuse.ir.graph import FLOAT64, Operand, Shape, Value
 from cellfuse.ir.symbolic import product
 
 UINT32, UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
+_GOLDEN = 0x9E3779B97F4A7C15  # 2**64 over the golden ratio, whose multiples lie far apart
 
 # The finalisers of MurmurHash3: the shift before each multiplication, with its factor, and the last shift.
 _FINALISERS = {
@@ -34,17 +35,33 @@ def _mixed(x: Value) -> Value:
 
 def derived(seed: Value, number: Operand) -> Value:
     """A uint64 seed that is independent of `seed`, and of what any other `number` derives from it."""
-    return _mixed(_mixed(seed + 1) + number)
+    return _mixed((seed + 1) * _GOLDEN + number)
 
 
-def bits(shape: Shape, seed: Value, stream: int = 0, steps: Sequence[Value] = ()) -> Value:
-    """Uniform uint32 numbers. `seed` is a 64-bit scalar. Each `stream` and step of it is independent."""
-    low, high = (ops.cast(part & 0xFFFFFFFF, UINT32) for part in (seed, ops.elementwise("shr", seed, 32)))
+def _halves(seed: Value) -> tuple[Value, Value]:
+    return ops.cast(seed & 0xFFFFFFFF, UINT32), ops.cast(
+        ops.elementwise("shr", seed, 32) & 0xFFFFFFFF, UINT32
+    )
+
+
+def _hashed(shape: Shape, first: Value, second: Value) -> Value:
+    positions = ops.cast(ops.reshape(ops.iota(product(shape)), shape), UINT32)
+    return _mixed(_mixed(positions ^ first) + second)
+
+
+def bits(shape: Shape, seed: Value, stream: int = 0) -> Value:
+    """Uniform uint32 numbers, from a scalar that `derived` made. Each `stream` of it is independent."""
+    low, high = _halves(seed)
+    return _hashed(shape, low, high + stream * _GOLDEN % 2**32)
+
+
+def bits_at_step(shape: Shape, seed: Value, stream: int, steps: Sequence[Value]) -> Value:
+    """Like `bits`, for any int64 as the seed, and anew for each number of a step."""
+    low, high = _halves(seed)
     first = _mixed(_mixed(_mixed(low) + stream) ^ high)
     for step in steps:
         first = _mixed(first + ops.cast(step, UINT32))
-    positions = ops.cast(ops.reshape(ops.iota(product(shape)), shape), UINT32)
-    return _mixed(_mixed(positions ^ first) + _mixed(first + low))
+    return _hashed(shape, first, _mixed(first + low))
 
 
 def _fraction(draws: Value, count: int, dtype: np.dtype) -> Value:

@@ -58,7 +58,7 @@ def dropping(ratio: Any, name: str, seed: Any, is_needed: bool) -> Callable[[Val
     number = current().fresh_seed() if seed is None else value_of(seed, INT64)
 
     def drop(x: Value, stream: int) -> Value:
-        draws = random.bits(x.shape, number, stream, current().step_numbers())
+        draws = random.bits_at_step(x.shape, number, stream, current().step_numbers())
         return random.dropped(x, ops.cast(value_of(ratio, FLOAT64), FLOAT64), draws)[0]
 
     return drop
