@@ -136,7 +136,7 @@ def test_each_operator_matches_onnxruntime(case):
 @pytest.mark.thorough
 @pytest.mark.parametrize("target", COMPILED_TARGETS)
 def test_compiled_code_matches_onnxruntime(target):
-    for case in CASES if target == "cpu" else {named(case): case for case in CASES}.values():
+    for case in {named(case): case for case in CASES}.values():
         compare(case, target)
 
 

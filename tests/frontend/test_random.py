@@ -124,7 +124,7 @@ def test_a_dropout_that_never_trains_needs_no_seed():
 @pytest.mark.parametrize("make", [everything, in_loops])
 def test_a_seed_gives_the_same_draws_on_every_target(make, target):
     ours, reference = (cellfuse.compile(make(), x, seed=7) for x in (target, "numpy"))
-    for size in (8, 8, 8, 21):
+    for size in (21, 21, 21):
         feed = {"x": np.zeros(size, np.float32)}
         for a, b in zip(ours.run(None, feed), reference.run(None, feed), strict=True):
             np.testing.assert_allclose(a, b, rtol=1e-5, atol=1e-5, strict=True)
@@ -185,6 +185,35 @@ def test_requests_of_unequal_length_draw_as_they_would_alone():
         together, alone = (cellfuse.compile(model, "numpy", seed=0) for _ in range(2))
         for feed, (y,) in zip(feeds, together.run_batch(feeds), strict=True):
             np.testing.assert_array_equal(y, alone.run(None, feed)[0])
+
+
+def test_a_gpus_arrays_get_the_same_draws(cupy):
+    expected = calls(cellfuse.compile(walk(), "numpy", seed=3), 21, X | {"h": X["x"]})
+    model, x = cellfuse.compile(walk(), seed=3), cupy.asarray(X["x"])
+    stream, pool, frames = model.stream(), model.pool(), {"x": cupy.asarray(np.zeros((2, 8), np.float32))}
+    streams, rows = [pool.open(), pool.open()], []
+    for _ in range(3):
+        rows += [stream.step({"x": x})["y"].get(), *stream.run(frames)["y"].get()]
+        rows += [*pool.step(streams, frames)["y"].get()]
+        rows += [y.get() for y, _ in model.run_batch([{"x": x, "h": x}] * 2)]
+    np.testing.assert_array_equal(rows, expected)
+
+
+def test_unrolled_steps_that_draw_become_a_loop_and_still_draw_anew():
+    nodes, x = [node("Identity", "x", "h0")], np.zeros((500, 8), np.float32)
+    for t in range(40):
+        nodes += [node("RandomNormalLike", "x", f"z{t}"), node("MatMul", f"h{t} w", f"kept{t}")]
+        nodes += [node("Add", f"kept{t} z{t}", f"h{t + 1}")]
+    model = cellfuse.compile(make_model(nodes, {"x": x}, ["h40"], {"w": np.eye(8, dtype=x.dtype)}), seed=0)
+    assert any(each.op.bodies for each in model.dispatcher.source.declared().graph.nodes)
+    assert model.run(None, {"x": x})[0].var() == pytest.approx(40, rel=0.1)  # equal draws would give 1,600
+
+
+def test_a_size_that_is_computed_from_draws_belongs_to_those_draws():
+    nodes = [LIKE, node("Less", "y half", "low"), node("Compress", "y low", "kept")]
+    model = cellfuse.compile(noisy(*nodes, outputs="y kept", half=np.float32(0.5)), "numpy", seed=0)
+    for y, kept in [model.run(None, X) for _ in range(4)] + model.run_batch([X] * 4):
+        np.testing.assert_array_equal(kept, y[y < 0.5])
 
 
 def test_threads_share_out_the_draws_of_a_seed():

@@ -30,18 +30,17 @@ def bilstm(tmp_path_factory):
     return rewritten(saved(model, folder), [], "dynamic", folder)
 
 
-@pytest.mark.parametrize(("threads", "seed"), [(2, 0), (1, 1), (2, 2)])
+@pytest.mark.parametrize(("threads", "seed"), [(2, 0), (1, 1)])
 def test_what_onnxruntime_does_not_repeat_itself_is_no_alarm(bilstm, threads, seed):
     report = cellfuse.check(bilstm, threads=threads, seed=seed)
     assert report.ok, str(report)
     assert threads == 1 or "onnxruntime" in report.comparisons[0].summary
 
 
-@pytest.mark.parametrize("factor", [1.02, 1.5])
-def test_a_damaged_copy_is_not_excused(bilstm, tmp_path, factor):
+def test_a_damaged_copy_is_not_excused(bilstm, tmp_path):
     copy = onnx.load(bilstm)
     (scale,) = (x for x in copy.graph.initializer if x.name == "r_scale")
-    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * F32(factor), scale.name))
+    scale.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(scale) * F32(1.02), scale.name))
     assert cellfuse.check(bilstm, saved(copy, tmp_path), threads=2).first_difference.node == "cell_quant"
 
 

@@ -29,6 +29,7 @@ RANDOM_OPERATORS = {
     "Dropout": 3,
 }
 _CONTROL_FLOW = ("If", "Loop", "Scan")
+_NEXT, _INSIDE = 1, 2  # what derives the seeds of the next node, and of the nodes inside one
 
 
 def with_seeds(model: ModelProto) -> ModelProto:
@@ -122,16 +123,19 @@ class _Seeder:
         return name
 
     def pass_on(self, graph: GraphProto | FunctionProto, seeds: str, falses: set[str]) -> None:
+        """Each node's seeds follow from the last one's. So the steps of an unrolled loop stay alike."""
         falses = falses | _falses(graph)
         for node in list(random_nodes(graph, self.functions, falses)):
-            if _callee(node) not in self.functions and node.op_type in _CONTROL_FLOW:
-                self.enter(graph, node, seeds, falses)
+            seeds = self.add(graph, "SeedsOfNode", seeds, **_label(node), number=_NEXT)
+            is_call = _callee(node) in self.functions
+            if not is_call and node.op_type in RANDOM_OPERATORS:
+                node.input.extend([""] * (RANDOM_OPERATORS[node.op_type] - len(node.input)) + [seeds])
                 continue
-            own = self.add(graph, "SeedsOfNode", seeds, **_label(node), number=next(self.numbers))
-            if _callee(node) in self.functions:
-                node.input.insert(0, own)
+            inner = self.add(graph, "SeedsOfNode", seeds, **_label(node), number=_INSIDE)
+            if is_call:
+                node.input.insert(0, inner)
             else:
-                node.input.extend([""] * (RANDOM_OPERATORS[node.op_type] - len(node.input)) + [own])
+                self.enter(graph, node, inner, falses)
 
     def enter(self, graph: GraphProto | FunctionProto, node: NodeProto, seeds: str, falses: set[str]) -> None:
         if node.op_type == "Scan" and self.has_batched_scans:
