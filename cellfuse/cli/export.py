@@ -19,14 +19,18 @@ def export_command(
     ] = None,
     triple: Annotated[
         str | None,
-        Option("--triple", metavar="TRIPLE", help="Such as aarch64-linux-gnu. This machine's by default."),
+        Option(
+            "--triple",
+            metavar="TRIPLE",
+            help="Such as aarch64-linux-gnu or wasm32. This machine's by default.",
+        ),
     ] = None,
     isa: Annotated[
         str | None,
         Option(
             "--isa",
             metavar="ISA",
-            help="avx2 (default), avx512, avx512vnni, avx512bf16, sse2; neon, dotprod.",
+            help="avx2 (default), avx512, avx512vnni, avx512bf16, sse2; neon, dotprod; simd128.",
         ),
     ] = None,
     stream: Annotated[

@@ -1,4 +1,4 @@
-"""`cellfuse export`: C programs linked with its objects, on both architectures."""
+"""`cellfuse export`: programs linked with its objects, on every architecture."""
 
 import os
 import platform
@@ -18,7 +18,8 @@ from tests.support.examples import TAGGER, tagger_feed
 from tests.support.stateful import product
 
 HERE = platform.machine()
-ARCHITECTURES = ["x86_64", "aarch64"]
+ARCHITECTURES = ["x86_64", "aarch64", "armv7", "wasm32"]
+FOUR_LANES = list(zip(ARCHITECTURES, ["sse2", "neon", "neon", "simd128"], strict=True))
 TAGGER_SIZES = ["--dim", "batch=3", "--dim", "time=6"]
 VECTOR = {"x": np.float32([1, -2, 3])}
 
@@ -55,20 +56,22 @@ def assert_program_matches(folder, architecture, *models):
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-def test_two_denoisers_stream_in_one_program_and_match_onnxruntime(tmp_path, architecture):
+@pytest.mark.parametrize(
+    "names", [["dtln_1"], pytest.param(["dtln_2", "gtcrn"], marks=pytest.mark.thorough)], ids="+".join
+)
+def test_denoisers_stream_in_a_program_and_match_onnxruntime(tmp_path, architecture, names):
     tools_for(architecture)
     streams = []
-    for name in ("dtln_1", "gtcrn"):
+    for name in names:
         cases = [model_case(name, seed) for seed in range(5)]
-        export(tmp_path, cases[0].path, name, "--stream", "--triple", f"{architecture}-linux-gnu")
+        export(tmp_path, cases[0].path, name, "--stream", "--triple", architecture)
         arguments = name, cases[0].path, [case.feed for case in cases], cases[0].state
         streams += [calls(*arguments), steps(*arguments)]
     assert_program_matches(tmp_path, architecture, *streams)
 
 
-@pytest.mark.parametrize("isa", ["sse2", "avx2", "avx512", "neon"])
-def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, isa):
-    architecture = "aarch64" if isa == "neon" else "x86_64"
+@pytest.mark.parametrize(("architecture", "isa"), [("x86_64", "avx2"), ("x86_64", "avx512"), *FOUR_LANES])
+def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, architecture, isa):
     tools_for(architecture)
     if isa.startswith("avx") and not jit.host().has(isa.replace("512", "512vl")):
         pytest.skip(f"this processor has no {isa}")
@@ -80,7 +83,7 @@ def test_every_instruction_set_computes_and_checks_its_inputs(tmp_path, isa):
     assert f" {status}: Gather node 'embed': an index is outside" in (tmp_path / "tagger.h").read_text()
 
 
-@pytest.mark.parametrize(("architecture", "isa"), [("x86_64", "sse2"), ("aarch64", "neon")])
+@pytest.mark.parametrize(("architecture", "isa"), FOUR_LANES)
 def test_vector_functions_windows_and_sorts_on_four_lanes(tmp_path, architecture, isa):
     tools_for(architecture)
     rng = np.random.default_rng(0)
@@ -189,6 +192,9 @@ def test_a_null_pointer_gets_an_error_code(tmp_path):
         ("x86_64-apple-darwin", b"\xcf\xfa\xed\xfe\x07"),
         ("x86_64-pc-windows-msvc", b"\x64\x86"),
         ("aarch64-pc-windows-msvc", b"\x64\xaa"),
+        ("arm64-apple-ios17.0", b"\xcf\xfa\xed\xfe\x0c"),
+        ("arm64-apple-ios-simulator", b"\xcf\xfa\xed\xfe\x0c"),
+        ("armv7a-linux-androideabi24", b"\x7fELF\x01"),
         ("aarch64-linux-android24", b"\x7fELF"),
     ],
 )
@@ -204,6 +210,9 @@ def test_other_systems_get_their_own_object_format(tmp_path, triple, magic):
         (["--name", "../up"], "no C identifier"),
         (["--triple", "riscv64-linux-gnu"], "use x86_64 or aarch64"),
         (["--triple", "x86_64-linux-gnux32"], "cannot export for"),
+        (["--triple", "armv7-linux-gnueabi"], "armv7-linux-gnueabihf"),
+        (["--triple", "wasm64"], "cannot export for"),
+        (["--triple", "wasm32", "--dim", "batch=10000", "--dim", "time=10000"], "may take 2 GiB"),
         (["--triple", "aarch64", "--isa", "avx2"], "use neon"),
         (["--state", "scores=tokens"], "add --stream"),
         (["--stream", *TAGGER_SIZES], "no state to feed back"),

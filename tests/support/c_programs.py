@@ -1,4 +1,7 @@
-"""Builds and runs C programs around exported models."""
+"""Builds and runs programs around exported models: in C, or for WebAssembly in JavaScript.
+
+The calls are written once, in what the two languages have in common.
+"""
 
 import platform
 import shutil
@@ -7,6 +10,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pytest
+
+from cellfuse.codegen import pipeline
+from cellfuse.codegen.cpu.emit.standalone import standalone
+from cellfuse.model.export.platforms import instruction_set
+from cellfuse.runtime.cpu import jit
 
 _PRELUDE = r"""
 #include <stdio.h>
@@ -24,6 +32,7 @@ int _fltused; /* which Microsoft's C library has */
 #else
 #include <sys/mman.h>
 #endif
+#define let void *
 
 /* Dirty memory that ends at an unreadable page. */
 static void *fenced(size_t size) {
@@ -35,17 +44,41 @@ static void *fenced(size_t size) {
 static void get(void *data, size_t size) { if (fread(data, 1, size, stdin) != size) exit(91); }
 static void put(void *data, size_t size) { fwrite(data, 1, size, stdout); }
 """
+_NODE_PRELUDE = """
+const fs = require("fs"), input = fs.readFileSync(0), written = [];
+const code = new WebAssembly.Module(fs.readFileSync(__dirname + "/main.wasm"));
+for (const [name, x] of Object.entries(new WebAssembly.Instance(code).exports)) {
+    if (name.endsWith("_bytes")) globalThis[name.replace(/_[a-z]+_bytes$/, end => end.toUpperCase())] = x();
+    else globalThis[name] = x;
+}
+const bytes = () => new Uint8Array(memory.buffer);
+let read = 0, status;
+function fenced(size) {
+    memory.grow(Math.ceil(size / 65536));
+    bytes().fill(255, bytes().length - size);
+    return bytes().length - size;
+}
+const get = (data, size) => bytes().set(input.subarray(read, read += size), data);
+const put = (data, size) => written.push(bytes().slice(data, data + size));
+const memmove = (to, data, size) => bytes().copyWithin(to, data, data + size);
+process.exitCode = main() & 255;
+process.stdout.write(Buffer.concat(written));
+"""
+_FOREIGN_TOOLS = {
+    "windows": ("x86_64-w64-mingw32-gcc", ["wine"]),
+    "armv7": ("arm-linux-gnueabihf-gcc", ["qemu-arm", "-cpu", "cortex-a8"]),
+    "wasm32": ("wasm-ld", ["node"]),
+}
 
 
 def tools_for(architecture):
-    """The C compiler, and what runs its programs."""
+    """The C compiler or the linker, and what runs its programs."""
     is_native = architecture == platform.machine()
     compiler, runner = (
         ("gcc", []) if is_native else (f"{architecture}-linux-gnu-gcc", [f"qemu-{architecture}"])
     )
-    if architecture == "windows":
-        compiler, runner = "x86_64-w64-mingw32-gcc", ["wine"]
-    if missing := [tool for tool in (compiler, *runner) if not shutil.which(tool)]:
+    compiler, runner = _FOREIGN_TOOLS.get(architecture, (compiler, runner))
+    if missing := [tool for tool in (compiler, *runner[:1]) if not shutil.which(tool)]:
         pytest.skip(f"needs {' and '.join(missing)}")
     return compiler, runner
 
@@ -61,6 +94,14 @@ def build(folder, source, architecture):
         program, linking = "main.exe", [*linking, "-lntdll"]  # for __chkstk
     subprocess.run([compiler, *flags, "main.c", *linking, "-o", program], cwd=folder, check=True)
     return [*runner, str(folder / program)]
+
+
+def build_script(folder, body):
+    """The command that runs JavaScript with every object in the folder. They may import nothing."""
+    linker, runner = tools_for("wasm32")
+    subprocess.run([linker, "--no-entry", *folder.glob("*.o"), "-o", folder / "main.wasm"], check=True)
+    (folder / "main.cjs").write_text(f"function main() {{\n{body}}}{_NODE_PRELUDE}")
+    return [*runner, str(folder / "main.cjs")]
 
 
 @dataclass
@@ -80,12 +121,12 @@ class Calls:
         outputs = {x: inputs.get(self.state.get(x), f"o{n}") for n, x in enumerate(self.expected[0])}
         sizes = {outputs[k]: x.nbytes for k, x in self.expected[0].items()}
         sizes |= {inputs[k]: x.nbytes for k, x in self.feeds[0].items()}
-        lines = [f"void *{x} = fenced({size});" for x, size in sizes.items()]
-        lines.append(f"void *workspace = fenced({self.name}_WORKSPACE_BYTES + 63);")
+        lines = [f"let {x} = fenced({size});" for x, size in sizes.items()]
+        lines.append(f"let workspace = fenced({self.name}_WORKSPACE_BYTES + 63);")
         for number in range(len(self.feeds)):
             lines += [f"get({inputs[k]}, {x.nbytes});" for k, x in self.fed(number).items()]
             # Each call's workspace has another alignment. The first ends at the fence.
-            arguments = [f"(char *)workspace + {63 - number % 64}", *inputs.values(), *outputs.values()]
+            arguments = [f"workspace + {63 - number % 64}", *inputs.values(), *outputs.values()]
             lines.append(f"if ((status = {self.name}_run({', '.join(arguments)}))) return status;")
             lines += [f"put({x}, {sizes[x]});" for x in outputs.values()]
         return "{\n" + "\n".join(lines) + "\n}\n"
@@ -101,25 +142,26 @@ class Steps(Calls):
         sizes = {inputs[k]: x.nbytes for k, x in self.feeds[0].items()}
         sizes |= {outputs[k]: x.nbytes for k, x in self.expected[0].items()}
         lines = [
-            *(f"void *{x} = fenced({size});" for x, size in sizes.items()),
-            f"char *state = fenced({self.name}_STATE_BYTES + 1);",
-            f"void *workspace = fenced({self.name}_WORKSPACE_BYTES);",
+            *(f"let {x} = fenced({size});" for x, size in sizes.items()),
+            f"let state = fenced({self.name}_STATE_BYTES + 1);",
+            f"let workspace = fenced({self.name}_WORKSPACE_BYTES);",
             f"{self.name}_reset(state);",
-            f"for (int n = 0; n < {len(self.feeds)}; n++) {{",
-            *(f"get({x}, {sizes[x]});" for x in inputs.values()),
-            f"memmove(state + n % 2, state + (n && n % 2 == 0), {self.name}_STATE_BYTES);",
-            f"status = {self.name}_step(state + n % 2, workspace, {', '.join(sizes)});",
-            "if (status) return status;",
-            *(f"put({x}, {sizes[x]});" for x in outputs.values()),
         ]
-        return "{\n" + "\n".join(lines) + "\n}}\n"
+        for n in range(len(self.feeds)):
+            lines += [f"get({x}, {sizes[x]});" for x in inputs.values()]
+            lines.append(f"memmove(state + {n % 2}, state + {max(n - 1, 0) % 2}, {self.name}_STATE_BYTES);")
+            arguments = [f"state + {n % 2}", "workspace", *sizes]
+            lines.append(f"if ((status = {self.name}_step({', '.join(arguments)}))) return status;")
+            lines += [f"put({x}, {sizes[x]});" for x in outputs.values()]
+        return "{\n" + "\n".join(lines) + "\n}\n"
 
 
 def run_calls(folder, architecture, *models, runner=()):
     """The exit status of one program that makes all the calls, and each call's outputs."""
     includes = "".join(f'#include "{x.name}.h"\n' for x in models)
     body = "".join(x.source() for x in models)
-    command = build(folder, f"{includes}{_PRELUDE}int main(void) {{\nint status;\n{body}}}\n", architecture)
+    program = f"{includes}{_PRELUDE}int main(void) {{\nint status;\n{body}}}\n"
+    command = build_script(folder, body) if architecture == "wasm32" else build(folder, program, architecture)
     data = b"".join(x.tobytes() for m in models for n in range(len(m.feeds)) for x in m.fed(n).values())
     done = subprocess.run([*runner, *command], input=data, capture_output=True, timeout=120)
     if done.returncode:
@@ -131,3 +173,15 @@ def run_calls(folder, architecture, *models, runner=()):
             results[-1][name] = np.frombuffer(done.stdout, x.dtype, x.size, at).reshape(x.shape)
             at += x.nbytes
     return 0, results
+
+
+def run_graph(folder, architecture, graph, arrays):
+    """The results of an IR graph of fixed shapes, as an exported object computes them."""
+    machine = instruction_set(architecture, None).machine
+    code = standalone(pipeline.for_cpu(graph, [], machine).program, machine, "m", b"")
+    (folder / "m.o").write_bytes(jit.object_code(code.source, machine))
+    (folder / "m.h").write_text(f"#define m_WORKSPACE_BYTES {code.workspace_bytes}\nint m_run();")
+    results = {n: np.empty(x.shape, x.dtype) for n, x in enumerate(graph.results)}
+    status, given = run_calls(folder, architecture, Calls("m", [dict(enumerate(arrays))], [results]))
+    assert status == 0
+    return list(given[0].values())

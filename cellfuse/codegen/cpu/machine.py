@@ -28,7 +28,21 @@ class Machine:
 
     @property
     def is_arm(self) -> bool:
+        """Whether it is 64-bit Arm."""
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def is_arm32(self) -> bool:
+        return self.triple.startswith("armv7")
+
+    @property
+    def is_wasm(self) -> bool:
+        """Whether it is WebAssembly, which cannot flush denormals and need not have a C library."""
+        return self.triple.startswith("wasm32")
+
+    @property
+    def pointer_bits(self) -> int:
+        return 32 if self.is_arm32 or self.is_wasm else 64
 
     def has(self, feature: str) -> bool:
         return f"+{feature}" in self.features.split(",")
@@ -39,6 +53,8 @@ class Machine:
 
     @property
     def registers(self) -> int:
+        if self.pointer_bits == 32:
+            return 16  # WebAssembly has those of the processor under it, and x86-64 has the fewest
         return 16 if self.is_x86 and self.vector_bytes < 64 else 32
 
     @property

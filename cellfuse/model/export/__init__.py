@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import re
 from collections.abc import Sequence
+from concurrent.futures.process import BrokenProcessPool, ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.emit.standalone import Carried, standalone
+from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.source import ModelSource
-from cellfuse.errors import InputError, as_flag, compiling
+from cellfuse.errors import BackendError, InputError, as_flag, compiling
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
@@ -84,7 +87,21 @@ def export(
         if x in with_default
     }
     text = header(name, platform, code, inputs, outputs, program.checks, defaults, warnings, carried)
-    return {f"{name}.o": jit.object_code(code.source, platform.machine), f"{name}.h": text.encode()}, warnings
+    return {f"{name}.o": _object_code(code.source, platform.machine), f"{name}.h": text.encode()}, warnings
+
+
+def _object_code(source: str, machine: Machine) -> bytes:
+    """LLVM ends its process where it fails, so for the machines that run less of our code it gets its own."""
+    if machine.pointer_bits == 64:
+        return jit.object_code(source, machine)
+    try:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(jit.object_code, source, machine).result()
+    except BrokenProcessPool:
+        raise BackendError(
+            f"LLVM could not make this model's code for {machine.triple}. "
+            "Fix: export for x86_64 or aarch64, and report this."
+        ) from None
 
 
 def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tuple[Imported, Carried]:

@@ -110,13 +110,14 @@ def header(
         for number, check in enumerate(checks, 1)
     )
     warned = "".join(f"\n *\n * Warning: {_comment(warning)}" for warning in warnings)
+    libraries = "" if platform.machine.is_wasm else " and the C maths library (-lm)"
     stream = ""
     if carried:
         fed = [x for n, x in enumerate(parameters[: len(inputs)]) if n not in carried.feeding]
         stream = _stream(name, code.state_bytes, fed + [parameters[len(inputs) + n] for n in carried.shown])
     size_lines, parameter_lines = "\n".join(sizes), ",\n    ".join(["void *workspace", *parameters])
     text = f"""\
-/* {LABEL} Link with {name}.o and the C maths library (-lm).
+/* {LABEL} Link with {name}.o{libraries}.
  * It is for {platform.machine.triple}, on {platform.needs}. */
 #ifndef CELLFUSE_{name}_H
 #define CELLFUSE_{name}_H

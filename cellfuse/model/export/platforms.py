@@ -15,6 +15,7 @@ class InstructionSet:
     needs: str
 
 
+_WASM = "+simd128,+bulk-memory,+bulk-memory-opt,+nontrapping-fptoint,+sign-ext"  # which came before SIMD
 # Each architecture's first is its default. The host's own features play no part: the object runs elsewhere.
 _INSTRUCTION_SETS = {
     "x86_64": {
@@ -41,26 +42,48 @@ _INSTRUCTION_SETS = {
             replace(NEON, features="+neon,+dotprod"), "a 64-bit Arm processor with the dot product extension"
         ),
     },
+    "armv7": {
+        "neon": InstructionSet(
+            Machine("", "generic", "+neon", l2_bytes=512 << 10), "a 32-bit Arm processor (ARMv7-A with NEON)"
+        )
+    },
+    "wasm32": {"simd128": InstructionSet(Machine("", "mvp", _WASM), "a WebAssembly engine with SIMD")},
 }
-_ALIASES = {"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"}
+_ALIASES = {
+    **{"x86-64": "x86_64", "amd64": "x86_64", "arm64": "aarch64"},
+    **{"arm": "armv7", "armv7a": "armv7", "armv7l": "armv7"},
+}
 # LLVM ends the process over a triple that it cannot serve, so it only ever sees these spellings.
-_SYSTEMS = {
+_SYSTEMS_OF_64_BITS = {
     r"|-(unknown-|pc-|none-)?linux(-gnu|-musl)?": "unknown-linux-gnu",
     r"-(unknown-|none-)?linux-android\d*": "unknown-linux-android",
     r"-apple-(darwin|macosx?)[\d.]*": "apple-macosx11.0",
+    r"-apple-ios[\d.]*-sim(ulator)?": "apple-ios14.0-simulator",
     r"-(pc-|unknown-)?windows(-msvc)?": "pc-windows-msvc",
     r"-(pc-|unknown-|w64-)?(windows-gnu|mingw32)": "w64-windows-gnu",
+}
+_IOS = r"-apple-ios[\d.]*"
+_SYSTEMS = {
+    "x86_64": _SYSTEMS_OF_64_BITS | {_IOS: "apple-ios14.0-simulator"},
+    "aarch64": _SYSTEMS_OF_64_BITS | {_IOS: "apple-ios12.0"},
+    "armv7": {
+        r"|-(unknown-|none-)?linux-(gnu|musl)eabihf": "unknown-linux-gnueabihf",
+        r"-(unknown-|none-)?linux-androideabi\d*": "unknown-linux-androideabi",
+    },
+    "wasm32": {r"(-unknown){0,2}|(-unknown)?-(wasi(p[12])?|emscripten)": "unknown-unknown"},
 }
 
 
 def instruction_set(triple: str, name: str | None) -> InstructionSet:
     first, rest = re.findall(r"(x86-64|[^-]*)(.*)", triple, re.DOTALL)[0]
     architecture = _ALIASES.get(first, first)
-    system = next((spelt for pattern, spelt in _SYSTEMS.items() if re.fullmatch(pattern, rest)), None)
-    if architecture not in _INSTRUCTION_SETS or system is None:
+    systems = _SYSTEMS.get(architecture, {})
+    system = next((spelt for pattern, spelt in systems.items() if re.fullmatch(pattern, rest)), None)
+    if system is None:
         raise InputError(
             f"cannot export for the triple {triple!r}. Fix: use x86_64 or aarch64, followed by -linux-gnu, "
-            "-linux-android, -apple-darwin, -pc-windows-msvc or -w64-mingw32."
+            "-linux-android, -apple-darwin, -apple-ios, -pc-windows-msvc or -w64-mingw32; "
+            "or armv7-linux-gnueabihf, armv7-linux-androideabi or wasm32."
         )
     choices = _INSTRUCTION_SETS[architecture]
     if name is not None and name not in choices:

@@ -130,7 +130,7 @@ class Memory:
     def prefetch(self, access: Access) -> None:
         """Asks for the cache lines of an access that is to come. Any address is harmless."""
         ix, stride = self.indices, self.indices.stride(access.offset)
-        if stride is not None:
+        if stride is not None and not self.machine.is_wasm:
             start = ix.address(access.base, access.offset.uniform, access.element)
             apart = stride.terms or abs(stride.constant) * BITS[access.element] >= CACHE_LINE * 8
             for lane in range(access.count if apart else 1):

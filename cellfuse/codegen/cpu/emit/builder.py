@@ -12,6 +12,9 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from cellfuse.codegen.cpu.machine import Machine
+
+# A pointer takes 64 bits in a table, even where it has only 32.
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64, "float": 32, "double": 64}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
@@ -44,7 +47,7 @@ class Val:
 
 
 Operand: TypeAlias = Val | float
-NULL = Val("null", "ptr")
+NULL, _PASSED = Val("null", "ptr"), Val("%passed", "ptr")
 
 
 def constant(number: float, element: str = "i64") -> Val:
@@ -80,18 +83,21 @@ class Region:
 
 
 class Function:
-    def __init__(self, declarations: dict[str, str], has_avx512: bool = False) -> None:
+    def __init__(self, declarations: dict[str, str], machine: Machine | None = None) -> None:
         self.declarations = declarations  # shared by the module
-        self.has_avx512 = has_avx512
+        self.has_avx512 = machine is not None and machine.vector_bytes == 64
+        self.is_wasm = machine is not None and machine.is_wasm
         self.regions = [Region()]
         self._count = 0
+        self._passed_words = 0
 
     @property
     def depth(self) -> int:
         return len(self.regions) - 1
 
     def text(self, signature: str) -> str:
-        return f"define {signature} {{\n" + "\n".join(self.regions[0].lines) + "\n}\n"
+        passed = [f"  {_PASSED.name} = alloca i64, i64 {self._passed_words}"] * bool(self._passed_words)
+        return f"define {signature} {{\n" + "\n".join([*passed, *self.regions[0].lines]) + "\n}\n"
 
     def _name(self) -> str:
         self._count += 1
@@ -233,7 +239,16 @@ class Function:
 
     def table(self, words: Sequence[Val]) -> Val:
         """The words, on the stack."""
-        table = self.stack("i64", len(words))
+        return self._filled(self.stack("i64", len(words)), words)
+
+    def passed(self, words: Sequence[Val]) -> Val:
+        """A table for the next call. All share one in WebAssembly, whose stack is small and unguarded."""
+        if not self.is_wasm:
+            return self.table(words)
+        self._passed_words = max(self._passed_words, len(words), 1)
+        return self._filled(_PASSED, words)
+
+    def _filled(self, table: Val, words: Sequence[Val]) -> Val:
         for position, word in enumerate(words):
             self.store(word, self.at(table, position))
         return table

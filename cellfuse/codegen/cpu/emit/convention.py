@@ -29,5 +29,10 @@ def flushing_denormals(f: Function, machine: Machine) -> Iterator[None]:
         f.call("llvm.aarch64.set.fpcr", "void", constant(1 << 24))
         yield
         f.call("llvm.aarch64.set.fpcr", "void", saved)
+    elif machine.is_arm32:  # NEON always flushes, but scalar code follows this register
+        saved = f.call("llvm.arm.get.fpscr", "i32")
+        f.call("llvm.arm.set.fpscr", "void", constant(1 << 24, "i32"))
+        yield
+        f.call("llvm.arm.set.fpscr", "void", saved)
     else:
         yield

@@ -2,6 +2,7 @@
 
 Their polynomials are Taylor series, cut off where the next term is below the result's last bit.
 An argument that is too large for them goes to the C library, and changes no other lane.
+WebAssembly need not have that library, so there a float32 argument is reduced here.
 """
 
 from __future__ import annotations
@@ -9,10 +10,10 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
-from cellfuse.codegen.cpu.emit.builder import BITS, Function, Val
-from cellfuse.codegen.cpu.emit.maths import clamp, fma, horner
+from cellfuse.codegen.cpu.emit.builder import BITS, Function, Val, constant
+from cellfuse.codegen.cpu.emit.maths import clamp, exponent_and_mantissa, fma, horner
 
-_HALF_PI = Fraction("3.14159265358979323846264338327950288419716939937510") / 2
+_HALF_PI = Fraction("3.1415926535897932384626433832795028841971693993751058209749445923078164") / 2
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436025")
 _ROUNDER = 1.5 * 2**52  # adding it rounds to an integer, and leaves that in the lowest bits
 _EXACT_BITS = 29  # a number of so many bits has an exact product with any integer up to `_MOST_PERIODS`
@@ -100,9 +101,8 @@ def tanh(f: Function, x: Val) -> Val:
 
 def _log_of_single(f: Function, size: Val) -> Val:
     """The logarithm of a float32 that is not negative, as a float64 that is good to 36 bits."""
-    bits = _bits(f, size)
-    exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa within sqrt(2) of 1
-    mantissa = _widened(f, f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float"))
+    exponent, mantissa = exponent_and_mantissa(f, size)
+    mantissa = _widened(f, mantissa)
     whole = f.select(f.op("fcmp olt", size, math.inf), f.convert("sitofp", exponent, "float"), size)
     whole = f.select(f.op("fcmp oeq", size, 0), -math.inf, whole)
     s = f.op("fdiv", f.op("fsub", mantissa, 1), f.op("fadd", mantissa, 1))
@@ -130,19 +130,55 @@ def rem(f: Function, x: Val, y: Val) -> Val:
     """The exact remainder of float32 values."""
     x, y = f.alike(x, y)
     a, b = (f.intrinsic("fabs", value) for value in (x, y))
-    quotient = f.intrinsic("floor", f.op("fdiv", _widened(f, a), _widened(f, b)))
-    rest = _narrowed(f, f.op("fsub", _widened(f, a), f.op("fmul", quotient, _widened(f, b))), x)
+    quotient, rest = _divided(f, _widened(f, a), _widened(f, b))
+    if f.is_wasm:
+        with f.when(f.any_lane(f.op("fcmp ogt", quotient, 2**28)), [rest], rare=True) as region:
+            rest = _widened(f, a)
+            for power in range(252, -1, -28):  # long division, as no quotient reaches 2^280
+                rest = _divided(f, rest, f.op("fmul", _widened(f, b), 2.0**power))[1]
+            region.values = [rest]
+        rest = region.values[0]
+    rest = _narrowed(f, rest, x)
     result = f.select(f.op("fcmp olt", a, b), x, f.intrinsic("copysign", rest, x))
-    return _or_library(f, "rem", result, f.op("fcmp ogt", quotient, 2**28), x, y)
+    return result if f.is_wasm else _or_library(f, "rem", result, f.op("fcmp ogt", quotient, 2**28), x, y)
+
+
+def _divided(f: Function, a: Val, b: Val) -> tuple[Val, Val]:
+    """The whole quotient and the remainder, which are exact for 24-bit numbers up to a quotient of 2^28."""
+    quotient = f.intrinsic("floor", f.op("fdiv", a, b))
+    return quotient, f.op("fsub", a, f.op("fmul", quotient, b))
 
 
 # Trigonometry
+
+
+def _reduce_huge(f: Function, size: Val, n: Val, r: Val) -> list[Val]:
+    """`n` and `r` of `_reduce` by quarter turns, put right for float32 angles beyond `_MOST_PERIODS`.
+
+    Such an angle is an integer times 2^e. Whole turns drop out, so 96 bits of 1 / 2pi from the e-th suffice.
+    """
+    is_huge = f.op("and", f.op("fcmp ogt", size, _MOST_PERIODS), f.op("fcmp olt", size, math.inf))
+    with f.when(f.any_lane(is_huge), [n, r], rare=True) as region:
+        bits = f.convert("zext", _bits(f, size), "i64")
+        e, integer = f.op("sub", f.op("lshr", bits, 23), 150), f.op("or", f.op("and", bits, 2**23 - 1), 2**23)
+        words = [constant(2 ** (64 * count) // (4 * _HALF_PI)) for count in (1, 2, 3, 4)]
+        near = [f.select(f.op("icmp slt", e, 64), *words[k : k + 2]) for k in range(3)]
+        high, low = (f.intrinsic("fshl", *near[k : k + 2], e) for k in (0, 1))
+        carry = f.op("lshr", f.op("mul", integer, f.op("lshr", low, 32)), 32)
+        turns = f.op("add", f.op("mul", integer, high), carry)  # in units of 2^-64
+        quarters = f.op("lshr", f.op("add", turns, 2**61), 62)
+        rest = f.convert("sitofp", f.op("shl", turns, 2), "double")
+        rest = f.op("fmul", rest, float(_HALF_PI / 2**64))
+        region.values = [f.select(is_huge, quarters, n), f.select(is_huge, rest, r)]
+    return region.values
 
 
 def _circular(f: Function, x: Val) -> tuple[Val, Val, Val]:
     """The quarter turns in `|x|`, in an integer's low bits, and the sine and cosine of what is left."""
     is_single = x.element == "float"
     n, r = _reduce(f, _widened(f, f.intrinsic("fabs", x)), _HALF_PI, 2 if is_single else 4)
+    if is_single and f.is_wasm:
+        n, r = _reduce_huge(f, f.intrinsic("fabs", x), n, r)
     n, r = f.convert("trunc", n, "i32") if is_single else n, _narrowed(f, r, x)
     square = f.op("fmul", r, r)
     terms = [(-1) ** (power // 2) / math.factorial(power) for power in range(11 if is_single else 18)]
@@ -164,6 +200,8 @@ def _signed(f: Function, function: str, x: Val, value: Val, half_turns: Val) -> 
     if function != "cos":
         sign = f.op("xor", sign, f.op("and", _bits(f, x), 1 << top))
     result = f.convert("bitcast", f.op("xor", _bits(f, value), sign), x.element)
+    if x.element == "float" and f.is_wasm:
+        return result
     return _or_library(f, function, result, f.op("fcmp ogt", f.intrinsic("fabs", x), _MOST_PERIODS), x)
 
 

@@ -24,7 +24,7 @@ class Frame:
 
     def __init__(self, machine: Machine, declarations: dict[str, str]) -> None:
         self.machine = machine
-        self.f = Function(declarations, has_avx512=machine.vector_bytes == 64)
+        self.f = Function(declarations, machine)
         self.indices = Indices(self.f)
         self.memory = Memory(self.indices, machine)
         self.pointers: dict[Buffer, Val] = {}

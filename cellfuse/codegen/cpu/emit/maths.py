@@ -132,7 +132,8 @@ def sigmoid(f: Function, x: Val) -> Val:
     biased, r = _reduce(f, clamp(f, x, -88, 87), -1, exact=False)
     scale = _power_of_two(f, biased)
     negated = f.pure(f"fneg {scale}", "float", scale.lanes, scale)
-    return f.op("fdiv", 1, fma(f, _series(f, r, _EXP_COARSE, -1), negated, f.op("fadd", scale, 1)))
+    one = f.select(f.op("fcmp olt", x, -87), *f.alike(0, 1, x)[:2]) if f.is_wasm else 1  # gives no denormal
+    return f.op("fdiv", one, fma(f, _series(f, r, _EXP_COARSE, -1), negated, f.op("fadd", scale, 1)))
 
 
 def tanh(f: Function, x: Val) -> Val:
@@ -143,11 +144,20 @@ def tanh(f: Function, x: Val) -> Val:
     return f.op("fdiv", t, f.op("fadd", t, 1))
 
 
+def exponent_and_mantissa(f: Function, x: Val) -> tuple[Val, Val]:
+    """Splits a positive number so that the mantissa is within a factor of sqrt(2) of 1."""
+    if f.is_wasm:
+        is_denormal = f.op("fcmp olt", x, 2**-126)
+        x = f.select(is_denormal, f.op("fmul", x, 2**23), x)
+    bits = f.convert("bitcast", x, "i32")
+    exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)
+    mantissa = f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float")
+    return f.select(is_denormal, f.op("sub", exponent, 23), exponent) if f.is_wasm else exponent, mantissa
+
+
 def _logarithm(f: Function, x: Val, combine: Callable[[Val, Val], Val]) -> Val:
     """A logarithm, which `combine` makes of the binary exponent and the mantissa's natural logarithm."""
-    bits = f.convert("bitcast", x, "i32")
-    exponent = f.op("ashr", f.op("sub", bits, 0x3F3504F3), 23)  # leaves a mantissa within sqrt(2) of 1
-    mantissa = f.convert("bitcast", f.op("sub", bits, f.op("shl", exponent, 23)), "float")
+    exponent, mantissa = exponent_and_mantissa(f, x)
     m = f.op("fsub", mantissa, 1)
     s = f.op("fdiv", m, f.op("fadd", mantissa, 1))
     square = f.op("fmul", s, s)

@@ -15,6 +15,7 @@ from cellfuse.codegen.cpu.emit.module import generate
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.kernels import Program
 from cellfuse.codegen.scalars import Buffer
+from cellfuse.errors import InputError
 from cellfuse.ir.symbolic import evaluate
 
 NULL_POINTER, WRONG_PROCESSOR = -1, -2  # results. A positive one is the number of a failed check
@@ -89,8 +90,15 @@ def standalone(
         parts.append(f"{_FIRST_STATE.name} = internal constant {_string(first)}")
         functions["reset"] = _reset(Function(declarations), len(first), state_bytes)
         functions["step"] = _step(Function(declarations), name, inputs, outputs, carried)
+    if machine.is_wasm:  # JavaScript cannot read the header
+        sizes = {"workspace_bytes": workspace_bytes, "state_bytes": state_bytes}
+        functions |= {role: _giving(Function(declarations), size) for role, size in sizes.items() if size}
     for role, (f, result, parameters) in functions.items():
-        parts.append(f.text(f"{result} @{name}_{role}({', '.join(map(str, parameters))}) {attributes}"))
+        exported = f' "wasm-export-name"="{name}_{role}"' * machine.is_wasm
+        listed = ", ".join(map(str, parameters))
+        parts.append(f.text(f"{result} @{name}_{role}({listed}) {attributes}{exported}"))
+    if machine.pointer_bits == 32:
+        _require_room(len(weights) + workspace_bytes + sum(x.size for x in (*inputs, *outputs)))
     parts += [text for text in declarations.values() if text not in module.source]
     # Windows walks every stack through unwind tables, and profilers and debuggers do so elsewhere.
     parts = [part.replace(" nounwind", " nounwind uwtable") for part in parts]
@@ -171,6 +179,19 @@ def _step(f: Function, name: str, inputs: list[_Array], outputs: list[_Array], c
             _copy(f, sources[to], results[output], constant(inputs[to].size))
     f.line(f"ret {status}")
     return _Entry(f, "i32", [_STATE, _WORKSPACE, *parameters])
+
+
+def _giving(f: Function, number: int) -> _Entry:
+    f.line(f"ret {constant(number, 'i32')}")
+    return _Entry(f, "i32", [])
+
+
+def _require_room(size: int) -> None:
+    if size >= 2**31:
+        raise InputError(
+            f"the model's weights, workspace and arrays take {size:,} bytes, and an object with 32-bit "
+            "pointers may take 2 GiB. Fix: pin smaller shapes, or export for x86_64 or aarch64."
+        )
 
 
 def _refuse_null(f: Function, arrays: Sequence[_Array]) -> None:

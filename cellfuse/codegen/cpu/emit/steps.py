@@ -53,7 +53,7 @@ class Emitter:
         frame.f.line("ret void")
         text = frame.f.text(f"internal void @step({ARGUMENTS}, {_PART}, {_PARTS}) #0")
         function = Val("@" + self.functions.setdefault(text, f"step{len(self.functions)}"), "ptr")
-        arguments = caller.f.table([find(caller) for find in frame.captured])
+        arguments = caller.f.passed([find(caller) for find in frame.captured])
         if step in self.schedule.parts:
             parts = ix.binary("min", caller.index(self.schedule.parts[step]), caller.leaf(THREADS))
             parts = ix.binary("max", parts, fixed(1))
