@@ -1,6 +1,5 @@
 """Loops with no weights to keep: each gets the schedules that its structure allows, and the right values."""
 
-import logging
 import re
 
 import numpy as np
@@ -25,6 +24,8 @@ from tests.support.cuda_graphs import (
     program_of,
     take_candidate,
 )
+
+pytestmark = pytest.mark.usefixtures("no_schedule_is_rejected")
 
 CARDS = [T4, L4, H100]
 
@@ -106,13 +107,6 @@ def seeded_scan(name, seed):
 @pytest.fixture
 def pose(monkeypatch):
     return lambda limits: monkeypatch.setattr(open_device("cuda-emulated"), "limits", limits)
-
-
-@pytest.fixture(autouse=True)
-def no_schedule_is_rejected(caplog):
-    with caplog.at_level(logging.INFO, "cellfuse.cuda"):
-        yield
-    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
 
 
 @pytest.mark.parametrize("name", STEPS)

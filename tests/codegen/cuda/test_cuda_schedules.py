@@ -20,6 +20,8 @@ from tests.support import assert_matches
 from tests.support import cuda_graphs as graphs
 from tests.support.cuda_graphs import A100, CUDA_TARGETS, check_graph, custom_cell, plan_of
 
+pytestmark = pytest.mark.usefixtures("no_schedule_is_rejected")
+
 KINDS = ["stepwise", "block", "cluster", "grid"]
 CUSTOM_CELLS = {
     "layer norm": (graphs.layer_norm_lstm, (22, 22)),
@@ -31,14 +33,6 @@ CUSTOM_CELLS = {
 @pytest.fixture
 def any_geometry(monkeypatch):
     return partial(graphs.take_candidate, monkeypatch)
-
-
-@pytest.fixture(autouse=True)
-def no_schedule_is_rejected(caplog):
-    """On a GPU the tuner would hide a wrong schedule behind the plain one."""
-    with caplog.at_level(logging.INFO, "cellfuse.cuda"):
-        yield
-    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
 
 
 def chosen(caplog):

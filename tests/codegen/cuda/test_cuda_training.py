@@ -20,15 +20,10 @@ from tests.support import assert_matches
 from tests.support import cuda_graphs as graphs
 from tests.support.cuda_graphs import CUDA_TARGETS, L4, T4, check_graph, custom_cell, plan_of, take_candidate
 
+pytestmark = pytest.mark.usefixtures("no_schedule_is_rejected")
+
 CARDS = [T4, L4, H100]
 thorough = pytest.mark.thorough
-
-
-@pytest.fixture(autouse=True)
-def no_schedule_is_rejected(caplog):
-    with caplog.at_level(logging.INFO, "cellfuse.cuda"):
-        yield
-    assert not [record for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
 
 
 LAYERS = [

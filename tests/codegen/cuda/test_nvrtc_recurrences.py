@@ -8,9 +8,13 @@ import pytest
 
 import cellfuse
 from cases import recurrences
+from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda.actions import H100, Limits
 from cellfuse.codegen.cuda.plan import LaunchPlan, choices
 from cellfuse.codegen.cuda.sizing import likely
+from cellfuse.ir import closure, ops
+from cellfuse.ir.graph import FLOAT64, Graph, TensorType
+from cellfuse.ir.scope import Scope
 from cellfuse.runtime.cuda.tuning import build_lean
 from tests.support import cuda_graphs as graphs
 from tests.support.cuda_graphs import A100, L4, T4, program_of
@@ -46,6 +50,17 @@ def program(name):
         case "embedding":
             words = np.zeros((50, 32), int)
             return program_of(gradient_of(lambda table, at: table[at], 1), graphs.normal(99, 300), words)
+        case "any size":
+            scope = Scope()
+            x = ops.parameter(
+                TensorType(FLOAT64, tuple(scope.symbol(x).expr for x in ("steps", "rows", "size")))
+            )
+
+            def step(state, xs):
+                return [state[1] * xs[0], state[0] - state[1] / 2], state
+
+            ys = closure.scan(step, [ops.index_axis(x, 0, 0)] * 2, [x])[1]
+            return pipeline.for_cuda(Graph((x,), tuple(ys)), scope.symbols).program
     cell, size = {"LSTM": (graphs.lstm, 96), "layer norm": (graphs.layer_norm_lstm, 256)}[name]
     return graphs.plan_of(graphs.with_gradient(graphs.custom_cell(cell, (size, size), batch=32)[0])).program
 
@@ -57,6 +72,7 @@ def program(name):
         ("minGRU", ["thread", "chunks"]),
         ("Mamba", ["thread", "chunks"]),
         ("CTC", ["block"]),
+        ("any size", ["thread", "chunks", "block"]),
         ("embedding", []),
         ("LSTM", [r"\d rotated"]),
         ("layer norm", [r"\d owned", "tensor owned"]),

@@ -180,21 +180,15 @@ class OwnersLane(Lane):
 
             self.owner.run(loop.body, write)
 
-    def _on_board(self, variable: Variable, step: str) -> str:
-        """Where the block's own row lies."""
-        tile = self.exchange.tile_on_board(variable, Turn(step, self.tile))
-        return self.function.define("float*", f"{tile} + {self.within} * {self.exchange.widths[variable]}")
-
     def _offer(self, number: int, step: str, is_running: str) -> None:
         """A row that has ended offers zeros, for as long as its tile goes on."""
         for copy, (source, start) in self.cell.operands[number].items():
             variable = self.cell.variables[copy]
-            board, width = self._on_board(variable, step), self.exchange.widths[variable]
+            width, turn = self.exchange.widths[variable], Turn(step, self.tile)
             with self.function.loop("i", width, "threadIdx.x", self.geometry.threads, unroll=4) as i:
-                value = (
-                    f"{is_running} && {i} < {variable.size} ? {self.owner.arrays[source]}[{start} + {i}] : 0"
-                )
-                self.function.line(f"cf_publish({board} + {i}, {value});")
+                element = f"{self.owner.arrays[source]}[{start} + {i}]"
+                value = f"{is_running} && {i} < {variable.size} ? {element} : 0"
+                self.exchange.send(number, variable, turn, self.within, i, value, "0")
 
     def _multiply(self, number: int, step: str) -> None:
         function, team, product = self.function, self.team, self.products[number]
@@ -213,7 +207,11 @@ class OwnersLane(Lane):
         polls = []
         for store in kernel.stores:
             variable = self.cell.variables[store.buffer]
-            board, width = self._on_board(variable, step), 4 * ceil_div(variable.size, 4)
+            tile, width = (
+                self.exchange.tile_on_board(variable, Turn(step, self.tile)),
+                4 * ceil_div(variable.size, 4),
+            )
+            board = f"{tile} + {self.within} * {self.exchange.widths[variable]}"
             polls += self.exchange.polls(board, self.owner.arrays[store.buffer], 1, width, width)
         self._copy(polls)
 
