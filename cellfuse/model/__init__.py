@@ -262,10 +262,9 @@ class Model:
         return selected or results
 
     def _run(self, feed: Mapping[str, Any]) -> list[Any]:
-        """Runs any call that is not just like the last one. It may still be that, but with tensors."""
-        if self.signature.is_random and (
-            results := self.dispatcher.repeat(feed := self.signature.with_seed(feed))
-        ):
+        """Runs any call that is not just like the last one. It may be that, but for tensors or a seed."""
+        feed = self.signature.with_seed(feed)
+        if self.signature.is_random and (results := self.dispatcher.repeat(feed)):
             return results
         if type(feed) is dict and (views := host_views(feed)) and (results := self.dispatcher.repeat(views)):
             return list(map(to_torch, results))

@@ -116,7 +116,10 @@ def test_dropout_drops_only_in_training_and_checks_its_ratio():
 
 def test_a_dropout_that_never_trains_needs_no_seed():
     off = node("Constant", "", "off", value=helper.make_tensor("", TensorProto.BOOL, [], [False]))
-    for nodes in [node("Dropout", "x", "y")], [off, node("Dropout", ["x", "", "off"], "y")]:
+    for nodes in (
+        [node("Dropout", "x", "y")],
+        [off, node("Identity", "off", "same"), node("Dropout", ["x", "", "same"], "y")],
+    ):
         assert not cellfuse.compile(noisy(*nodes)).signature.is_random
 
 
@@ -288,6 +291,20 @@ def test_an_exported_model_takes_its_seed_as_an_input(tmp_path):
     assert status == 0
     np.testing.assert_array_equal(results[0]["y"], results[2]["y"])
     assert_all_differ([x["y"] for x in results[:2]])
+
+
+def test_an_export_has_no_seed_if_its_pins_turn_the_draws_off(tmp_path):
+    command(
+        "export",
+        saved(dropout(), tmp_path, "off.onnx"),
+        "-o",
+        tmp_path,
+        "--dim",
+        "n=4",
+        "-i",
+        "training=false",
+    )
+    assert "seed" not in (tmp_path / "off.h").read_text()
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,11 @@ def _falses(graph: GraphProto | FunctionProto) -> set[str]:
         fed = {x.name for x in graph.input}
         tensors |= {x.name: x for x in graph.initializer if x.name not in fed}
     flags = {name: x for name, x in tensors.items() if x.data_type == onnx.TensorProto.BOOL}
-    return {name for name, x in flags.items() if not any(x.raw_data) and not any(x.int32_data)}
+    found = {name for name, x in flags.items() if not any(x.raw_data) and not any(x.int32_data)}
+    for node in graph.node if found else ():
+        if node.op_type in ("Identity", "Cast") and not found.isdisjoint(node.input):
+            found.update(filter(None, node.output))
+    return found
 
 
 def random_nodes(

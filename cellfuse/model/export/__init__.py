@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
+from cellfuse.base.seeds import SEED
 from cellfuse.codegen import pipeline
 from cellfuse.codegen.cpu.emit.standalone import Carried, standalone
 from cellfuse.codegen.cpu.machine import Machine
@@ -18,6 +19,7 @@ from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.source import ModelSource
 from cellfuse.errors import BackendError, InputError, as_flag, compiling
 from cellfuse.frontend.probes import Imported
+from cellfuse.ir.graph import Graph, TensorType
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Expr
 from cellfuse.model.export.header import LABEL, MAX_IDENTIFIER, header, identifier, is_unedited
@@ -76,6 +78,8 @@ def export(
         imported, carried = _streamed(model, imported, stateful)
     graph, warnings = imported.graph, forgetful_cells(imported)
     inputs = list(zip(model.signature.inputs, (x.type for x in graph.parameters), strict=True))
+    if model.signature.is_random:
+        graph, inputs = _without_idle_seed(graph, inputs)
     outputs = [(info.name, x.type) for info, x in zip(model.outputs, graph.results, strict=True)]
     _require_fixed([(text, type_.shape) for text, type_ in inputs])
     options = compiled.store.options
@@ -123,6 +127,14 @@ def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tup
     feeding = {names.index(name): output for name, output in stateful.state.items()}
     initial = {position: state[names[position]] for position in feeding}
     return imported, Carried(feeding, initial, list(stateful.shown.values()))
+
+
+def _without_idle_seed(
+    graph: Graph, inputs: list[tuple[str, TensorType]]
+) -> tuple[Graph, list[tuple[str, TensorType]]]:
+    """Drops the seed if nothing draws after all, as when a Dropout's training mode is pinned to false."""
+    kept = [n for n, x in enumerate(graph.parameters) if inputs[n][0] != SEED or x.node in graph.nodes]
+    return Graph(tuple(graph.parameters[n] for n in kept), graph.results), [inputs[n] for n in kept]
 
 
 def _require_fixed(shapes: Sequence[tuple[str, Sequence[int | Expr]]]) -> None:

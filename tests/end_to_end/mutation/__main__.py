@@ -30,7 +30,7 @@ MAX_FED = 1 << 20  # elements of an input whose declared shape has grown
 def feed_for(model, original):
     """The original values, in whatever names, types and shapes the model now takes."""
     feed = {}
-    for name, info in model.signature.inputs.items():
+    for name, info in model.signature.fed.items():
         array = original.get(name, np.ones(1))
         sizes = [*array.shape, *[2] * 64]
         shape = array.shape if info.shape is None else info.shape
