@@ -8,6 +8,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from types import CodeType
 
+from cellfuse.frontend.python.frames import instructions_of
+
 _GLOBAL_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _COMPARISONS = ("IS_OP", "COMPARE_OP", "CONTAINS_OP")
@@ -38,8 +40,7 @@ def names_in(code: CodeType) -> Names:
         codes += [constant for constant in each.co_consts if isinstance(constant, CodeType)]
         constants = (x for c in each.co_consts for x in (c if isinstance(c, tuple | frozenset) else [c]))
         found.strings.update(x for x in constants if type(x) is str)
-        ignored = ("EXTENDED_ARG", "PUSH_NULL", "PRECALL")
-        instructions = [x for x in dis.get_instructions(each) if x.opname not in ignored]
+        instructions = list(instructions_of(each))
         for position, instruction in enumerate(instructions):
             name = instruction.argval
             if instruction.opname in _GLOBAL_LOADS:

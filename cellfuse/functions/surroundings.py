@@ -340,8 +340,12 @@ class _Walk:
         """Whether Python or NumPy may call this method although no code names it."""
         if not isinstance(vars(owner).get(name), FunctionType | staticmethod | classmethod | property):
             return False
+        if name in ("__annotate__", "__annotate_func__"):  # which only introspection calls
+            return False
         if not isinstance(owner, type):
             return is_special
+        if name == "__replace__":
+            return self.copies_objects
         if name in _CONSTRUCTORS:
             return owner in self.callable_classes or self.calls_any_class or self.copies_objects
         return is_special or name in _DUCK_METHODS

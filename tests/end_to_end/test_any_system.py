@@ -122,6 +122,7 @@ def test_the_command_line_and_the_disk_cache(tmp_path):
 
 
 def test_check_against_onnxruntime():
+    pytest.importorskip("onnxruntime")
     cellfuse.check(TAGGER).raise_for_failure()
 
 

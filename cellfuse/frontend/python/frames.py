@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dis
 import inspect
+import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from functools import lru_cache
 from types import CodeType, FrameType, UnionType
 from typing import Any
@@ -13,6 +14,20 @@ from typing import Any
 from cellfuse.base.tensor_info import is_torch
 
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+_COMMON_CONSTANTS = {repr(x): x for x in (True, False, None, "", -1)}
+
+
+def instructions_of(code: CodeType) -> Iterator[dis.Instruction]:
+    """The instructions, with the plain loads of Python 3.11 in place of the many forms of later versions."""
+    for x in dis.get_instructions(code):
+        if x.opname.startswith("LOAD_FAST") or x.opname == "STORE_FAST_LOAD_FAST":
+            names = [x.argval] if isinstance(x.argval, str) else x.argval
+            for step, name in zip(re.findall("(?:LOAD|STORE)_FAST", x.opname), names, strict=True):
+                yield x._replace(opname=step, argval=name)
+        elif x.opname == "LOAD_COMMON_CONSTANT" and x.argrepr in _COMMON_CONSTANTS:
+            yield x._replace(opname="LOAD_CONST", argval=_COMMON_CONSTANTS[x.argrepr])
+        elif x.opname not in ("EXTENDED_ARG", "PUSH_NULL", "PRECALL"):
+            yield x._replace(opname="LOAD_CONST") if x.opname == "LOAD_SMALL_INT" else x
 
 
 def is_users(frame: FrameType) -> bool:
@@ -50,13 +65,12 @@ def named_objects(frame: FrameType) -> list[Any]:
 @lru_cache(256)
 def _dotted_names(code: CodeType) -> set[tuple[str, ...]]:
     names: list[list[str]] = [[]]
-    for instruction in dis.get_instructions(code):
-        if instruction.opname.startswith(_VARIABLE_LOADS):
-            loaded = instruction.argval  # newer Pythons load two variables at once
-            names += [[name] for name in ([loaded] if isinstance(loaded, str) else loaded)]
+    for instruction in instructions_of(code):
+        if instruction.opname in _VARIABLE_LOADS:
+            names.append([instruction.argval])
         elif instruction.opname == "LOAD_ATTR" and names[-1]:
             names[-1].append(instruction.argval)
-        elif instruction.opname != "EXTENDED_ARG":
+        else:
             names.append([])
     return set(map(tuple, filter(None, names)))
 
@@ -66,6 +80,8 @@ def has_instruction(code: CodeType, name: str) -> bool:
     return any(instruction.opname == name for instruction in dis.get_instructions(code))
 
 
+@lru_cache(256)
 def tests_bool_identity(code: CodeType) -> bool:
     """Whether the code may hold `is True` or `is False`."""
-    return has_instruction(code, "IS_OP") and any(type(constant) is bool for constant in code.co_consts)
+    constants = (x.argval for x in instructions_of(code) if x.opname == "LOAD_CONST")
+    return has_instruction(code, "IS_OP") and bool in map(type, constants)
