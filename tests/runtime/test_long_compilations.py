@@ -11,6 +11,7 @@ import pytest
 
 import cellfuse
 from cellfuse.base import long_work
+from cellfuse.codegen.cpu.emit import steps
 from tests.support import assert_matches, make_model, node, run_onnxruntime
 from tests.support.differential import weights
 
@@ -66,3 +67,19 @@ def test_weights_leave_the_proto_until_it_is_needed():
     onnx_model = cellfuse.compile(layers(), "numpy").file.onnx
     assert "proto" not in vars(onnx_model)
     assert onnx_model.proto == layers()
+
+
+def test_layers_that_are_alike_are_written_once_and_keep_their_own_arrays(monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE", "")
+    written, emit = [], steps.emit_kernel
+    monkeypatch.setattr(steps, "emit_kernel", lambda *given: written.append(given) or emit(*given))
+    dilations = [1, 1, 2, 1, 2, 1, 1, 2]
+    nodes = [
+        node("Conv", f"x{n} w{n}", f"x{n + 1}", pads=[2 * d, 2 * d], dilations=[d])
+        for n, d in enumerate(dilations)
+    ]
+    constants = {f"w{n}": np.roll(weights(8, 8, 5), n) / 3 for n in range(8)}
+    proto = make_model(nodes, {"x0": (np.float32, [1, 8, 30])}, ["x8"], constants)
+    feed = {"x0": weights(1, 8, 30)}
+    assert_matches(cellfuse.compile(proto, "cpu", 1)(feed), run_onnxruntime(proto, feed), 1e-4)
+    assert len(written) <= 4  # the first, the last, and one for each dilation between them

@@ -13,8 +13,9 @@ from cellfuse.frontend.operators.windows import Numbers, conv, sliding_windows
 from cellfuse.frontend.table import MICROSOFT, Flag, lowering
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import closure, ops, scope
+from cellfuse.ir.folding import const
 from cellfuse.ir.graph import FLOAT32, INT32, Value
-from cellfuse.ir.primitives import require
+from cellfuse.ir.primitives import Const, require
 
 UINT8 = np.dtype(np.uint8)
 
@@ -76,6 +77,14 @@ def quantise(
 
 
 def centred(x: Value, zero: Value | None) -> Value:
+    if (
+        zero
+        and isinstance(x.op, Const)
+        and isinstance(zero.op, Const)
+        and zero.size == 1
+        and zero.rank <= x.rank > 0
+    ):
+        return const(np.subtract(x.op.array, zero.op.array.item(), dtype=INT32))  # spares a wide copy
     return (
         ops.cast(x, INT32)
         if zero is None

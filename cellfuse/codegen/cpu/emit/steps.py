@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import takewhile
 
@@ -10,6 +10,7 @@ from cellfuse.codegen.cpu.emit.blocks import Share
 from cellfuse.codegen.cpu.emit.builder import Val, constant
 from cellfuse.codegen.cpu.emit.frame import ARGUMENTS, ERRORS, Frame
 from cellfuse.codegen.cpu.emit.indices import Affine, difference, fixed
+from cellfuse.codegen.cpu.emit.likeness import Likeness
 from cellfuse.codegen.cpu.emit.nests import emit_kernel, emit_prefix
 from cellfuse.codegen.cpu.emit.sorting import emit_sort
 from cellfuse.codegen.cpu.emit.tile import Point, Tile
@@ -33,6 +34,7 @@ class Emitter:
         self.schedule, self.machine, self.profile = schedule, schedule.machine, profile
         self.declarations: dict[str, str] = {}
         self.functions: dict[str, str] = {}  # from text to name
+        self._written: dict[Hashable, tuple[Val, list[Buffer | Atom | int]]] = {}  # by likeness
         self.timed: list[tuple[Step, str]] = []
 
     def call_each(self, frame: Frame, steps: Sequence[Step]) -> None:
@@ -44,16 +46,25 @@ class Emitter:
                 with self._timing(frame, step):
                     self._call(frame, step, False)
 
+    def _function(self, step: Step, in_loop: bool) -> tuple[Val, list[Buffer | Atom]]:
+        """The step's function, and what it takes from its caller."""
+        likeness = Likeness(step, self.schedule)
+        if (key := (in_loop, likeness.key)) not in self._written:
+            frame = Frame(self.machine, self.declarations)
+            frame.atoms |= {
+                x: frame.indices.of(value, x.low, x.high) for x, value in ((PART, _PART), (PARTS, _PARTS))
+            }
+            self._emit(frame, step, in_loop)
+            frame.f.line("ret void")
+            text = frame.f.text(f"internal void @step({ARGUMENTS}, {_PART}, {_PARTS}) #0")
+            function = Val("@" + self.functions.setdefault(text, f"step{len(self.functions)}"), "ptr")
+            self._written[key] = function, [likeness.numbers.get(x, x) for x in frame.captured]
+        function, captured = self._written[key]
+        return function, [likeness.items[x] if isinstance(x, int) else x for x in captured]
+
     def _call(self, caller: Frame, step: Step, in_loop: bool) -> None:
-        frame, ix = Frame(self.machine, self.declarations), caller.indices
-        frame.atoms |= {
-            x: frame.indices.of(value, x.low, x.high) for x, value in ((PART, _PART), (PARTS, _PARTS))
-        }
-        self._emit(frame, step, in_loop)
-        frame.f.line("ret void")
-        text = frame.f.text(f"internal void @step({ARGUMENTS}, {_PART}, {_PARTS}) #0")
-        function = Val("@" + self.functions.setdefault(text, f"step{len(self.functions)}"), "ptr")
-        arguments = caller.f.passed([find(caller) for find in frame.captured])
+        (function, captured), ix = self._function(step, in_loop), caller.indices
+        arguments = caller.f.passed(list(map(caller.word_for, captured)))
         if step in self.schedule.parts:
             parts = ix.binary("min", caller.index(self.schedule.parts[step]), caller.leaf(THREADS))
             parts = ix.binary("max", parts, fixed(1))

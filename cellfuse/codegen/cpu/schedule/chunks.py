@@ -101,6 +101,10 @@ class Chunker:
         self.machine, self.threads, self.guesses = machine, threads, guesses
         self.named: dict[Var, dict[Atom, Dim]] = {}  # what the loop over each piece must work out
         self.uses = {step: touched([step]) for step in steps}
+        self.users: dict[Buffer, list[Step]] = {}
+        for step, (reads, writes) in self.uses.items():
+            for buffer in reads | writes:
+                self.users.setdefault(buffer, []).append(step)
         self.chains: set[Loop] = set()  # the loops over pieces that threads may share
         self.enough = max(16, 4 * threads)  # units for the threads to share
         self.pieces: list[Var] = []
@@ -136,8 +140,7 @@ class Chunker:
 
     def stays_within(self, buffer: Buffer, steps: Sequence[Step]) -> bool:
         """Whether the buffer is a temporary that no other step uses."""
-        others = (side for step, sides in self.uses.items() if step not in steps for side in sides)
-        return buffer.kind == "temporary" and not any(buffer in side for side in others)
+        return buffer.kind == "temporary" and all(step in steps for step in self.users.get(buffer, ()))
 
     def _reads_much(self, kernel: Kernel) -> bool:
         """Whether it reduces a large tensor, which the next kernels may well read again, as in a softmax."""
