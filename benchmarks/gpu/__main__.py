@@ -34,7 +34,7 @@ PARTS = (
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
 SANITIZED = (
     "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
-    " or (test_step and (sum or diffusion)) or an_owner or with_its_product or many_rows"
+    " or (test_step and (sum or diffusion)) or an_owner or with_its_product or many_rows or any_magnitude"
 )
 
 
