@@ -212,7 +212,7 @@ def test_other_systems_get_their_own_object_format(tmp_path, triple, magic):
         (["--triple", "x86_64-linux-gnux32"], "cannot export for"),
         (["--triple", "armv7-linux-gnueabi"], "armv7-linux-gnueabihf"),
         (["--triple", "wasm64"], "cannot export for"),
-        (["--triple", "wasm32", "--dim", "batch=10000", "--dim", "time=10000"], "may take 2 GiB"),
+        (["--triple", "wasm32", "--dim", "batch=10000", "--dim", "time=3000"], "may take 2 GiB"),
         (["--triple", "aarch64", "--isa", "avx2"], "use neon"),
         (["--state", "scores=tokens"], "add --stream"),
         (["--stream", *TAGGER_SIZES], "no state to feed back"),
