@@ -24,6 +24,7 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar, get_args, get_or
 import numpy as np
 
 from cellfuse.base.concurrency import cached_property
+from cellfuse.errors import ModelError
 from cellfuse.frontend.probes import Prober
 from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require
@@ -90,6 +91,16 @@ class Lowering:
     def choices(self, name: str) -> tuple[Any, ...] | None:
         hint = self._hints.get(name)
         return get_args(hint) if get_origin(hint) is Literal else None
+
+    def require_inputs(self, names: Sequence[str]) -> None:
+        """Checks what a schema would: that only those inputs are omitted which may be None."""
+        parameters = list(self.signature.parameters.values())
+        for position, name in enumerate(names):
+            rest = (x for x in parameters[:position] if x.kind is x.VAR_POSITIONAL)
+            parameter = next(rest, None) or parameters[position]
+            is_cut_off = not any(names[position:]) and parameter.default is parameter.empty
+            if not name and (is_cut_off or not parameter.annotation.endswith("None")):
+                raise ModelError(f"its input {position} is missing")
 
     @cached_property
     def input_conversions(self) -> dict[int, FromInput]:

@@ -165,9 +165,13 @@ def test_a_grid_of_any_numbers_reads_only_inside_the_image(padding):
     assert y.ravel().tolist() == [padding != "zeros"] * 3 + [1]
 
 
-def test_an_unknown_activation_and_inputs_of_two_types_are_refused():
+def test_a_wrong_node_is_refused_although_it_has_no_schema():
     x = normal(3, 3)
     with pytest.raises(cellfuse.ModelError, match="activation is 'Swirl'"):
         cellfuse.compile(one("FusedGemm", x, x, activation="Swirl")[0])
+    with pytest.raises(cellfuse.ModelError, match="input 1 is missing"):
+        cellfuse.compile(one("FusedGemm", x, None, x)[0])
+    with pytest.raises(cellfuse.ModelError, match="cannot quantise to float32"):
+        cellfuse.compile(one("QLinearSigmoid", x, F32(1), U8(0), F32(1))[0])
     with pytest.raises(cellfuse.ModelError, match="floats of one type"):
         cellfuse.compile(one("BiasGelu", x, x[0].astype(float))[0])

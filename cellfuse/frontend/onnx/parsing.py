@@ -214,6 +214,7 @@ def _attributes(
             lowering.signature.bind(*node.input, **values)
         except TypeError as error:
             raise ModelError(f"its inputs do not fit the operator ({error})") from None
+        lowering.require_inputs(node.input)
     return values
 
 

@@ -49,6 +49,7 @@ def rounded(x: Value) -> Value:
 
 def saturated(levels: Value, dtype: np.dtype) -> Value:
     """NaN becomes the lowest level, since casting it to an integer is undefined."""
+    require(dtype.kind in "iu" and dtype.itemsize <= 2, f"cannot quantise to {dtype}")
     limits = np.iinfo(dtype)
     return ops.cast(ops.where(levels > limits.min, ops.minimum(levels, limits.max), limits.min), dtype)
 
@@ -66,7 +67,6 @@ def quantise(
     saturate: int = 1,  # concerns 8-bit floats only
 ) -> Value:
     dtype = zero.dtype if zero else numpy_dtype(output_dtype) if output_dtype else UINT8
-    require(dtype.kind in "iu" and dtype.itemsize <= 2, f"cannot quantise to {dtype}")
     ratio = ops.cast(x, FLOAT32) / ops.cast(_spread(scale, x, axis, block_size), FLOAT32)
     if precision:
         ratio = ops.cast(ops.cast(ratio, numpy_dtype(precision)), FLOAT32)
