@@ -68,6 +68,21 @@ def diffusion(x, h):
     return [h], [h]
 
 
+def shuffle(x, h):
+    """The formula for where an element comes from grows with every step."""
+    for _ in range(2):
+        h = ops.reshape(ops.transpose(ops.flip(h, 1), (0, 2, 1)), h.shape) * 0.9 + x
+    return [h], [h]
+
+
+def long_chain(x, h):
+    for _ in range(45):
+        for _ in range(8):
+            h = ops.tanh(h + x)
+        h = h - ops.mean(h, 1, keepdims=True)
+    return [h], [h]
+
+
 # A step, the shape of a row's input and of each carry, the count of carries, and the kinds that suit it.
 STEPS = {
     "gate": (lambda x, h: ([ops.sigmoid(x) * h + x], [h]), (37,), 1, "block chunks thread"),
@@ -81,6 +96,7 @@ STEPS = {
     "long sum": (read_out(2), (3, 75), 1, "block thread"),
     "delta rule": (delta_rule, (5, 12), 1, "block thread"),
     "shift register": (shift_register, (5, 4), 1, "block"),
+    "shuffle": (shuffle, (5, 7), 1, "block"),
     "diffusion": (diffusion, (45,), 1, "block"),
 }
 
@@ -211,6 +227,12 @@ def test_a_state_too_large_for_shared_memory(target):
     for states in (5, 7, 4501):
         arguments = recurrences.ctc_lattice_inputs(9, 2, states)
         assert_matches([run(*arguments)], [cellfuse.jit(recurrences.ctc_lattice, target="numpy")(*arguments)])
+
+
+@pytest.mark.thorough
+def test_a_very_long_step_is_not_inlined():
+    (choice,) = choices(plan_of(scan_of(long_chain, normal(9, 2, 6), [normal(2, 6)])[0]).actions)
+    assert {x.label.split()[0] for x in choice.candidates(2)} == {"block"}
 
 
 def test_a_small_state_is_chunked_and_a_large_one_is_not():

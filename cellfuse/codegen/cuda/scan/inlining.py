@@ -9,9 +9,11 @@ from dataclasses import replace
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.cuda.sweep import memory_order
 from cellfuse.codegen.kernels import Kernel, Loop, Step, Store, touched
+from cellfuse.ir.positions import is_tangled
 from cellfuse.ir.symbolic import Dim, Symbol, Var, leaves, nonnegative, recombine, stride, substitute
 
 MAX_LOOKUPS = 400  # each shifted read multiplies the work behind it
+MAX_DEPTH = 256  # of an expression, since those are rebuilt by recursion
 
 
 class EntangledError(Exception):
@@ -52,7 +54,9 @@ class Moved(s.Substitution):
         self.mask = mask
 
     def index(self, value: Dim) -> Dim:
-        return recombine(super().index(value))
+        if is_tangled([moved := super().index(value)]):
+            raise EntangledError
+        return recombine(moved)
 
     def _rebuild(self, scalar: s.Scalar) -> s.Scalar:
         if isinstance(scalar, s.Fold):
@@ -73,6 +77,8 @@ class Inliner(s.Substitution):
     def __init__(self, loop: Loop, kernels: Sequence[Kernel]) -> None:
         super().__init__({})
         self.loop, self.lookups = loop, itertools.count()
+        if sum(map(_depth, kernels)) > MAX_DEPTH:
+            raise EntangledError
         self.writers: dict[s.Buffer, list[tuple[Kernel, Store]]] = {}
         for kernel in kernels:
             for store in kernel.stores:
@@ -113,9 +119,16 @@ class Inliner(s.Substitution):
                 raise EntangledError
             coordinates[axis], rest, room = rest // step, rest % step, step
             inside.append(axis.extent - 1 - coordinates[axis])
-        if not _is_size(start):
+        if not _is_size(start) or is_tangled(list(coordinates.values())):
             raise EntangledError
         return coordinates, [*inside, -rest, *map(Moved(coordinates).index, store.when)]
+
+
+def _depth(kernel: Kernel) -> int:
+    depths: dict[s.Scalar, int] = {}
+    for x in kernel.scalars():
+        depths[x] = 1 + max((depths[y] for y in (*x.operands, *s.lookups(x.indices))), default=0)
+    return max(depths.values(), default=0)
 
 
 def _is_size(value: Dim) -> bool:
