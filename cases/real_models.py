@@ -84,12 +84,17 @@ def _extra_case(name, seed, shapes):
     return RealCase(Path(folder, f"{name}.onnx"), {key: image}, {}, kind="sequence")
 
 
-def speech_marks(silero):
-    """For each frame of speech.wav, whether a session of Silero's streaming model takes it for speech."""
+def speech_windows():
+    """The frames of speech.wav as Silero takes them, each after the end of the one before."""
     with wave.open(str(shared_folder() / "models" / "speech.wav")) as audio:
         samples = np.frombuffer(audio.readframes(audio.getnframes()), np.int16) / np.float32(32768)
+    return np.lib.stride_tricks.sliding_window_view(np.pad(samples, (64, 0)), 576)[::512]
+
+
+def speech_marks(silero):
+    """For each frame of speech.wav, whether a session of Silero's streaming model takes it for speech."""
     state, marks = np.zeros((2, 1, 128), np.float32), []
-    for window in np.lib.stride_tricks.sliding_window_view(np.pad(samples, (64, 0)), 576)[::512]:
+    for window in speech_windows():
         probability, state = silero.run(None, {"input": window[None], "state": state, "sr": np.array(16000)})
         marks.append(probability.item() > 0.5)
     return marks

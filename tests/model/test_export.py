@@ -10,6 +10,8 @@ import numpy as np
 import onnx
 import pytest
 
+from cases.comparing import open_onnxruntime
+from cases.real_models import speech_marks, speech_windows
 from cellfuse.runtime.cpu import jit
 from tests.support import assert_matches, make_model, model_case, node, run_onnxruntime, single_node_model
 from tests.support.c_programs import Calls, Steps, build, run_calls, tools_for
@@ -68,6 +70,18 @@ def test_denoisers_stream_in_a_program_and_match_onnxruntime(tmp_path, architect
         arguments = name, cases[0].path, [case.feed for case in cases], cases[0].state
         streams += [calls(*arguments), steps(*arguments)]
     assert_program_matches(tmp_path, architecture, *streams)
+
+
+def test_silero_marks_the_same_frames_under_node(tmp_path):
+    tools_for("wasm32")
+    path, pins = model_case("silero_vad_v62").path, ["--shape", "input=1,576", "-i", "sr=16000"]
+    export(tmp_path, path, "vad", "--stream", "--triple", "wasm32", *pins)
+    frames = [{"input": window} for window in speech_windows()]
+    _, results = run_calls(
+        tmp_path, "wasm32", Steps("vad", frames, [{"output": np.float32([0])}] * len(frames))
+    )
+    expected = speech_marks(open_onnxruntime(path))
+    assert [x["output"].item() > 0.5 for x in results] == expected and 0 < sum(expected) < len(expected)
 
 
 @pytest.mark.parametrize(("architecture", "isa"), [("x86_64", "avx2"), ("x86_64", "avx512"), *FOUR_LANES])

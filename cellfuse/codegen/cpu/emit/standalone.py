@@ -91,8 +91,10 @@ def standalone(
         functions["reset"] = _reset(Function(declarations), len(first), state_bytes)
         functions["step"] = _step(Function(declarations), name, inputs, outputs, carried)
     if machine.is_wasm:  # JavaScript cannot read the header
-        sizes = {"workspace_bytes": workspace_bytes, "state_bytes": state_bytes}
-        functions |= {role: _giving(Function(declarations), size) for role, size in sizes.items() if size}
+        for role, size in (("workspace", workspace_bytes), ("state", state_bytes)):
+            functions[f"{role}_bytes"] = _giving(Function(declarations), size)
+        for role, arrays in (("input", inputs), ("output", outputs)):
+            functions[f"{role}_bytes"] = _giving_sizes(Function(declarations), arrays)
     for role, (f, result, parameters) in functions.items():
         exported = f' "wasm-export-name"="{name}_{role}"' * machine.is_wasm
         listed = ", ".join(map(str, parameters))
@@ -184,6 +186,13 @@ def _step(f: Function, name: str, inputs: list[_Array], outputs: list[_Array], c
 def _giving(f: Function, number: int) -> _Entry:
     f.line(f"ret {constant(number, 'i32')}")
     return _Entry(f, "i32", [])
+
+
+def _giving_sizes(f: Function, arrays: Sequence[_Array]) -> _Entry:
+    position = Val("%position", "i32")
+    for n, x in enumerate(arrays):
+        _return_if(f, f.op("icmp eq", position, n), x.size)
+    return _giving(f, 0)._replace(parameters=[position])
 
 
 def _require_room(size: int) -> None:
