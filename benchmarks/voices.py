@@ -94,7 +94,7 @@ def cut_short(hidden: int) -> None:
         str(is_cut): open_cellfuse(decoder(is_cut, hidden).SerializeToString(), feed, 1)
         for is_cut in (False, True)
     }
-    whole, cut = race(runs, bursts=25).values()
+    whole, cut = race(runs, bursts=100, seconds=0.001).values()
     print(f"100 steps of {hidden} units take {whole:.1f} us, and {cut:.1f} us if cut: {cut / whole - 1:+.1%}")
 
 

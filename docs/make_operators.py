@@ -84,7 +84,7 @@ So do files that onnxruntime saved at `ORT_ENABLE_EXTENDED` or below, unless it 
 | If on computed data | a branch inside the code; if the branches differ in shape, one variant each |
 | Scan, or a Loop whose condition only compares counters with sizes | a scan, fused like a GRU node |
 | A counted Loop that appends to a sequence, joins by Concat or assigns `out[t] = y` | the same scan, which writes each step once |
-| Loop with a real stopping condition | a while loop; with a gradient, or once its scan outputs pass about 32 MiB, it runs twice, first to count the steps |
+| Loop with a real stopping condition | a while loop; with a gradient it runs twice, and so may one with scan outputs of over 32 MiB, first to count the steps |
 | Loop or Scan in which a shape changes from step to step | unrolled, so each length compiles anew |
 | A size computed from data, as in a Slice up to the longest length | the end of a segment: the code up to there runs first, and hands its values on to the rest |
 

@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -236,3 +237,44 @@ def test_a_large_model_gets_general_code_at_once(monkeypatch, work):
     for each in (feed(0), feed(0, 12, 3)):
         assert_matches(model(each), run_onnxruntime(cut_loop(), each), 1e-4)
     assert model.compilations == work["compiled"][Dot] == 1
+
+
+def test_tables_do_not_grow_with_the_batch_beyond_need():
+    model = cellfuse.compile(stopping(), "numpy")
+    for b in (1, 2):
+        model(countdown(2, b))
+    assert model.memory(each := countdown(2, 20_000)).arena_bytes < 100 * each["h0"].nbytes
+
+
+def test_values_stay_on_the_gpu_between_segments(cupy):
+    model, session = cellfuse.compile(masks()), open_onnxruntime(masks())
+    for each in FEEDS[:4]:
+        results = model({name: cupy.asarray(x) for name, x in each.items()})
+        assert all(isinstance(x, cupy.ndarray) for x in results.values())
+        assert_matches({name: x.get() for name, x in results.items()}, run_onnxruntime(session, each), 1e-4)
+
+
+def test_threads_keep_their_own_values():
+    model, session = cellfuse.compile(cut_loop(), "cpu"), open_onnxruntime(cut_loop())
+    feeds = [feed(n % 7, t=9 + n % 2) for n in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        for each, results in zip(feeds, pool.map(model, feeds), strict=True):
+            assert_matches(results, run_onnxruntime(session, each), 1e-4)
+
+
+def test_a_stream_carries_its_state_through_segments():
+    stream, session = cellfuse.compile(cut_loop(), "cpu").stream({"last": "h0"}), open_onnxruntime(cut_loop())
+    state = np.zeros((2, 3), F32)
+    for seed in range(6):
+        expected = run_onnxruntime(session, {"x": (x := feed(seed)["x"]), "h0": state})
+        state = expected.pop("last")
+        assert_matches(stream.step({"x": x}), expected, 1e-4)
+
+
+def test_a_gradient_goes_back_through_a_cut():
+    results = [cellfuse.compile(cut_loop(), x).grad("cut", "h0")(FEEDS[0]) for x in ("cpu", "numpy")]
+    model, step = cellfuse.compile(cut_loop(), "numpy", float64=True), np.zeros((2, 3))
+    step[1, 2] = 1e-6
+    up, down = (model(FEEDS[0] | {"h0": FEEDS[0]["h0"] + x})["cut"].sum() for x in (step, -step))
+    for each in results:
+        assert each["h0_grad"][1, 2] == pytest.approx((up - down) / 2e-6, abs=1e-4)

@@ -29,7 +29,7 @@ from cellfuse.ir.folding import as_array, as_uniform_size, const, sizes
 from cellfuse.ir.graph import BOOL, INT64, ShapeError, TensorType, Value
 from cellfuse.ir.primitives import Cast, View, require
 from cellfuse.ir.scope import VaryingError
-from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, product
+from cellfuse.ir.symbolic import MAX_SIZE, Dim, Var, product, total
 
 _ROLLING_ATTEMPTS = 2  # a state often takes its lasting shape in the first step, by broadcasting
 _FIRST_ROWS, _FIRST_BYTES = range(16, 4097), 256 << 10  # of a while's tables, which every call has to clear
@@ -197,8 +197,11 @@ class _Loop:
         parameters = [ops.parameter(state.type) for state in self._initial_states]
         number = ops.parameter(TensorType(INT64, ()))
         row = [x.type for x in tensors(self._trace(number, parameters, self._stacked_names))]
-        row_bytes = max(sum(scope.estimate(product(x.shape)) * x.dtype.itemsize for x in row), 1)
+        size = total(product(x.shape) * x.dtype.itemsize for x in row)
+        row_bytes = max(scope.estimate(size), 1)
         rows = min(max(_FIRST_BYTES // row_bytes, _FIRST_ROWS[0]), _FIRST_ROWS[-1])
+        if rows > _FIRST_ROWS[0]:  # so that a call with far larger rows gets a variant with fewer of them
+            scope.at_least(_GROWTH**2 * _FIRST_BYTES, rows * size, assume=True)
         known = None if self.limit is None else as_array(self.limit)
         limit = None if known is None else int(known)
         while limit is None or self.done < limit:
@@ -275,8 +278,8 @@ class _Loop:
                 tables = [ops.scatter(table, at, y) for table, y in zip(tables, ys, strict=True)]
                 return [going & (number + 1 < rows), number + 1, *states, going, *tables]
             fix = "check the loop's condition, which may never become false (see docs/limits.md)"
-            total = ops.bounded(number + 1 + self.done, 0, limits.MAX_LOOP_STEPS, "the number of steps", fix)
-            return [going & (number < most), total - self.done, *states]
+            taken = ops.bounded(number + 1 + self.done, 0, limits.MAX_LOOP_STEPS, "the number of steps", fix)
+            return [going & (number < most), taken - self.done, *states]
 
         zero = const(0, INT64)
         going = within_limit(self.going, zero)
