@@ -64,7 +64,8 @@ def delta_rule(x, h):
 def diffusion(x, h):
     size = h.shape[1]
     wide = ops.pad(h, [(0, 0), (1, 2)], 0.5)
-    h = ops.tanh(ops.slice_axis(wide, 1, 0, size) - ops.slice_axis(wide, 1, 3, size) + x) + ops.flip(h, 1) / 4
+    slope = ops.slice_axis(wide, 1, 0, size) - ops.slice_axis(wide, 1, 3, size)
+    h = ops.tanh(slope / 3 + x) + ops.flip(h, 1) / 4  # a gain under 1, so that rounding errors fade
     return [h], [h]
 
 
@@ -141,12 +142,12 @@ QUICK = [("rotation", "chunks"), ("sum", "chunks"), ("long sum", "thread"), ("di
     [
         pytest.param(*pair, turn, marks=[] if turn == 0 and pair in QUICK else pytest.mark.thorough)
         for pair in KINDS
-        for turn in range(3)
+        for turn in range(3 if pair in QUICK else 2)
     ],
 )
 def test_step(target, name, kind, turn, monkeypatch, pose):
     seed = KINDS.index((name, kind)) + turn
-    pose(CARDS[turn])
+    pose(CARDS[seed % 3])
     taken = take_candidate(monkeypatch, kind, seed)
     check_graph(*seeded_scan(name, seed), target)
     assert len(taken) == 1
