@@ -23,6 +23,7 @@ from cellfuse.ir.symbolic import leaves, volume
 CHAINS = 8  # independent accumulations that keep two units with a latency of four busy
 LOOP_BODY = 8  # accumulations that make the cost of going round a loop negligible
 UNROLLED_BODY = 80  # accumulations up to which a short axis gets no loop
+WASM_BODIES = 4, 12  # those two for WebAssembly, whose engines allot the registers and spill in long bodies
 PREFETCH_BYTES = 2048  # ahead in a stream of weights
 RUN = 1 << 16  # terms that are summed apart, since a float32 total that has grown large drops their last bits
 
@@ -68,11 +69,12 @@ class _Folding:
         counts, body = [1] * len(self.axes), len(self.sums)
         if self.slide:
             return [*counts[1:], self.slide.taps], min(self.slide.taps, max(CHAINS // 2 // body, 1))
+        looped, unrolled = WASM_BODIES if self.f.is_wasm else (LOOP_BODY, UNROLLED_BODY)
         for level in reversed(range(len(self.axes))):
             extent = self.axes[level].extent
             steps = -(-extent // self.lanes[level]) if isinstance(extent, int) else math.inf
-            if steps > 16 or steps * body > UNROLLED_BODY:
-                wanted = 1 << (-(-LOOP_BODY // body) - 1).bit_length()
+            if steps > 16 or steps * body > unrolled:
+                wanted = 1 << (-(-looped // body) - 1).bit_length()
                 counts[level] = int(min(wanted, steps))
                 return counts, min(math.prod(counts), -(-CHAINS // len(self.sums)))
             counts[level], body = int(steps), body * int(steps)
