@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field
-from enum import Enum
+from enum import IntEnum
+from functools import partial
+from itertools import zip_longest
+from numbers import Integral
 from typing import Any, NoReturn
 
+from cellfuse.base.concurrency import cached_property
 from cellfuse.errors import BackendError, InputError, UnsupportedError
-from cellfuse.model import Model, ModelLike, NodeArg, compile
+from cellfuse.model import Model, ModelLike, compile
 
 __all__ = [
     "ExecutionMode",
@@ -25,7 +31,7 @@ __all__ = [
     "get_device",
     "set_seed",
 ]
-__version__ = "1.30.0+cellfuse"  # of the interface, which programs compare with the version that they need
+__version__ = "1.30.0"  # of the interface, which programs compare with the version that they need
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 _TARGETS = {CUDA: "cuda", CPU: "cpu"}
@@ -42,6 +48,7 @@ _INSTEAD = {
     **dict.fromkeys(["add_initializer", "add_external_initializers"], _IN_THE_FILE),
     "optimized_model_filepath": _SAVE,
     "register_custom_ops_library": "export the model with standard operators",
+    "capi": "catch cellfuse.CellfuseError in place of onnxruntime's exceptions",
     "run_async": "call run() in a thread of your own, as many may at once",
     "terminate": "stop between calls, since a call runs to its end",
     "quantization": "use onnxruntime's own, whose files cellfuse runs, or cellfuse.compile(precision='int8')",
@@ -61,19 +68,19 @@ def __getattr__(name: str) -> Any:
     _refuse(name)
 
 
-class GraphOptimizationLevel(Enum):
+class GraphOptimizationLevel(IntEnum):
     ORT_DISABLE_ALL, ORT_ENABLE_BASIC, ORT_ENABLE_EXTENDED, ORT_ENABLE_LAYOUT, ORT_ENABLE_ALL = 0, 1, 2, 3, 99
 
 
-class ExecutionMode(Enum):
+class ExecutionMode(IntEnum):
     ORT_SEQUENTIAL, ORT_PARALLEL = 0, 1
 
 
-class ExecutionOrder(Enum):
+class ExecutionOrder(IntEnum):
     DEFAULT, PRIORITY_BASED, MEMORY_EFFICIENT = 0, 1, 2
 
 
-@dataclass
+@dataclass(eq=False)
 class _Settings:
     """Only its fields can be set. Those that ask for a thing that cellfuse would not do must stay off."""
 
@@ -91,7 +98,7 @@ class _Settings:
         super().__setattr__(name, value)
 
 
-@dataclass
+@dataclass(eq=False)
 class RunOptions(_Settings):
     only_execute_path_to_fetches: bool = False
     terminate: bool = False
@@ -103,7 +110,7 @@ class RunOptions(_Settings):
         return self._entries[key]
 
 
-@dataclass
+@dataclass(eq=False)
 class SessionOptions(_Settings):
     """`intra_op_num_threads` and overridden dimensions count. The others only tune onnxruntime."""
 
@@ -143,12 +150,32 @@ class ModelMetadata:
     custom_metadata_map: dict[str, str]
 
 
+Shape = list[int | str | None]
+
+
+class NodeArg:
+    """An input or output. Its shape is found only when asked for, since most programs want just the name."""
+
+    def __init__(self, name: str, type: str, find_shape: Callable[[], Shape]) -> None:
+        self.name, self.type, self._find_shape = name, type, find_shape
+
+    @property
+    def shape(self) -> Shape:
+        return self._find_shape()
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
+
+
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]] | None
-ProviderOptions = Sequence[Mapping[str, Any]] | None
+ProviderOptions = Sequence[Mapping[str, Any] | None] | None
 
 
 class InferenceSession:
-    """A model that runs on the first of the providers that cellfuse can serve."""
+    """A model that runs on the first of the providers that cellfuse can serve.
+
+    Published wrappers read onnxruntime's private attributes, such as `_model_path`, so those have its names.
+    """
 
     def __init__(
         self,
@@ -159,90 +186,140 @@ class InferenceSession:
         **tuning: Any,
     ) -> None:
         """`tuning` takes onnxruntime's other keywords, such as `disabled_optimizers`, and has no effect."""
-        self._options = SessionOptions() if sess_options is None else sess_options
-        if not hasattr(self._options, "intra_op_num_threads"):
+        self._sess_options = options = SessionOptions() if sess_options is None else sess_options
+        threads = getattr(options, "intra_op_num_threads", None)
+        if not isinstance(threads, Integral):
             raise InputError(
-                f"sess_options is a {type(sess_options).__name__}. "
-                "Fix: give a SessionOptions, and name the providers with providers=."
+                f"sess_options is a {type(sess_options).__name__} whose intra_op_num_threads is {threads!r}. "
+                "Fix: give a SessionOptions with a whole number there. Providers go in providers=."
             )
-        self._open(path_or_bytes, providers, provider_options)
-
-    def _open(self, source: ModelLike, providers: Providers, options: ProviderOptions) -> None:
-        provider, settings = _chosen(providers, options)
-        threads = max(self._options.intra_op_num_threads, 0) or None
-        model = compile(source, _TARGETS[provider], threads, seed=_seed)
+        provider, settings = _chosen(providers, provider_options)
+        opened = partial(compile, path_or_bytes, _TARGETS[provider], max(int(threads), 0) or None, seed=_seed)
+        model = opened()
         axes = {axis for x in model.get_inputs() for axis in x.shape}
-        if sizes := {k: size for k, size in getattr(self._options, "_sizes", {}).items() if k in axes}:
-            model = compile(source, _TARGETS[provider], threads, sizes, seed=_seed)
-        self.model: Model = model  # for what onnxruntime lacks, such as `session.model.stream()`
-        self._provider, self._settings = provider, {key: str(x) for key, x in settings.items()}
-        self._gpu = int(settings.get("device_id", 0)) if provider == CUDA else None
+        if sizes := {k: size for k, size in getattr(options, "_sizes", {}).items() if k in axes}:
+            model = opened(sizes)
+        self._model_path = os.fspath(path_or_bytes) if isinstance(path_or_bytes, str | os.PathLike) else None
+        self.__use(model, provider, settings)
+
+    def __use(self, model: Model, provider: str, settings: Mapping[str, Any]) -> None:
+        self.__model, self.__gpu = model, int(settings.get("device_id", 0)) if provider == CUDA else None
+        self._providers = list(dict.fromkeys([provider, CPU]))
+        texts = {key: str(x) for key, x in settings.items()}
+        self._provider_options = {name: texts if name == provider else {} for name in self._providers}
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: Any = None
     ) -> list[Any]:
-        if self._gpu is None:
-            return self.model.run(output_names, input_feed)
+        if self.__gpu is None:
+            return self.__model.run(output_names, input_feed)
         from cellfuse.runtime.arrays.current import on_gpu
 
-        with on_gpu(self._gpu):
-            return self.model.run(output_names, input_feed)
+        with on_gpu(self.__gpu):
+            return self.__model.run(output_names, input_feed)
 
     def get_inputs(self) -> list[NodeArg]:
-        return self.model.get_inputs()
+        return [NodeArg(x.name, x.type, x.shape.copy) for x in self.__model.get_inputs()]
 
     def get_outputs(self) -> list[NodeArg]:
-        return self.model.get_outputs()
+        return [
+            NodeArg(x.name, x.type, partial(self.__output_shape, n))
+            for n, x in enumerate(self.__model.get_outputs())
+        ]
+
+    def __output_shape(self, position: int) -> Shape:
+        """The declared shape, with the sizes that the graph fixes filled in, as onnxruntime fills them in."""
+        declared = self.__model.get_outputs()[position].shape
+        if (declared and all(isinstance(size, int) for size in declared)) or not self._traced_shapes:
+            return declared
+        traced = self._traced_shapes[position]
+        if len(traced) != len(declared):
+            return list(traced)
+        return [
+            given if isinstance(given, int) or (given and not isinstance(found, int)) else found
+            for given, found in zip(declared, traced, strict=True)
+        ]
+
+    @cached_property
+    def _traced_shapes(self) -> list[Shape]:
+        """Empty if they depend on a call."""
+        source = self.__model.dispatcher.source
+        try:
+            imported = source.translate(source.declared_pattern()).imported
+        except InputError:
+            return []
+        named = {axis for x in self.__model.get_inputs() for axis in x.shape}
+        names = {symbol.expr: symbol.name for symbol in imported.scope.symbols if symbol.name in named}
+        return [[n if isinstance(n, int) else names.get(n) for n in x.shape] for x in imported.graph.results]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return self.model.get_overridable_initializers()
+        return [NodeArg(x.name, x.type, x.shape.copy) for x in self.__model.get_overridable_initializers()]
 
     def get_modelmeta(self) -> ModelMetadata:
-        proto = self.model.file.onnx.proto
+        proto = self.__model.file.onnx.proto
         version = proto.model_version if proto.HasField("model_version") else _NO_VERSION
         texts = proto.producer_name, proto.graph.name, proto.domain, proto.doc_string, proto.graph.doc_string
         return ModelMetadata(*texts, version, {x.key: x.value for x in proto.metadata_props})
 
     def get_providers(self) -> list[str]:
-        return list(self.get_provider_options())
+        return list(self._providers)
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {
-            name: dict(self._settings) if name == self._provider else {} for name in (self._provider, CPU)
-        }
+        return deepcopy(self._provider_options)
 
     def get_session_options(self) -> SessionOptions:
-        return self._options
+        return self._sess_options
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        self._open(self.model.file.onnx.proto, providers, provider_options)
+        provider, settings = _chosen(providers, provider_options)
+        model, pins, target = self.__model, self.__model.signature, _TARGETS[provider]
+        if target != model.target:
+            options = model.dispatcher.store.options
+            model = Model(model.file, target, options, pins.shapes, pins.constants, seed=pins.seeds.seed)
+        self.__use(model, provider, settings)
 
     def disable_fallback(self) -> None:
         """Has no effect, since a session never changes its provider by itself."""
 
+    enable_fallback = disable_fallback
+
+    @property
+    def _model_bytes(self) -> bytes | None:
+        return None if self._model_path else self.__model.file.contents()
+
     def __getattr__(self, name: str) -> Any:
-        _refuse(name)
+        # No attribute, since subclasses that were written for onnxruntime may have a `model` of their own.
+        return self.__model if name == "model" else _refuse(name)
 
 
 def _chosen(providers: Providers, options: ProviderOptions) -> tuple[str, Mapping[str, Any]]:
     """The first provider that works here, with its options. Passing one over is never silent."""
-    listed = list(providers or [CPU])
-    if isinstance(providers, str) or (options and len(options) != len(listed)):
-        raise InputError(
-            "providers is a list, and provider_options has one dict for each. Fix: give such lists."
-        )
     reasons = []
-    for n, entry in enumerate(listed):
-        name, settings = (entry, options[n] if options else {}) if isinstance(entry, str) else entry
+    for name, settings in _listed(providers, options):
         if reason := _why_not(name):
             reasons.append(f"{name} is not available. {reason}")
             continue
         if "user_compute_stream" in settings:
             _refuse("user_compute_stream")
         if reasons:
-            warnings.warn(f"cellfuse uses {name}. {' '.join(reasons)}", stacklevel=4)
+            warnings.warn(f"cellfuse uses {name}. {' '.join(reasons)}", stacklevel=3)
         return name, settings
     raise BackendError(f"{' '.join(reasons)} To run on the CPU, add {CPU!r} to the providers.")
+
+
+def _listed(providers: Providers, options: ProviderOptions) -> list[tuple[str, Mapping[str, Any]]]:
+    entries = [providers] if isinstance(providers, str) else list(providers or [CPU])
+    listed: list[tuple[str, Mapping[str, Any]]] = []
+    for entry, shared in zip_longest(entries, options or ()):
+        match (entry, shared) if isinstance(entry, str) else entry:
+            case (str(name), Mapping() | None as settings) if not options or len(options) == len(entries):
+                listed.append((name, settings or {}))
+            case _:
+                raise InputError(
+                    f"cannot use providers={providers!r:.200} with provider_options={options!r:.200}. Fix: "
+                    "give a list of names or of (name, dict) pairs, or names and a list with a dict for each."
+                )
+    return listed
 
 
 def _why_not(provider: str) -> str | None:

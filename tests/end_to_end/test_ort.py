@@ -88,6 +88,49 @@ def test_the_first_provider_and_its_gpu_are_used(stand_in):
     assert stand_in.machine.contexts == {1}
 
 
+@pytest.mark.parametrize("declared", [None, ["rows", "columns"]])
+def test_the_sizes_that_the_graph_fixes_are_filled_in(declared):
+    x, y = (onnx.helper.make_tensor_value_info(*each) for each in [("x", 1, ["rows", 3]), ("y", 1, declared)])
+    graph = onnx.helper.make_graph([node("Concat", "x x", "y", axis=1)], "g", [x], [y])
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)], ir_version=9)
+    ours, theirs = (as_wrappers_do(x, model.SerializeToString()).get_outputs()[0] for x in (ort, onnxruntime))
+    assert ours.shape == ["rows", 6] and str(ours) == str(theirs)
+
+
+def test_what_wrappers_read_beyond_the_documented_interface():
+    class Wrapper(ort.InferenceSession):
+        def __init__(self, path):
+            super().__init__(path, providers=[CPU], provider_options=[None])
+            self.model = self._options = "its own"
+
+    session = Wrapper(TAGGER)
+    assert (session._model_path, session._model_bytes, session._providers) == (str(TAGGER), None, [CPU])
+    again = ort.InferenceSession(ort.InferenceSession(TAGGER.read_bytes())._model_bytes, providers=CPU)
+    assert_matches(session.run(None, tagger_feed()), again.run(None, tagger_feed()))
+    assert all(part.isdigit() for part in ort.__version__.split("."))
+    assert int(ort.GraphOptimizationLevel.ORT_ENABLE_ALL) == 99
+    assert len({ort.SessionOptions(), ort.SessionOptions(), *session.get_inputs()}) == 5
+
+
+@pytest.mark.parametrize(
+    ("providers", "options"), [([None], None), ((CUDA, {}), None), ([CPU], {"a": 1}), ([CPU], [{}, {}])]
+)
+def test_malformed_providers_are_named(providers, options):
+    with pytest.raises(cellfuse.InputError, match="give a list of names"):
+        ort.InferenceSession(TAGGER, None, providers, options)
+
+
+def test_another_provider_keeps_the_settings_of_a_saved_folder(stand_in, tmp_path):
+    x = {"x": np.float32([1, -2]), "k": np.float32([3, 4])}
+    model = make_model([node("Add", "x k", "y")], x, ["y"])
+    cellfuse.compile(model, "cpu", 1, constants={"k": x.pop("k")}, precision="float16").save(tmp_path)
+    session = ort.InferenceSession(tmp_path)
+    for provider in (CUDA, CPU):
+        session.set_providers([provider])
+        assert (session.model.precision, session.model.threads) == ("float16", 1)
+    assert session.run(None, x)[0].tolist() == [4, 2]
+
+
 def test_overridden_dimensions_are_pinned():
     options = ort.SessionOptions()
     options.add_free_dimension_override_by_name("batch", 2)
