@@ -96,9 +96,11 @@ def parse_inputs(
     for name, text in _assignments("-i", inputs, "NAME=FILE.npy or -i NAME=16000"):
         try:
             value = json_text.parsed(text.encode(errors="replace"))
-        except InputError:
+        except InputError as error:
             path = os.path.expanduser(text)
             if not os.path.exists(path) and not holds_arrays(path):
+                if text.startswith(("[", "{")):
+                    raise InputError(f"cannot read the value of input {name!r}: {error}") from None
                 raise InputError(
                     f"cannot read {text!r} for input {name!r}: it is neither a file nor JSON. "
                     "Fix: give FILE.npy, a number, true, false, or a list such as [3,2]."

@@ -2,16 +2,19 @@
 
 import io
 import json
+import os
 import pickle
 import sys
 import zipfile
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
 from onnx import numpy_helper
 
 import cellfuse
+from cellfuse.tools.reading import holds_arrays
 from tests.support import make_model, node
 from tests.support.commands import cellfuse as command
 
@@ -116,6 +119,41 @@ def test_one_npy_is_the_only_output_or_the_one_that_it_is_named_after(folder):
         cellfuse.check(single, "expected.npy")
 
 
+def test_one_array_may_be_a_tensor_or_json_and_a_model_may_end_in_pb(folder):
+    np.savez("in.npz", **FEED)
+    onnx.save_tensor(numpy_helper.from_array(EXPECTED["y"]), "y.pb")
+    (folder / "m.json").write_text(json.dumps(EXPECTED["m"].tolist()))
+    for name, output in [("y.pb", "y"), ("m.json", "m")]:
+        assert f"output {output!r}: " in check("--inputs", "in.npz", "--against", name)
+    onnx.save(MODEL, "output_graph.pb")
+    assert not holds_arrays("output_graph.pb")
+
+
+@pytest.mark.parametrize(("inputs", "output"), [("data shape", "0"), ("0 1", "outputs")])
+def test_json_groups_whatever_the_ports_are_called_and_in_bfloat16(folder, inputs, output):
+    x = np.array([1, 2], ml_dtypes.bfloat16)
+    feed = dict(zip(inputs.split(), [x, np.int64([2, 1])], strict=True))
+    onnx.save(make_model([node("Reshape", inputs, output)], feed, [output]), "m.onnx")
+    (folder / "in.json").write_text(json.dumps({"inputs": {k: x.tolist() for k, x in feed.items()}}))
+    record = run("--inputs", "in.json")
+    assert record["outputs"][output]["values"] == [[1], [2]]
+    (folder / "out.json").write_text(json.dumps(record))
+    check("--inputs", "in.json", "--against", "out.json")
+
+
+def test_a_pipe_is_read_and_a_broken_header_or_list_is_named(folder):
+    np.save("x.npy", FEED["x"])
+    data, n = (folder / "x.npy").read_bytes(), f"n={FEED['n'].tolist()}"
+    reader, writer = os.pipe()
+    with open(reader, "rb"):
+        with open(writer, "wb") as pipe:
+            pipe.write(data)
+        assert_right(run("-i", f"x=/dev/fd/{reader}", "-i", n))
+    (folder / "x.npy").write_bytes(data.replace(b"2)", b"2 ", 1))
+    assert "damaged" in run("-i", "x=x.npy", "-i", n, code=2)["message"]
+    assert "1e999 is too large" in run("-i", "x=[[1e999]]", code=2)["message"]
+
+
 def write_data_set(folder, inputs, outputs, names=True):
     folder.mkdir()
     for side, arrays in (("input", inputs), ("output", outputs)):
@@ -190,10 +228,39 @@ def test_a_function_is_called_in_order_or_by_name_and_on_copies():
     assert cellfuse.check(MODEL, lambda n, x: {"m": n + 1, "y": x + x}, target="numpy").ok
     report = cellfuse.check(MODEL, lambda x, n: (x * 2.01, n + 1), target="numpy")
     assert report.first_difference.output == "y"
-    with pytest.raises(cellfuse.InputError, match="gives 1 arrays"):
+    with pytest.raises(cellfuse.BackendError, match=r"gives 1 arrays.*Fix: return one for each"):
         cellfuse.check(MODEL, lambda x, n: x)
     with pytest.raises(cellfuse.BackendError, match=r"TypeError.*'x', 'n' as NumPy arrays"):
         cellfuse.check(MODEL, lambda a: a)
+
+
+@pytest.mark.parametrize("extra", [{"loss": None}, {"hidden": 0.0}])
+def test_a_dict_goes_by_name_whatever_else_it_holds(extra):
+    report = cellfuse.check(MODEL, lambda x, n: {"m": n + 1, "y": x + x} | extra, target="numpy")
+    assert report.ok and len(report.comparisons) == 2
+
+
+def test_a_function_may_leave_out_the_state_and_take_an_input_with_a_default():
+    x = FEED["x"]
+    model = make_model(
+        [node("Add", "x h", "h_out"), node("Neg", "h_out", "y")], {"x": x, "h": x}, ["y", "h_out"]
+    )
+    assert cellfuse.check(model, lambda x, h: {"y": -x - h}, target="numpy", state={"h_out": "h"}).ok
+    model.graph.initializer.append(numpy_helper.from_array(x, "h"))
+    assert cellfuse.check(model, lambda a, h=x: (-a - h, a + h), target="numpy", inputs={"h": x * 3}).ok
+
+
+def test_a_module_undoes_what_it_did_for_evaluation():
+    torch = pytest.importorskip("torch")
+
+    class Merging(torch.nn.Identity):
+        def train(self, mode=True):
+            self.is_merged = not mode
+            return super().train(mode)
+
+    module, model = Merging(), make_model([node("Identity", "x", "y")], {"x": FEED["x"]}, ["y"])
+    assert cellfuse.check(model, module, target="numpy").ok
+    assert module.training and not module.is_merged
 
 
 def test_a_pytorch_module_is_evaluated_and_left_as_it_was():

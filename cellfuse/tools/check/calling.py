@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.errors import BackendError, InputError
+from cellfuse.errors import BackendError
 from cellfuse.runtime.arrays import to_numpy
 from cellfuse.runtime.arrays.torch import to_torch
 
@@ -32,16 +32,20 @@ class Callee:
             }
         except ValueError:  # it is written in C
             named = set()
-        self.by_name = named >= set(inputs)
+        self.parameters, self.by_name = named, named >= set(inputs)
 
     def __call__(self, feed: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
-        arrays: dict[str, Any] = {name: np.array(feed[name]) for name in self.inputs}
+        # The feed may also hold inputs that have defaults. Only a parameter of that name can take one.
+        optional = [name for name in feed if name in self.parameters and name not in self.inputs]
+        arrays: dict[str, Any] = {name: np.array(feed[name]) for name in (*self.inputs, *optional)}
         if self.module is not None:
             device = next((x.device for x in (*self.module.parameters(), *self.module.buffers())), "cpu")
             arrays = {name: to_torch(x).to(device) for name, x in arrays.items()}
+        in_order = [] if self.by_name else self.inputs
+        keywords = {name: x for name, x in arrays.items() if name not in in_order}
         try:
             with nullcontext() if self.module is None else _evaluating(self.module):
-                results = self.function(**arrays) if self.by_name else self.function(*arrays.values())
+                results = self.function(*(arrays[name] for name in in_order), **keywords)
         except Exception as error:
             kind = "NumPy arrays" if self.module is None else "tensors"
             raise BackendError(
@@ -52,20 +56,25 @@ class Callee:
         return {name: self._numbers(name, x) for name, x in self._named(results).items()}
 
     def _named(self, results: Any) -> Mapping[str, Any]:
-        if isinstance(results, Mapping) and results and results.keys() <= set(self.outputs):
-            return results
-        if len(leaves := list(_leaves(results))) != len(self.outputs):
-            raise InputError(
+        """By name where a dict has the outputs' names, and in order wherever that does not contradict it."""
+        given = results if isinstance(results, Mapping) else {}
+        named = {name: given[name] for name in self.outputs if name in given and given[name] is not None}
+        if len(leaves := list(_leaves(results))) == len(self.outputs):
+            ordered = dict(zip(self.outputs, leaves, strict=True))
+            if all(ordered[name] is value for name, value in named.items()):
+                return ordered
+        if not named:
+            raise BackendError(
                 f"{self.name} gives {len(leaves)} arrays, and the model has the outputs "
                 f"{', '.join(map(repr, self.outputs))}. Fix: return one for each, or a dict by their names."
             )
-        return dict(zip(self.outputs, leaves, strict=True))
+        return named
 
     def _numbers(self, name: str, value: Any) -> np.ndarray:
         array = to_numpy(value)
         array = array.astype(np.float32) if array.dtype.name == "bfloat16" else array.copy()
         if array.dtype.kind not in "biuf":
-            raise InputError(
+            raise BackendError(
                 f"{self.name} gives a {type(value).__name__} for {name!r}. Fix: return an array."
             )
         return array
@@ -89,5 +98,6 @@ def _evaluating(module: Any) -> Iterator[None]:
         with sys.modules["torch"].no_grad():
             yield
     finally:
-        for part, was_training in modes:
-            part.training = was_training
+        for part, was_training in modes:  # parents come first
+            if part.training != was_training:
+                part.train(was_training)  # which may do more than set the flag, such as unmerge weights

@@ -226,7 +226,8 @@ class Checker:
             if call.difference or not pairs or guess.attempt is None:
                 return
             fresh = self.guesser.draw(guess.attempt, guess.span)
-            state = {name: call.theirs[output] for output, name in pairs.items()}
+            results = call.ours | call.theirs  # a function may give only some
+            state = {name: results[output] for output, name in pairs.items()}
             reasons = {name: f"state, fed back from {output!r}" for output, name in pairs.items()}
             guess = replace(fresh, feed=fresh.feed | state, reasons=fresh.reasons | reasons)
 

@@ -52,7 +52,9 @@ class OtherSide:
         elif holds_outputs(against):
             self.inputs, self._saved = read_expected(against, model)
             for name, array in self._saved.items():
-                if array.dtype.kind not in "biuf":
+                if array.dtype.name == "bfloat16":
+                    self._saved[name] = array.astype(np.float32)
+                elif array.dtype.kind not in "biuf":
                     raise InputError(
                         f"output {name!r} in {self.name!r} is {array.dtype}, not real numbers. "
                         "Fix: save it as floats (bfloat16 as float32), integers or flags."

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import io
 import os
 import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tokenize import TokenError
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -25,14 +27,14 @@ Arrays = dict[str, np.ndarray]
 Place = str | os.PathLike[str]
 
 _OF_NUMPY = (".npy", ".npz")
-_ONE_ARRAY = (".npy", ".pb")
+_DAMAGE = ValueError, EOFError, SyntaxError, TokenError, zipfile.BadZipFile, zlib.error
 
 
 def holds_arrays(path: Place) -> bool:
     """Whether this is one of the things that are read here, as opposed to a model."""
     path = Path(path)
     if path.suffix.lower() == ".pb":  # ONNX models have been named so too
-        return path.stem.startswith(("input", "output"))
+        return zoo.is_tensor(path)
     return path.suffix.lower() in (*_OF_NUMPY, ".json") or bool(zoo.data_sets(path))
 
 
@@ -77,9 +79,8 @@ def read_arrays(path: Place, model: OnnxModel | OnnxFile) -> tuple[Arrays, Array
 def read_expected(path: Place, model: OnnxModel) -> tuple[Arrays, Arrays]:
     """As `read_arrays`, but the file may also be one array: the only output, or that which its name gives."""
     path, outputs = Path(path), {info.name: info for info in model.outputs}
-    if path.suffix.lower() not in _ONE_ARRAY or path.is_dir():
+    if path.is_dir() or not _holds_one_array(path):
         return read_arrays(path, model)
-    array = read_array(path)
     numbered = {f"output_{n}": name for n, name in enumerate(outputs)}
     name = path.stem if path.stem in outputs else numbered.get(path.stem)
     if name is None and len(outputs) > 1:
@@ -87,7 +88,15 @@ def read_expected(path: Place, model: OnnxModel) -> tuple[Arrays, Arrays]:
             f"{str(path)!r} is one array, and the model has the outputs {', '.join(map(repr, outputs))}. "
             f"Fix: name the file after one of them or its position, as in output_0{path.suffix}."
         )
-    return {}, {name or next(iter(outputs)): array}
+    name = name or next(iter(outputs))
+    return {}, {name: read_array(path, outputs[name])}
+
+
+def _holds_one_array(path: Path) -> bool:
+    if path.suffix.lower() != ".json":
+        return path.suffix.lower() in (".npy", ".pb")
+    with _reading(path):
+        return not isinstance(json_text.parsed(path.read_bytes()), dict)
 
 
 @contextmanager
@@ -104,12 +113,15 @@ def _from_numpy(path: Place, mapped: bool = False) -> np.ndarray | Arrays:
     with open(path, "rb") as file:
         start = file.peek(START_BYTES)
         try:
-            loaded = np.load(path, "r", False) if mapped else np.load(file, allow_pickle=False)
+            if mapped and file.seekable():
+                loaded = np.load(path, "r", allow_pickle=False)
+            else:
+                loaded = np.load(file if file.seekable() else io.BytesIO(file.read()), allow_pickle=False)
             if isinstance(loaded, np.ndarray):
                 return loaded
             if all(name.endswith(".npy") for name in loaded.zip.namelist()):
                 return dict(loaded)
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
+        except _DAMAGE:
             pass
     kind = kind_of(start, os.fspath(path))
     if (kind and "NumPy" in kind[0]) or (not kind and Path(path).suffix.lower() in _OF_NUMPY):

@@ -63,8 +63,8 @@ def by_name(data: bytes, ports: Collection[str]) -> dict[str, Any]:
         raise InputError(f"it names no input. Fix: {_FORM}, or pass one array with -i NAME=FILE.json.")
     pairs: list[tuple[str, Any]] = []
     for key, value in whole.items():
-        is_group = isinstance(value, dict) and not _is_record(value) and not _is_numbered(value)
-        if key in _SIDES and is_group:
+        # Ports may have names that make a group look like an array, such as "data" and "shape", or "0".
+        if key in _SIDES and isinstance(value, dict) and (key not in ports or set(value) <= set(ports)):
             pairs += [(f"{_SIDES[key]}:{name}", x) for name, x in value.items()]
         elif key in _SIDES and key not in ports and isinstance(value, list) and all(map(_is_named, value)):
             pairs += [(f"{_SIDES[key]}:{x['name']}", x) for x in value]

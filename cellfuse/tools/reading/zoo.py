@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from cellfuse.frontend.onnx import OnnxModel
     from cellfuse.model.file import OnnxFile
 
+_TENSOR_FILE = r"(?:in|out)put_(\d+)\.pb"
+
 
 def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
     found = ((re.fullmatch(pattern, path.name, re.IGNORECASE), path) for path in folder.glob("*"))
@@ -24,7 +26,7 @@ def _numbered(folder: Path, pattern: str) -> list[tuple[int, Path]]:
 
 def data_sets(folder: Path) -> list[Path]:
     """The folder itself if it holds tensors, or else the data sets in it."""
-    if _numbered(folder, r"(?:in|out)put_(\d+)\.pb"):
+    if _numbered(folder, _TENSOR_FILE):
         return [folder]
     return [path for _, path in _numbered(folder, r"test_data_set_(\d+)") if path.is_dir()]
 
@@ -39,6 +41,15 @@ def read_tensor(path: Path) -> tuple[str, np.ndarray]:
     except CellfuseError as error:
         cause = f"is {kind[0]}" if (kind := kind_of(data)) else f"holds no tensor of numbers ({error})"
         raise InputError(f"{path.name} {cause}. Fix: give an ONNX TensorProto, or an .npy file.") from None
+
+
+def is_tensor(path: Path) -> bool:
+    """Whether the file holds a tensor, or is named as the zoo names one."""
+    try:
+        read_tensor(path)
+    except (InputError, OSError):
+        return bool(re.fullmatch(_TENSOR_FILE, path.name, re.IGNORECASE))
+    return True
 
 
 def read_data_set(
