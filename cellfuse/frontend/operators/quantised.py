@@ -13,7 +13,7 @@ from cellfuse.frontend.operators.windows import Numbers, conv, sliding_windows
 from cellfuse.frontend.table import MICROSOFT, Flag, lowering
 from cellfuse.frontend.tensors import numpy_dtype
 from cellfuse.ir import closure, ops, scope
-from cellfuse.ir.folding import const
+from cellfuse.ir.folding import as_array, const
 from cellfuse.ir.graph import FLOAT32, INT32, Value
 from cellfuse.ir.primitives import Const, require
 
@@ -77,19 +77,11 @@ def quantise(
 
 
 def centred(x: Value, zero: Value | None) -> Value:
-    if (
-        zero
-        and isinstance(x.op, Const)
-        and isinstance(zero.op, Const)
-        and zero.size == 1
-        and zero.rank <= x.rank > 0
-    ):
-        return const(np.subtract(x.op.array, zero.op.array.item(), dtype=INT32))  # spares a wide copy
-    return (
-        ops.cast(x, INT32)
-        if zero is None
-        else ops.cast(x, INT32) - ops.broadcast(ops.cast(zero, INT32), x.shape)
-    )
+    if zero is None:
+        return ops.cast(x, INT32)
+    if isinstance(x.op, Const) and (zeros := as_array(ops.broadcast(zero, x.shape))) is not None:
+        return const(np.subtract(x.op.array, zeros, dtype=INT32))  # spares two wide copies of the weights
+    return ops.cast(x, INT32) - ops.broadcast(ops.cast(zero, INT32), x.shape)
 
 
 @lowering("DequantizeLinear", keeps_halves=True, note="from 8-, 16- and 32-bit integers")
