@@ -98,6 +98,7 @@ class Node:
     """One application of a primitive. Operands exist before their users, so `serial` orders a graph."""
 
     __match_args__ = ("op", "inputs")
+    __slots__ = ("__weakref__", "inputs", "is_copy", "op", "origin", "outputs", "serial")
 
     def __init__(self, op: Op, inputs: Sequence[Value], like: Node | None = None) -> None:
         """`like` is a node of the same op on operands of the same types, which spares the type rule."""
@@ -123,16 +124,20 @@ class Value:
     """One result of a node. Matches as `Value(op, inputs)`. `==` is identity: use `ops.equal`."""
 
     __match_args__ = ("op", "inputs")
+    __slots__ = ("__weakref__", "_size", "dtype", "index", "inputs", "node", "op", "rank", "shape", "type")
     __array_ufunc__ = None
 
     def __init__(self, node: Node, index: int, type_: TensorType) -> None:
         self.node, self.index, self.type = node, index, type_
         self.op, self.inputs = node.op, node.inputs
         self.dtype, self.shape, self.rank = type_.dtype, type_.shape, len(type_.shape)
+        self._size: Dim | None = None
 
-    @cached_property
+    @property
     def size(self) -> Dim:
-        return product(self.shape)
+        if self._size is None:
+            self._size = product(self.shape)
+        return self._size
 
     def __repr__(self) -> str:
         return f"<{type(self.op).__name__} {self.type}>"

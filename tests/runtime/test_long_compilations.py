@@ -83,3 +83,16 @@ def test_layers_that_are_alike_are_written_once_and_keep_their_own_arrays(monkey
     feed = {"x0": weights(1, 8, 30)}
     assert_matches(cellfuse.compile(proto, "cpu", 1)(feed), run_onnxruntime(proto, feed), 1e-4)
     assert len(written) <= 4  # the first, the last, and one for each dilation between them
+
+
+def test_a_long_program_gets_less_code_and_the_same_results(monkeypatch):
+    feed = {"x": weights(13, 400)}
+    usual = cellfuse.compile(layers(), "cpu", 1)
+    expected = usual(feed)
+    monkeypatch.setenv("CELLFUSE_CACHE", "")
+    for name, value in {"_MANY_KERNELS": 0, "_MANY_CYCLES": 0, "_SHARE_AN_INSTRUCTION": 0.1}.items():
+        monkeypatch.setattr(f"cellfuse.codegen.cpu.schedule.program.{name}", value)
+    thrifty = cellfuse.compile(layers(), "cpu", 1)
+    assert_matches(thrifty(feed), expected, 1e-5)
+    sizes = [sum(map(len, x.dispatcher.variants.of("cpu")[0].code.executable.code)) for x in (thrifty, usual)]
+    assert sizes[0] < sizes[1]

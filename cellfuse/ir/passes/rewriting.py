@@ -130,7 +130,7 @@ class _Rewriter:
         for old, new in zip(node.outputs, results, strict=True):
             self.images.setdefault(old, new)
             if new is not old:
-                self.uses[new] += self.uses[old]
+                self.uses[new] = self.uses.get(new, 0) + self.uses.get(old, 0)
 
     def visit(self, node: Node) -> Sequence[Value]:
         if isinstance(node.op, Parameter):

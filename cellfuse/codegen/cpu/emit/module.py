@@ -19,7 +19,7 @@ from cellfuse.codegen.cpu.emit.indices import Affine
 from cellfuse.codegen.cpu.emit.steps import POOL, THREADS, TICKS, Emitter
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.schedule.packing import Panels
-from cellfuse.codegen.cpu.schedule.program import MANY_STEPS, THREADED_CALL, Schedule, code_price
+from cellfuse.codegen.cpu.schedule.program import THREADED_CALL, Schedule, code_price
 from cellfuse.codegen.kernels import Program, Step, touched
 from cellfuse.codegen.memory import MemoryPlan, plan_memory
 from cellfuse.codegen.scalars import Buffer
@@ -79,7 +79,7 @@ def generate(
     last = [
         f"{TICKS.name} = global [{len(emitter.timed)} x i64] zeroinitializer\n" * profile,
         # LLVM's time for so many calls in a row grows faster than their number, and they cost little.
-        top.f.text(f"void @run({ARGUMENTS}) #0" + " optnone" * (len(steps) > MANY_STEPS)),
+        top.f.text(f"void @run({ARGUMENTS}) #0" + " optnone" * bool(schedule.code_price)),
     ]
     functions = list(itertools.starmap(_named, emitter.functions.items()))
     elsewhere = [f"declare void @{name}(ptr, i64, i64)" for name in list(emitter.functions.values())[:taken]]

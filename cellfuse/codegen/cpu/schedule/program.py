@@ -55,17 +55,17 @@ _PART_OF_A_STEP = 5_000 * CYCLE  # less, since each thread keeps its weights fro
 _LATENCY_BOUND = 16 << 10  # bytes of weights up to which a step mostly waits for its own results
 _ROWS_A_THREAD = 4
 _STRIP = 8  # vectors of running sums that advance together
-MANY_STEPS = 200  # of a program that takes seconds to compile
-_SHARE_AN_INSTRUCTION = 4e-7  # of such a program's time, which makes about one percent in all
+_MANY_KERNELS, _MANY_CYCLES = 200, 1e8  # of a program that takes seconds to compile, and is no quick stream
+_SHARE_AN_INSTRUCTION = 1.5e-6  # of such a program's time, which makes a few percent in all
 
 
 def code_price(program: Program) -> float:
     """The cycles that an instruction must save, if the program is so long that compiling it matters."""
     kernels = [step for step in program.steps if isinstance(step, Kernel)]
-    if len(kernels) <= MANY_STEPS:
+    if len(kernels) <= _MANY_KERNELS:
         return 0
     cycles = sum(estimate(x.points) * (estimate(x.fold_terms) + 8) for x in kernels) / 32
-    return cycles * _SHARE_AN_INSTRUCTION
+    return cycles * _SHARE_AN_INSTRUCTION if cycles > _MANY_CYCLES else 0
 
 
 @dataclass
