@@ -17,6 +17,8 @@ from cellfuse.runtime.arrays import to_numpy
 
 
 class FrameSignature(Signature):
+    unfeedable: Collection[str] = ()  # the model's inputs with a default that a stream along time keeps to
+
     def __init__(self, whole: Signature, state: Collection[str]) -> None:
         self.float64, self.constants, self.state = whole.float64, whole.constants, state
         self.seeds, self.is_random = whole.seeds, whole.is_random
@@ -32,6 +34,11 @@ class FrameSignature(Signature):
                 raise InputError(
                     f"input {name!r} is state, which is fed back for you. Fix: leave it out, and assign "
                     "the state to set it. If it is not state, pass state= with only the pairs that are."
+                )
+            if name in self.unfeedable:
+                raise InputError(
+                    f"input {name!r} has a default, so it cannot be fed with a block. "
+                    "Fix: give its value to compile, with constants=."
                 )
         super()._check_names(feed)
 

@@ -36,6 +36,7 @@ def export_command(
     stream: Annotated[
         bool, Option("--stream", help="Adds NAME_reset and NAME_step, which feed the state back.")
     ] = False,
+    along: flags.Along = None,
     state: flags.StateFlags = None,
     shape: flags.ShapeFlags = None,
     dim: flags.DimFlags = None,
@@ -55,10 +56,11 @@ def export_command(
         from cellfuse.model import export as exporting
         from cellfuse.model.file import open_file
         from cellfuse.model.saving.folder import is_folder, model_and_pins, read
+        from cellfuse.streaming.along.stateful import stateful_of
 
         if target not in ("cpu", "auto") or threads != 1:
             raise InputError("an exported model runs on one CPU thread. Fix: drop --target and --threads.")
-        if state and not stream:
+        if state and not stream and along is None:
             raise InputError("--state has no effect on an object that does not stream. Fix: add --stream.")
         if name is None:
             name = exporting.default_name(model.resolve().name if is_folder(model) else model.stem)
@@ -73,7 +75,9 @@ def export_command(
             shapes,
             constants | flags.parse_inputs(source.onnx, values),
         )
-        stateful = compiled.stream(flags.parse_state(state)).stateful if stream else None
+        stateful, pairs = None, flags.parse_state(state)
+        if stream or along is not None:
+            stateful = stateful_of(compiled.dispatcher, pairs, along, keeps_pins=True)
         dispatcher = stateful.model if stateful else compiled.dispatcher
         exported, warnings = exporting.export(dispatcher, name, triple, isa, stateful)
         files = {folder / file: contents for file, contents in exported.items()}

@@ -42,6 +42,9 @@ StateFlags = Annotated[
     list[str] | None,
     Option("--state", metavar="OUTPUT=INPUT", help="A state pair, if they cannot be inferred; or none."),
 ]
+Along = Annotated[
+    str | None, Option("--along", metavar="AXIS", help="Streams in blocks along this dynamic axis.")
+]
 Atol = Annotated[float | None, Option(metavar="X", help="Absolute tolerance. 1e-4 for float32.")]
 Rtol = Annotated[float | None, Option(metavar="X", help="Relative tolerance. 1e-4 for float32.")]
 Seed = Annotated[int, Option(metavar="N", min=0, help="Seeds the guessed inputs and the noise.")]

@@ -45,7 +45,7 @@ class Signature:
         seed: int | None = None,
     ) -> None:
         self.float64, self.seeds, self.is_random = float64, Seeds(seed), SEED_INPUT in model.inputs
-        declared = {info.name: info for info in (*model.inputs, *model.overridable)}
+        self.unpinned = declared = {info.name: info for info in (*model.inputs, *model.overridable)}
         pins = _by_name(shapes or {}, "shapes")
         by_input = {name: pin for name, pin in pins.items() if isinstance(pin, list | tuple | np.ndarray)}
         self.axis_sizes = {

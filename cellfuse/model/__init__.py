@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from cellfuse.base.memory_report import MemoryReport
     from cellfuse.frontend.onnx import OnnxModel
     from cellfuse.streaming import Pool, Stream
+    from cellfuse.streaming.along.axes import Along
 
 ModelLike: TypeAlias = "str | os.PathLike[str] | bytes | onnx.ModelProto"
 
@@ -176,17 +177,20 @@ class Model:
 
         return self.dispatcher.shared(Batcher, lambda: Batcher(self.dispatcher)).run(feeds)
 
-    def stream(self, state: Mapping[str, str] | None = None) -> Stream:
-        """A stream that feeds the state back. `state` maps outputs to inputs, if they cannot be found."""
+    def stream(self, state: Mapping[str, str] | None = None, *, along: Along | None = None) -> Stream:
+        """A stream that feeds the state back. `state` maps outputs to inputs, if they cannot be found.
+
+        With `along`, a dynamic axis by name or by input, it takes any causal model in blocks of time.
+        """
         from cellfuse.streaming import Stream
 
-        return Stream(self, state)
+        return Stream(self, state, along)
 
-    def pool(self, state: Mapping[str, str] | None = None) -> Pool:
-        """Streams that open, idle and close at any time, stepped together. `state` is as for `stream`."""
+    def pool(self, state: Mapping[str, str] | None = None, *, along: Along | None = None) -> Pool:
+        """Streams that open, idle and close at any time, stepped together. The rest is as for `stream`."""
         from cellfuse.streaming import Pool
 
-        return Pool(self, state)
+        return Pool(self, state, along)
 
     def memory(self, feed: Mapping[str, Any]) -> MemoryReport:
         """What a call with this feed needs. It is compiled as that call would be, but not run."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
@@ -45,7 +45,17 @@ class Pairing:
             if not (is_whole and self.structure.are_same(result, parameter))
         ]
 
+    def along(self, timed: Collection[str]) -> Finding:
+        """The finding for a stream along time, in which the inputs `timed` are data and no cell restarts."""
+        self.possible = [(y, x) for y, x in self.possible if x not in timed]
+        self.first = self.first if self.first in timed else None
+        return self._paired()
+
     def finding(self) -> Finding:
+        found = self._paired()
+        return found if found.doubt else self._with_restarting_cells(found.pairs)
+
+    def _paired(self) -> Finding:
         named = named_pairs(self.possible)
         built = self._built(named)
         named = [(y, x) for y, x in named if x != self.first]
@@ -67,7 +77,7 @@ class Pairing:
                 + f" Add {rest} only if that is state too."
                 * bool(rest),
             )
-        return self._with_restarting_cells(self._one_to_one(pairs, named))
+        return Finding(self._one_to_one(pairs, named))
 
     def _built(self, named: Sequence[Pair]) -> list[Pair]:
         """The pairs that the structure supports. Where it supports rivals, names choose among them."""

@@ -15,22 +15,36 @@ from cellfuse.batching.gathering import Gathered
 from cellfuse.errors import InputError
 from cellfuse.runtime.arrays import HOST, copy_of
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.streaming.along.axes import Along
+from cellfuse.streaming.along.stateful import stateful_of
 from cellfuse.streaming.double_buffer import State
 from cellfuse.streaming.roster import Roster, Streams
-from cellfuse.streaming.stateful import Stateful
+from cellfuse.streaming.stateful import Recipient
 
 
 class Pool:
     """Streams of one model. Those left out of a step keep their state, as all do if the step raises."""
 
-    def __init__(self, model: Any, state: Mapping[str, str] | None = None) -> None:
-        self._stateful, self._lock = Stateful.of(model.dispatcher, state), fork_safe_lock()
-        self._roster = Roster(self._stateful.defaults_like)
+    def __init__(
+        self, model: Any, state: Mapping[str, str] | None = None, along: Along | None = None
+    ) -> None:
+        self._stateful, self._lock = stateful_of(model.dispatcher, state, along), fork_safe_lock()
+        self._roster, self._recipient = Roster(self._stateful.defaults_like), Recipient()
 
     @property
     def pairs(self) -> Pairs:
         """Each state output, with the input that it feeds."""
         return dict(self._stateful.pairs)
+
+    @property
+    def hop(self) -> int:
+        """Along time, a block's length is any multiple of this."""
+        return self._stateful.hop
+
+    @property
+    def delay(self) -> dict[str, int]:
+        """By how many of its own steps each output is late."""
+        return dict(self._stateful.delay)
 
     def __len__(self) -> int:
         return len(self._roster.rows)
@@ -67,6 +81,16 @@ class Pool:
             results = self._roster.repeat(listed, frames) or self._step(listed, frames)
             return dict(zip(self._stateful.shown, results))  # noqa: B905 (a keyword is slow)
 
+    def flush(self, stream: int, last: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """As `Stream.flush`, for one stream, which stays open. Neither `last` nor the outputs are stacked."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.flush, stream, last)
+        with self._lock:
+            stream = self._roster.checked_one(stream)
+            results = self._stateful.flush(self._roster.read(stream), last, self._recipient)
+            self._roster.reset(stream)
+        return results
+
     def __reduce__(self) -> Any:
         raise InputError(
             "a pool cannot be pickled. Fix: store pool.state(stream), and give it to pool.open()."
@@ -78,6 +102,7 @@ class Pool:
         roster.require_names(stateful.state)
         self._stateful, roster.defaults_like = stateful, stateful.defaults_like
         stack = stateful.streams.stack(frames, len(listed))
+        self._recipient = Recipient(stack.call.device, stack.call.from_torch)
         device = stack.call.state_device(stateful.model.target)
         if not listed:
             return stack.call.for_caller(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import astuple
 from operator import lt
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,13 @@ from cellfuse.streaming.double_buffer import State
 MAX_REMEMBERED_FRAMES = 64
 
 
+class Recipient(NamedTuple):
+    """The kind of array that a caller feeds, and so expects of a flush."""
+
+    device: Device = HOST
+    from_torch: bool = False
+
+
 class Stateful:
     """A model with its state pairs. If the pairs depend on a call, `for_frame` gives the final ones."""
 
@@ -39,6 +46,8 @@ class Stateful:
         self.shown = {outputs[n]: n for n in shown_results(len(outputs), feeding.values())}
         # If every output is state, callers get copies of it.
         self.shown_state = [pairs[output] for output in self.shown if output in pairs]
+        self.along: dict[str, int] | None = None  # the axis of time in each input, if frames are blocks of it
+        self.hop, self.delay = 1, dict.fromkeys(self.shown, 0)
         self.frame = FrameSignature(self.signature, self.state)
         self.frames, self.streams = (
             StackSignature(self.signature, self.state, x) for x in ("frames", "streams")
@@ -208,6 +217,12 @@ class Stateful:
             if results[position].shape != call.arrays[name].shape:
                 raise changed_shape(name, call.arrays[name].shape)
         return results, {name: results[position] for name, position in self.state.items()}
+
+    def flush(self, state: State | None, last: Any, recipient: Recipient) -> dict[str, Any]:
+        """What a stream with this state, on the host, still holds back, and its outputs for `last`."""
+        raise InputError(
+            "only a stream along time holds outputs back. Fix: pass along= to stream or pool, or call reset."
+        )
 
     def no_results(self, stack: Stack, state: State) -> list[Any]:
         """The empty results of a stack of no items."""

@@ -14,8 +14,10 @@ from cellfuse.batching.gathering import Gathered
 from cellfuse.dispatch.call import Call
 from cellfuse.runtime.arrays import HOST, Device
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
+from cellfuse.streaming.along.axes import Along
+from cellfuse.streaming.along.stateful import stateful_of
 from cellfuse.streaming.double_buffer import DoubleBuffer, State
-from cellfuse.streaming.stateful import Stateful
+from cellfuse.streaming.stateful import Recipient, Stateful
 
 # The most that one call takes, whatever the target could. So a recording of hours needs no more memory.
 MAX_FRAMES, MAX_FRAME_BYTES = 1024, 2 << 20
@@ -26,15 +28,27 @@ _STEP = "step"  # the key of a bound step. That of a bound run is the shape of o
 class Stream:
     """Feeds a model's state back from frame to frame. A call that raises leaves the state as it was."""
 
-    def __init__(self, model: Any, state: Mapping[str, str] | None = None) -> None:
-        self._model, self.stateful = model, Stateful.of(model.dispatcher, state)
-        self._lock = fork_safe_lock()
+    def __init__(
+        self, model: Any, state: Mapping[str, str] | None = None, along: Along | None = None
+    ) -> None:
+        self._model, self.stateful = model, stateful_of(model.dispatcher, state, along)
+        self._lock, self._recipient = fork_safe_lock(), Recipient()
         self._forget()
 
     @property
     def pairs(self) -> Pairs:
         """Each state output, with the input that it feeds."""
         return dict(self.stateful.pairs)
+
+    @property
+    def hop(self) -> int:
+        """Along time, a block's length is any multiple of this."""
+        return self.stateful.hop
+
+    @property
+    def delay(self) -> dict[str, int]:
+        """By how many of its own steps each output is late. Its first steps, as many as that, are zeros."""
+        return dict(self.stateful.delay)
 
     @property
     def state(self) -> State:
@@ -77,9 +91,20 @@ class Stream:
             results = results or self._run(frames)
         return dict(zip(self._names, results, strict=True))
 
+    def flush(self, last: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """Ends a stream along time, after a `last` block of any length. Gives all that has not come yet."""
+        if DYNAMO in modules and is_watched():
+            return unwatched(self.flush, last)
+        with self._lock:
+            state = self._current(None, HOST) if self._buffer else None
+            results = self.stateful.flush(state, last, self._recipient)
+            self._forget()
+        return results
+
     def __reduce__(self) -> tuple[Any, ...]:
         pairs = self.pairs if self.stateful.is_final else None
-        return Stream, (self._model, pairs), None if self._buffer is None else (None, {"state": self.state})
+        arguments = self._model, pairs, self.stateful.along
+        return Stream, arguments, None if self._buffer is None else (None, {"state": self.state})
 
     def _forget(self) -> None:
         self._buffer: DoubleBuffer | None = None
@@ -124,6 +149,7 @@ class Stream:
     def _step(self, feed: Any) -> list[Any]:
         stateful = self._find_pairs(feed)
         frame = stateful.frame.check(feed)
+        self._recipient = Recipient(frame.device, frame.from_torch)
         if results := self._repeat(_STEP, frame):
             return results
         device = frame.state_device(stateful.model.target)
@@ -141,6 +167,7 @@ class Stream:
     def _run(self, frames: Any) -> list[Any]:
         stateful = self._find_pairs(frames, "frames")
         stack = stateful.frames.stack(frames)
+        self._recipient = Recipient(stack.call.device, stack.call.from_torch)
         if results := self._repeat(self._run_key(stack.call.arrays), stack.call):
             return results
         device = stack.call.state_device(stateful.model.target)

@@ -1,0 +1,1 @@
+"""Streams along an axis of time, for models that take whole sequences."""

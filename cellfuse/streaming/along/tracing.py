@@ -1,0 +1,215 @@
+"""A model traced with time as a symbol, and transformed to take blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from cellfuse.base.seeds import SEED
+from cellfuse.batching.forms import Pairs, changed_shape
+from cellfuse.dispatch.conditions import Free, Pattern
+from cellfuse.dispatch.source import ModelSource, Shapes, Translation
+from cellfuse.errors import InputError, UnsupportedError
+from cellfuse.frontend.probes import NeedsCallError
+from cellfuse.ir import closure, ops
+from cellfuse.ir.folding import mentions, sizes
+from cellfuse.ir.graph import Graph, TensorType, Value
+from cellfuse.ir.scope import Guard, at_least, equal, estimate, same_shape
+from cellfuse.ir.substitution import with_sizes
+from cellfuse.ir.symbolic import Atom, Dim, Expr, Symbol, ceildiv, evaluate, leaves, substitute
+from cellfuse.ir.transforms.along import NotStreamableError, streamed
+from cellfuse.streaming.along.axes import Axes, block_length
+from cellfuse.streaming.pairing import Pairing
+from cellfuse.streaming.pairs import declared, may_feed
+
+POSITION, ENDING, SIZES = "hops so far", "length plus one", "sizes of a block"
+
+# If the model asks about its sizes, it is traced at the first of these lengths that it takes.
+# They have many divisors, as a model may want a multiple of its hop.
+_LENGTHS = (2**12 * 3**3 * 5**2, 2**8 * 15, 240, 16)
+_OTHER_SIZE = 2
+
+
+class Traced:
+    """The transformed model. `fixed` has the shapes that it is traced for, as far as not for any.
+
+    `state` has the type of all that is fed back: the model's own ports, what the transform keeps, and
+    what a flush needs to know of the last block.
+    """
+
+    def __init__(
+        self, model: ModelSource, axes: Axes, label: str, pairs: Pairs | None, fixed: Shapes
+    ) -> None:
+        self.label, self._fixed, self._axes, self.is_general = label, fixed, axes, True
+        outputs = [info.name for info in model.outputs]
+        self.pairs = self._found_pairs(model) if pairs is None else pairs
+        translation = self._translation(model.requiring(self.pairs.values()))
+        graph, self._guards = translation.imported.graph, translation.imported.scope.guards
+        self.inputs = dict(zip(translation.pattern, (x.type for x in graph.parameters), strict=True))
+        self.time, self.axes = self._time(translation)
+        names = list(self.inputs)
+        ports = {names.index(x): outputs.index(y) for y, x in self.pairs.items()}
+        for x, y in ports.items():
+            given, made = graph.parameters[x], graph.results[y]
+            if mentions((given.shape, made.shape), self.time) or not same_shape(given.shape, made.shape):
+                raise self._refusal(f"the state {names[x]!r} is {given.type}, but comes back as {made.type}")
+        try:
+            self.block = streamed(graph, self.time, ports, [names.index(SEED)] if SEED in names else [])
+        except NotStreamableError as error:
+            raise self._refusal(error.args[1], error.args[0]) from None
+        self._fed = [x for x in names if x not in self.pairs.values()]
+        shown = [n for n in range(len(outputs)) if n not in ports.values()] or range(len(outputs))
+        self.outputs = {outputs[n]: self.block.outputs[n] for n in shown}
+        inner = self.block.graph
+        own = [POSITION, ENDING, *(f"history {n}" for n in range(len(inner.parameters) - len(names) - 2))]
+        given_ = dict(zip(names + own, inner.parameters, strict=True))
+        following = {names[x]: inner.results[y] for x, y in ports.items()}
+        following |= dict(zip(own, inner.results[len(outputs) :], strict=True))
+        following |= {kept_name(x): given_[x] for x in self._fed if x not in self.axes and x != SEED}
+        open_axes = [
+            (x, n)
+            for x in self.axes
+            for n, size in enumerate(model.signature.inputs[x].labels())
+            if isinstance(size, str) and n != self.axes[x]
+        ]
+        if open_axes:
+            following[SIZES] = sizes([self.inputs[x].shape[n] for x, n in open_axes])
+        if clash := following.keys() & (set(self._fed) | set(own) & set(names)):
+            raise self._refusal(f"the input {min(clash)!r} has the name of a part of the stream's state")
+        self.state = {name: x.type for name, x in following.items()}
+        self._given = given_
+        self._graph = Graph(inner.parameters, (*(inner.results[n] for n in shown), *following.values()))
+
+    def sizes(self, shapes: Shapes) -> dict[Atom, Dim] | None:
+        """The value of each symbol but time, or None if the trace does not serve these shapes."""
+        known: dict[Atom, Dim] = {}
+        for name in filter(shapes.__contains__, self.inputs):
+            for own, size in zip(self.inputs[name].shape, shapes[name], strict=True):
+                if own != self.time.expr:
+                    own = known.setdefault(min(leaves(own)), size) if isinstance(own, Expr) else own
+                    if not equal(own, size, assume=True) or (size == 0 and leaves(own)):
+                        return None
+        guards = (replace(x, value=substitute(x.value, known)) for x in self._guards)
+        holds = all(
+            _holds(x) for x in guards if all(s not in self.time.scope.symbols for s in leaves(x.value))
+        )
+        return known if holds and 0 not in known.values() else None
+
+    def state_shapes(self, shapes: Shapes) -> dict[str, list[int]]:
+        """The shapes of the state that go with those of some inputs. An axis that they leave open is 1."""
+        known = dict.fromkeys(self.time.scope.symbols, 1) | (self.sizes(shapes) or {})
+        return {name: [int(evaluate(n, known)) for n in x.shape] for name, x in self.state.items()}
+
+    def graph(self, shapes: Shapes) -> Graph:
+        """The graph for a block and a state of these shapes. It gives the outputs, then the next state."""
+        hop, known = self.block.hop, self.sizes(shapes)
+        assert known is not None
+        hops = block_length(shapes, self.axes, hop) // hop
+        graph = with_sizes(self._graph, known | {self.block.hops: 1 if hops == 0 else hops})
+        types = dict(zip(self._given, (x.type for x in graph.parameters), strict=True))
+        types |= dict(zip(self.state, (x.type for x in graph.results[len(self.outputs) :]), strict=True))
+        for name in self.state:
+            if not same_shape(types[name].shape, shapes[name]):
+                raise changed_shape(name, list(map(estimate, shapes[name])))
+        given = {x: ops.parameter(TensorType(types[x].dtype, tuple(shape)), x) for x, shape in shapes.items()}
+        if hops == 0:
+            return Graph(tuple(given.values()), tuple(self._idle(graph, given, types)))
+        blocks = {x: ops.slice_axis(given[x], axis, 0, hops * hop) for x, axis in self.axes.items()}
+        results = closure.call(graph, [(given | blocks)[name] for name in self._given])
+        return Graph(tuple(given.values()), tuple(results))
+
+    def _idle(self, graph: Graph, given: Mapping[str, Value], types: Mapping[str, TensorType]) -> list[Value]:
+        """The results of an empty block: no steps, and the other outputs as they would be at a flush."""
+        fed = {**given, **{x: ops.full(types[x].shape, 0, types[x].dtype) for x in self.axes}}
+        fed[ENDING] = given[POSITION] * self.block.hop + 1
+        results = closure.call(graph, [fed[name] for name in self._given])
+        pairs = zip(results, self.outputs.values(), strict=False)
+        shown = [ops.slice_axis(y, timing.axis, 0, 0) if timing else y for y, timing in pairs]
+        return [*shown, *(given[name] for name in self.state)]
+
+    def ending(self, shapes: Shapes, hops: int, length: int) -> tuple[int, dict[str, int]]:
+        """The hops that a stream of this length needs after `hops`, and the steps left of each output."""
+        known = {**(self.sizes(shapes) or {}), self.time: length}
+        for guard in self.block.guards if length else ():
+            if leaves(guard.value) <= known.keys() and not guard.holds(known):  # type: ignore[arg-type]
+                raise InputError(
+                    f"the stream cannot end after {length} steps: the model streams only for lengths with "
+                    f"{guard.value} {guard.relation} 0. Fix: give more steps, or use model.run."
+                )
+
+        def end(length_: Dim, delay: int) -> int:
+            return int(evaluate(length_, known)) + delay if length else 0
+
+        needed = [ceildiv(end(x.length, x.delay), x.rate) for x in self.block.ends]
+        most = max(map(estimate, [*needed, ceildiv(length, self.block.hop), self.block.ready]))
+        left = {name: end(x.length, x.delay) - hops * x.rate for name, x in self.outputs.items() if x}
+        return max(most - hops, 1), left
+
+    def _refusal(self, why: str, origin: str = "the model") -> UnsupportedError:
+        return UnsupportedError(
+            f"{origin} cannot be streamed along {self.label!r}: {why}. "
+            "Fix: give the whole sequence to model.run, or export only the part of the model that is causal."
+        )
+
+    def _found_pairs(self, model: ModelSource) -> Pairs:
+        translation = self._translation(model)
+        results = [
+            declared(y)
+            for y in translation.imported.graph.results
+            if not mentions(y.shape, self._time(translation)[0])
+        ]
+        optional = [
+            x for x, info in model.signature.optional.items() if any(may_feed(y, info) for y in results)
+        ]
+        translation = self._translation(model.requiring(optional)) if optional else translation
+        names, defaults = [x.name for x in model.outputs], {x: model.default(x) for x in optional}
+        pairing = Pairing(translation.imported, list(translation.pattern), names, defaults, is_whole=True)
+        return pairing.along(self._time(translation)[1]).sure_pairs()
+
+    def _time(self, translation: Translation) -> tuple[Symbol, Axes]:
+        """Time's symbol, and its axes. Those include any that the model needs to be as long."""
+        shapes = dict(
+            zip(translation.pattern, (x.shape for x in translation.imported.graph.parameters), strict=True)
+        )
+        name, axis = next(iter(self._axes.items()))
+        if not isinstance(time := min(leaves(length := shapes[name][axis]), default=None), Symbol):
+            raise self._refusal(f"it was traced at the fixed length {length}, and takes no other")
+        return time, {name: shape.index(length) for name, shape in shapes.items() if length in shape}
+
+    def _translation(self, model: ModelSource) -> Translation:
+        errors, declared_ = [], model.declared_pattern()
+        for length in (None, *_LENGTHS):
+            pattern: Pattern = {
+                name: tuple(
+                    Free(self.label, length)
+                    if n == self._axes.get(name)
+                    else estimate(self._fixed[name][n])
+                    if name in self._fixed
+                    else x
+                    if isinstance(x, int)
+                    else Free(x.name, length and _OTHER_SIZE)
+                    for n, x in enumerate(axes)
+                )
+                for name, axes in declared_.items()
+            }
+            try:
+                translation = model.translate_tightly(pattern)
+            except InputError as error:
+                if not length and not isinstance(error, NeedsCallError):
+                    raise
+                errors.append(error)
+            else:
+                self.is_general = not length
+                return translation
+        raise errors[1]
+
+
+def kept_name(name: str) -> str:
+    """The name of the state that holds the last value of an input without time."""
+    return f"last {name}"
+
+
+def _holds(guard: Guard) -> bool:
+    if guard.relation == ">=":
+        return at_least(guard.value, 0, assume=True)
+    return equal(guard.value, 0, assume=guard.relation == "==") == (guard.relation == "==")
