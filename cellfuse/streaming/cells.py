@@ -34,10 +34,10 @@ class Cell:
 def find_cells(graph: Graph) -> list[Cell]:
     """The graph's cells, in the order in which they run."""
     cells = list(_written_out(graph))
-    continued = {start for cell in cells for start in cell.memory}
+    loops = [_loop(node, node.op) for node in graph.nodes if isinstance(node.op, Scan | While)]
+    continued = {start for cell in cells + loops for start in cell.memory}
     cells = [replace(x, steps=None) if x.carries[0][1] in continued else x for x in cells]
-    cells += _plain_steps_from_constants(graph)
-    cells += [_loop(node, node.op) for node in graph.nodes if isinstance(node.op, Scan | While)]
+    cells += [*_plain_steps_from_constants(graph), *loops]
     cells.sort(key=lambda cell: max((end.node.serial for _, end in cell.carries), default=0))
     branches = [body for node in graph.nodes if isinstance(node.op, Cond) for body in node.op.bodies]
     return cells + [cell for branch in branches for cell in find_cells(branch)]

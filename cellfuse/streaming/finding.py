@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import astuple
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -67,7 +68,7 @@ def declared_finding(model: Model) -> Finding:
             imported = source.declared()
             if optional := _optional_like_results(source, imported):
                 imported = source.requiring(optional).declared()
-            return _weighed(source, imported, is_whole=True)
+            return _weighed(source, imported, source.requiring(optional).declared, is_whole=True)
         inputs, first = source.signature.accepted.values(), next(iter(source.signature.inputs), None)
         possible = [(y.name, x.name) for y in source.outputs for x in inputs if may_feed(y, x)]
         named = {x: y for y, x in named_pairs(possible) if x != first}
@@ -80,16 +81,31 @@ def finding_at(source: ModelSource, feed: Mapping[str, np.ndarray]) -> Finding:
     """What the model shows of its state in one call."""
     imported = source.at(feed)
     defaults = {x: source.default(x) for x in _optional_like_results(source, imported) if x not in feed}
-    return _weighed(source, source.at({**feed, **defaults}) if defaults else imported, False)
+    trace = partial(source.at, {**feed, **defaults})
+    return _weighed(source, trace() if defaults else imported, trace, is_whole=False)
 
 
-def _weighed(source: ModelSource, imported: Imported, is_whole: bool) -> Finding:
+def _weighed(
+    source: ModelSource, imported: Imported, trace: Callable[[], Imported], is_whole: bool
+) -> Finding:
+    """A re-rolled loop may be no cell, but a long sum or a solver. So it alone raises no doubt."""
+    from cellfuse.ir.control import Scan
+    from cellfuse.ir.graph import all_nodes
     from cellfuse.ir.primitives import Parameter
+    from cellfuse.ir.transforms.reroll import left_unrolled
     from cellfuse.streaming.pairing import Pairing
 
     inputs = [x.op.name for x in imported.graph.parameters if isinstance(x.op, Parameter)]
     defaults = {name: source.default(name) for name in inputs if name in source.signature.optional}
-    return Pairing(imported, inputs, [x.name for x in source.outputs], defaults, is_whole).finding()
+    outputs = [x.name for x in source.outputs]
+    found = Pairing(imported, inputs, outputs, defaults, is_whole).finding()
+    if found.doubt and any(
+        isinstance(x.op, Scan) and type(x.op.steps) is int for x in all_nodes(imported.graph)
+    ):
+        with left_unrolled():
+            as_written = Pairing(trace(), inputs, outputs, defaults, is_whole).finding()
+        return found if as_written.doubt else as_written
+    return found
 
 
 def _optional_like_results(source: ModelSource, imported: Imported) -> list[str]:

@@ -19,6 +19,8 @@ from cellfuse.frontend.onnx.model import load
 from cellfuse.ir import passes
 from cellfuse.ir.control import Scan
 from cellfuse.ir.scope import Scope
+from cellfuse.ir.transforms.reroll import left_unrolled
+from cellfuse.streaming.structure import one_step_cells
 from tests.support.native import HOST, normal
 from tests.support.targets import COMPILED_TARGETS
 
@@ -173,6 +175,58 @@ def test_a_stream_finds_the_state_of_an_unrolled_chunk():
         stream.step({"words": words})
         state = run_onnxruntime(proto, {"h0": state, "words": words})[f"h{STEPS}"]
     assert_matches(stream.state["h0"], state)
+
+
+def before_a_cell(step, count):
+    """One LSTM step with state ports, on what `count` steps make of the frame from zeros."""
+    g = unrolled.Writer(1, 8)
+    value = g.state(8)
+    for time in range(count):
+        value = step(g, value, g.Gather("x", np.int64(time)))
+    h, c = g.gates(g.Add(g.linear("r", "h", 8, 32), g.linear("w", value, 8, 32)), "c")
+    g.nodes += [node("Identity", [h], "h_out"), node("Identity", [c], "c_out")]
+    state = (np.float32, [1, 8])
+    inputs = {"x": (np.float32, [count, 1, 8]), "h": state, "c": state}
+    return make_model(g.nodes, inputs, {"h_out": state, "c_out": state}, g.weights)
+
+
+@pytest.mark.parametrize(
+    ("step", "count"),
+    [
+        (lambda g, total, x: g.Add(total, x), 70),
+        (lambda g, guess, x: g.Softsign(g.Add(g.MatMul(guess, g.weight("m", 8, 8)), x)), 10),
+    ],
+    ids=["sum", "iteration"],
+)
+def test_a_loop_within_the_frame_is_no_cell_that_restarts(step, count):
+    proto = before_a_cell(step, count)
+    assert loops(proto) == [count]
+    assert cellfuse.compile(proto, "numpy").stream().pairs == {"h_out": "h", "c_out": "c"}
+
+
+def test_an_unrolled_cell_that_restarts_is_still_refused():
+    proto = before_a_cell(lambda g, h, x: g.Tanh(g.Add(g.MatMul(h, g.weight("m", 8, 8)), x)), 10)
+    with pytest.raises(InputError, match="would restart at each frame"):
+        cellfuse.compile(proto, "numpy").stream()
+
+
+def test_a_first_step_before_a_loop_is_no_cell_of_one_step():
+    proto = unrolled.unrolled("lstm", STEPS, 2, HIDDEN)
+    next(x for x in proto.graph.node if "w" in x.input).attribute.append(helper.make_attribute("alpha", 0.5))
+    assert loops(proto) == [STEPS - 1]
+    assert one_step_cells(imported(proto)) == []
+
+
+def test_a_weight_and_an_output_of_one_step_stay_its_own():
+    proto, feed = unrolled.unrolled("lstm", STEPS, 2, HIDDEN), unrolled.feed(STEPS, 2)
+    product = [x for x in proto.graph.node if "r" in x.input][10]
+    product.input[1] = "twin"
+    (weight,) = (x for x in proto.graph.initializer if x.name == "r")
+    proto.graph.initializer.append(numpy_helper.from_array(numpy_helper.to_array(weight), "twin"))
+    proto.graph.output.append(helper.make_tensor_value_info(product.output[0], 1, None))
+    with left_unrolled():
+        expected = cellfuse.compile(proto, "numpy").grad("y", ["twin", "r"])(feed)
+    assert_matches(cellfuse.compile(proto, "cpu").grad("y", ["twin", "r"])(feed), expected)
 
 
 def test_each_step_draws_its_own_random_numbers(compiled_loops):

@@ -5,7 +5,9 @@ It works on the tensor IR, where shape arithmetic has been folded away and all f
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import cellfuse.ir.passes  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.ir import closure
@@ -19,12 +21,26 @@ from cellfuse.ir.transforms.reroll.search import MIN_STEPS, Search
 _FEWEST_NODES = 2 * MIN_STEPS
 _FEWEST_IN_A_LOOP = 1000  # a loop with another inside is no longer one persistent kernel, nor split by rows
 
+_is_off = ContextVar("re-rolling is off", default=False)
+
+
+@contextmanager
+def left_unrolled() -> Iterator[None]:
+    """Around a trace that is to show a graph as it was written."""
+    token = _is_off.set(True)
+    try:
+        yield
+    finally:
+        _is_off.reset(token)
+
 
 def rerolled(values: Sequence[Value], after: int = -1, known: Collection[object] = ()) -> list[Value]:
     """The same values, computed by loops where that pays. Without a repeated step, they are returned as is.
 
     Nodes up to the watermark `after` are left alone. A first state may have been any constant in `known`.
     """
+    if _is_off.get():
+        return list(values)
     nodes, _ = closure.cut(values, lambda x: x.node.serial <= after or _is_watched(x))
     if len(nodes) >= _FEWEST_NODES:
         graph = Numbering(nodes, values)
