@@ -6,8 +6,13 @@ import pytest
 from onnx import numpy_helper
 
 import cellfuse
+from cases.comparing import run_onnxruntime
 from cases.rewritten import rewritten
+from cellfuse.frontend.onnx import load
 from cellfuse.frontend.operators import quantised
+from cellfuse.tools.check import Comparison
+from cellfuse.tools.check.matching import Matcher
+from cellfuse.tools.check.second_opinion import reconsidered
 from tests.support import make_model, node
 from tests.support.networks import F32, saved
 
@@ -48,3 +53,12 @@ def test_a_fault_in_cellfuse_is_not_excused(bilstm, monkeypatch):
     product = quantised._quantised_product
     monkeypatch.setattr(quantised, "_quantised_product", lambda *operands: product(*operands) * 1.1)
     assert not cellfuse.check(bilstm, threads=2).ok
+
+
+@pytest.mark.parametrize(("part", "shift"), [(np.s_[0], 0.3), (np.s_[..., 0], 0.3), (np.s_[:], 0.05)])
+def test_a_shifted_step_or_channel_is_not_excused(bilstm, part, shift):
+    feed = {"x": np.random.default_rng(1).uniform(-1, 1, (60, 8, 16)).astype(F32)}
+    matcher, theirs = Matcher(load(bilstm), feed, 0.02, 0.02), run_onnxruntime(bilstm, feed)
+    ours = {"y": theirs["y"].copy()}
+    ours["y"][part] += shift
+    assert not reconsidered([Comparison("y", "differs", "", shift)], matcher, ours, theirs, threads=1)[0].ok

@@ -78,12 +78,12 @@ def with_error(comparison: Comparison, ours: np.ndarray, theirs: np.ndarray) -> 
     return replace(comparison, summary=f"error {error:.2g}, {comparison.summary}", error=error)
 
 
-def _slice_maxima(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
-    """Yields, for each axis that may be time, the largest element at each of its positions."""
+def slices(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
+    """Yields, for each axis that may be time, the arrays with a row for each of its positions."""
     shape = arrays[0].shape
     for axis, size in enumerate(shape):
         if size > 1 and arrays[0].size // size >= _LEAST_SLICE:
-            yield [np.moveaxis(x, axis, 0).reshape(size, -1).max(1) for x in arrays]
+            yield [np.moveaxis(x, axis, 0).reshape(size, -1) for x in arrays]
 
 
 @dataclass
@@ -176,9 +176,11 @@ class Matcher:
         errors, peak = distance(rounded, exact), _peak(exact)
         own, other, plain = (float(distance(x, exact).max()) for x in (ours, theirs, rounded))
         # What diverges late in a sequence is no excuse for a difference in the steps before.
-        slices = list(_slice_maxima(np.where(agree, 0, distance(ours, theirs)), errors))
+        worst = [
+            [x.max(1) for x in rows] for rows in slices(np.where(agree, 0, distance(ours, theirs)), errors)
+        ]
         if not np.isfinite(own + other) or any(
-            (gaps > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * peak)).any() for gaps, noise in slices
+            (gaps > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * peak)).any() for gaps, noise in worst
         ):
             return _blamed(found, own, other)
         found = replace(found, is_near_rounding=max(own, other) <= MAX_FOREIGN_RATIO * plain)
@@ -188,7 +190,7 @@ class Matcher:
             return replace(found, summary=distances) if matches else _blamed(found, own, other)
         if not matches and max(own, other) > _UNDECIDED_RATIO * plain:
             return _blamed(found, own, other)
-        is_sharp = _UNDECIDED_RATIO * plain < peak or any((noise <= self.atol).any() for _, noise in slices)
+        is_sharp = _UNDECIDED_RATIO * plain < peak or any((noise <= self.atol).any() for _, noise in worst)
         return replace(
             found,
             verdict="matches" if matches else "undecided",

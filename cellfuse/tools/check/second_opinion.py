@@ -13,7 +13,7 @@ from dataclasses import replace
 import numpy as np
 
 from cellfuse.frontend.onnx.nudging import nudged, with_nudged_weights
-from cellfuse.tools.check.matching import ALLOWED_RATIO, Matcher, distance, is_quantised
+from cellfuse.tools.check.matching import ALLOWED_RATIO, Matcher, distance, is_quantised, slices
 from cellfuse.tools.check.oracle import Oracle, OracleError
 from cellfuse.tools.check.oracle_process import Arrays
 from cellfuse.tools.check.report import Comparison
@@ -69,10 +69,21 @@ def _excused(
     is_telling = matcher.is_telling(plain)
     if matcher.agreeing(ours, plain).all():
         why = f"{gap.max():.2g} once onnxruntime has one thread and rewrites nothing"
-    elif np.isfinite(spread).all() and all(f(gap) <= ALLOWED_RATIO * f(spread) for f in (np.max, np.mean)):
+    elif _is_like_noise(gap, spread) and not _is_biased(ours, plain, again, matcher.atol):
         why = f"onnxruntime differs from itself by {spread.max():.2g} when the last bits of floats change"
         is_telling &= bool(ALLOWED_RATIO * spread.mean() < distance(plain, np.zeros_like(plain)).mean())
     else:
         return None
     summary = f"largest difference {found.largest_difference:.2g}; {why}"
     return replace(Comparison(found.output, "matches", summary, found.largest_difference), telling=is_telling)
+
+
+def _is_like_noise(gap: np.ndarray, spread: np.ndarray) -> bool:
+    return np.isfinite(spread).all() and all(f(gap) <= ALLOWED_RATIO * f(spread) for f in (np.max, np.mean))
+
+
+def _is_biased(ours: np.ndarray, plain: np.ndarray, again: np.ndarray, atol: float) -> bool:
+    """Whether a whole step, row or channel is off in one direction. Rounding goes either way."""
+    shifts = [np.where(x < plain, -1, 1) * distance(x, plain) for x in (ours, again)]
+    worst = ([np.abs(x.mean(1)).max() for x in rows] for rows in slices(*shifts))
+    return any(own > max(atol, ALLOWED_RATIO * other) for own, other in worst)
