@@ -172,6 +172,7 @@ def describe(info: TensorInfo) -> str:
 
 
 def unknown_name(name: Any, known: Collection[str], kind: str, context: str = "") -> InputError:
+    known = [x for x in known if x != SEED]
     close = difflib.get_close_matches(str(name), known, 1)
     listed = ", ".join(map(repr, list(known)[:MAX_LISTED_NAMES])) + ", ..." * (len(known) > MAX_LISTED_NAMES)
     guess = f"; {close[0]!r} is the nearest" if close else ""

@@ -328,3 +328,18 @@ def test_a_scan_of_opset_8_and_a_seed_that_is_no_whole_number_are_refused():
         cellfuse.compile(make_model([scan], {"x": x}, {"y": x}, opset=8))
     with pytest.raises(cellfuse.InputError, match=r"the seed is 0\.5"):
         cellfuse.compile(noisy(LIKE), seed=0.5)
+
+
+def test_errors_do_not_list_the_seed_among_the_inputs():
+    nodes = [node("RandomUniformLike", "x", "a"), node("MatMul", "a h", "y")]
+    model = make_model(nodes, {"x": (np.float32, ["a", "b"]), "h": (np.float32, ["c", "d"])}, ["y"])
+    ones = np.ones((1, 3), np.float32)
+    for mistake in [
+        lambda: cellfuse.compile(model, constants={"other": 1}),
+        lambda: cellfuse.compile(model, shapes={"other": (1,)}),
+        lambda: cellfuse.compile(model).stream({"y": "other"}),
+        lambda: cellfuse.compile(model)(x=ones, h=ones),
+    ]:
+        with pytest.raises(cellfuse.InputError, match=r"'x'.*'h'") as caught:
+            mistake()
+        assert "seed" not in str(caught.value)

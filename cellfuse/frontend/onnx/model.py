@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from cellfuse.base.concurrency import cached_property
+from cellfuse.base.seeds import SEED
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.errors import InputError, ModelError, compiling
 from cellfuse.frontend.body import REPAIR
@@ -135,6 +136,7 @@ class OnnxModel:
             given = ", ".join(
                 f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
                 for name, shape in shapes.items()
+                if name != SEED
             )
             raise InputError(
                 f"{error}. The inputs have the shapes {given}. Fix: feed sizes and values that this node "
