@@ -3,6 +3,8 @@
 Each file is a Piper voice (rhasspy/piper-voices) or Kokoro (onnx-community/Kokoro-82M-v1.0-ONNX), both on the
 Hugging Face hub. A fresh process with an empty cache speaks five sentences of different lengths on one
 thread, and then races onnxruntime on each. Without a file, this times decoding loops that are cut short.
+
+Kokoro's waveform is ill-conditioned, so its difference is large. The quantised one may differ in length too.
 """
 
 from __future__ import annotations

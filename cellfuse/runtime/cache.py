@@ -9,9 +9,12 @@ import hashlib
 import importlib.util
 import os
 import re
+import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,11 +22,13 @@ from cellfuse.base.files import DRAFT_NAME, write_atomically
 
 MAX_BYTES = 1 << 30
 _LEAST_BYTES = 32 << 10  # that a file counts for, which bounds their number too
+_SLOW_BYTES = 64 << 20  # which take a noticeable time to write
 _SUFFIX = ".cellfuse"
 _ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.cellfuse")
 _DIGEST = hashlib.sha256().digest_size
 
 _unpruned: dict[Path, int] = {}  # bytes that this process has written since it last pruned each folder
+_writers: WeakValueDictionary[str, threading.Thread] = WeakValueDictionary()
 
 
 def digest(data: bytes) -> str:
@@ -83,6 +88,8 @@ def _checksum(key: str, *pieces: bytes | memoryview) -> bytes:
 def read(key: str) -> bytes | None:
     if (where := folder()) is None:
         return None
+    if (writer := _writers.get(key)) and writer.is_alive():
+        writer.join()
     path = where / (key + _SUFFIX)
     try:
         with path.open("rb") as file:
@@ -97,10 +104,23 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, *pieces: bytes | memoryview) -> None:
-    """Writes one entry, whose data is the pieces in a row."""
+    """Writes one entry, whose data is the pieces in a row. They must not change afterwards.
+
+    A very large one is written while the program goes on, and Python waits for that before it ends.
+    """
     size = sum(map(len, pieces))
     if (where := folder()) is None or size > MAX_BYTES // 2:
         return
+    if size >= _SLOW_BYTES:
+        writer = _writers[key] = threading.Thread(
+            target=_write, args=(where, key, pieces, size), daemon=False
+        )
+        with suppress(RuntimeError):  # the system has no thread to spare, or Python is shutting down
+            return writer.start()
+    _write(where, key, pieces, size)
+
+
+def _write(where: Path, key: str, pieces: Sequence[bytes | memoryview], size: int) -> None:
     with suppress(OSError):
         _unpruned[where] = _unpruned.get(where, MAX_BYTES) + max(size, _LEAST_BYTES)
         if _unpruned[where] > MAX_BYTES // 16:

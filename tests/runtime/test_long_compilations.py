@@ -12,6 +12,7 @@ import pytest
 import cellfuse
 from cellfuse.base import long_work
 from cellfuse.codegen.cpu.emit import steps
+from cellfuse.runtime import cache
 from tests.support import assert_matches, make_model, node, run_onnxruntime
 from tests.support.differential import weights
 
@@ -96,3 +97,10 @@ def test_a_long_program_gets_less_code_and_the_same_results(monkeypatch):
     assert_matches(thrifty(feed), expected, 1e-5)
     sizes = [sum(map(len, x.dispatcher.variants.of("cpu")[0].code.executable.code)) for x in (thrifty, usual)]
     assert sizes[0] < sizes[1]
+
+
+def test_an_entry_that_is_still_being_written_is_found(tmp_path, monkeypatch):
+    monkeypatch.setenv("CELLFUSE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(cache, "_SLOW_BYTES", 1 << 20)
+    cache.write("a" * 64, b"head", memoryview(tail := bytes(range(256)) * 40_000))
+    assert cache.read("a" * 64) == b"head" + tail

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -26,6 +27,8 @@ class Parts(AbstractContextManager["Parts"]):
 
     def finish(self, rest: str) -> list[bytes]:
         """The object code of every part, and of the module that holds the rest."""
+        if gc.isenabled() and sum(1 for _, x in self._parts if x and not x.done()) > 1:
+            gc.collect()  # which is due after so long a compilation, and costs nothing while it waits
         codes = []
         for number, (source, future) in enumerate([*self._parts, (rest, None)], 1):
             report_stage(f"making machine code, part {number} of {len(self._parts) + 1}")
