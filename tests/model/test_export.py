@@ -293,3 +293,19 @@ def test_a_failed_step_leaves_the_state_and_a_reset_starts_anew(tmp_path):
         return step(0) || y != -1;
     }"""
     subprocess.run(build(tmp_path, source, HERE), check=True)
+
+
+def test_a_state_that_grows_is_refused(tmp_path):
+    nodes = [
+        node("Concat", "a x", "all", axis=0),
+        node("Slice", "all from to", "b"),
+        node("ReduceSum", "b", "y"),
+    ]
+    model = make_model(
+        nodes, {"x": np.float32([1]), "a": np.float32([1])}, ["y", "b"], {"from": [-4], "to": [99]}
+    )
+    model.graph.input[1].type.tensor_type.shape.dim[0].dim_param = "past"
+    for output in model.graph.output:
+        output.type.tensor_type.ClearField("shape")
+    assert "'a'" in export(tmp_path, model, "m", "--stream", "--state", "b=a", code=2).stderr
+    assert not (tmp_path / "m.o").exists()

@@ -125,6 +125,14 @@ def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tup
     state = stateful.initial(Call.of(frame), HOST)
     imported = model.translate({name: (frame | state)[name].shape for name in names}).imported
     feeding = {names.index(name): output for name, output in stateful.state.items()}
+    parameters, results = imported.graph.parameters, imported.graph.results
+    for position, output in feeding.items():
+        if results[output].type != parameters[position].type:
+            raise InputError(
+                f"the state {names[position]!r} goes in as {parameters[position].type} and comes out as "
+                f"{results[output].type}, but an object has fixed shapes. "
+                "Fix: export the model with a state of one size, and a mask for the part in use."
+            )
     initial = {position: state[names[position]] for position in feeding}
     return imported, Carried(feeding, initial, list(stateful.shown.values()))
 

@@ -12,11 +12,14 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from cellfuse.codegen.cpu.machine import Machine
 
 # A pointer takes 64 bits in a table, even where it has only 32.
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "ptr": 64, "float": 32, "double": 64}
 _SUFFIXES = {"float": "f32", "double": "f64", "ptr": "p0"}
+_ESCAPES = np.array([b"\\%02X" % byte for byte in range(256)])
 _RARELY = ', !prof !{!"branch_weights", i32 1, i32 100000}'
 
 
@@ -65,6 +68,10 @@ def vector(numbers: Iterable[float | None], element: str) -> Val:
     """A constant vector. None leaves a lane undefined."""
     items = [f"{element} poison" if n is None else str(constant(n, element)) for n in numbers]
     return Val(f"<{', '.join(items)}>", element, len(items))
+
+
+def byte_string(data: bytes) -> str:
+    return f'[{len(data)} x i8] c"{_ESCAPES[np.frombuffer(data, np.uint8)].tobytes().decode()}"'
 
 
 def zeros(element: str, lanes: int = 1) -> Val:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cellfuse.codegen.cpu.emit.builder import NULL, Function, Val, constant
+from cellfuse.codegen.cpu.emit.builder import NULL, Function, Val, byte_string, constant
 from cellfuse.codegen.cpu.emit.convention import FIRST_ARRAY, SLACK
 from cellfuse.codegen.cpu.emit.module import generate
+from cellfuse.codegen.cpu.emit.processor_check import ANY_X86, CHECK, processor_check
 from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.kernels import Program
 from cellfuse.codegen.scalars import Buffer
@@ -20,31 +21,7 @@ from cellfuse.ir.symbolic import evaluate
 
 NULL_POINTER, WRONG_PROCESSOR = -1, -2  # results. A positive one is the number of a failed check
 
-# What a feature needs, with those that LLVM takes it to imply: the bits of ECX in CPUID's leaf 1, of EBX and
-# ECX in its leaf 7, of EAX in subleaf 1 of that, and of XCR0, which says which registers the system saves.
-_X86_NEEDS = {
-    "avx512bf16": (0x3CD83201, 0xD0030128, 0x800, 0x20, 0xE6),
-    "avx512vnni": (0x3CD83201, 0xD0030128, 0x800, 0, 0xE6),
-    "avx512vl": (0x3CD83201, 0xD0030128, 0, 0, 0xE6),
-    "avx2": (0x3CD83201, 0x128, 0, 0, 0x6),
-}
-# void cpuid(int leaf, int subleaf, int *eax_to_ecx), as bytes: llvmlite assembles only for the host.
-_CPUID = bytes.fromhex(
-    "4989d8"  # mov r8, rbx: the stack stays as it is, so the function needs no unwind codes
-    "89f8"  # mov eax, edi
-    "89f1"  # mov ecx, esi
-    "4889d6"  # mov rsi, rdx
-    "0fa2"  # cpuid
-    "8906"  # mov [rsi], eax
-    "895e04"  # mov [rsi+4], ebx
-    "894e08"  # mov [rsi+8], ecx
-    "4c89c3"  # mov rbx, r8
-    "c3"  # ret
-)
-_ANY_X86 = 'nounwind "target-cpu"="x86-64" "target-features"="+sse2,+xsave"'
-_SUITS = Val("@processor_suits", "ptr")
 _STATE, _WORKSPACE, _FIRST_STATE = (Val(name, "ptr") for name in ("%state", "%workspace", "@first_state"))
-_ESCAPES = np.array([b"\\%02X" % byte for byte in range(256)])
 
 
 @dataclass(frozen=True)
@@ -72,14 +49,14 @@ def standalone(
     """
     module, weights = generate(program, machine)
     inputs, outputs = _arrays("input", program.inputs), _arrays("output", program.outputs)
-    declarations, attributes = dict[str, str](), _ANY_X86 if machine.is_x86 else "nounwind"
-    needs = next((bits for feature, bits in _X86_NEEDS.items() if machine.has(feature)), None)
+    declarations, attributes = dict[str, str](), ANY_X86 if machine.is_x86 else "nounwind"
+    check = processor_check(machine, declarations)
     parts = [
         module.source.replace("define void @run(", "define internal void @run(", 1),
         _kept_apart(declarations),
-        *([_processor_check(declarations, needs)] if needs else []),
+        check,
     ]
-    functions = {"run": _run(Function(declarations), inputs, outputs, bool(needs))}
+    functions = {"run": _run(Function(declarations), inputs, outputs, bool(check))}
     workspace_bytes = CACHE_LINE + _starts(inputs)[-1] + module.arena.layout({}).size + SLACK
     state_bytes = 0
     if carried:
@@ -87,7 +64,7 @@ def standalone(
         workspace_bytes += CACHE_LINE + state_bytes
         first = b"".join(x.tobytes() + bytes(-x.nbytes % CACHE_LINE) for x in carried.initial.values())
         first = first.rstrip(b"\0")
-        parts.append(f"{_FIRST_STATE.name} = internal constant {_string(first)}")
+        parts.append(f"{_FIRST_STATE.name} = internal constant {byte_string(first)}")
         functions["reset"] = _reset(Function(declarations), len(first), state_bytes)
         functions["step"] = _step(Function(declarations), name, inputs, outputs, carried)
     if machine.is_wasm:  # JavaScript cannot read the header
@@ -104,7 +81,7 @@ def standalone(
     parts += [text for text in declarations.values() if text not in module.source]
     # Windows walks every stack through unwind tables, and profilers and debuggers do so elsewhere.
     parts = [part.replace(" nounwind", " nounwind uwtable") for part in parts]
-    parts.append(f"@weights = internal constant {_string(weights.tobytes() + label)}, align {CACHE_LINE}")
+    parts.append(f"@weights = internal constant {byte_string(weights.tobytes() + label)}, align {CACHE_LINE}")
     return Standalone("\n".join(parts), workspace_bytes, state_bytes)
 
 
@@ -137,7 +114,7 @@ def _starts(arrays: Sequence[_Array]) -> list[int]:
 def _run(f: Function, inputs: list[_Array], outputs: list[_Array], checks_processor: bool) -> _Entry:
     _refuse_null(f, [_Array(_WORKSPACE, 1), *inputs, *outputs])
     if checks_processor:
-        suits = f.call_pointer(Val("@check_processor", "ptr"), "i1")
+        suits = f.call_pointer(CHECK, "i1")
         _return_if(f, f.op("xor", suits, True), WRONG_PROCESSOR)
     start, spares, sources = _aligned(f, _WORKSPACE), _starts(inputs), []
     spans = f.table([word for x in outputs for word in (x.pointer, f.at(x.pointer, x.size, "i8"))])
@@ -217,10 +194,6 @@ def _copy(f: Function, to: Val, data: Val, size: Val) -> None:
     f.call("llvm.memcpy.p0.p0.i64", "void", to, data, size, constant(False, "i1"))
 
 
-def _string(data: bytes) -> str:
-    return f'[{len(data)} x i8] c"{_ESCAPES[np.frombuffer(data, np.uint8)].tobytes().decode()}"'
-
-
 def _address(f: Function, pointer: Val) -> Val:
     return f.convert("ptrtoint", pointer, "i64")
 
@@ -248,33 +221,4 @@ def _kept_apart(declarations: dict[str, str]) -> str:
     f.line(f"ret {data}")
     return f.text(
         f"internal ptr @kept_apart({data}, {spare}, {spans}, {size}, {alignment}, {count}) nounwind"
-    )
-
-
-def _processor_check(declarations: dict[str, str], needs: Sequence[int]) -> str:
-    """A function that tests the processor's features. It remembers a yes, as CPUID is slow in a VM."""
-    f = Function(declarations)
-    with f.when(f.op("icmp ne", f.here(f"load atomic i8, {_SUITS} monotonic, align 1", "i8"), 0)):
-        f.line("ret i1 true")
-    registers = f.stack("i32", 3)
-
-    def require(word: Val, bits: int) -> None:
-        with f.when(f.op("icmp ne", f.op("and", word, bits), bits)):
-            f.line("ret i1 false")
-
-    for leaf, subleaf, wanted in ((1, 0, (0, 0, needs[0])), (7, 0, (0, *needs[1:3])), (7, 1, needs[3:4])):
-        f.line(f"call x86_64_sysvcc void @cpuid(i32 {leaf}, i32 {subleaf}, {registers})")
-        for position, bits in enumerate(wanted):
-            if bits:
-                require(f.load(f.at(registers, position, "i32"), "i32"), bits)
-    require(f.call("llvm.x86.xgetbv", "i64", constant(0, "i32")), needs[4])
-    f.line(f"store atomic i8 1, {_SUITS} monotonic, align 1")
-    f.line("ret i1 true")
-    cpuid = f"define internal x86_64_sysvcc void @cpuid(i32, i32, ptr) naked noinline {_ANY_X86}"
-    return "\n".join(
-        [
-            f"{_SUITS.name} = internal global i8 0",
-            f"{cpuid} prologue {_string(_CPUID)} {{ unreachable }}",
-            f.text(f"internal i1 @check_processor() {_ANY_X86}"),
-        ]
     )
