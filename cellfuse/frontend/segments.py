@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import cellfuse.ir.passes  # noqa: F401 (before its modules, or threads that import at once can deadlock)
 from cellfuse.ir import closure, ops
 from cellfuse.ir.graph import Graph, Node, Value, watermark
 from cellfuse.ir.passes.rewriting import merging
