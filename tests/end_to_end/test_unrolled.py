@@ -18,6 +18,7 @@ from cellfuse.errors import InputError
 from cellfuse.frontend.onnx.model import load
 from cellfuse.ir import passes
 from cellfuse.ir.control import Scan
+from cellfuse.ir.primitives import Dot
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.transforms.reroll import left_unrolled
 from cellfuse.streaming.structure import one_step_cells
@@ -63,6 +64,15 @@ def test_the_kernels_are_those_of_the_rolled_form(name, batch):
     assert kernels(flat) == kernels(looped)
     feed = unrolled.feed(STEPS, 2)
     assert_matches(cellfuse.compile(flat, "cpu")(feed), run_onnxruntime(flat, feed))
+
+
+def test_a_decoders_gates_read_its_joined_input_in_one_product():
+    body = next(
+        x.op.body
+        for x in passes.optimise(imported(unrolled.rolled("attention_decoder", STEPS, 2)).graph).nodes
+        if isinstance(x.op, Scan)
+    )
+    assert sum(isinstance(x.op, Dot) and x.outputs[0].shape == (2, 4 * 64) for x in body.nodes) == 2
 
 
 @pytest.mark.thorough

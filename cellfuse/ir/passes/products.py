@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from cellfuse.ir import ops
+from cellfuse.ir import ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import dependents
 from cellfuse.ir.control import Scan
@@ -132,7 +132,8 @@ def split_joined_products(value: Value, uses: Uses) -> Replacement:
     """`concat(a, b) @ w` in a step becomes `a @ w1 + b @ w2` if the parts come from an earlier product.
 
     Backward steps are like that. Each part is then a whole result of its kernel, which threads can divide
-    among them. Changes rounding slightly.
+    among them. A product that makes gates stays whole, since each gate would need a sum for each part.
+    Changes rounding slightly.
     """
     (body,) = value.op.bodies
     products = [node.outputs[0] for node in body.nodes if isinstance(node.op, p.Dot)]
@@ -144,6 +145,7 @@ def split_joined_products(value: Value, uses: Uses) -> Replacement:
                 if (
                     joined.node not in later
                     or len(parts) > _MAX_PARTS
+                    or scope.estimate(node.outputs[0].size) > scope.estimate(joined.size)
                     or op.contracted != (left[axis],)
                     or not left.count(left[axis]) == right.count(left[axis]) == 1
                 ):
