@@ -94,6 +94,8 @@ def on_levels(dtype):
     for last in range(2):
         windows = {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1], "count_include_pad": last}
         yield one("QLinearAveragePool", image, *given, *wanted, channels_last=last, **windows)
+        overhanging = {"kernel_shape": [2, 2], "strides": [2, 2], "pads": [0, 1, 0, 0], "ceil_mode": 1}
+        yield one("QLinearAveragePool", image, *given, *wanted, count_include_pad=last, **overhanging)
         yield one("QLinearGlobalAveragePool", image, *given, F32(0.005), wanted[1], channels_last=last)
     yield one("QLinearWhere", normal(5, 1) > 0, x, *given, x[0], *wanted, *wanted, result=dtype)
     yield one("QLinearConcat", np.array(wanted[0]), wanted[1], x, *given, x, *wanted, axis=-1, result=dtype)
@@ -108,7 +110,11 @@ def sampling():
                 grid = 2 * normal(shape[0], *[4] * (len(shape) - 2), len(shape) - 2)
                 settings = {"mode": mode, "padding_mode": padding, "align_corners": corners}
                 yield one("GridSample", normal(*shape), grid, version=20, **settings)
-    yield one("GridSample", normal(1, 2, 4, 5), normal(1, 3, 3, 2), mode="bicubic")
+    for domain in ("", "com.microsoft"):
+        model, feed = one("GridSample", normal(1, 2, 4, 5), normal(1, 3, 3, 2), mode="bicubic")
+        model.graph.node[0].domain = domain
+        model.opset_import.add(domain="com.microsoft", version=1)
+        yield model, feed
 
 
 def named(case):

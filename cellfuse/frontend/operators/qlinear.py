@@ -24,12 +24,19 @@ from cellfuse.frontend.operators.quantised import (
     saturated,
 )
 from cellfuse.frontend.operators.shapes import concat
-from cellfuse.frontend.operators.windows import Numbers, average_pool, global_average_pool, sliding_windows
+from cellfuse.frontend.operators.windows import (
+    Numbers,
+    average_pool,
+    global_average_pool,
+    rounded_up,
+    sliding_windows,
+)
 from cellfuse.frontend.table import MICROSOFT, Flag, find_lowering, lowering
 from cellfuse.ir import ops
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import FLOAT32, Value
 from cellfuse.ir.primitives import require
+from cellfuse.ir.symbolic import product
 
 lowering("QuantizeLinear", domain=MICROSOFT, keeps_halves=True)(quantise)
 lowering("DequantizeLinear", domain=MICROSOFT, keeps_halves=True)(dequantise)
@@ -239,13 +246,14 @@ def qlinear_average_pool(
     count_include_pad: int = 0,
     **attributes: Any,
 ) -> Value:
-    attributes |= {
-        "kernel_shape": kernel_shape,
-        "ceil_mode": ceil_mode,
-        "count_include_pad": count_include_pad,
-    }
-    pool = _pooling(lambda x: average_pool(x, **attributes), channels_last)
-    return _through_floats(pool, x, x_scale, x_zero, scale, zero)
+    def pool(x: Value) -> Value:
+        if not count_include_pad:
+            return average_pool(x, kernel_shape=kernel_shape, ceil_mode=ceil_mode, **attributes)
+        # Unlike AveragePool, it also counts the part of a window that overhangs the padding.
+        windows = rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
+        return ops.reduce_window("add", x, windows) / product(kernel_shape)
+
+    return _through_floats(_pooling(pool, channels_last), x, x_scale, x_zero, scale, zero)
 
 
 @lowering("QLinearGlobalAveragePool", domain=MICROSOFT)

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 
 from cellfuse import limits
 from cellfuse.frontend.operators.resize import cubic_weight
-from cellfuse.frontend.table import Flag, lowering
+from cellfuse.frontend.table import MICROSOFT, Flag, lowering
 from cellfuse.ir import ops, scope
 from cellfuse.ir.graph import FLOAT64, INT64, Value, is_float
 from cellfuse.ir.primitives import require
@@ -39,6 +39,7 @@ def _index(at: Value, size: Dim, padding: Padding, align_corners: int) -> Value:
 
 
 @lowering("GridSample")
+@lowering("GridSample", domain=MICROSOFT)
 def grid_sample(
     x: Value, grid: Value, *, align_corners: Flag = 0, mode: Mode = "linear", padding_mode: Padding = "zeros"
 ) -> Value:

@@ -123,7 +123,7 @@ def conv_transpose(
     return y if bias is None else y + per_channel(bias, y)
 
 
-def _rounded_up(windows: Sequence[Window], ceil_mode: int) -> list[Window]:
+def rounded_up(windows: Sequence[Window], ceil_mode: int) -> list[Window]:
     """The windows under `ceil_mode`: a last, partial one counts, unless it starts past the input's end."""
     return [
         replace(w, after=minimum(w.after + w.stride - 1, w.reach - 1)) if ceil_mode else w for w in windows
@@ -156,7 +156,7 @@ def max_pool(
     outputs: int,
     **attributes: Any,
 ) -> list[Value]:
-    windows = _rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
+    windows = rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
     y = ops.reduce_window("max", x, windows)
     if outputs == 1:
         return [y]
@@ -176,7 +176,7 @@ def average_pool(
     x: Value, *, kernel_shape: Numbers, ceil_mode: Flag = 0, count_include_pad: int = 0, **attributes: Any
 ) -> Value:
     stated = sliding_windows(x, kernel_shape, **attributes)
-    windows = _rounded_up(stated, ceil_mode)
+    windows = rounded_up(stated, ceil_mode)
     total = ops.reduce_window("add", x, windows)
     counted, counting = list(x.shape[2:]), windows
     if count_include_pad:
@@ -207,7 +207,7 @@ def _root(total: Value, p: int) -> Value:
 
 @lowering("LpPool", since=2, passes_to=sliding_windows)
 def lp_pool(x: Value, *, kernel_shape: Numbers, ceil_mode: Flag = 0, p: int = 2, **attributes: Any) -> Value:
-    windows = _rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
+    windows = rounded_up(sliding_windows(x, kernel_shape, **attributes), ceil_mode)
     return _root(ops.reduce_window("add", _raised(ops.absolute(x), p), windows), p)
 
 
