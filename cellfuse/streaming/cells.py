@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Cond, Scan, While
 from cellfuse.ir.folding import as_scalar, const
 from cellfuse.ir.graph import Graph, Node, Value, behind, following, is_float, reachable
 from cellfuse.ir.symbolic import Dim
-from cellfuse.streaming.copies import copied, is_constant, is_copy_of_inputs, originals
+from cellfuse.streaming.copies import copied, is_constant, is_copy_of_inputs, originals, unrounded
 
 Polynomial = dict[frozenset[Value], int]  # each product of distinct values, with its factor
 
@@ -109,7 +108,7 @@ def _multiplied_out(node: Node, known: dict[Value, Polynomial]) -> Polynomial | 
     def operand(value: Value) -> Polynomial:
         if (number := as_scalar(value)) is not None and number == 1:
             return {frozenset(): 1}
-        value = ops.behind_reshapes(value)
+        value = unrounded(value)
         return known.get(value, {frozenset([value]): 1})
 
     terms: Counter[frozenset[Value]] = Counter()
@@ -179,5 +178,5 @@ def _squashed(terms: Polynomial) -> list[Value]:
 def _weighed(gate: Value) -> list[Value]:
     """The operands of the products that a gate is made of, and the parts of those that are joins."""
     products = [x for x in _until_weights(gate) if isinstance(x.op, p.Dot | p.Conv)]
-    operands = [ops.behind_reshapes(x) for product in products for x in product.inputs]
+    operands = [unrounded(x) for product in products for x in product.inputs]
     return following(operands, lambda x: copied(x) if isinstance(x.op, p.Concat) else ())

@@ -21,10 +21,22 @@ from cellfuse.ir.scope import Scope
 from cellfuse.ir.symbolic import Dim, Symbol, evaluate, leaves
 
 _TRIAL_SIZES = (2, 3, *(1 << n for n in range(2, 17)))
+_ROUNDING = (
+    "QuantizeLinear ",
+    "DequantizeLinear ",
+    "DynamicQuantizeLinear ",
+    "QLinearConcat ",
+    "MatMulInteger ",
+)
+
+
+def only_rounds(value: Value) -> bool:
+    """Whether the value is a stage of taking its data to a quantised model's levels, or back."""
+    return isinstance(value.op, p.Elementwise | p.Cast) and value.node.origin.startswith(_ROUNDING)
 
 
 def copied(value: Value) -> tuple[Value, ...]:
-    """The operands whose elements the value only selects, rearranges or joins."""
+    """The operands whose elements the value only selects, rearranges, joins or quantises."""
     match value.op:
         case p.View() | p.Concat() | p.Pad() | p.Cast() | p.ScaleGradient():
             return value.inputs
@@ -34,7 +46,16 @@ def copied(value: Value) -> tuple[Value, ...]:
             return value.inputs[:2]
         case p.Elementwise("where") if _is_end_of_ragged_loop(value):
             return value.inputs[1:2]
+        case p.Elementwise(function) if only_rounds(value):
+            return value.inputs[1:2] if function == "where" else value.inputs[:1]
     return ()
+
+
+def unrounded(value: Value) -> Value:
+    """The value before it was reshaped or quantised."""
+    while only_rounds(value := ops.behind_reshapes(value)):
+        (value,) = copied(value)
+    return value
 
 
 def originals(value: Value) -> list[Value]:

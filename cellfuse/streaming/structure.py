@@ -13,7 +13,7 @@ from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Value, following, reachable
 from cellfuse.ir.symbolic import Dim
 from cellfuse.streaming.cells import Cell, find_cells
-from cellfuse.streaming.copies import Numbering, copied, is_copy_of_inputs, originals
+from cellfuse.streaming.copies import Numbering, copied, is_copy_of_inputs, only_rounds, originals
 
 Step = tuple[np.ndarray, np.ndarray]  # numbered elements, and those that succeed them
 
@@ -25,7 +25,10 @@ class Structure:
         self._inputs_behind: dict[Value, set[Value]] = {}
 
     def are_same(self, a: Value, b: Value) -> bool:
-        return a.type == b.type and np.array_equal(self._numbers[a], self._numbers[b])
+        if a.type != b.type or not np.array_equal(self._numbers[a], self._numbers[b]):
+            return False
+        ours, theirs = (set(filter(only_rounds, following([x], copied))) for x in (a, b))
+        return ours == theirs
 
     def inputs_behind(self, value: Value) -> set[Value]:
         if value not in self._inputs_behind:
