@@ -56,6 +56,9 @@ def _lines(found: "Description", memory: bool, every_kernel: bool) -> Iterator[s
         yield from table([[repr(x.name), x.type, str(x.shape).replace("None", "?")] for x in args])
     yield "state" if found.state else "state: none is fed back"
     yield from table([[repr(y), "->", repr(x)] for y, x in found.state.items()])
+    for axis, along in found.along.items():
+        delays = ", ".join(f"{name!r} {delay}" for name, delay in along.delay.items())
+        yield f"along {axis!r}: " + (along.refusal or f"streams with a hop of {along.hop}; delays: {delays}")
     if found.memory:
         shapes = ", ".join(f"{name!r} {list(shape)}" for name, shape in found.shapes.items())
         yield f"\ncompiled for {found.target} at {shapes}"

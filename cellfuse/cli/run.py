@@ -1,8 +1,11 @@
 """`cellfuse run`."""
 
+import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Annotated
+from typing import IO, Annotated, Any
 
 from typer import Option
 
@@ -19,6 +22,7 @@ def run_command(
     stream: Annotated[
         bool, Option("--stream", help="Takes frames, stacked on a new first axis, and feeds the state back.")
     ] = False,
+    along: flags.Along = None,
     state: flags.StateFlags = None,
     destination: Annotated[
         Path | None, Option("--output", "-o", metavar="OUT.npz", help="Saves outputs.")
@@ -34,22 +38,34 @@ def run_command(
     debug: flags.Debug = False,
 ) -> None:
     """Runs a model once or over a recording, and describes or saves its outputs."""
-    with output.reporting_errors(as_json, debug):
+    with output.reporting_errors(as_json, debug), ExitStack() as files:
         from cellfuse.model import compile
         from cellfuse.tools import npz
 
-        if stream and random:
-            raise InputError("--stream needs real frames. Fix: pass -i NAME=FRAMES.npy in place of --random.")
-        if state and not stream:
+        streams = "--along" if along is not None else "--stream" * stream
+        if streams and random:
+            raise InputError(f"{streams} needs real frames. Fix: pass -i NAME=FRAMES.npy, not --random.")
+        if stream and along is not None:
+            raise InputError("--stream takes stacked frames, and --along whole sequences. Fix: drop one.")
+        if state and not streams:
             raise InputError("--state has no effect on a single call. Fix: add --stream.")
         if destination:
             output.check_destination(destination, ".npz", [model, archive])
         compiled = compile(
             model, target, threads, flags.parse_shapes(shape, dim), precision=precision, seed=seed, dump=dump
         )
-        given = flags.parse_inputs(compiled.file, values, archive, mapped=stream)
+        given = flags.parse_inputs(compiled.file, values, archive, mapped=bool(streams))
         feed, guessed = compiled.signature.without_pinned(given), {}
-        if stream:
+        results: Mapping[str, Any]
+        if along is not None:
+            from cellfuse.cli.recording import run_along
+
+            def new_file() -> IO[bytes]:
+                # Beside the result, since the system's temporary folder may lie in memory.
+                return files.enter_context(tempfile.TemporaryFile(dir=destination and destination.parent))
+
+            results = run_along(compiled, feed, along, flags.parse_state(state), new_file)
+        elif stream:
             from cellfuse.cli.recording import run_recording
 
             results = run_recording(compiled, feed, flags.parse_state(state))

@@ -20,7 +20,12 @@ def named_pairs(possible: Sequence[Pair]) -> list[Pair]:
     exact = [(y, x) for y, x in forward if _stem(y) == _stem(x) != []]
     outputs, inputs = {y for y, _ in exact}, {x for _, x in exact}
     rest = [(y, x) for y, x in forward if y not in outputs and x not in inputs]
-    return exact + [(y, x) for y, x in rest if _spellings(y, "1nty") & _spellings(x, "0tx")]
+    return exact + [(y, x) for y, x in rest if _spellings(y, "1nty") & _spellings(x, "0tx") or _is_io(y, x)]
+
+
+def _is_io(output: str, name: str) -> bool:
+    """Whether the names differ only in an `o` and an `i` after a number, as `r1o` and `r1i` do."""
+    return bool(re.fullmatch(r"\D.*\di", name)) and output == name[:-1] + "o"
 
 
 def sounds_like_state(name: str) -> bool:

@@ -35,13 +35,22 @@ class Pairing:
         self.inputs = dict(zip(inputs, imported.graph.parameters, strict=True))
         self.outputs = dict(zip(outputs, imported.graph.results, strict=True))
         self.first = next((name for name in inputs if name not in defaults), None)
+        alike = [
+            (y, x)
+            for y, result in self.outputs.items()
+            for x, parameter in self.inputs.items()
+            if may_feed(declared(result), declared(parameter))
+        ]
+        # Names that agree may also pair state that grows, or is expanded.
+        changing = named_pairs(alike)
         self.possible = [
             (y, x)
             for y, result in self.outputs.items()
             for x, parameter in self.inputs.items()
             # An input with a default would restart unnoticed, so it also counts if its sizes only may agree.
             if result.type == parameter.type
-            or (x in defaults and may_feed(declared(result), declared(parameter)))
+            or ((y, x) in alike and x in defaults)
+            or ((y, x) in changing and x != self.first and self._depends(y, x))
             if not (is_whole and self.structure.are_same(result, parameter))
         ]
 

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from cellfuse.ir.graph import Value
 
 WHOLE_SEQUENCES = (
-    "Fix: give the whole sequence to one call of model.run (cellfuse run without --stream), "
+    "Fix: stream it along its axis of time, with along= (--along), "
+    "give the whole sequence to one call of model.run (cellfuse run without --stream), "
     "or export the model with its state as inputs and outputs."
 )
 

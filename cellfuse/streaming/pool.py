@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from sys import modules
 from typing import Any
 
@@ -13,7 +14,7 @@ from cellfuse.batching.forms import Form, Pairs, grouped
 from cellfuse.batching.frames import Stack
 from cellfuse.batching.gathering import Gathered
 from cellfuse.errors import InputError
-from cellfuse.runtime.arrays import HOST, copy_of
+from cellfuse.runtime.arrays import HOST, Device, copy_of, dtype_of, to_numpy
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.streaming.along.axes import Along
 from cellfuse.streaming.along.stateful import stateful_of
@@ -29,6 +30,8 @@ class Pool:
         self, model: Any, state: Mapping[str, str] | None = None, along: Along | None = None
     ) -> None:
         self._stateful, self._lock = stateful_of(model.dispatcher, state, along), fork_safe_lock()
+        # The state of each stream that has begun, if a cache grows. It is then not in the roster's table.
+        self._growing: dict[int, State] = {}
         self._roster, self._recipient = Roster(self._stateful.defaults_like), Recipient()
 
     @property
@@ -52,22 +55,30 @@ class Pool:
     def open(self, state: Mapping[str, Any] | None = None) -> int:
         """Opens a stream, at the start or at a `state` read from another. No number is given out twice."""
         with self._lock:
-            return self._roster.open(None if state is None else self._stateful.checked(state))
+            checked = None if state is None else self._stateful.checked(state)
+            if checked is None or not self._stateful.growing_axes:
+                return self._roster.open(checked)
+            self._growing[stream := self._roster.open(None)] = checked
+            return stream
 
     def close(self, stream: int) -> None:
         with self._lock:
             self._roster.close(self._roster.checked_one(stream))
+            self._growing.pop(stream, None)
             if not self._roster.rows and self._stateful.is_dynamic:
                 self._roster.forget_shapes()
 
     def reset(self, stream: int) -> None:
         with self._lock:
             self._roster.reset(self._roster.checked_one(stream))
+            self._growing.pop(stream, None)
 
     def state(self, stream: int) -> State:
         """A copy in NumPy, by input name."""
         with self._lock:
             state = self._roster.read(self._roster.checked_one(stream))
+            if stream in self._growing:
+                return {name: to_numpy(x).copy() for name, x in self._growing[stream].items()}
             return self._stateful.initial(None, HOST) if state is None else state
 
     def step(self, streams: Iterable[int], frames: Mapping[str, Any]) -> dict[str, Any]:
@@ -111,6 +122,8 @@ class Pool:
         if results := roster.repeat(listed, stack.call.contiguous()):
             return stack.call.for_caller(results)
         stateful.require_memory(stack.item(0))
+        if stateful.grows(stack.item(0)):
+            return self._by_shape(listed, stack, device)
         is_new = roster.prepare(device, lambda: stateful.initial(stack.item(0), HOST))
         try:
             results = stateful.stacker.attempt(
@@ -146,6 +159,42 @@ class Pool:
             gathered.put(group, list(map(copy_of, shown)) if stateful.shown_state else shown)
         if len(groups) == 1 and reads <= stack.shared and stack.call.takes_results_from(buffer.device):
             buffer.bind(start, run.dispatcher, call, stateful.state, stateful.shown_state, rows)
+        return gathered.results()
+
+    def _by_shape(self, listed: Streams, stack: Stack, device: Device) -> list[Any]:
+        """Steps streams whose caches grow. Those whose caches are equally long share a call."""
+        stateful, gathered = self._stateful, Gathered(stack, list(self._stateful.shown))
+        first, following = stateful.initial(stack.item(0), device), {}
+        given = (self._growing.get(x) or self._roster.read(x) or first for x in listed)
+        states = [{name: device.take(x) for name, x in state.items()} for state in given]
+
+        def singly(rows: list[int]) -> None:
+            for row in rows:
+                results, following[row] = stateful.step(stateful.call(stack.item(row), states[row]))
+                gathered.put(slice(row, row + 1), [results[n][None] for n in stateful.shown.values()])
+
+        def together(rows: list[int]) -> None:
+            some = stack.select(np.array(rows))
+            if len(rows) == 1 or not stateful.stacker.reads <= stack.shared:
+                return singly(rows)
+            state = {
+                x: device.empty((len(rows), *like.shape), dtype_of(like))
+                for x, like in states[rows[0]].items()
+            }
+            for at, row in enumerate(rows):
+                for name, x in state.items():
+                    device.put(x, (at, ...), states[row][name])
+            results = stateful.stacker[Form(stack.shared)](stateful.call(some.call, state))
+            gathered.put(np.array(rows), [results[n] for n in stateful.shown.values()])
+            for at, row in enumerate(rows):
+                following[row] = {name: copy_of(results[n][at, ...]) for name, n in stateful.state.items()}
+            stateful.require_shapes(stateful.call(stack.item(rows[0]), states[rows[0]]), following[rows[0]])
+
+        for rows in grouped(range(len(listed)), lambda row: tuple(x.shape for x in states[row].values())):
+            stateful.stacker.attempt(
+                partial(together, rows), partial(singly, rows), stack.kind, stateful.state
+            )
+        self._growing |= {listed[row]: state for row, state in following.items()}
         return gathered.results()
 
     def _singly(self, listed: Streams, stack: Stack) -> list[Any]:

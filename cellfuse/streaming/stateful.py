@@ -16,7 +16,7 @@ from cellfuse.batching.frames import FrameSignature, Stack, StackSignature
 from cellfuse.batching.stacker import Stacker
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.dispatch.signature import unknown_name
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.ir.scope import estimate
 from cellfuse.runtime.arrays import HOST, Device, to_numpy
 from cellfuse.runtime.cache import key_of
@@ -56,6 +56,7 @@ class Stateful:
         self.is_dynamic = not all(x is not None and all(type(size) is int for size in x) for x in declared)
         self.stacker = Stacker(model, f"streams with {self.state}")
         self._least_frame: list[int] = []  # the sizes of the last frame that `require_memory` looked into
+        self._grows: bool | None = None  # until a frame has shown it
         self._facts: Recent[Any] = Recent(MAX_REMEMBERED_FRAMES)
 
     @classmethod
@@ -153,6 +154,12 @@ class Stateful:
 
         return dict(self._remembered(f"state {self.state}", frame, find))
 
+    def grows(self, frame: Call) -> bool:
+        """Whether a part of the state is a cache that starts empty, and grows to a cap."""
+        if self._grows is None and self.is_dynamic and all(all(x.shape) for x in frame.arrays.values()):
+            self._grows = any(0 in shape for shape in self.shapes(frame).values())
+        return bool(self._grows)
+
     def require_memory(self, frame: Call) -> None:
         """Refuses a frame in which a cell without state takes one step. Larger frames take no fewer."""
         if not self.state:
@@ -166,7 +173,33 @@ class Stateful:
         own = self._defaults[name].shape if name in self._defaults else ()
         declared = own if declared is None else declared
         own = own if len(own) == len(declared) else (1,) * len(declared)
-        return [n if isinstance(n, int) else size for n, size in zip(declared, own, strict=True)]
+        least = [n if isinstance(n, int) else size for n, size in zip(declared, own, strict=True)]
+        return [0 if axis in self.growing_axes.get(name, ()) else n for axis, n in enumerate(least)]
+
+    @cached_property
+    def growing_axes(self) -> dict[str, list[int]]:
+        """The axes on which each cache starts empty, as far as that shows in the smallest frame."""
+        if not self.is_dynamic or not self.is_final or self._grows is False:
+            return {}
+        labels = {name: x.labels() for name, x in self.frame.fed.items()}
+        named = {x for axes in labels.values() for x in axes}
+        if all(
+            isinstance(x, int) or x in named
+            for name in self.state
+            for x in self.signature.accepted[name].labels()
+        ):
+            return {}
+        feed = {
+            x: np.zeros([n if isinstance(n, int) else 1 for n in axes], self.dtype(x))
+            for x, axes in labels.items()
+        }
+        try:
+            shapes = self.shapes(self.frame.check(feed, is_run=False))
+        except (InputError, UnsupportedError):
+            return {}
+        return {
+            x: [axis for axis, n in enumerate(shape) if not n] for x, shape in shapes.items() if 0 in shape
+        }
 
     def initial(self, frame: Call | None, device: Device) -> State:
         """The state before the first frame: the file's default where it has one, and otherwise zeros."""
@@ -213,10 +246,19 @@ class Stateful:
     def step(self, call: Call) -> tuple[list[Any], State]:
         """Runs one frame. Gives all results, and the next state among them."""
         results = self.model.dispatch(call)
-        for name, position in self.state.items():
-            if results[position].shape != call.arrays[name].shape:
-                raise changed_shape(name, call.arrays[name].shape)
-        return results, {name: results[position] for name, position in self.state.items()}
+        state = {name: results[position] for name, position in self.state.items()}
+        self.require_shapes(call, state)
+        return results, state
+
+    def require_shapes(self, call: Call, following: State) -> None:
+        """Refuses a call that changes the shape of the state, on any axis but those that start empty."""
+        for name, after in following.items():
+            old, new = tuple(call.arrays[name].shape), tuple(after.shape)
+            if old != new:
+                frame = Call.of({x: array for x, array in call.arrays.items() if x not in self.state})
+                sizes = zip(old, new, self.shapes(frame)[name], strict=False)
+                if len(old) != len(new) or any(a != b and first for a, b, first in sizes):
+                    raise changed_shape(name, old)
 
     def flush(self, state: State | None, last: Any, recipient: Recipient) -> dict[str, Any]:
         """What a stream with this state, on the host, still holds back, and its outputs for `last`."""

@@ -186,17 +186,23 @@ class Stream:
         reads, item = stateful.stacker.reads.intersection(stack.call.arrays), stack.item(0)
         if stack.shared | reads >= stack.call.arrays.keys():
             return self._stepped(stack, state, device)
+        # A loop's state keeps its shape, so frames go one by one while a cache still grows.
+        done, is_growing = 0, stateful.grows(item)
+        while is_growing and done < stack.count:
+            before, state = state, self._one_of(stack, done, state, gathered)
+            done, is_growing = done + 1, _shapes(before) != _shapes(state)
         run = stateful.stacker[Form(stack.shared | reads, tuple(stateful.state.items()), in_turn=True)]
         size = sum(x.nbytes for x in item.arrays.values()) + 1
-        most = min(run.most_items(stateful.call(item, state)), MAX_FRAMES, max(MAX_FRAME_BYTES // size, 1))
-        for piece in _pieces(stack, most, reads):
+        most = run.most_items(stateful.call(item, state)) if done < stack.count else 1
+        most = min(most, MAX_FRAMES, max(MAX_FRAME_BYTES // size, 1))
+        for piece in _pieces(stack, done, most, reads):
             call = stateful.call(stack.select(piece, reads).call, state)
             results = run(call)
             gathered.put(piece, results[len(state) :])
             state = dict(zip(state, results, strict=False))
         shown, is_first = gathered.results(), self._buffer is None
         self._keep(state, device)
-        is_one_call = stack.count <= most and reads <= stack.shared
+        is_one_call = not done and stack.count <= most and reads <= stack.shared
         if self._buffer and not is_first and is_one_call and stack.call.takes_results_from(device):
             self._counted = next(name for name in stack.call.arrays if name not in stack.shared)
             positions = {name: n for n, name in enumerate(state)}
@@ -204,22 +210,26 @@ class Stream:
         return shown
 
     def _stepped(self, stack: Stack, state: State, device: Device) -> list[Any]:
-        stateful, gathered = self.stateful, Gathered(stack, self._names)
+        gathered = Gathered(stack, self._names)
         for number in range(stack.count):
-            results, state = stateful.step(stateful.call(stack.item(number), state))
-            gathered.put(slice(number, number + 1), [results[n][None] for n in stateful.shown.values()])
+            state = self._one_of(stack, number, state, gathered)
         shown = gathered.results()
         self._keep(state, device)
         return shown
+
+    def _one_of(self, stack: Stack, number: int, state: State, gathered: Gathered) -> State:
+        results, state = self.stateful.step(self.stateful.call(stack.item(number), state))
+        gathered.put(slice(number, number + 1), [results[n][None] for n in self.stateful.shown.values()])
+        return state
 
 
 def _shapes(arrays: Mapping[str, Any]) -> list[tuple[int, ...]]:
     return [tuple(x.shape) for x in arrays.values()]
 
 
-def _pieces(stack: Stack, most: int, reads: frozenset[str]) -> Iterator[slice]:
-    """Cuts the frames into pieces of at most `most`, which agree in the inputs that the code depends on."""
-    for start in range(0, stack.count, most):
+def _pieces(stack: Stack, first: int, most: int, reads: frozenset[str]) -> Iterator[slice]:
+    """Cuts the frames from `first` on into pieces of at most `most`, which agree in the inputs `reads`."""
+    for start in range(first, stack.count, most):
         piece = slice(start, min(start + most, stack.count))
         values = stack.select(piece).values_of(reads) if reads else None
         for count in [piece.stop - start] if values is None else [len(list(x)) for _, x in groupby(values)]:

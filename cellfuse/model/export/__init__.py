@@ -122,6 +122,10 @@ def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tup
         for name, x in types.items()
         if name not in stateful.state
     }
+    if stateful.grows(Call.of(frame)):
+        raise InputError(
+            "the model's cache grows, but an exported model has fixed shapes. Fix: stream it from Python."
+        )
     state = stateful.initial(Call.of(frame), HOST)
     imported = model.translate({name: (frame | state)[name].shape for name in names}).imported
     feeding = {names.index(name): output for name, output in stateful.state.items()}

@@ -28,6 +28,7 @@ class StatefulAlong(Stateful):
         super().__init__(Dispatcher(source, model.store, model.target), source.pairs)
         found = source.outline
         self.pairs, self.along, self.hop, self.delay = found.pairs, found.axes, found.hop, found.delay
+        self._grows = False
         weights = model.source.signature.optional.keys() - self.state.keys()
         for signature in (self.frame, self.frames, self.streams):
             signature.unfeedable = weights

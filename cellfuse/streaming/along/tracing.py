@@ -141,7 +141,7 @@ class Traced:
             return int(evaluate(length_, known)) + delay if length else 0
 
         needed = [ceildiv(end(x.length, x.delay), x.rate) for x in self.block.ends]
-        most = max(map(estimate, [*needed, ceildiv(length, self.block.hop), self.block.ready]))
+        most = max(map(estimate, [*needed, ceildiv(length, self.block.hop)]))
         left = {name: end(x.length, x.delay) - hops * x.rate for name, x in self.outputs.items() if x}
         return max(most - hops, 1), left
 
@@ -173,35 +173,43 @@ class Traced:
         )
         name, axis = next(iter(self._axes.items()))
         if not isinstance(time := min(leaves(length := shapes[name][axis]), default=None), Symbol):
-            raise self._refusal(f"it was traced at the fixed length {length}, and takes no other")
+            fixed = f"it was traced at the fixed length {length}, and takes no other"
+            raise self._refusal(fixed if self.is_general else "its code differs from length to length")
         return time, {name: shape.index(length) for name, shape in shapes.items() if length in shape}
 
     def _translation(self, model: ModelSource) -> Translation:
-        errors, declared_ = [], model.declared_pattern()
+        """Traces without sizes, and then at sample ones if the model asks for them or a guess was wrong."""
+        errors, guessed = [], None
         for length in (None, *_LENGTHS):
-            pattern: Pattern = {
-                name: tuple(
-                    Free(self.label, length)
-                    if n == self._axes.get(name)
-                    else estimate(self._fixed[name][n])
-                    if name in self._fixed
-                    else x
-                    if isinstance(x, int)
-                    else Free(x.name, length and _OTHER_SIZE)
-                    for n, x in enumerate(axes)
-                )
-                for name, axes in declared_.items()
-            }
             try:
-                translation = model.translate_tightly(pattern)
+                translation = model.translate_tightly(self._pattern(model, length))
             except InputError as error:
                 if not length and not isinstance(error, NeedsCallError):
                     raise
                 errors.append(error)
-            else:
-                self.is_general = not length
+                continue
+            if translation.imported.probes:
+                raise self._refusal("it computes a size or a condition from the whole length")
+            scope = translation.imported.scope
+            long = {x: _LENGTHS[0] if x.name == self.label else _OTHER_SIZE for x in scope.symbols}
+            if length or all(x.holds(long) for x in scope.guards if x.relation == "=="):
+                self.is_general &= not length
                 return translation
-        raise errors[1]
+            guessed = translation
+        if guessed is None:
+            raise errors[-len(_LENGTHS)]
+        return guessed
+
+    def _pattern(self, model: ModelSource, length: int | None) -> Pattern:
+        def axis(name: str, n: int, own: int | Free) -> int | Free:
+            if n == self._axes.get(name):
+                return Free(self.label, length)
+            if name in self._fixed:
+                return estimate(self._fixed[name][n])
+            return own if isinstance(own, int) else Free(own.name, length and _OTHER_SIZE)
+
+        shapes = model.declared_pattern().items()
+        return {name: tuple(axis(name, *x) for x in enumerate(shape)) for name, shape in shapes}
 
 
 def kept_name(name: str) -> str:

@@ -13,7 +13,7 @@ import numpy as np
 from cellfuse.base.memory_report import MemoryReport
 from cellfuse.codegen.printer import format_program
 from cellfuse.dispatch.signature import Signature
-from cellfuse.errors import InputError
+from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.ir.control import Scan, While
 from cellfuse.ir.graph import Graph, Node, all_nodes
 from cellfuse.ir.narrow import NarrowConv, NarrowDot
@@ -40,6 +40,15 @@ class Cell:
     schedules: tuple[str, ...]
 
 
+@dataclass(frozen=True)
+class Streaming:
+    """How the model streams along one dynamic axis, or why it does not."""
+
+    hop: int | None = None
+    delay: dict[str, int] = field(default_factory=dict)
+    refusal: str | None = None
+
+
 @dataclass
 class Description:
     """What `inspect` prints. The fields from `shapes` on are empty if no inputs could be guessed."""
@@ -48,6 +57,7 @@ class Description:
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     state: dict[str, str] = field(default_factory=dict)  # output to input
+    along: dict[str, Streaming] = field(default_factory=dict)  # by dynamic axis
     precision: str | None = None
     traps: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
@@ -83,6 +93,7 @@ def describe(
         found.state = find_state(model.dispatcher, None, feed).sure_pairs()
     except InputError as error:
         found.notes.append(str(error))
+    found.along = _streaming(model)
     if feed is not None:
         found.traps += _forgetful_cells(model, feed)
         found.notes += _whole_sequence_cells(model, found)
@@ -92,6 +103,20 @@ def describe(
         found.cells, found.kernels, found.memory = _cells(compiled), compiled.kernels, compiled.memory
         if ir:
             found.ir = {"tensor": format_graph(compiled.graph), "kernel": format_program(compiled.program)}
+    return found
+
+
+def _streaming(model: Model) -> dict[str, Streaming]:
+    """Tries each dynamic axis of the first input that has any. Along a batch, each row is a step."""
+    axes = (x.labels() for x in model.signature.fed.values())
+    dynamic = ([x for x in labels if isinstance(x, str)] for labels in axes)
+    found = {}
+    for axis in next(filter(None, dynamic), ()):
+        try:
+            stream = model.stream(along=axis)
+            found[axis] = Streaming(stream.hop, stream.delay)
+        except (InputError, UnsupportedError) as error:
+            found[axis] = Streaming(refusal=str(error).partition(" Fix: give the whole")[0])
     return found
 
 
@@ -117,7 +142,7 @@ def _whole_sequence_cells(model: Model, found: Description) -> list[str]:
     restarting = declared_finding(model.dispatcher).over_time
     return [
         f"{origin} starts from a constant state in every call, so it needs whole sequences. "
-        "Given one step at a time, it forgets every earlier call"
+        "Given one step at a time, it forgets every earlier call, unless it is streamed along time"
         for origin in restarting
         if not any(trap.startswith(origin) for trap in found.traps)
     ]

@@ -51,7 +51,6 @@ class Streamed:
     hop: int
     outputs: list[Timing | None]  # None for a result without an axis of time
     ends: list[Timing]  # the sequences that must have passed before every result is whole
-    ready: int  # and the hops
     guards: list[Guard]  # on the whole length
 
 
@@ -99,7 +98,6 @@ def streamed(graph: Graph, time: Symbol, ports: Mapping[int, int], once: Collect
         lengths.hop,
         outputs,
         [*filter(None, outputs), *(end for moment in moments for end in moment.ends)],
-        max((moment.ready for moment in moments), default=1),
         list(dict.fromkeys(lengths.guards)),
     )
 
@@ -142,9 +140,11 @@ def _continued(graph: Graph, ports: Mapping[int, int]) -> set[Value]:
 
 
 def _output(x: Value, rules: Rules) -> Timing | None:
-    if x not in rules.timings:
-        return None
     with _blaming(x.node.origin):
+        if x in rules.moments and rules.moments[x].ready > 1:
+            raise NotStreamableError("it reads a fixed number of steps, as a loop traced at one length does")
+        if x not in rules.timings:
+            return None
         timing = rules.plain(x)
         return replace(timing, delay=max(timing.steady_delay, rules.settled(timing)))
 
