@@ -24,6 +24,7 @@ from cellfuse.runtime.cuda.transfers import transfer_for
 
 TRIGONOMETRY_STACK = 48  # bytes of local memory in which sin, cos and tan reduce huge arguments
 CLUSTER_SIZES = (2, 4, 8, 16)
+_NO_MEMORY = 2  # cudaErrorMemoryAllocation, for which CuPy has no name
 
 
 def current_gpu() -> Gpu:
@@ -229,7 +230,7 @@ def _try_allocating(size: int) -> Any:
     try:
         return cupy.cuda.Memory(size)
     except cupy.cuda.runtime.CUDARuntimeError as error:
-        if error.status != cupy.cuda.runtime.errorMemoryAllocation:
+        if error.status != _NO_MEMORY:
             raise
     return None
 

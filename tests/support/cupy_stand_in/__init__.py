@@ -69,7 +69,6 @@ _runtime = _module(
     "cupy.cuda.runtime",
     (kernels, "CUDA_R_16F CUDA_R_32F"),
     CUDARuntimeError=CUDARuntimeError,
-    errorMemoryAllocation=2,
     memcpyHostToDevice=1,
     memcpyDeviceToHost=2,
     streamPerThread=PER_THREAD,
