@@ -7,7 +7,7 @@ in their order, and applies them with a thread for each column. So the result is
 from __future__ import annotations
 
 from cellfuse.codegen.cuda.ordered import block_prefix
-from cellfuse.codegen.cuda.point import Point
+from cellfuse.codegen.cuda.point import Point, products_before_steps
 from cellfuse.codegen.cuda.sizing import likely
 from cellfuse.codegen.cuda.source import Function, Launch, c_type
 from cellfuse.codegen.cuda.sweep import THREADS, count_step, thread_order
@@ -43,6 +43,7 @@ def scatter_kernel(function: Function, kernel: Kernel, key: Dim) -> Launch:
     groups = ceildiv(volume(columns), THREADS)
     owners = minimum(ceildiv(updates, TOGETHER), ceildiv(BLOCKS, likely(groups)))
     outer = Point(function)
+    outer.unfused |= products_before_steps([kernel.stores[0].value])
     count, hashes, width = (outer.index(x) for x in (updates, owners, volume(columns)))
     column = function.define("int", f"blockIdx.x / {hashes} * {THREADS} + threadIdx.x", "column")
     outer.decode(f"min({column}, {width} - 1)", columns)
@@ -54,7 +55,7 @@ def scatter_kernel(function: Function, kernel: Kernel, key: Dim) -> Launch:
             point = outer.child()
             point.decode(f"min({number}, {count} - 1)", kernel.serial)
             target = function.define("int", point.index(key), "key")
-            is_own = f"({target} * 2654435761u >> 12) % {hashes} == blockIdx.x % {hashes}"
+            is_own = f"({target} * 2654435761u >> 16) % {hashes} == blockIdx.x % {hashes}"
             found.append((number, target, function.define("int", f"{number} < {count} && {is_own}")))
         listed, own = function.variable("int", "0", "listed"), " + ".join(x for *_, x in found)
         place = block_prefix(function, THREADS, INT32, own, listed, "{} + {}".format)

@@ -13,7 +13,7 @@ from cellfuse.base.options import Options
 from cellfuse.codegen.cuda.actions import H100
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.frontend.python import trees
-from cellfuse.ir import ops
+from cellfuse.ir import closure, ops
 from cellfuse.runtime import targets
 from cellfuse.runtime.cuda import open_device, tuning
 from tests.support import assert_matches
@@ -155,6 +155,29 @@ def test_a_scatter_of_many_rows_is_parallel_and_keeps_their_order(target, functi
     for at, row in zip(indices.flat, rows.reshape(-1, width), strict=True):
         table[at] = {"add": table[at] + row, "max": np.maximum(table[at], row), None: row}[function]
     np.testing.assert_array_equal(actual, table)
+
+
+def test_a_parallel_scatter_rounds_a_product_before_a_step_function():
+    """Fused with the sum, the product could fall on the other side of a whole number."""
+    graph = graphs.graph_of(
+        lambda x, at, y: ops.scatter(x, [ops.checked_index(at, 9)], ops.floor(y * 0.1 + 1), 0, "add"),
+        *(graphs.normal(9, 4), np.zeros(70, int), graphs.normal(70, 4)),
+    )
+    (text,) = (x for x in plan_of(graph).module.functions if "scatter_" in x)
+    assert "__fmul_rn" in text
+
+
+def test_a_persistent_kernel_rounds_a_product_before_a_step_function():
+    def spiking(h):
+        potential = h * 0.9 + h @ ops.const(graphs.normal(24, 24))
+        return [ops.where(potential > 1, h, potential)]
+
+    graph = graphs.graph_of(
+        lambda h: closure.scan(lambda state, xs: (spiking(*state), []), [h], [ops.iota(20)])[0],
+        graphs.normal(3, 24),
+    )
+    (choice,) = choices(plan_of(graph).actions)
+    assert all("__fmul_rn" in x.build(0)[0].text() for x in (choice.plain, choice.candidates(3)[0]))
 
 
 @thorough

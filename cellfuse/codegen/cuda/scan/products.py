@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar, cast
 
 from cellfuse.codegen import scalars as s
-from cellfuse.codegen.cuda.point import Point, both
+from cellfuse.codegen.cuda.point import Point, both, products_before_steps
 from cellfuse.codegen.cuda.scan.exchange import BlockExchange
 from cellfuse.codegen.cuda.scan.geometry import Division, PlainDivision
 from cellfuse.codegen.cuda.scan.team import Row, Team, Turn
@@ -137,6 +137,7 @@ class ProductPhase(ABC, Generic[D]):
         function, cell, folds = self.function, self.team.cell, [x.fold for x in self.phase.products]
         stores, points = self.phase.kernel.stores, list(self._points(turn))
         for (item, point), taken in zip(points, inputs, strict=True):
+            point.unfused |= products_before_steps([store.value for store in stores])
             point.known |= taken | dict(zip(folds, totals(item, point), strict=True))
             for load in self.phase.kernel.loads():
                 if load.buffer in item.private:
