@@ -31,5 +31,5 @@ def what_to_install() -> str:
         return (
             f"install an NVIDIA driver for CUDA {SUPPORTED[0]} or later ({found}), then pip install {extras}"
         )
-    others = " ".join(f"cupy-cuda{n}x" for n in SUPPORTED if n != fitting[0])
-    return f"pip uninstall {others} if it is there, then pip install 'cellfuse[cuda{fitting[0]}]'"
+    builds = " ".join(f"cupy-cuda{n}x" for n in SUPPORTED)  # all, since removing one takes the other's files
+    return f"pip uninstall {builds}, then pip install 'cellfuse[cuda{fitting[0]}]'"

@@ -7,6 +7,7 @@ collects pin nothing, and a result stays valid whether or not its block is still
 from __future__ import annotations
 
 import math
+import mmap
 import os
 import weakref
 from collections.abc import Callable
@@ -16,7 +17,6 @@ import numpy as np
 
 from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.runtime.arrays.current import CUDA_ERRORS, Owned, runtime
-from cellfuse.runtime.cpu import pages
 
 LARGE = 256 << 10  # bytes from which a copy of its own costs less than a second pass over the result
 KEPT_BYTES = 512 << 20
@@ -29,7 +29,8 @@ class Block(Owned):
     def __init__(self, ordinal: int, size: int) -> None:
         self.is_pinned = False
         super().__init__(ordinal, None)
-        self.size, self.resource = size, pages.allocate(size)
+        memory = np.empty(size + mmap.PAGESIZE, np.uint8)  # on a huge page, a small result would hold 2 MB
+        self.size, self.resource = size, memory[-memory.ctypes.data % mmap.PAGESIZE :][:size]
         self.borrower: Callable[[], np.ndarray | None] = lambda: None
 
     def lend(self, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -53,6 +53,12 @@ def test_only_memory_that_serves_again_is_pinned_and_only_so_much(stand_in, doub
     assert (y == 14).all()
 
 
+def test_results_that_are_collected_hold_little_more_than_their_size(stand_in, doubled):
+    kept = [x for n in range(4) for x in doubled(n)]
+    blocks = importlib.import_module("cellfuse.runtime.cuda.host_results")._blocks
+    assert sum(x.resource.base.nbytes for x in blocks) < 2 * sum(x.nbytes for x in kept)
+
+
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_nothing_is_pinned_in_a_fork(stand_in, doubled):
     doubled(1)
@@ -67,9 +73,9 @@ def test_nothing_is_pinned_in_a_fork(stand_in, doubled):
 @pytest.mark.parametrize(
     ("driver", "of_torch", "advice"),
     [
-        (13, None, r"uninstall cupy-cuda12x .*install 'cellfuse\[cuda13\]'$"),
+        (13, None, r"uninstall cupy-cuda12x cupy-cuda13x, .*install 'cellfuse\[cuda13\]'$"),
         (14, None, r"'cellfuse\[cuda13\]'$"),
-        (12, None, r"uninstall cupy-cuda13x .*install 'cellfuse\[cuda12\]'$"),
+        (12, None, r"uninstall cupy-cuda12x cupy-cuda13x, .*install 'cellfuse\[cuda12\]'$"),
         (13, "12.8", r"'cellfuse\[cuda12\]'$"),
         (12, "13.0", r"'cellfuse\[cuda12\]'$"),
         (11, "11.8", r"driver for CUDA 12 or later \(this one is for CUDA 11\)"),
