@@ -33,6 +33,7 @@ class Comparison:
         self.clear: list[Launch] = []  # so that what a short run leaves unwritten does not count as a peak
         self.expect: list[Launch] = []
         self.restore: list[Launch] = []
+        self._keep_error_word()
         start = self._launch((), Store(self.differs, 0, s.literal(False, BOOL)))
         self.compare = {tolerance: [start] for tolerance in tolerances}
         for buffer in buffers:
@@ -50,6 +51,14 @@ class Comparison:
                 agree = _agree(s.load(buffer, at), s.load(expected, at), tolerance, peak)
                 fails = -s.as_index(s.cast(agree, INT64), 2)
                 launches.append(over(Store(self.differs, 0, s.literal(True, BOOL), (fails,))))
+
+    def _keep_error_word(self) -> None:
+        """A trial's made-up values may fail a check that the call's own pass."""
+        kept = self.module.buffer("packed", INT64, 1)
+        for launches, copy in ((self.keep, "*{0} = *{1};"), (self.restore, "*{1} = *{0};")):
+            function = Function(self.module, "compare")
+            function.line(copy.format(function.pointer(kept), "(long long*)frame.arena"))
+            launches.append(function.finish(1, 1))
 
     def _launch(self, axes: tuple[Var, ...], store: Store) -> Launch:
         return swept_kernel(Function(self.module, "compare"), Kernel(axes, (store,)))

@@ -142,11 +142,14 @@ class Execution:
             self._perform(work())
             self.replays[key] = None
             return
-        for part in self.replays[key] or self._record(key, list(work())):
+        for part in self.replays[key] or self._record(key, work):
             part()
 
-    def _record(self, key: Hashable, work: Sequence[Work]) -> list[Callable[[], None]]:
+    def _record(self, key: Hashable, listed: Callable[[], Iterable[Work]]) -> list[Callable[[], None]]:
         """Records the work as graphs. If a recording breaks, this call goes without, and the next retries."""
+        work = list(listed())
+        if key not in self.replays:  # the scratch region has moved since cuBLAS's operands were located
+            work = list(listed())
         parts: list[Any] = []
         for are_launches, run in itertools.groupby(work, key=lambda item: isinstance(item, tuple)):
             items = list(run)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from cellfuse.codegen.cuda.actions import PROBE, Candidate, Choice
 from cellfuse.codegen.cuda.comparing import Comparison
 from cellfuse.codegen.cuda.source import CAP
+from cellfuse.errors import BackendError
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.execution import Execution, Loaded
 
+SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
 CHECKED_STEPS = 8  # few enough that rounding cannot grow into a real difference
 
 log = logging.getLogger("cellfuse.cuda")
@@ -49,30 +52,29 @@ class Trial:
         return Execution(self.call.workspace, {**self.call.sizes, CAP: steps}, self.call.choose)
 
     def _sound(self) -> list[Candidate]:
-        if self.choice.on_noise:
-            agree = self._compare(self.choice.on_noise, self.others, PROBE)
-        else:
-            # A candidate that agrees without its products would agree with wrong ones too.
-            idle = self._compare(self.choice.plain, [x for x in self.others if x.tolerance], PROBE)
-            if unproven := [x.label for x, agrees in idle.items() if agrees]:
-                self.is_conclusive = False
-                log.debug("this call's data cannot show whether these are right: %s", ", ".join(unproven))
-            proven = [x for x in self.others if not x.tolerance or idle.get(x) is False]
-            agree = self._compare(self.choice.plain, proven, CHECKED_STEPS)
+        reference = self.choice.on_noise or self.choice.plain
+        cap, other_cap = (CHECKED_STEPS, PROBE) if self.choice.is_loop else (PROBE, CHECKED_STEPS)
+        # A candidate that agrees without its products, or with others, would agree with wrong ones too.
+        idle = self._compare(reference, PROBE, [x for x in self.others if x.tolerance], other_cap)
+        if unproven := [x.label for x, agrees in idle.items() if agrees]:
+            self.is_conclusive = False
+            log.debug("this call's data cannot show whether these are right: %s", ", ".join(unproven))
+        proven = [x for x in self.others if not x.tolerance or idle.get(x) is False]
+        agree = self._compare(reference, cap, proven, cap)
         for candidate, agrees in agree.items():
             if not agrees:
                 log.warning("%s disagrees with the plain schedule and is left out", candidate.label)
         return [candidate for candidate, agrees in agree.items() if agrees]
 
     def _compare(
-        self, reference: Candidate, candidates: Sequence[Candidate], cap: int
+        self, reference: Candidate, reference_cap: int, candidates: Sequence[Candidate], cap: int
     ) -> dict[Candidate, bool]:
         """Whether each candidate gives the reference's results. Those that cannot run are left out."""
         if not candidates:
             return {}
         run, comparison, agree = self._capped(cap).run_once, self.comparison, {}
         run(self.judge, comparison.clear)
-        run(self.loaded[reference])
+        self._capped(reference_cap).run_once(self.loaded[reference])
         run(self.judge, comparison.expect)
         for candidate in candidates:
             run(self.judge, comparison.clear)
@@ -82,11 +84,26 @@ class Trial:
         return agree
 
     def _succeeds(self, candidate: Candidate, run: Callable[[], None]) -> bool:
-        failures: tuple[type[Exception], ...] = (OutOfMemoryError, *self.device.refusals)
+        self.device.finish()  # so that a fault from here on is the candidate's
         try:
             run()
-        except failures as error:
+        except Exception as error:  # `refusals` loads cuBLAS, which most models never need
+            if not isinstance(error, OutOfMemoryError) and not isinstance(error, self.device.refusals):
+                raise
             self.is_conclusive &= not isinstance(error, OutOfMemoryError)
             log.debug("%s cannot run and is left out: %s", candidate.label, error)
             return False
+        finally:
+            self._outlast(candidate)
         return True
+
+    def _outlast(self, candidate: Candidate) -> None:
+        """Waits for the candidate. After a fault in a kernel, CUDA fails every call of the process."""
+        try:
+            self.device.finish()
+        except self.device.refusals as error:
+            alike = re.sub(r"\d+", r"\\d+", candidate.label)
+            raise BackendError(
+                f"The GPU faulted while cellfuse tried the schedule {candidate.label!r} ({error}), and this "
+                f"process cannot use it again. Fix: restart with {SCHEDULE_VARIABLE}='^(?!{alike}$)'."
+            ) from error

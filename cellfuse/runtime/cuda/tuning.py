@@ -15,10 +15,9 @@ from cellfuse.runtime.cache import key_of
 from cellfuse.runtime.capacity import OutOfMemoryError
 from cellfuse.runtime.cuda.device import CudaDevice, UnfitError
 from cellfuse.runtime.cuda.execution import Execution, Loaded
-from cellfuse.runtime.cuda.trial import Trial, log
+from cellfuse.runtime.cuda.trial import SCHEDULE_VARIABLE, Trial, log
 from cellfuse.runtime.notes import Address, Notes
 
-SCHEDULE_VARIABLE = "CELLFUSE_SCHEDULE"
 TRIED = 6  # candidates in plain float32
 TRIED_ON_TENSOR_CORES = 4
 PLAUSIBLE = 2.0  # times the lowest estimated cost

@@ -22,6 +22,7 @@ from cellfuse.ir.transforms.grad import grad
 from cellfuse.runtime import targets
 from cellfuse.runtime.cuda import open_device, tuning
 from cellfuse.runtime.cuda.device import UnfitError
+from cellfuse.runtime.cuda.execution import Region
 from cellfuse.tools.inspect.description import describe
 from tests.support import cuda_graphs as graphs
 from tests.support.cuda_graphs import CUDA_TARGETS, GPUS, check_graph, custom_cell, graph_of, normal, plan_of
@@ -257,6 +258,21 @@ def test_padding_is_not_skipped_by_lengths_that_come_from_another_loop(monkeypat
     check_graph(graph_of(layers, *arrays), arrays, "cuda-emulated")
 
 
+@thorough
+def test_cublas_finds_its_operands_after_the_scratch_memory_was_lost(monkeypatch):
+    """That happens when the tuner tries a candidate for which the GPU has no room."""
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "cuBLAS")
+    arrays = [normal(100, 80), normal(80, 80), normal(300, 90), normal(90, 80)]
+    graph = graph_of(lambda a, b, c, d: [a @ b, c @ d], *arrays)
+    executable = targets.build(graph, [], "cuda-emulated", Options())
+    expected = executable.run(arrays, {})
+    (resident,) = executable.residents.values()
+    (workspace,) = resident.workspaces.values()
+    workspace.scratch = Region(resident.device)
+    for actual, first in zip(executable.run(arrays, {}), expected, strict=True):
+        np.testing.assert_array_equal(actual, first)
+
+
 def narrowed(graph, precision=None):
     lowered = pipeline.for_cuda(graph, [], precision=precision).graph
     return sum(isinstance(node.op, NarrowDot) for node in all_nodes(lowered))
@@ -345,6 +361,58 @@ def test_the_tuner_drops_a_faulty_candidate(way, fault, size, tuned, monkeypatch
     (label,) = chosen(caplog.records)
     assert ("tensor" in label) == (fault == "none")
     assert ("disagrees" in caplog.text) == (fault != "none" and (size > 0 or not in_loop))
+
+
+@thorough
+def test_a_faulty_product_cannot_hide_behind_a_mask_of_zeros(tuned, monkeypatch):
+    name, right, wrong = FAULTS["fragment layout"]
+    monkeypatch.setitem(prelude.PORTABLE, name, prelude.PORTABLE[name].replace(right, wrong))
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "tiles 64")
+    x, w, mask = normal(100, 80), normal(80, 80) / 9, normal(100, 80, seed=1)
+    executable = targets.build(
+        graph_of(lambda x, w, m: x @ w * m, x, w, mask), [], "cuda-emulated", Options()
+    )
+    executable.run([x, w, 0 * mask], {})
+    assert error(executable.run([x, w, mask], {})[0], x.astype(float) @ w * mask) < 1e-6
+
+
+@thorough
+def test_only_the_calls_own_values_can_fail_a_check(tuned, monkeypatch, caplog):
+    """Without its products, the loop's counts would be 0."""
+
+    def layer(x, w):
+        def step(state, _):
+            mixed = state[0] @ w
+            return [mixed], [mixed, ops.bounded(ops.cast(mixed, INT64), 1, 9, "a count", "change it")]
+
+        return closure.scan(step, [x], [ops.iota(9)])[1]
+
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", "block.*tensor")
+    x, w = np.full((8, 40), 2.5, np.float32), np.full((40, 40), 1 / 40, np.float32)
+    assert (run(graph_of(layer, x, w), [x, w])[1] == 2).all()
+    with pytest.raises(cellfuse.InputError, match="a count"):
+        run(graph_of(layer, x, w), [10 * x, w])
+
+
+@thorough
+def test_a_candidate_that_faults_is_named_with_a_way_around_it(tuned, monkeypatch):
+    device = open_device("cuda-emulated")
+    launch, launched = device.run, []
+
+    def finish():
+        if any(name.startswith("tensor") for name in launched):
+            raise ArithmeticError("an illegal memory access")
+
+    monkeypatch.setattr(device, "run", lambda name, *rest: launched.append(name) or launch(name, *rest))
+    monkeypatch.setattr(device, "finish", finish)
+    monkeypatch.setattr(device, "refusals", (ArithmeticError,))
+    x, w = normal(100, 80), normal(80, 80) / 9
+    graph = graph_of(lambda x, w: ops.tanh(x @ w), x, w)
+    with pytest.raises(cellfuse.BackendError, match=r"'tiles .*illegal memory access") as raised:
+        run(graph, [x, w])
+    monkeypatch.setenv("CELLFUSE_SCHEDULE", re.search(r"CELLFUSE_SCHEDULE='(.*)'", str(raised.value))[1])
+    launched.clear()
+    np.testing.assert_allclose(run(graph, [x, w])[0], np.tanh(x @ w), atol=1e-5)
 
 
 @thorough
