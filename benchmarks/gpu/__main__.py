@@ -26,11 +26,14 @@ PARTS = (
     "pools",
     "layer-norm",
     "recurrences",
-    "sanitizer",
+    "memcheck",
+    "racecheck",
     "training",
     "models",
     "schedules",
 )
+HIDDEN = [32, 64, 96, 128, 256, 512, 1024]
+FEWER_HIDDEN = {"race": [32, 96, 128, 256, 512, 1024], "backward": [32, 128, 512, 1024]}  # to save time
 # Every kind of kernel and schedule. The sanitizer is too slow for all of their cases.
 SANITIZED = (
     "custom_cell or stepwise_tiles or (random_cell and 1-) or (test_cuda_kernels and not library)"
@@ -70,8 +73,8 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
     match part:
         case "tests":
             return [run_tests(args)]
-        case "sanitizer":
-            return [run_tests(args, tool) for tool in ("memcheck", "racecheck")]
+        case "memcheck" | "racecheck":
+            return [run_tests(args, part)]
         case "schedules":
             return cells.schedules(args)
         case _ if part in races.RACES:
@@ -82,7 +85,8 @@ def run_part(part: str, args: argparse.Namespace) -> list[dict[str, Any]]:
             from benchmarks import training
 
             timer = partial(microseconds, target=args.target)
-            return training.report(list(training.cases(args.tiny)), training.Place(args.target), timer)
+            chosen = [x for x in training.cases(args.tiny) if not x.name.endswith("-b8")]  # to save time
+            return training.report(chosen, training.Place(args.target), timer)
         case "recurrences":
             return recurrences.recurrences(args)
         case "pools":
@@ -96,7 +100,7 @@ def main() -> None:
     parser.add_argument("--target", choices=["cuda", "cuda-emulated"], default="cuda")
     parser.add_argument("--tiny", action="store_true", help="a few very small cases")
     parser.add_argument("--cells", nargs="+", default=["LSTM", "GRU", "RNN"])
-    parser.add_argument("--hidden", nargs="+", type=int, default=[32, 64, 96, 128, 256, 512, 1024])
+    parser.add_argument("--hidden", nargs="+", type=int)
     parser.add_argument("--batch", nargs="+", type=int, default=[1, 8, 32, 128])
     parser.add_argument("--steps", nargs="+", type=int, default=[100, 1000])
     parser.add_argument("--modes", nargs="+", choices=cells.MODES, default=cells.MODES)
@@ -112,7 +116,9 @@ def main() -> None:
         args.cells, args.hidden, args.batch, args.steps, args.candidates = args.cells[:2], [12], [3], [6], 2
     os.environ["CELLFUSE_CACHE"] = ""  # tune afresh
     report: dict[str, Any] = {"device": open_device(args.target).name}
+    hidden = args.hidden
     for part in args.parts or PARTS:
+        args.hidden = hidden or FEWER_HIDDEN.get(part, HIDDEN)
         print(f"\n## {part}, on {report['device']}", flush=True)
         report[part] = run_part(part, args)
         if args.json:

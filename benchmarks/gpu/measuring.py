@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from cellfuse.runtime.cuda import open_device, tuning
+from cellfuse.runtime.cuda.trial import Trial
 
 Row = dict[str, Any]
 Prepare = Callable[[Any], Callable[[], Row]]  # compiles a case, and gives the function that measures it
@@ -67,13 +68,13 @@ def _release(target: str) -> None:
 
 
 def _work(prepare: Prepare, cases: Sequence[Any], target: str, gpu: Any, barrier: Any, rows: Any) -> None:
-    trial = tuning.Tuner._trial
+    times = Trial.times
 
     def alone(*args: Any, **keywords: Any) -> Any:
         with gpu:
-            return trial(*args, **keywords)
+            return times(*args, **keywords)
 
-    tuning.Tuner._trial = alone  # type: ignore[method-assign]
+    Trial.times = alone  # type: ignore[method-assign]
     try:
         open_device(target).tunes = True
         for case in cases:
