@@ -6,6 +6,7 @@ Results are compared first. Times are microseconds a call. The GPU report runs t
 from __future__ import annotations
 
 import argparse
+import copy
 import fnmatch
 import itertools
 import os
@@ -13,6 +14,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -20,6 +22,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.nn import functional
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 import cellfuse
 from benchmarks.engines import race
@@ -28,7 +31,10 @@ from cellfuse import nn
 from cellfuse.frontend.python import trees
 from cellfuse.runtime.arrays import to_numpy
 
-STEPS = 50
+STEPS, CLASSES = 50, 16
+WHOLE_STEPS = [(32, 1), (32, 64), (128, 16), (512, 1), (512, 64)]  # hidden size and batch
+# CTC's steps, batch, classes and most labels.
+ALIGNMENTS = [(50, 16, 20, 10), (200, 1, 32, 40), (150, 32, 96, 30), (500, 32, 32, 100), (200, 16, 1024, 40)]
 Run = Callable[[], Any]
 Timer = Callable[[Mapping[str, Run]], dict[str, float]]
 
@@ -106,6 +112,63 @@ def n_step(
         return torch.autograd.grad((ys * ys).sum(), leaves)
 
     return Pair(through_autograd, peer, lambda gradients: as_peers(trees.unflatten(structure, gradients)))
+
+
+class Tagger(torch.nn.Module):
+    """Two recurrent layers, and a score for each class at each step."""
+
+    def __init__(self, cell: str, hidden: int) -> None:
+        super().__init__()
+        directions, kind = 1 + cell.startswith("bi"), cell.removeprefix("bi").upper()
+        self.layers = getattr(torch.nn, kind)(hidden, hidden, 2, bidirectional=directions > 1)
+        self.scores = torch.nn.Linear(directions * hidden, CLASSES)
+
+    def forward(self, xs: Any) -> Any:
+        ys = self.layers(xs)[0]
+        return self.scores(ys.data if isinstance(ys, PackedSequence) else ys.flatten(0, 1))
+
+
+def accelerated(
+    cell: str, hidden: int, batch: int, steps: int, is_packed: bool, autocast: bool, place: Place
+) -> Pair:
+    """A whole step, with the loss and the optimiser. Packed lengths are uniform from a tenth of the steps."""
+    torch.manual_seed(0)
+    theirs, xs = Tagger(cell, hidden).to(place.device), torch.randn(steps, batch, hidden, device=place.device)
+    lengths = [steps, *torch.randint(steps // 10 + 1, steps + 1, [batch - 1]).tolist()]
+    given = pack_padded_sequence(xs, lengths, enforce_sorted=False) if is_packed else xs
+    labels = torch.randint(CLASSES, [sum(lengths) if is_packed else steps * batch], device=place.device)
+
+    def stepper(model: torch.nn.Module) -> Run:
+        parameters = list(model.parameters())
+        optimiser = torch.optim.SGD(parameters, 1e-3)
+
+        def step() -> Any:
+            optimiser.zero_grad()
+            with torch.autocast(place.device) if autocast else nullcontext():
+                value = functional.cross_entropy(model(given), labels)
+            value.backward()
+            optimiser.step()
+            return [x.grad for x in parameters]
+
+        return step
+
+    ours = cellfuse.torch.accelerate(copy.deepcopy(theirs))
+    return Pair(stepper(ours), stepper(theirs), tolerance=0.1 if autocast else 1e-4)
+
+
+def ctc(steps: int, batch: int, classes: int, labels: int, place: Place) -> Pair:
+    """Through autograd, by scores that both sides give to PyTorch's `log_softmax`."""
+    random = np.random.default_rng(0)
+    scores = place.tensors(random.standard_normal((steps, batch, classes), np.float32), requires_grad=True)
+    lengths = (random.integers(n // 2, n + 1, batch) for n in (steps, labels))
+    given = place.tensors([random.integers(1, classes, (batch, labels)), *lengths])
+
+    def step(function: Callable[..., Any]) -> Any:
+        value = function(scores.log_softmax(2), *given)
+        return value.detach(), *torch.autograd.grad(value, scores)
+
+    # In float32, a gradient is only as exact as sums of logarithms that reach thousands.
+    return Pair(partial(step, place.direct(nn.ctc_loss)), partial(step, functional.ctc_loss), tolerance=2e-3)
 
 
 def layer_norm_lstm(hidden: int, batch: int, steps: int, place: Place) -> Pair:
@@ -199,6 +262,13 @@ def cases(tiny: bool = False) -> Iterator[Case]:
         if group == "n_step" or hidden != 96:
             name = f"{'bi' * (layers > 1)}{cell}-h{hidden}-b{batch}" + f"-x{layers}" * (layers > 1)
             yield Case(group, name, partial(n_step, cell, hidden, batch, layers, steps, group == "autograd"))
+    models = [(cell, *shape) for cell in ("lstm", "gru") for shape in (shapes if tiny else WHOLE_STEPS)]
+    models += [("bilstm", 128, 32), ("rnn", 256, 8)] * (not tiny)
+    for model, is_packed, autocast in itertools.product(models, (False, True), (False, True)):
+        name = "{}-h{}-b{}".format(*model) + ("-packed" if is_packed else "-dense") + "-autocast" * autocast
+        yield Case("accelerate", name, partial(accelerated, *model, steps, is_packed, autocast))
+    for alignment in [(12, 3, 5, 3)] if tiny else ALIGNMENTS:
+        yield Case("ctc", "t{}-b{}-c{}-s{}".format(*alignment), partial(ctc, *alignment))
     for hidden, batch in shapes:
         yield Case("layer-norm", f"h{hidden}-b{batch}", partial(layer_norm_lstm, hidden, batch, steps))
     for group, name, size in itertools.product(("loss", "loss-gradient"), LOSSES, sizes):

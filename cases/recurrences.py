@@ -4,6 +4,9 @@ import numpy as np
 
 import cellfuse
 from cellfuse import nn
+from cellfuse.frontend.operators.indexing import checked_lengths
+from cellfuse.nn import ctc
+from cellfuse.nn.operation import operation
 
 
 def min_gru(gates, candidates, start, lengths=None, reverse=False):
@@ -28,23 +31,18 @@ def selective_scan(x, delta, b, c, a, start, lengths=None, reverse=False):
     return cellfuse.scan(step, start, (x, delta, b, c), lengths=lengths, reverse=reverse)[1]
 
 
-IMPOSSIBLE = -1e30  # a logarithm. Unlike minus infinity, it has a gradient
+IMPOSSIBLE = -1e30  # a logarithm. Unlike minus infinity, it can be compared within a tolerance
 
 
 def ctc_lattice(emissions, may_skip, lengths=None):
-    """CTC's forward variables after the last step, from the log-probabilities [time, batch, state]."""
+    """The loop of `nn.ctc_loss`, over the log-probabilities [time, batch, state]."""
+    return np.maximum(_lattice((), emissions=emissions, may_skip=may_skip, lengths=lengths), IMPOSSIBLE)
 
-    def shifted(alpha, by):
-        return np.concatenate([np.full_like(alpha[:, :by], IMPOSSIBLE), alpha[:, :-by]], 1)
 
-    def step(alpha, emission):
-        skipping = np.where(may_skip, shifted(alpha, 2), IMPOSSIBLE)
-        return np.logaddexp(np.logaddexp(alpha, shifted(alpha, 1)), skipping) + emission, None
-
-    start = np.concatenate(
-        [np.zeros_like(emissions[0, :, :1]), np.full_like(emissions[0, :, 1:], IMPOSSIBLE)], 1
-    )
-    return cellfuse.scan(step, start, emissions, lengths=lengths)[0]
+@operation
+def _lattice(settings, emissions, may_skip, lengths=None):
+    steps, rows, _ = emissions.shape
+    return ctc.lattice(emissions, may_skip, lengths and checked_lengths(lengths, rows, steps))
 
 
 def _normal(*shapes):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import cellfuse.backend as backend
     import cellfuse.nn as nn
     import cellfuse.ort as ort
+    import cellfuse.torch as torch  # noqa: F401 (not in __all__, where it would hide PyTorch itself)
     from cellfuse.base.memory_report import MemoryReport
     from cellfuse.functions import jit, scan, value_and_grad
     from cellfuse.model import Model, compile, load
@@ -62,7 +63,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "nn", "ort"):
+    if name in ("backend", "nn", "ort", "torch"):
         return import_module(f"cellfuse.{name}")
     if name == "__version__":
         return import_module("importlib.metadata").version("cellfuse")

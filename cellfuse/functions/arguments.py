@@ -140,11 +140,21 @@ class Arguments:
             self.roots.append(value)
             return Static
         if (kind is not Static and not isinstance(leaf, _UNCHANGING)) or not _is_hashable(value):
+            if self._is_reading_self():
+                self.roots.append(value)
+                return Static, id(value)
             raise InputError(
                 f"{self._name()} is a {type(value).__name__}. Fix: give arrays and numbers in lists, tuples "
                 "and dicts; anything else must be hashable, and listed in static_argnums."
             )
         return Static, self._key(value)
+
+    def _is_reading_self(self) -> bool:
+        """Whether the leaf that is being read is the object whose method the function is."""
+        function = inspect.unwrap(self.function)
+        is_method = type(function) is FunctionType and function.__code__.co_varnames[:1] == ("self",)
+        is_method = is_method and not inspect.ismethod(self.function)  # which has its object already
+        return is_method and not self.roles and trees.paths(self.structure)[0] == (0, 0)
 
     def _key(self, value: Any) -> Any:
         """A static value's key, which tells even 1 from 1.0. An object that can change becomes a root."""

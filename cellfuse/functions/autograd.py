@@ -60,7 +60,8 @@ class _Compiled(torch.autograd.Function):
         if torch.is_grad_enabled():  # a later pass would silently lack this call's second derivative
             raise UnsupportedError(
                 "autograd cannot use create_graph=True through a compiled function. "
-                "Fix: take the first derivative with cellfuse.value_and_grad, whose results join autograd."
+                "Fix: take the first derivative with cellfuse.value_and_grad, whose results join autograd. "
+                "For a layer of cellfuse.torch, use that of torch.nn."
             )
         if DYNAMO in sys.modules and is_watched():
             return unwatched(_Compiled.backward, context, *cotangents)

@@ -7,6 +7,7 @@ from cellfuse.nn.activations import (
     layer_norm,
     leaky_relu,
     log_softmax,
+    logsumexp,
     relu,
     sigmoid,
     softmax,
@@ -22,6 +23,8 @@ from cellfuse.nn.cells import (
     n_step_lstm,
     n_step_rnn,
 )
+from cellfuse.nn.convolution import conv1d
+from cellfuse.nn.ctc import ctc_loss
 from cellfuse.nn.dropping import dropout
 from cellfuse.nn.gradients import flip_gradient, scale_gradient, stop_gradient
 from cellfuse.nn.losses import (
@@ -36,6 +39,8 @@ from cellfuse.nn.metrics import Auc, auc
 __all__ = [
     "Auc",
     "auc",
+    "conv1d",
+    "ctc_loss",
     "cumsum",
     "dropout",
     "elu",
@@ -45,6 +50,7 @@ __all__ = [
     "leaky_relu",
     "log_loss",
     "log_softmax",
+    "logsumexp",
     "lstm",
     "n_step_bigru",
     "n_step_bilstm",

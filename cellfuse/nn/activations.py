@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from cellfuse.frontend.operators import norms, pointwise, reductions
@@ -69,6 +69,21 @@ def softmax(x: Any, axis: int = -1) -> Any:
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
     return _log_softmax((axis,), x=x)
+
+
+def logsumexp(x: Any, axis: int | Sequence[int] | None = None, keepdims: bool = False) -> Any:
+    """`log(sum(exp(x)))` along `axis`, or over all of `x`, with no overflow."""
+    return _logsumexp((tuple(axis) if isinstance(axis, list) else axis, keepdims), x=x)
+
+
+def _summed_in_logs(x: Value, axis: Any, keepdims: Any) -> Value:
+    listed = axis if axis is None else [*map(operator.index, axis if isinstance(axis, tuple) else [axis])]
+    axes = ops.axis_indices(listed, x.rank)
+    total = reductions.log_sum_exp(x, axes)
+    return ops.unsqueeze(total, axes) if keepdims else total
+
+
+_logsumexp = _of_floats("logsumexp", _summed_in_logs)
 
 
 def layer_norm(x: Any, scale: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Any:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from sys import modules
 from typing import Any
 
 from cellfuse.base.options import Options
-from cellfuse.frontend.operators import pointwise, recurrent
+from cellfuse.frontend.operators import recurrent
 from cellfuse.frontend.operators.recurrent import Weights
 from cellfuse.frontend.python.array import TracedArray, value_of, widened
 from cellfuse.frontend.python.steps import TracedSteps, as_steps
@@ -22,35 +20,24 @@ from cellfuse.ir.graph import Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 from cellfuse.nn.dropping import as_argument, dropping
-from cellfuse.nn.operation import floats, named, operation
+from cellfuse.nn.operation import floats, named, operation, whole
 from cellfuse.nn.ragged import Ragged
+from cellfuse.nn.stacks import ACTIVATIONS, GATE_ORDERS, LSTM_FUNCTIONS, cell_of, run_stack
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 
 Nested = Sequence[Sequence[Any]]
-
-_LSTM_FUNCTIONS = (ops.sigmoid, ops.tanh, ops.tanh)
-_ACTIVATIONS = {"tanh": ops.tanh, "relu": pointwise.relu}
 
 
 @dataclass(frozen=True)
 class _Kind:
     name: str
-    order: tuple[int, ...]  # of the caller's gates, as the cell packs them
+    cell: str  # a key of GATE_ORDERS
     directions: int
     activation: str = "tanh"
 
-    def cell(self, w: Weights) -> recurrent.Cell:
-        if len(self.order) == 4:
-            return partial(
-                recurrent.lstm_cell, w=w, peepholes=None, functions=_LSTM_FUNCTIONS, input_forget=False
-            )
-        if len(self.order) == 3:
-            return partial(recurrent.gru_cell, w=w, f=ops.sigmoid, g=ops.tanh, linear_before_reset=True)
-        return partial(recurrent.rnn_cell, w=w, f=_ACTIVATIONS[self.activation])
 
-
-_LSTM, _BILSTM = _Kind("n_step_lstm", (0, 3, 1, 2), 1), _Kind("n_step_bilstm", (0, 3, 1, 2), 2)
-_GRU, _BIGRU = _Kind("n_step_gru", (1, 0, 2), 1), _Kind("n_step_bigru", (1, 0, 2), 2)
+_LSTM, _BILSTM = _Kind("n_step_lstm", "lstm", 1), _Kind("n_step_bilstm", "lstm", 2)
+_GRU, _BIGRU = _Kind("n_step_gru", "gru", 1), _Kind("n_step_bigru", "gru", 2)
 
 
 def n_step_lstm(
@@ -134,7 +121,7 @@ def n_step_rnn(
 ) -> tuple[Any, Any]:
     """As `n_step_lstm`, with 2 matrices a layer, and "tanh" or "relu". Gives `(hy, ys)`."""
     return _call(
-        _Kind("n_step_rnn", (0,), 1, activation), n_layers, hx, None, ws, bs, xs, dropout_ratio, seed
+        _Kind("n_step_rnn", "rnn", 1, activation), n_layers, hx, None, ws, bs, xs, dropout_ratio, seed
     )
 
 
@@ -151,7 +138,7 @@ def n_step_birnn(
 ) -> tuple[Any, Any]:
     """`n_step_rnn` in both directions. States and weights are indexed by `2 * layer + direction`."""
     return _call(
-        _Kind("n_step_birnn", (0,), 2, activation), n_layers, hx, None, ws, bs, xs, dropout_ratio, seed
+        _Kind("n_step_birnn", "rnn", 2, activation), n_layers, hx, None, ws, bs, xs, dropout_ratio, seed
     )
 
 
@@ -174,13 +161,11 @@ def _n_step(
     kind: _Kind, n_layers: Any, hx: Any, cx: Any, ws: Any, bs: Any, xs: Any, dropout_ratio: Any, seed: Any
 ) -> tuple[Any, ...]:
     with named(kind.name):
-        require(kind.activation in _ACTIVATIONS, f"activation is {kind.activation!r}, not 'tanh' or 'relu'")
-        whole = hasattr(n_layers, "__index__") and operator.index(n_layers) > 0
-        require(whole, f"n_layers is {n_layers!r}, not a whole number from 1 up")
-        steps, count = as_steps(xs, "xs"), operator.index(n_layers) * kind.directions
+        require(kind.activation in ACTIVATIONS, f"activation is {kind.activation!r}, not 'tanh' or 'relu'")
+        count, steps = whole(n_layers, "n_layers", 1) * kind.directions, as_steps(xs, "xs")
         require(steps.rows.rank == 2, f"each of xs must be [rows, features], not of rank {steps.rows.rank}")
         dtype = floats(steps.rows, "xs").dtype
-        given = {"hx": hx, "cx": cx} if len(kind.order) == 4 else {"hx": hx}
+        given = {"hx": hx, "cx": cx} if kind.cell == "lstm" else {"hx": hx}
         rows, hidden = _state_sizes(hx)
         initial = [
             _checked(x, name, (count, rows, hidden), dtype, "[layers * directions, rows, units]")
@@ -193,22 +178,14 @@ def _n_step(
             )
         drop = dropping(dropout_ratio, "dropout_ratio", seed, count > kind.directions)
         layout = Ragged(steps.counts, steps.rows.shape[0], rows)
-        x, finals = layout.padded(widened(steps.rows)), []
-        for first in range(0, count, kind.directions):
-            ys = []
-            for index in range(first, first + kind.directions):
-                cell = kind.cell(_weights(kind, ws, bs, index, scope.specialise(x.shape[2]), hidden, dtype))
-                states = [
-                    ops.index_axis(state, 0, index) + ops.cast(layout.zero, state.dtype) for state in initial
-                ]
-                final, y = recurrent.run_cell(
-                    cell, drop(x, index) if first else x, states, layout.lengths, index > first
-                )
-                finals.append(final)
-                ys.append(y)
-            x = ops.concat(ys, 2)
-        last = [TracedArray(ops.cast(ops.stack(state), dtype)) for state in zip(*finals, strict=True)]
-        return *last, TracedSteps(ops.cast(layout.joined(x), dtype), steps.counts)
+        cells = []
+        for index in range(count):
+            features = steps.rows.shape[1] if index < kind.directions else kind.directions * hidden
+            weights = _weights(kind, ws, bs, index, scope.specialise(features), hidden, dtype)
+            cells.append(cell_of(kind.cell, weights, kind.activation))
+        y, finals = run_stack(cells, kind.directions, widened(steps.rows), initial, drop, layout)
+        last = [TracedArray(ops.cast(state, dtype)) for state in finals]
+        return *last, TracedSteps(ops.cast(y, dtype), steps.counts)
 
 
 def _state_sizes(hx: Any) -> tuple[Dim, int]:
@@ -235,7 +212,7 @@ def _checked(array: Any, name: str, shape: Sequence[Dim], dtype: Any, meaning: s
 
 
 def _weights(kind: _Kind, ws: Any, bs: Any, index: int, features: int, hidden: int, dtype: Any) -> Weights:
-    gates = len(kind.order)
+    gates = len(GATE_ORDERS[kind.cell])
 
     def side(name: str, arrays: Any, first: int, shape: Sequence[int], meaning: str) -> Value:
         require(_length(arrays) == 2 * gates, f"{name}[{index}] must be a list of {2 * gates} arrays")
@@ -243,7 +220,7 @@ def _weights(kind: _Kind, ws: Any, bs: Any, index: int, features: int, hidden: i
             _checked(arrays[n], f"{name}[{index}][{n}]", shape, dtype, meaning)
             for n in range(first, first + gates)
         ]
-        return ops.move_axis(ops.concat([parts[gate] for gate in kind.order], 0), 0, -1)
+        return ops.move_axis(ops.concat(parts, 0), 0, -1)
 
     return Weights(
         side("ws", ws[index], 0, (hidden, features), "[units of hx, the layer's inputs]"),
@@ -277,5 +254,5 @@ def _lstm(settings: tuple[()], c_prev: Value, x: Value) -> tuple[Value, Value]:
     rows, state = x.shape[0], widened(c_prev)
     gates = ops.reshape(widened(x), (rows, state.shape[1], 4, *state.shape[2:]))
     sums = [ops.index_axis(gates, 2, gate) for gate in (1, 3, 2, 0)]
-    h, c = recurrent.lstm_gates(sums, ops.slice_axis(state, 0, 0, rows), None, _LSTM_FUNCTIONS, False)
+    h, c = recurrent.lstm_gates(sums, ops.slice_axis(state, 0, 0, rows), None, LSTM_FUNCTIONS, False)
     return ops.cast(ops.replace_slice(state, 0, 0, c), dtype), ops.cast(h, dtype)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import update_wrapper
@@ -28,13 +29,13 @@ Settings = tuple[Any, ...]
 
 
 @contextmanager
-def named(name: str) -> Iterator[None]:
+def named(name: str, package: str = "cellfuse.nn") -> Iterator[None]:
     """Whatever is wrong inside, now or at run time, is the fault of this function's arguments."""
     try:
         with originating_from(name):
             yield
     except (ShapeError, TypeError) as error:
-        raise InputError(f"{name}: {error}. Fix: see help(cellfuse.nn.{name}) for what it takes.") from None
+        raise InputError(f"{name}: {error}. Fix: see help({package}.{name}) for what it takes.") from None
 
 
 def floats(x: Value, name: str) -> Value:
@@ -46,6 +47,13 @@ def number(setting: Any, name: str, like: Value) -> Any:
     """An option that is one number, which a traced function may have as an argument."""
     require(is_numeric(setting) and not getattr(setting, "ndim", 0), f"{name} is {setting!r}, not a number")
     return value_of(setting if isinstance(setting, TracedArray) else float(setting), like.dtype)
+
+
+def whole(setting: Any, name: str, least: int) -> int:
+    """An option that is a whole number, and shapes the code."""
+    fits = hasattr(setting, "__index__") and operator.index(setting) >= least
+    require(fits, f"{name} is {setting!r}, not a whole number from {least} up")
+    return operator.index(setting)
 
 
 def none_of(count: Value, what: str, fix: str) -> Value:

@@ -11,23 +11,25 @@ from cellfuse.ir.symbolic import Dim
 class Ragged:
     """`counts` are the rows of each step, `total` in all. `zero` carries the checks on them."""
 
-    def __init__(self, counts: Value, total: Dim, rows: Dim) -> None:
+    def __init__(self, counts: Value, total: Dim, rows: Dim, name: str = "xs") -> None:
         (steps,), self.total = counts.shape, total
         self.shape = steps, rows
-        require((total == 0) == (rows == 0), f"xs has {total} rows in all, and hx is for {rows} at a time")
+        require(
+            (total == 0) == (rows == 0), f"{name} has {total} rows in all, and hx is for {rows} at a time"
+        )
         growth = ops.max(counts - ops.gather(counts, [ops.maximum(ops.iota(steps) - 1, 0)]))
         growth = ops.bounded(
             growth,
             0,
             0,
-            "the growth of the batch from one step of xs to the next",
+            f"the growth of the batch from one step of {name} to the next",
             "sort the sequences longest first",
         )
         first = ops.bounded(
             ops.index_axis(counts, 0, 0),
             rows,
             rows,
-            "the batch size of xs[0]",
+            f"the batch size of {name}[0]",
             "give hx a row for each sequence",
         )
         self.zero = growth + (first - rows)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -46,6 +46,12 @@ class Weights:
     recurrent: Value
     input_bias: Value | None
     recurrent_bias: Value | None
+    # Where each of the cell's gates lies, if not in the cell's own order.
+    order: Sequence[int] = field(default=(), kw_only=True)
+
+    def gates(self, sums: Value, count: int) -> Values:
+        parts = ops.split(sums, count, -1)
+        return [parts[n] for n in self.order or range(count)]
 
     @property
     def bias(self) -> Value | None:
@@ -66,8 +72,8 @@ def gru_cell(
     """One step of a GRU, whose gates are in the order update, reset, candidate."""
     (h,) = states
     if linear_before_reset:
-        x_z, x_r, x_n = ops.split(_plus(x @ w.input, w.input_bias), 3, -1)
-        h_z, h_r, h_n = ops.split(_plus(h @ w.recurrent, w.recurrent_bias), 3, -1)
+        x_z, x_r, x_n = w.gates(_plus(x @ w.input, w.input_bias), 3)
+        h_z, h_r, h_n = w.gates(_plus(h @ w.recurrent, w.recurrent_bias), 3)
         memory = f(x_r + h_r) * h_n
     else:
         x_z, x_r, x_n = ops.split(_plus(x @ w.input, w.bias), 3, -1)
@@ -87,7 +93,7 @@ def lstm_cell(
     input_forget: bool,
 ) -> Values:
     h, c = states
-    sums = ops.split(_plus(x @ w.input, w.bias) + h @ w.recurrent, 4, -1)
+    sums = w.gates(_plus(x @ w.input, w.bias) + h @ w.recurrent, 4)
     return lstm_gates(sums, c, peepholes, functions, input_forget)
 
 

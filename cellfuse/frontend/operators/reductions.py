@@ -40,7 +40,7 @@ def _mean(x: Value, axes: Axes) -> Value:
     return whole - ops.cast((whole > 0) & (rest < 0), x.dtype) + ops.cast((whole < 0) & (rest > 0), x.dtype)
 
 
-def _log_sum_exp(x: Value, axes: Axes) -> Value:
+def log_sum_exp(x: Value, axes: Axes) -> Value:
     peak = _peak(x, axes)
     shift = ops.where(ops.absolute(peak) < math.inf, peak, 0)
     return ops.log(ops.sum(ops.exp(x - shift), axes)) + ops.squeeze(shift, axes)
@@ -56,7 +56,7 @@ _REDUCTIONS: dict[str, Callable[[Value, Axes], Value]] = {
     "L2": lambda x, axes: in_floats(lambda x: ops.sqrt(ops.sum(x * x, axes)), x),
     "SumSquare": lambda x, axes: ops.sum(x * x, axes),
     "LogSum": lambda x, axes: in_floats(lambda x: _log_of_sum(ops.sum(x, axes)), x),
-    "LogSumExp": lambda x, axes: in_floats(lambda x: _log_sum_exp(x, axes), x),
+    "LogSumExp": lambda x, axes: in_floats(lambda x: log_sum_exp(x, axes), x),
 }
 
 
@@ -155,7 +155,7 @@ def _log_of_sum(x: Value) -> Value:
             peak = _behind(shift, Reshape, Broadcast)
             if peak.op == Reduce("max", tuple(axes)) and _behind(peak.inputs[0]) is _behind(scores):
                 return ops.reshape(_log_total(shifted, axes), x.shape)
-    return ops.reshape(_log_sum_exp(exponents, axes), x.shape)
+    return ops.reshape(log_sum_exp(exponents, axes), x.shape)
 
 
 def _log_of_share(x: Value, depth: int = 8) -> Value | None:
