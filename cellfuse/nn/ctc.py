@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -19,7 +20,7 @@ from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 from cellfuse.nn.operation import Settings, floats, none_of, operation, whole
 
-_NEGLIGIBLE = 1e-20  # beside a sum of at least 1
+_NEGLIGIBLE = 1e-14  # beside a sum of at least 1, but large enough that no denormal term can matter
 
 
 def ctc_loss(
@@ -145,4 +146,4 @@ def _log_of_sum(logarithms: Sequence[Value], floor: float) -> Value:
     """Where all are minus infinity, so is the result. Its gradient is then 0 with a `floor`, or else NaN."""
     peak = ops.stop_gradient(reduce(ops.maximum, logarithms))
     shift = ops.maximum(peak, float(np.finfo(peak.dtype).min))
-    return peak + ops.log(sum((ops.exp(x - shift) for x in logarithms), ops.scalar(floor, peak.dtype)))
+    return peak + ops.log(reduce(operator.add, (ops.exp(x - shift) for x in logarithms)) + floor)
