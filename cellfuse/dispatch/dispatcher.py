@@ -135,10 +135,7 @@ class Dispatcher(Generic[S]):
     def memory(self, call: Call, target: str | None = None) -> MemoryReport:
         progress = Progress(call.arrays)
         last = self.select(HostCopies(call), target or target_for(self.target, call), progress)
-        report = last.code.executable.memory(last.sizes)
-        for plan, _ in progress.done:
-            report = report.after(plan.code.executable.memory(plan.sizes))
-        return report
+        return progress.memory(last)
 
 
 def target_for(target: str, call: Call) -> str:

@@ -13,12 +13,13 @@ from cellfuse.base.tensor_info import is_torch
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.conditions import Conditions
 from cellfuse.runtime.arrays import device_key, to_numpy
-from cellfuse.runtime.arrays.torch import check_detached
+from cellfuse.runtime.arrays.torch import is_recorded, needs_gradient
 from cellfuse.runtime.executable import BoundCall, ExpectedInput, Sizes, never
 from cellfuse.runtime.notes import Address
 from cellfuse.runtime.store import Code
 
 if TYPE_CHECKING:
+    from cellfuse.base.memory_report import MemoryReport
     from cellfuse.frontend.probes import Imported
     from cellfuse.frontend.segments import Segment
 
@@ -83,7 +84,8 @@ class Plan:
                 if device_key(feed.get(name)) != device:
                     return None
             for name in tensors:
-                check_detached(name, feed[name])
+                if is_recorded() or needs_gradient(feed[name]):
+                    return None
             return bound(feed)
 
         return checked
@@ -126,6 +128,13 @@ class Progress:
     def finish(self, plan: Plan, inputs: dict[str, Any]) -> list[Any]:
         """The call's results, given the plan of its last segment or of a variant that has no segments."""
         return self.run(plan) if plan.segment else plan.run(inputs)
+
+    def memory(self, last: Plan) -> MemoryReport:
+        """What the call needs, given the plan that would finish it."""
+        report = last.code.executable.memory(last.sizes)
+        for plan, _ in self.done:
+            report = report.after(plan.code.executable.memory(plan.sizes))
+        return report
 
     def cross(self, plan: Plan, results: list[Any]) -> Crossing:
         """Takes over the results of a segment that is not the last."""

@@ -9,6 +9,7 @@ from functools import lru_cache, partial, update_wrapper
 from types import MethodType
 from typing import Any
 
+from cellfuse.base.memory_report import MemoryReport
 from cellfuse.base.options import Options
 from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.python import transforms
@@ -76,13 +77,18 @@ class CompiledFunction:
             return unwatched(self, *arguments, **keywords)
         if running.get() is not None:
             return self._function(*arguments, **keywords)
-        if static := self._static:
-            ends = enumerate(arguments, -len(arguments))
-            arguments = tuple(
-                Static(x) if n in static or n + len(arguments) in static else x for n, x in ends
-            )
-            keywords = {name: Static(x) if name in static else x for name, x in keywords.items()}
+        if self._static:
+            arguments, keywords = self._with_statics(arguments, keywords)
         return self._programs.call(self._function, arguments, keywords)
+
+    def memory(self, /, *arguments: Any, **keywords: Any) -> MemoryReport:
+        """What a call with these arguments needs. It is compiled as that call would be, but not run."""
+        return self._programs.call(self._function, *self._with_statics(arguments, keywords), measures=True)
+
+    def _with_statics(self, arguments: Any, keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        static, ends = self._static, enumerate(arguments, -len(arguments))
+        marked = tuple(Static(x) if n in static or n + len(arguments) in static else x for n, x in ends)
+        return marked, {name: Static(x) if name in static else x for name, x in keywords.items()}
 
     @property
     def traced_because(self) -> str | None:

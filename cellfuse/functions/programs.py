@@ -90,12 +90,12 @@ class _Program:
         self.dispatcher = Dispatcher(_FunctionSource(self.axes), self.owner.store, self.owner.target)
         self.is_seeded = seed
 
-    def dispatch(self, dispatcher: Dispatcher[Source], arguments: Arguments) -> Any:
+    def dispatch(self, dispatcher: Dispatcher[Source], arguments: Arguments, measures: bool) -> Any:
         feed = dict(zip(self.names, arguments.arrays, strict=True))
         if self.is_seeded:
             arguments.extend([feed.setdefault(SEED, arguments.new_seed(()))])
         plan = dispatcher.repeated
-        if plan is None or (results := plan.bound(feed)) is None:
+        if plan is None or measures or (results := plan.bound(feed)) is None:
             made = dispatcher.variants.made
             progress = Progress(feed)
             plan = dispatcher.plan(
@@ -105,6 +105,8 @@ class _Program:
                 self.owner.count_variant(dispatcher.variants.made)
                 if self.surroundings and not self.surroundings.are_unchanged(arguments.roots):
                     self.dispatcher = None  # it changes its surroundings, so every call has to run it
+            if measures:
+                return progress.memory(plan)
             results = progress.finish(plan, feed)
         if self.is_plain:
             self.owner.repeat = dispatcher.repeat
@@ -164,7 +166,14 @@ class Programs:
         found = self._last and self._last.surroundings
         return found.opaque or ("a use of type()" if found.asks_types else None) if found else None
 
-    def call(self, function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+    def call(
+        self,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        keywords: dict[str, Any],
+        measures: bool = False,
+    ) -> Any:
+        """Gives the function's result. If it `measures`, it gives a memory report and runs nothing."""
         plain_numbers = False
         while True:
             tree = arguments, keywords
@@ -178,10 +187,10 @@ class Programs:
                 if surroundings and not surroundings.are_unchanged(given.roots):
                     program.look(given)
                 if (dispatcher := program.dispatcher) and not plain_numbers:
-                    return program.dispatch(dispatcher, given)
+                    return program.dispatch(dispatcher, given, measures)
                 if plain_numbers or program.has_plain_numbers:
                     given = Arguments(function, tree, given.any_object, plain_numbers=True)
-                result = program.retracer.call(given, self.joined, program.surroundings)
+                result = program.retracer.call(given, self.joined, program.surroundings, measures)
             except StartAgain as wish:
                 program.check_repeatable()
                 plain_numbers |= wish.plain_numbers

@@ -62,14 +62,18 @@ class Retracer:
         self.has_real_sizes = False  # whether the function needs Python's own integers for them
 
     def call(
-        self, arguments: Arguments, joined: frozenset[trees.Path], surroundings: Surroundings | None
+        self,
+        arguments: Arguments,
+        joined: frozenset[trees.Path],
+        surroundings: Surroundings | None,
+        measures: bool,
     ) -> Any:
         """Without `surroundings`, or with opaque ones, the function is traced whatever came before."""
         key = *(x.shape for x in arguments.arrays), *arguments.plain_numbers
         known, repeats = self._repeats
         if surroundings is not known:
             self._repeats = _, repeats = surroundings, Recent(MAX_REPEATS)
-        repeat = repeats.get(key)
+        repeat = None if measures else repeats.get(key)
         if repeat and all(fingerprint(arguments.arrays[n]) == x for n, x in repeat.decisive.items()):
             seed = {SEED: arguments.new_seed(())} if SEED in repeat.captured else {}
             arguments.extend((repeat.captured | seed).values())
@@ -95,6 +99,8 @@ class Retracer:
             repeats.put(key, _Repeat(compiled, plan, invocation.captured, contents))
         progress.arrays |= call.arrays
         progress.go_back(plan.segment.position if plan.segment else 0)
+        if measures:
+            return progress.memory(plan)
         return returned(compiled, progress.finish(plan, call.arrays), arguments, plan, self._store)
 
     def _run_segment(

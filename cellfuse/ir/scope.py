@@ -32,6 +32,7 @@ class Guard:
 
     value: Dim
     relation: Relation
+    is_needed: bool = True  # if not, other sizes only call for other code
 
     def holds(self, sizes: Mapping[Symbol, Any]) -> Any:
         """Whether the guard holds, element by element where some sizes are arrays of candidates."""
@@ -120,6 +121,19 @@ def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
             if at_least(worst, 0, assume=True):
                 return True
     return _decide(Guard(difference, ">="), Guard(-difference - 1, ">="), assume)
+
+
+def favours(left: Dim, right: Dim) -> bool:
+    """Whether `left >= right`, where either answer gives right code. With no call to go by, it is not."""
+    difference = left - right
+    if symbolic.nonnegative(difference) or symbolic.nonnegative(-difference - 1):
+        return symbolic.nonnegative(difference)
+    symbols = _symbols(difference)
+    if counters(difference) or any(symbol not in symbol.scope.hints for symbol in symbols):
+        return False
+    outcome = estimate(difference) >= 0
+    symbols[0].scope.guards.append(Guard(difference if outcome else -difference - 1, ">=", is_needed=False))
+    return outcome
 
 
 def same_shape(left: Sequence[Dim], right: Sequence[Dim]) -> bool:

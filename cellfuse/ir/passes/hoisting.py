@@ -78,8 +78,10 @@ def sink(value: Value, uses: Uses) -> Replacement:
     if any(x.size in edited for x in needed):
         return None  # every version of a carry that is only edited would have to be kept
     products = [node for node in nodes if isinstance(node.op, p.Dot | p.Conv)]
-    if all(invariant.isdisjoint(node.inputs) for node in products) and _is_far_less(sunk, needed):
-        return None  # no weights would be reused, and a large state would be stored for each step
+    reuses_weights = not all(invariant.isdisjoint(node.inputs) for node in products)
+    is_chunked = any(isinstance(behind(x, p.View, p.Pad).op, Scan) for x in needed)  # so they are reused now
+    if (is_chunked or not reuses_weights) and _is_far_less(sunk, needed):
+        return None  # nothing would be gained, and a large state would be stored for each step
     kept = list(dict.fromkeys([*(y for y in loop.ys if y not in head), *needed]))
     carries, ys = loop.rebuilt(ys=kept)
     stacked = batch_nodes(nodes, loop.op.steps, loop.consts, loop.xs | dict(zip(kept, ys, strict=True)))

@@ -73,6 +73,20 @@ class Loop:
         final, stacked = self.alike(fixed, state, sequences, results, self.op.reverse)
         return dict(zip(state, final, strict=True)), stacked
 
+    def masked(self) -> list[Value]:
+        """The results of a ragged loop, from a dense one in which rows that have ended keep their state."""
+        op, lengths = self.op, self.lengths
+        assert lengths
+
+        def step(carries: Sequence[Value], xs: Sequence[Value]) -> tuple[list[Value], list[Value]]:
+            results = closure.call(op.body, [*self.consts.values(), *carries, *xs[:-1]])
+            results = closure.masked_step(results, carries, lengths > xs[-1])
+            return results[: op.carry_count], results[op.carry_count :]
+
+        xs = [*self.xs.values(), ops.iota(op.steps)]
+        finals, ys = closure.scan(step, list(self.carries.values()), xs, reverse=op.reverse)
+        return [*finals, *ys]
+
     def alike(
         self,
         fixed: Mapping[Value, Value],

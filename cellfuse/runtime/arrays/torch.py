@@ -95,14 +95,18 @@ def unseen(name: str) -> UnsupportedError:
     )
 
 
+def needs_gradient(tensor: Any) -> bool:
+    return bool(tensor.requires_grad and sys.modules["torch"].is_grad_enabled())
+
+
 def check_detached(name: str, tensor: Any) -> None:
-    """Refuses a tensor that PyTorch is tracking, since a model's results would not be tracked."""
+    """Refuses a tensor that PyTorch is tracking, where the results would not be tracked."""
     if is_recorded():
         raise unseen(f"input {name!r}")
-    if tensor.requires_grad and sys.modules["torch"].is_grad_enabled():
+    if needs_gradient(tensor):
         raise UnsupportedError(
-            f"input {name!r} requires a gradient, but a model's results do not join PyTorch's autograd. "
-            "Fix: give tensor.detach() or call under torch.no_grad(); model.grad computes gradients."
+            f"input {name!r} requires a gradient, but only a plain call of a model joins autograd. "
+            "Fix: give tensor.detach(), call under torch.no_grad(), or call model(feed)."
         )
 
 

@@ -11,7 +11,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
@@ -23,17 +23,19 @@ from cellfuse.ir.graph import BOOL, Graph, Node, TensorType, Value, behind, reac
 from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop, inline_single_step
 from cellfuse.ir.passes.rewriting import rewrite
-from cellfuse.ir.transforms.grad.backward import Contribution, gradients, influenced, node_rule, pull_back
+from cellfuse.ir.transforms.grad.backward import RULES, Contribution, gradients, influenced, pull_back
+from cellfuse.ir.transforms.grad.checkpoints import chunk_length, from_checkpoints
 from cellfuse.ir.transforms.grad.control import dense_or_zeros, presence, switched
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
-from cellfuse.ir.transforms.grad.unused import partly_unused
+from cellfuse.ir.transforms.grad.unused import Usage, partly_unused
 from cellfuse.ir.walks import reached_from
 
 _CHEAP = {p.Elementwise(f) for f in ["add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "not", "where"]}
 
 
-@node_rule(Scan)
-def scan(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> Sequence[Contribution]:
+def scan(
+    node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool], may_recompute: bool = True
+) -> Sequence[Contribution]:
     assert isinstance(node.op, Scan)
     if any(inner.op.bodies for inner in node.op.body.nodes):
         # Exporters put a one-step LSTM node inside a loop.
@@ -41,29 +43,27 @@ def scan(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> 
     backward = _Backward(Loop(node), gs, wanted)
     if backward.op.ragged and not all(map(backward.keeps_rows_first, backward.sequential_nodes)):
         return _by_masking(node, gs, wanted)
-    found = backward.cotangents()
+    if may_recompute and (length := backward.chunk_length()):
+        found = from_checkpoints(
+            backward.loop, length, gs, backward.active, partial(scan, may_recompute=False)
+        )
+    else:
+        found = backward.cotangents()
     if all(g.switches for g in gs if g):  # as when only a branch reads the results
         flag = reduce(operator.or_, map(presence, filter(None, gs)))
         found = {x: g and switched(ops.where(flag, g.dense, 0), flag) for x, g in found.items()}
     return [*map(found.get, backward.op.body.parameters), *[None] * backward.op.ragged]
 
 
+RULES[Scan] = scan
+
+
 def _by_masking(node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool]) -> list[Contribution]:
     """The gradient of a ragged scan as that of a masked dense one, if values do not stack by row."""
     operands = [ops.watched(x) if is_wanted else x for x, is_wanted in zip(node.inputs, wanted, strict=True)]
-    loop = Loop(node, operands)
-    op, lengths = loop.op, loop.lengths
-    assert lengths
-
-    def step(carries: Values, xs: Values) -> tuple[Values, Values]:
-        results = closure.call(op.body, [*loop.consts.values(), *carries, *xs[:-1]])
-        results = closure.masked_step(results, carries, lengths > xs[-1])
-        return results[: op.carry_count], results[op.carry_count :]
-
-    xs = [*loop.xs.values(), ops.iota(op.steps)]
-    finals, ys = closure.scan(step, list(loop.carries.values()), xs, reverse=op.reverse)
+    results = Loop(node, operands).masked()
     wrt = [x for x, is_wanted in zip(operands, wanted, strict=True) if is_wanted]
-    found = iter(gradients([(y, g) for y, g in zip([*finals, *ys], gs, strict=True) if g], wrt))
+    found = iter(gradients([(y, g) for y, g in zip(results, gs, strict=True) if g], wrt))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 
@@ -193,13 +193,21 @@ class _Backward:
         """Whether its initial value gets a cotangent. A row without steps passes on the final one."""
         return carry in found or (self.op.ragged and self.final_cotangents[carry] is not None)
 
+    def _usages(self) -> dict[Value, Usage]:
+        finals = [x for x in self.carries if self.final_cotangents[x]]
+        return partly_unused(self.loop, finals, [y for y, _ in self.y_cotangents], self.active)
+
+    def chunk_length(self) -> int | None:
+        """The steps between checkpoints, if any. Every chunk takes its last carries for used."""
+        for usage in self._usages().values():
+            if self.op.ragged or not usage.restart or not all(usage.pattern[1:]):
+                return None
+        return chunk_length(self.loop, [y for y, _ in self.y_cotangents], self.parallel)
+
     def _used_steps(self) -> dict[Value, Value]:
         """For each carry that some step makes in vain, a mask of the other steps."""
-        finals = [x for x in self.carries if self.final_cotangents[x]]
         masks = {}
-        for x, usage in partly_unused(
-            self.loop, finals, [y for y, _ in self.y_cotangents], self.active
-        ).items():
+        for x, usage in self._usages().items():
             time, length = self.clock(x.rank + 1)
             later = length - 1 - time
             masks[x] = usage.at(ops.broadcast(time, later.shape) if self.op.reverse else later)

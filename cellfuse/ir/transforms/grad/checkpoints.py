@@ -1,0 +1,149 @@
+"""The gradient of a scan whose states would be large, which computes them again instead of storing them.
+
+The steps are cut into chunks of about the square root of their number. Only the state before each chunk is
+kept, as a checkpoint. Going back, each chunk is run again from its checkpoint, and differentiated as a short
+scan. The steps that are left over come last, so they get the cotangents of the final carries.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from cellfuse.ir import closure, ops, scope
+from cellfuse.ir import primitives as p
+from cellfuse.ir.closure import Values
+from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.passes.loops import Loop
+from cellfuse.ir.symbolic import Dim, total
+from cellfuse.ir.transforms.grad.backward import NodeRule
+from cellfuse.ir.transforms.grad.control import dense_or_zeros
+from cellfuse.ir.transforms.grad.cotangents import Cotangent
+
+# The bytes of all steps' states from which they are computed again. Pointwise steps then get quicker, since
+# a chunk stays in the cache. Products with weights cost time, so those wait until memory matters.
+MIN_BYTES, MIN_BYTES_WITH_WEIGHTS = 16 << 20, 256 << 20
+MIN_RATIO = 4  # of a state to what a step stores anyway
+MIN_CHUNK = 4  # steps
+
+Cotangents = Sequence["Cotangent | None"]
+
+
+def _bytes(values: Collection[Value]) -> Dim:
+    return total(x.size * x.dtype.itemsize for x in values)
+
+
+def chunk_length(loop: Loop, ys: Collection[Value], parallel: Collection[Value]) -> int | None:
+    """The steps between checkpoints, or None to store every state. `ys` are those that have cotangents."""
+    invariant, steps, state = loop.invariants(), loop.op.steps, _bytes(loop.carries)
+    products = [
+        node.outputs[0]
+        for node in loop.op.body.nodes
+        if isinstance(node.op, p.Dot | p.Conv) and sum(x in invariant for x in node.inputs) == 1
+    ]
+    stored = _bytes([*loop.xs, *ys, *(x for x in products if x in parallel)])
+    if scope.estimate(state) < MIN_RATIO * scope.estimate(stored):
+        return None
+    least = MIN_BYTES_WITH_WEIGHTS if products else MIN_BYTES
+    if not scope.favours(steps * state, least) or not scope.favours(steps, MIN_CHUNK**2):
+        return None
+    length = MIN_CHUNK
+    while scope.favours(steps, (2 * length) ** 2 + 1):
+        length *= 2
+    return length if scope.at_least(steps, length + 1) else None
+
+
+class _Chunks:
+    """A scan's steps, as `count` chunks of `length` and a rest of at least one step."""
+
+    def __init__(self, loop: Loop, length: int) -> None:
+        self.loop, self.length, op = loop, length, loop.op
+        self.count, self.rest = (op.steps - 1) // length, (op.steps - 1) % length + 1
+        self.start: Dim = self.rest if op.reverse else 0
+        self.rest_start: Dim = 0 if op.reverse else self.count * length
+        self.sequences = [ops.iota(self.count) * length + self.start, *map(self.chunks_of, loop.xs.values())]
+
+    def chunks_of(self, x: Value) -> Value:
+        steps = ops.slice_axis(x, 0, self.start, self.count * self.length)
+        return ops.reshape(steps, (self.count, self.length, *x.shape[1:]))
+
+    def rest_of(self, x: Value) -> Value:
+        return ops.slice_axis(x, 0, self.rest_start, self.rest)
+
+    def joined(self, chunks: Value, rest: Value) -> Value:
+        pieces = [ops.reshape(chunks, (self.count * self.length, *rest.shape[1:])), rest]
+        whole = ops.concat(pieces[::-1] if self.loop.op.reverse else pieces, 0)
+        return ops.reshape(whole, (self.loop.op.steps, *rest.shape[1:]))
+
+    def scan(self, steps: Dim, carries: Values, start: Value, *xs: Value, has_ys: bool = True) -> Node:
+        """The loop over some of its steps."""
+        loop, body = self.loop, self.loop.op.body
+        lengths = [ops.clamp(loop.lengths - start, 0, steps)] if loop.lengths else []
+        op = replace(
+            loop.op, steps=steps, body=body if has_ys else Graph(body.parameters, (*loop.next.values(),))
+        )
+        return Node(op, [*loop.consts.values(), *carries, *xs, *lengths])
+
+    def checkpoints(self) -> tuple[Values, Values]:
+        """The carries before the rest, and those before each chunk."""
+
+        def step(carries: Values, xs: Values) -> tuple[Values, Values]:
+            return self.scan(self.length, carries, *xs, has_ys=False).outputs, carries
+
+        carries = list(self.loop.carries.values())
+        return closure.scan(step, carries, self.sequences, reverse=self.loop.op.reverse)
+
+
+def from_checkpoints(
+    loop: Loop, length: int, gs: Cotangents, active: Collection[Value], storing: NodeRule
+) -> dict[Value, Cotangent | None]:
+    """The cotangents of the `active` parameters' operands. `storing` is the rule for a short scan."""
+    op, chunks, parameters = loop.op, _Chunks(loop, length), loop.op.body.parameters
+    wanted = [*(x in active for x in parameters), *[False] * op.ragged]
+
+    def going_back(node: Node, finals: Cotangents, ys: Values) -> dict[Value, Cotangent]:
+        given = iter(ys)
+        found = storing(
+            node, [*finals, *(g and Cotangent(next(given)) for g in gs[op.carry_count :])], wanted
+        )
+        return {x: g for x, g in zip(parameters, found, strict=False) if isinstance(g, Cotangent)}
+
+    before_rest, checkpoints = chunks.checkpoints()
+    ys = [g.dense for g in gs[op.carry_count :] if g]
+    rest_start = ops.scalar(chunks.rest_start, chunks.sequences[0].dtype)
+    rest = chunks.scan(chunks.rest, before_rest, rest_start, *map(chunks.rest_of, loop.xs.values()))
+    in_rest = going_back(rest, gs[: op.carry_count], list(map(chunks.rest_of, ys)))
+    carried = [x for x in (*loop.carries, *loop.consts) if x in active]
+    in_chunk: dict[Value, Cotangent] = {}
+    stacked: dict[Value, list[Value]] = {}  # each sequence's cotangent, and then its masks
+
+    def step(carries: Values, xs: Values) -> tuple[Values, Values]:
+        now, first_y = dict(zip(carried, carries, strict=True)), len(xs) - len(ys)
+        chunk = chunks.scan(length, xs[: op.carry_count], *xs[op.carry_count : first_y])
+        in_chunk.update(
+            going_back(chunk, [Cotangent(now[x]) if x in now else None for x in loop.carries], xs[first_y:])
+        )
+        stacked.update({x: _parts(in_chunk.get(x), x, length) for x in loop.xs if x in active})
+        own = {x: dense_or_zeros(in_chunk.get(x), x) for x in carried}
+        following = [own[x] + now[x] if x in loop.consts else own[x] for x in carried]
+        return following, [part for parts in stacked.values() for part in parts]
+
+    initial = [dense_or_zeros(in_rest.get(x), x) for x in carried]
+    sequences = [*checkpoints, *chunks.sequences, *map(chunks.chunks_of, ys)]
+    finals, stacks = closure.scan(step, initial, sequences, reverse=not op.reverse)
+    found = dict(zip(carried, map(Cotangent, finals), strict=True))
+    for x, parts in stacked.items():
+        pairs = zip(stacks[: len(parts)], _parts(in_rest.get(x), x, chunks.rest), strict=False)
+        dense, *masks = (chunks.joined(a, b) for a, b in pairs if a.shape[2:] == b.shape[1:])
+        found[x], stacks = Cotangent(dense, tuple(masks), True), stacks[len(parts) :]
+    return {x: g for x, g in found.items() if x in in_chunk or x in in_rest}
+
+
+def _parts(g: Cotangent | None, x: Value, steps: Dim) -> list[Value]:
+    """The cotangent of some steps of a sequence, and the masks that keep padding out of earlier layers."""
+    dense = (
+        ops.reshape(g.dense, (steps, *x.shape))
+        if g
+        else ops.broadcast(dense_or_zeros(g, x), (steps, *x.shape))
+    )
+    return [dense, *(ops.broadcast(mask, (steps, *mask.shape[1:])) for mask in (g.line_masks if g else ()))]
