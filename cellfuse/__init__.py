@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import cellfuse.torch as torch  # noqa: F401 (not in __all__, where it would hide PyTorch itself)
     from cellfuse.base.memory_report import MemoryReport
     from cellfuse.functions import jit, scan, value_and_grad
+    from cellfuse.functions.writing import to_onnx
     from cellfuse.model import Model, compile, load
     from cellfuse.streaming import Pool, Stream
     from cellfuse.tools.check import Report, check
@@ -43,6 +44,7 @@ __all__ = [
     "nn",
     "ort",
     "scan",
+    "to_onnx",
     "value_and_grad",
 ]
 
@@ -59,6 +61,7 @@ _HOMES = {
     "jit": "functions",
     "scan": "functions",
     "value_and_grad": "functions",
+    "to_onnx": "functions.writing",
 }
 
 
