@@ -39,8 +39,9 @@ class Subgraph:
 
 
 class Importer:
-    def __init__(self, prober: Prober, observer: Observer | None = None) -> None:
-        self.prober, self.observer = prober, observer
+    def __init__(self, prober: Prober, observer: Observer | None = None, after: int = -1) -> None:
+        """Nodes up to the watermark `after` are a calling function's, and stay as they are."""
+        self.prober, self.observer, self._after = prober, observer, after
         self.budget = Budget()
         self._main_names: Names = {}  # any constant among them may be an unrolled loop's first state
 
@@ -57,7 +58,7 @@ class Importer:
         return self.rerolled(results)
 
     def rerolled(self, values: Sequence[Value]) -> list[Value]:
-        return rerolled(values, self.prober.cutter.ended, self._main_names.values())
+        return rerolled(values, max(self._after, self.prober.cutter.ended), self._main_names.values())
 
     def run(self, body: Body, inputs: Names, outer: Names, wanted: Sequence[str] | None = None) -> list[Any]:
         wanted = body.outputs if wanted is None else wanted

@@ -129,6 +129,7 @@ class Prober:
         self.in_branch = False  # of an If on data, whose probes would run even when it is not taken
         self.counts_every_loop = False  # as a gradient needs, to keep each step's values
         self.cutter = Cutter(scope)
+        self._actual: Callable[[Value], Value] = lambda value: value
         self._counts: dict[Value, tuple[bool, Dim]] = {}  # of each mask's true elements, or of its false ones
         self._holders: list[Callable[[], Iterable[Any]]] = []
         self._interpreted: dict[int, np.ndarray] = {}  # the values handed on, where there is no `run`
@@ -141,6 +142,16 @@ class Prober:
             yield
         finally:
             self._holders.pop()
+
+    @contextmanager
+    def importing(self, actual: Callable[[Value], Value], counts_every_loop: bool) -> Iterator[None]:
+        """Serves a model inside a function. `actual` gives a value without the function's stand-ins."""
+        outer = self._actual, self.counts_every_loop
+        self._actual, self.counts_every_loop = actual, counts_every_loop
+        try:
+            yield
+        finally:
+            self._actual, self.counts_every_loop = outer
 
     def dims(self, value: Value) -> list[Dim]:
         """The elements of an integer tensor as sizes, which may differ from call to call."""
@@ -199,7 +210,7 @@ class Prober:
         return not self._varies(value) and (not self.in_branch or _is_small(value))
 
     def _varies(self, value: Value) -> bool:
-        from_loop = any(x not in self.parameters for x in _sources(value))
+        from_loop = any(x not in self.parameters for x in _sources(self._actual(value)))
         return from_loop or any(varies(node.op) for node in reachable([value]))
 
     def _contents(self, value: Value, symbolic: bool, on_host: bool = True) -> list[Dim]:
@@ -211,7 +222,7 @@ class Prober:
         if known is not None:
             require(known.dtype.kind in "biuO" or bool(np.isfinite(known).all()), f"{known} is no count")
             return [int(x) if isinstance(x, np.generic | bool) else x for x in known.flat]
-        if value not in self.probed:
+        if (value := self._actual(value)) not in self.probed:
             if not self.can_probe(value):
                 raise VaryingError
             (merged,) = self.cutter.merged([value])

@@ -185,6 +185,15 @@ class _Walk:
             self.pending.append(item.__self__)
         elif kind.__module__ == "cellfuse.functions":  # what `jit` gives
             self.pending.append(item.__wrapped__)
+        elif (kind.__module__, kind.__name__) == ("cellfuse.model", "Model"):
+            if item.signature.is_random:  # any other model is a pure function
+                self.give_up("a model that draws random numbers")
+        elif (
+            kind is FunctionType
+            and item.__module__ == "cellfuse.model"
+            and item.__name__ in ("run", "__call__")
+        ):
+            return
         elif kind is FunctionType and not self.is_foreign(item.__globals__.get("__name__")):
             self.visit_function(item)
         elif kind is FunctionType and item.__name__ == "__repr__" and hasattr(item, "__wrapped__"):

@@ -15,6 +15,7 @@ from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.dispatcher import Dispatcher
 from cellfuse.dispatch.signature import Shapes, Signature, unknown_name, with_sizes
 from cellfuse.errors import InputError
+from cellfuse.model.calling import acts_as_function
 from cellfuse.model.file import OnnxFile, open_file
 from cellfuse.model.saving import contents
 from cellfuse.model.saving.folder import is_folder, listed_files, read, write
@@ -272,6 +273,10 @@ class Model:
             return results
         if type(feed) is dict and (views := host_views(feed)) and (results := self.dispatcher.repeat(views)):
             return list(map(to_torch, results))
+        if acts_as_function(feed, self.signature):
+            from cellfuse.model.as_function import call_as_function
+
+            return call_as_function(self.dispatcher, feed)
         call = self.signature.check(feed)
         return call.for_caller(self.dispatcher.dispatch(call))
 

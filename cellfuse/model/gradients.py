@@ -9,7 +9,7 @@ from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.dispatch.signature import unknown_name
 from cellfuse.errors import InputError
 from cellfuse.frontend.onnx import OnnxModel
-from cellfuse.frontend.onnx.training import with_gradients
+from cellfuse.frontend.onnx.training import with_gradients, with_weights_as_inputs
 from cellfuse.ir.graph import is_float
 from cellfuse.model.file import OnnxFile, open_file
 
@@ -17,12 +17,13 @@ _CONTEXT = "cannot differentiate: "
 
 
 def differentiated(model: OnnxModel, of: Any, wrt: Any, suffix: Any) -> OnnxFile:
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    model = with_weights_as_inputs(model, [name for name in names if isinstance(name, str)])
     weights = {name: TensorInfo(name, x.dtype, x.shape) for name, x in model.body.initializers.items()}
     sources = {info.name: info for info in model.inputs} | weights
     outputs, taken = {info.name: info for info in model.outputs}, {*sources, *model.body.producers}
     if not isinstance(of, str) or of not in taken:
         raise unknown_name(of, outputs, "output", _CONTEXT)
-    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
     if not names:
         raise InputError(f"{_CONTEXT}wrt is empty. Fix: list some inputs or initializers.")
     for name in names:

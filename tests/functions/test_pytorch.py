@@ -354,10 +354,14 @@ def model_calls():
 
 
 def test_a_model_never_cuts_a_gradient_silently():
-    for call in model_calls():
+    for position, call in enumerate(model_calls()):
         for _ in range(3):
             with torch.no_grad():
                 assert call(torch.ones(2, requires_grad=True)).tolist() == [2, 2]
+        if position < 2:  # the plain calls
+            call(x := torch.ones(2, requires_grad=True)).sum().backward()
+            assert x.grad.tolist() == [2, 2]
+            continue
         with pytest.raises(UnsupportedError, match="requires a gradient"):
             call(torch.ones(2, requires_grad=True))
 
