@@ -43,6 +43,13 @@ def test_the_example_model_is_what_its_script_makes(script, tmp_path):
     assert onnx.load(tmp_path / "tagger.onnx") == onnx.load(TAGGER)
 
 
+def test_a_cell_that_was_trained_with_ctc_is_written_checked_and_streamed(script, tmp_path):
+    pytest.importorskip("onnxruntime")
+    *_, said, heard = script("train_transcriber.py", tmp_path / "cell.onnx").splitlines()
+    assert len(said.split()) == 17 and said.split()[1:] == heard.split()[1:]
+    assert [x.op_type for x in onnx.load(tmp_path / "cell.onnx").graph.node].count("Scan") == 1
+
+
 @pytest.mark.parametrize(
     ("rate", "gains", "subtype", "container"),
     [(44100, [1, -1], "PCM_24", "WAVEX"), (48000, [0, 1], "FLOAT", "WAV"), (16000, [1], "PCM_32", "RF64")],
