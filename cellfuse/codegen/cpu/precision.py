@@ -16,7 +16,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.control import Scan
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.graph import BFLOAT16, FLOAT16, FLOAT32, INT32, Graph, Node, Value, behind
-from cellfuse.ir.narrow import INT8, PAIRS, WEIGHTS_ALONE, Operands
+from cellfuse.ir.narrow import INT8, PAIRS, WEIGHTS_ALONE, NarrowConv, NarrowDot, Operands
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Image, replace_nodes
 from cellfuse.ir.scope import estimate
@@ -79,7 +79,9 @@ class Narrowing:
         if not isinstance(node.op, Scan) or not node.op.const_count:
             return None
         body = self(node.op.body, Loop(node).invariants(), estimate(node.op.steps))
-        return None if body is node.op.body else body
+        # With many rows, the body's own turn has narrowed it already, and left the rounding inside.
+        is_narrowed = any(isinstance(x.op, NarrowDot | NarrowConv) for x in body.nodes)
+        return body if is_narrowed or body is not node.op.body else None
 
     def _choose(self, each: Product, work: int, total: int, repeats: int) -> Operands | None:
         """`work` counts the multiply-adds of all products of the same input, and `total` the graph's."""
