@@ -36,7 +36,7 @@ def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
         options = []
         for across in (False, True) if kernel.folds() else (False,):
             tiler = _Tiler(_with_ordered_folds(kernel, across), machine, around, least)
-            lanes = [] if across else [axis for axis in kernel.axes if axis not in kernel.serial]
+            lanes = [] if across else [axis for axis in kernel.axes if _can_be_lane(kernel, axis)]
             options += [tiler.best(lane, across) for lane in (*lanes, None)]
         return min(options, key=lambda option: option[0])[1]
 
@@ -45,6 +45,17 @@ def choose_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
         return nest
     # The call at hand may be too small for vectors, but later ones need not be.
     return replace(best(_MANY_ROWS), cycles=nest.cycles)
+
+
+def _can_be_lane(kernel: Kernel, axis: Var) -> bool:
+    """A scatter with vectors along an outer axis would go through all its memory once for each update."""
+    if not kernel.serial or kernel.folds():
+        return axis not in kernel.serial
+    store = kernel.stores[0]
+    step = stride(store.offset, axis)
+    is_far = step is not None and abs(estimate(step)) * store.buffer.dtype.itemsize >= CACHE_LINE
+    is_outer = kernel.axes.index(axis) < min(map(kernel.axes.index, kernel.serial))
+    return axis not in kernel.serial and not (is_far and is_outer)
 
 
 def compact_nest(kernel: Kernel, machine: Machine, around: Surroundings) -> Nest:
