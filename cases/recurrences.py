@@ -35,14 +35,15 @@ IMPOSSIBLE = -1e30  # a logarithm. Unlike minus infinity, it can be compared wit
 
 
 def ctc_lattice(emissions, may_skip, lengths=None):
-    """The loop of `nn.ctc_loss`, over the log-probabilities [time, batch, state]."""
+    """The loop of `nn.ctc_loss`, over the log-probabilities [time, batch, label]. The last is the blank's."""
     return np.maximum(_lattice((), emissions=emissions, may_skip=may_skip, lengths=lengths), IMPOSSIBLE)
 
 
 @operation
 def _lattice(settings, emissions, may_skip, lengths=None):
     steps, rows, _ = emissions.shape
-    return ctc.lattice(emissions, may_skip, lengths and checked_lengths(lengths, rows, steps))
+    lengths = lengths and checked_lengths(lengths, rows, steps)
+    return ctc.lattice(emissions, may_skip, lengths)[1]
 
 
 def _normal(*shapes):
@@ -62,4 +63,4 @@ def selective_scan_inputs(steps, batch, width, state=16):
 
 def ctc_lattice_inputs(steps, batch, states):
     emissions, skips = _normal((steps, batch, states), (batch, states))
-    return [-np.abs(emissions), (skips > -1) & (np.arange(states) % 2 == 1)]
+    return [-np.abs(emissions), skips > -1]

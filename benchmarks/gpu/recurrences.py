@@ -34,13 +34,13 @@ def _selective_scan(x: Any, delta: Any, b: Any, c: Any, a: Any, h: Any) -> Any:
 def _ctc_lattice(emissions: Any, may_skip: Any) -> Any:
     import torch
 
-    alpha = torch.full_like(emissions[0], ours.IMPOSSIBLE)
-    alpha[:, 0] = 0
+    in_blank, in_label = (torch.full_like(emissions[0], ours.IMPOSSIBLE) for _ in range(2))
+    in_blank[:, 0] = 0
     for emission in emissions:
-        wide = torch.nn.functional.pad(alpha, (2, 0), value=ours.IMPOSSIBLE)
-        skipping = wide[:, :-2].where(may_skip, ours.IMPOSSIBLE)
-        alpha = alpha.logaddexp(wide[:, 1:-1]).logaddexp(skipping) + emission
-    return alpha[:, -1]
+        before = in_blank.logaddexp(torch.nn.functional.pad(in_label[:, :-1], (1, 0), value=ours.IMPOSSIBLE))
+        in_label = in_label.logaddexp(before.where(may_skip, in_blank)) + emission
+        in_blank = before + emission[:, -1:]
+    return in_label[:, -1]
 
 
 class Recurrence(NamedTuple):
@@ -64,7 +64,7 @@ RECURRENCES = {
         lambda *arguments: ours.ctc_lattice(*arguments)[:, -1],
         _ctc_lattice,
         ours.ctc_lattice_inputs,
-        [(200, 1, 61), (500, 32, 201), (1000, 128, 601)],
+        [(200, 1, 31), (500, 32, 101), (1000, 128, 301)],
     ),
 }
 

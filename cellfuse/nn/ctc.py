@@ -3,14 +3,10 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from cellfuse.frontend.operators.indexing import checked_lengths
+from cellfuse.frontend.operators.reductions import log_sum_exp
 from cellfuse.frontend.python.array import widened
 from cellfuse.frontend.python.trace import current
 from cellfuse.ir import closure, ops, scope
@@ -19,8 +15,6 @@ from cellfuse.ir.graph import INT64, Value
 from cellfuse.ir.primitives import require
 from cellfuse.ir.symbolic import Dim
 from cellfuse.nn.operation import Settings, floats, none_of, operation, whole
-
-_NEGLIGIBLE = 1e-14  # beside a sum of at least 1, but large enough that no denormal term can matter
 
 
 def ctc_loss(
@@ -70,19 +64,16 @@ def _ctc_loss(
     lengths = checked_lengths(input_lengths, rows, steps, "input_lengths")
     labels, counts = _labels(targets, target_lengths, rows, classes, blank)
 
-    # The states are the labels, with a blank before, between and after them.
-    blanks = ops.full(labels.shape, blank, INT64)
-    states = ops.reshape(ops.stack([blanks, labels], 2), (rows, 2 * labels.shape[1]))
-    states = ops.pad(states, [(0, 0), (0, 1)], blank)
-    may_skip = ops.not_equal(states, _shifted(states, 2, blank))
-    emissions = ops.gather(x, [ops.coordinates(states.shape, 0), states], 1)
-    alpha = lattice(emissions, may_skip, lengths)
-
-    ends = [ops.gather(alpha, [ops.iota(rows), ops.maximum(2 * counts - back, 0)]) for back in (0, 1)]
-    ends[1] = ops.where(counts > 0, ends[1], -math.inf)
-    loss = -_log_of_sum(ends, _NEGLIGIBLE if zero_infinity else 0)
+    labels = ops.pad(labels, [(0, 0), (0, 1)], blank)  # for the blank after the last label
+    emissions = ops.take_along_axis(x, ops.broadcast(labels, (steps, *labels.shape)), 2)
+    may_skip = ops.not_equal(labels, _shifted(labels, blank))
+    in_blank, in_label = lattice(emissions, may_skip, lengths)
+    ends = ops.gather(ops.stack([in_blank, _shifted(in_label, -math.inf)]), [ops.iota(rows), counts], 1)
     if zero_infinity:
-        loss = ops.where(ops.equal(loss, math.inf), 0, loss)
+        is_impossible = ops.equal(ops.max(ends, 0), -math.inf)
+        loss = ops.where(is_impossible, 0, -log_sum_exp(ops.where(is_impossible, 0, ends), [0]))
+    else:
+        loss = -log_sum_exp(ends, [0])
     if reduction == "mean":
         loss = ops.mean(loss / ops.cast(ops.maximum(counts, 1), loss.dtype))
     elif reduction == "sum" or log_probs.rank == 2:
@@ -122,28 +113,31 @@ def _labels(targets: Value, lengths: Value, rows: Dim, classes: Dim, blank: int)
     return ops.bounded(labels, 0, classes - 1, "a label in targets", fix), counts
 
 
-def lattice(emissions: Value, may_skip: Value, lengths: Value | None) -> Value:
-    """The log-probability of ending in each state, from those of its emissions, `[time, rows, states]`.
+def lattice(emissions: Value, may_skip: Value, lengths: Value | None) -> Values:
+    """The log-probabilities of ending in the blank before each label, and in each label.
 
-    A path stays in its state, moves on by one, or moves on by two into a state that `may_skip`.
+    Args:
+        emissions: the log-probability of each label, `[time, rows, labels]`. The last is the blank's.
+        may_skip: whether a label can follow the one before it with no blank between them.
     """
 
     def step(carries: Values, inputs: Values) -> tuple[Values, Values]:
-        (alpha,), (emission,) = carries, inputs
-        skipping = ops.where(may_skip, _shifted(alpha, 2, -math.inf), -math.inf)
-        return [_log_of_sum([alpha, _shifted(alpha, 1, -math.inf), skipping], _NEGLIGIBLE) + emission], []
+        (in_blank, in_label), (blank, emission) = carries, inputs
+        before = _log_add(in_blank, _shifted(in_label, -math.inf))
+        return [before + blank, _log_add(in_label, ops.where(may_skip, before, in_blank)) + emission], []
 
-    is_first = ops.equal(ops.coordinates(emissions.shape[1:], 1), 0)
-    start = ops.where(is_first, ops.scalar(0, emissions.dtype), -math.inf)
-    return closure.scan(step, [start], [emissions], lengths=lengths)[0][0]
-
-
-def _shifted(x: Value, by: int, fill: float) -> Value:
-    return ops.slice_axis(ops.pad(x, [(0, 0), (by, 0)], fill), 1, 0, x.shape[1])
+    blanks = ops.slice_axis(emissions, 2, emissions.shape[2] - 1, 1)
+    nowhere = ops.full(may_skip.shape, -math.inf, emissions.dtype)
+    start = ops.where(ops.equal(ops.coordinates(may_skip.shape, 1), 0), 0, nowhere)
+    return closure.scan(step, [start, nowhere], [blanks, emissions], lengths=lengths)[0]
 
 
-def _log_of_sum(logarithms: Sequence[Value], floor: float) -> Value:
-    """Where all are minus infinity, so is the result. Its gradient is then 0 with a `floor`, or else NaN."""
-    peak = ops.stop_gradient(reduce(ops.maximum, logarithms))
-    shift = ops.maximum(peak, float(np.finfo(peak.dtype).min))
-    return peak + ops.log(reduce(operator.add, (ops.exp(x - shift) for x in logarithms)) + floor)
+def _shifted(x: Value, fill: float) -> Value:
+    return ops.slice_axis(ops.pad(x, [(0, 0), (1, 0)], fill), 1, 0, x.shape[1])
+
+
+def _log_add(a: Value, b: Value) -> Value:
+    """`logaddexp`, with a gradient that keeps one float and is finite where both are minus infinity."""
+    is_larger = a >= b
+    high, low = ops.where(is_larger, a, b), ops.where(is_larger, b, a)
+    return high + ops.log1p(ops.exp(low - ops.where(ops.equal(high, -math.inf), 0, high)))
