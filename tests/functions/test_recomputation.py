@@ -17,7 +17,7 @@ def selective_step(**options):
 def both_ways(monkeypatch):
     """Compares a function's results with states stored and with every scan's computed again."""
 
-    def compare(f, *calls, target="numpy", recomputes=True):
+    def compare(f, *calls, target="numpy"):
         stored, lengths = cellfuse.jit(f, target="numpy"), []
         expected = [stored(*arrays) for arrays in calls]
         for name in ("MIN_BYTES", "MIN_BYTES_WITH_WEIGHTS", "MIN_RATIO"):
@@ -29,7 +29,7 @@ def both_ways(monkeypatch):
             for actual, gradient in zip(recomputed(*arrays), wanted, strict=True):
                 assert np.isfinite(gradient).all()
                 np.testing.assert_allclose(actual, gradient, rtol=1e-9, atol=1e-9)
-        assert bool(lengths) == recomputes
+        assert lengths
 
     return compare
 
@@ -63,11 +63,8 @@ def test_checkpoints_give_the_stored_gradient_at_every_length(both_ways, target,
 
         first = start, start * 2, np.zeros((4, 3), int)
         last, ys = cellfuse.scan(cell, first, xs @ w, reverse=reverse, lengths=lengths)
-        return (
-            np.sin(ys).sum() * (reads != "last")
-            if reads == "ys"
-            else ((last[1] ** 2).sum() + (np.sin(ys).sum() if reads == "both" else 0))
-        )
+        parts = {"ys": np.sin(ys).sum(), "last": (last[1] ** 2).sum()}
+        return sum(parts.values()) if reads == "both" else parts[reads]
 
     def gradients(*arrays):
         return cellfuse.value_and_grad(loss, range(4))(*arrays)[1]
@@ -82,9 +79,11 @@ def test_a_last_carry_that_nothing_uses_passes_no_nan_back(both_ways, ragged):
         return cellfuse.scan(lambda h, x: (np.sqrt(h * x), h), xs[0], xs, lengths=lengths)[1].sum()
 
     xs = np.linspace(1, 2, 40).reshape(20, 2)
+    lengths = np.array([20, 8]) if ragged else None
     xs[-1] = 0
-    lengths = np.array([20, 9]) if ragged else None
-    both_ways(lambda *a: cellfuse.value_and_grad(loss)(*a), (xs, lengths), recomputes=not ragged)
+    if ragged:
+        xs[7, 1] = 0
+    both_ways(lambda *a: cellfuse.value_and_grad(loss)(*a), (xs, lengths))
 
 
 def test_checkpoints_can_be_differentiated_again(both_ways):

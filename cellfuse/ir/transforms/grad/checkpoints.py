@@ -7,16 +7,16 @@ scan. The steps that are left over come last, so they get the cotangents of the 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
-from cellfuse.ir.graph import Graph, Node, Value
+from cellfuse.ir.graph import INT64, Graph, Node, Value
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.symbolic import Dim, total
-from cellfuse.ir.transforms.grad.backward import NodeRule
+from cellfuse.ir.transforms.grad.backward import Contribution
 from cellfuse.ir.transforms.grad.control import dense_or_zeros
 from cellfuse.ir.transforms.grad.cotangents import Cotangent
 
@@ -27,6 +27,7 @@ MIN_RATIO = 4  # of a state to what a step stores anyway
 MIN_CHUNK = 4  # steps
 
 Cotangents = Sequence["Cotangent | None"]
+UsedSteps = Mapping[Value, Value]  # for some carries, a mask of the steps whose new carry is used
 
 
 def _bytes(values: Collection[Value]) -> Dim:
@@ -95,33 +96,37 @@ class _Chunks:
 
 
 def from_checkpoints(
-    loop: Loop, length: int, gs: Cotangents, active: Collection[Value], storing: NodeRule
+    loop: Loop,
+    length: int,
+    gs: Cotangents,
+    active: Collection[Value],
+    is_used: UsedSteps,
+    storing: Callable[[Node, Cotangents, Sequence[bool], UsedSteps], Sequence[Contribution]],
 ) -> dict[Value, Cotangent | None]:
-    """The cotangents of the `active` parameters' operands. `storing` is the rule for a short scan."""
+    """The cotangents of the `active` parameters' operands. `storing` is the rule for a chunk."""
     op, chunks, parameters = loop.op, _Chunks(loop, length), loop.op.body.parameters
     wanted = [*(x in active for x in parameters), *[False] * op.ragged]
+    incoming = [*(g.dense for g in gs[op.carry_count :] if g), *is_used.values()]
 
-    def going_back(node: Node, finals: Cotangents, ys: Values) -> dict[Value, Cotangent]:
-        given = iter(ys)
-        found = storing(
-            node, [*finals, *(g and Cotangent(next(given)) for g in gs[op.carry_count :])], wanted
-        )
+    def going_back(node: Node, finals: Cotangents, own_incoming: Values) -> dict[Value, Cotangent]:
+        given = iter(own_incoming)
+        ys = [g and Cotangent(next(given)) for g in gs[op.carry_count :]]
+        found = storing(node, [*finals, *ys], wanted, dict(zip(is_used, given, strict=True)))
         return {x: g for x, g in zip(parameters, found, strict=False) if isinstance(g, Cotangent)}
 
     before_rest, checkpoints = chunks.checkpoints()
-    ys = [g.dense for g in gs[op.carry_count :] if g]
-    rest_start = ops.scalar(chunks.rest_start, chunks.sequences[0].dtype)
+    rest_start = ops.scalar(chunks.rest_start, INT64)
     rest = chunks.scan(chunks.rest, before_rest, rest_start, *map(chunks.rest_of, loop.xs.values()))
-    in_rest = going_back(rest, gs[: op.carry_count], list(map(chunks.rest_of, ys)))
+    in_rest = going_back(rest, gs[: op.carry_count], list(map(chunks.rest_of, incoming)))
     carried = [x for x in (*loop.carries, *loop.consts) if x in active]
     in_chunk: dict[Value, Cotangent] = {}
     stacked: dict[Value, list[Value]] = {}  # each sequence's cotangent, and then its masks
 
     def step(carries: Values, xs: Values) -> tuple[Values, Values]:
-        now, first_y = dict(zip(carried, carries, strict=True)), len(xs) - len(ys)
-        chunk = chunks.scan(length, xs[: op.carry_count], *xs[op.carry_count : first_y])
+        now, end = dict(zip(carried, carries, strict=True)), len(xs) - len(incoming)
+        chunk = chunks.scan(length, xs[: op.carry_count], *xs[op.carry_count : end])
         in_chunk.update(
-            going_back(chunk, [Cotangent(now[x]) if x in now else None for x in loop.carries], xs[first_y:])
+            going_back(chunk, [Cotangent(now[x]) if x in now else None for x in loop.carries], xs[end:])
         )
         stacked.update({x: _parts(in_chunk.get(x), x, length) for x in loop.xs if x in active})
         own = {x: dense_or_zeros(in_chunk.get(x), x) for x in carried}
@@ -129,7 +134,7 @@ def from_checkpoints(
         return following, [part for parts in stacked.values() for part in parts]
 
     initial = [dense_or_zeros(in_rest.get(x), x) for x in carried]
-    sequences = [*checkpoints, *chunks.sequences, *map(chunks.chunks_of, ys)]
+    sequences = [*checkpoints, *chunks.sequences, *map(chunks.chunks_of, incoming)]
     finals, stacks = closure.scan(step, initial, sequences, reverse=not op.reverse)
     found = dict(zip(carried, map(Cotangent, finals), strict=True))
     for x, parts in stacked.items():

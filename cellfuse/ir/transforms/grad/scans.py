@@ -11,7 +11,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import reduce
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir import primitives as p
@@ -24,18 +24,19 @@ from cellfuse.ir.passes.hoisting import independent
 from cellfuse.ir.passes.loops import Loop, inline_single_step
 from cellfuse.ir.passes.rewriting import rewrite
 from cellfuse.ir.transforms.grad.backward import RULES, Contribution, gradients, influenced, pull_back
-from cellfuse.ir.transforms.grad.checkpoints import chunk_length, from_checkpoints
+from cellfuse.ir.transforms.grad.checkpoints import UsedSteps, chunk_length, from_checkpoints
 from cellfuse.ir.transforms.grad.control import dense_or_zeros, presence, switched
 from cellfuse.ir.transforms.grad.cotangents import Cotangent, summing_type
-from cellfuse.ir.transforms.grad.unused import Usage, partly_unused
+from cellfuse.ir.transforms.grad.unused import partly_unused
 from cellfuse.ir.walks import reached_from
 
 _CHEAP = {p.Elementwise(f) for f in ["add", "sub", "mul", "neg", "lt", "le", "eq", "ne", "not", "where"]}
 
 
 def scan(
-    node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool], may_recompute: bool = True
+    node: Node, gs: Sequence[Cotangent | None], wanted: Sequence[bool], is_used: UsedSteps | None = None
 ) -> Sequence[Contribution]:
+    """With `is_used`, the scan is a chunk of a longer one, which alone can tell those masks."""
     assert isinstance(node.op, Scan)
     if any(inner.op.bodies for inner in node.op.body.nodes):
         # Exporters put a one-step LSTM node inside a loop.
@@ -43,12 +44,12 @@ def scan(
     backward = _Backward(Loop(node), gs, wanted)
     if backward.op.ragged and not all(map(backward.keeps_rows_first, backward.sequential_nodes)):
         return _by_masking(node, gs, wanted)
-    if may_recompute and (length := backward.chunk_length()):
-        found = from_checkpoints(
-            backward.loop, length, gs, backward.active, partial(scan, may_recompute=False)
-        )
+    if is_used is not None:
+        found = backward.cotangents(is_used)
+    elif length := chunk_length(backward.loop, [y for y, _ in backward.y_cotangents], backward.parallel):
+        found = from_checkpoints(backward.loop, length, gs, backward.active, backward.used_steps(), scan)
     else:
-        found = backward.cotangents()
+        found = backward.cotangents(backward.used_steps())
     if all(g.switches for g in gs if g):  # as when only a branch reads the results
         flag = reduce(operator.or_, map(presence, filter(None, gs)))
         found = {x: g and switched(ops.where(flag, g.dense, 0), flag) for x, g in found.items()}
@@ -146,11 +147,10 @@ class _Backward:
             return False
         return runs_at_once(node, set(node.inputs) - self.invariant)
 
-    def cotangents(self) -> dict[Value, Cotangent | None]:
+    def cotangents(self, is_used: UsedSteps) -> dict[Value, Cotangent | None]:
         """The cotangents of the scan's operands, keyed by the body's parameters."""
         loop, op, count = self.loop, self.op, len(self.carries)
         incoming = list(map(_parameter_like, self.results))
-        is_used = self._used_steps()
         flags = {x: ops.parameter(TensorType(BOOL, steps.shape[1:])) for x, steps in is_used.items()}
         masks = {g: (flags[x],) for x, g in zip(self.carries, incoming, strict=False) if x in flags}
         seeds = [
@@ -193,21 +193,13 @@ class _Backward:
         """Whether its initial value gets a cotangent. A row without steps passes on the final one."""
         return carry in found or (self.op.ragged and self.final_cotangents[carry] is not None)
 
-    def _usages(self) -> dict[Value, Usage]:
-        finals = [x for x in self.carries if self.final_cotangents[x]]
-        return partly_unused(self.loop, finals, [y for y, _ in self.y_cotangents], self.active)
-
-    def chunk_length(self) -> int | None:
-        """The steps between checkpoints, if any. Every chunk takes its last carries for used."""
-        for usage in self._usages().values():
-            if self.op.ragged or not usage.restart or not all(usage.pattern[1:]):
-                return None
-        return chunk_length(self.loop, [y for y, _ in self.y_cotangents], self.parallel)
-
-    def _used_steps(self) -> dict[Value, Value]:
+    def used_steps(self) -> dict[Value, Value]:
         """For each carry that some step makes in vain, a mask of the other steps."""
+        finals = [x for x in self.carries if self.final_cotangents[x]]
         masks = {}
-        for x, usage in self._usages().items():
+        for x, usage in partly_unused(
+            self.loop, finals, [y for y, _ in self.y_cotangents], self.active
+        ).items():
             time, length = self.clock(x.rank + 1)
             later = length - 1 - time
             masks[x] = usage.at(ops.broadcast(time, later.shape) if self.op.reverse else later)
