@@ -30,7 +30,7 @@ class Pool:
         self, model: Any, state: Mapping[str, str] | None = None, along: Along | None = None
     ) -> None:
         self._stateful, self._lock = stateful_of(model.dispatcher, state, along), fork_safe_lock()
-        # The state of each stream that has begun, if a cache grows. It is then not in the roster's table.
+        # The state of each stream that has begun, if a cache may grow. One table cannot hold such states.
         self._growing: dict[int, State] = {}
         self._roster, self._recipient = Roster(self._stateful.defaults_like), Recipient()
 
@@ -56,9 +56,9 @@ class Pool:
         """Opens a stream, at the start or at a `state` read from another. No number is given out twice."""
         with self._lock:
             checked = None if state is None else self._stateful.checked(state)
-            if checked is None or not self._stateful.growing_axes:
-                return self._roster.open(checked)
-            self._growing[stream := self._roster.open(None)] = checked
+            stream = self._roster.open(None if checked and self._stateful.growing_axes else checked)
+            if checked and self._stateful.may_grow:
+                self._growing[stream] = checked
             return stream
 
     def close(self, stream: int) -> None:
@@ -124,6 +124,7 @@ class Pool:
         stateful.require_memory(stack.item(0))
         if stateful.grows(stack.item(0)):
             return self._by_shape(listed, stack, device)
+        self._growing.clear()
         is_new = roster.prepare(device, lambda: stateful.initial(stack.item(0), HOST))
         try:
             results = stateful.stacker.attempt(
@@ -165,7 +166,7 @@ class Pool:
         """Steps streams whose caches grow. Those whose caches are equally long share a call."""
         stateful, gathered = self._stateful, Gathered(stack, list(self._stateful.shown))
         first, following = stateful.initial(stack.item(0), device), {}
-        given = (self._growing.get(x) or self._roster.read(x) or first for x in listed)
+        given = (self._growing.get(x, first) for x in listed)
         states = [{name: device.take(x) for name, x in state.items()} for state in given]
 
         def singly(rows: list[int]) -> None:

@@ -154,6 +154,10 @@ class Stateful:
 
         return dict(self._remembered(f"state {self.state}", frame, find))
 
+    @property
+    def may_grow(self) -> bool:
+        return self._grows is not False and (self.is_dynamic or not self.is_final)
+
     def grows(self, frame: Call) -> bool:
         """Whether a part of the state is a cache that starts empty, and grows to a cap."""
         if self._grows is None and self.is_dynamic and all(all(x.shape) for x in frame.arrays.values()):
@@ -179,7 +183,7 @@ class Stateful:
     @cached_property
     def growing_axes(self) -> dict[str, list[int]]:
         """The axes on which each cache starts empty, as far as that shows in the smallest frame."""
-        if not self.is_dynamic or not self.is_final or self._grows is False:
+        if not self.may_grow or not self.is_final:
             return {}
         labels = {name: x.labels() for name, x in self.frame.fed.items()}
         named = {x for axes in labels.values() for x in axes}

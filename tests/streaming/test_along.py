@@ -10,6 +10,7 @@ import pytest
 
 import cellfuse
 from cases.real_models import model_case
+from cellfuse.ir.primitives import Conv
 from tests.support.causal import END, WIDTH, Network, assert_rule, block, whole
 
 
@@ -50,6 +51,12 @@ def grouped(n, x):
     return n.op("ReduceMax", n.op("Reshape", x, [0, WIDTH, -1, 2]), [3], keepdims=0)
 
 
+def unfolded(n, x):
+    starts = n.op("Range", 0, n.op("Sub", n.op("Squeeze", n.length(x)), 3), 2)
+    windows = n.op("Gather", x, n.op("Add", n.op("Unsqueeze", starts, [1]), [0, 1, 2, 3]), axis=2)
+    return n.op("MatMul", windows, n.normal(4))
+
+
 def looked_up(n, x):
     """Zeros from before the start would make an index that is out of range."""
     late = n.op("MaxPool", n.op("Add", n.op("Sigmoid", x), 20.0), kernel_shape=[3])
@@ -66,6 +73,7 @@ LAYERS = {
     "valid": (conv, 1, 2),
     "strided": (lambda n, x: conv(n, conv(n, x, strides=[2], pads=[2, 0]), strides=[3], pads=[2, 0]), 6, 0),
     "spectrogram": (frames, 4, 2),
+    "unfolded": (unfolded, 2, 1),
     "grouped": (grouped, 2, 0),
     "from the first": (lambda n, x: n.op("Sub", x, n.cut(x, 2, 3)), 1, 2),
     "looked up": (looked_up, 1, 2),
@@ -90,7 +98,7 @@ def test_a_stream_may_be_shorter_than_its_windows(name, length):
         assert_rule(streamed(stream, noise(length), size), stream.delay, whole(model, noise(length)))
 
 
-@pytest.mark.parametrize("target", ["numpy", "cpu"])
+@pytest.mark.parametrize("target", ["numpy", pytest.param("cpu", marks=pytest.mark.thorough)])
 def test_an_empty_block_gives_no_steps(target):
     model, feed = built(LAYERS["centred"][0]), noise(5)
     stream = cellfuse.compile(model, target).stream(along="T")
@@ -156,11 +164,40 @@ def test_noise_is_that_of_one_run_however_the_input_is_cut():
     assert_rule(streamed(stream, noise(5), 2), stream.delay, again(noise(5)))
 
 
+@pytest.mark.thorough
 def test_flush_gives_tensors_to_those_who_fed_tensors():
     torch = pytest.importorskip("torch")
     stream = cellfuse.compile(built(conv), "numpy").stream(along="T")
     stream.step({"x": torch.ones(1, WIDTH, 4)})
     assert all(isinstance(y, torch.Tensor) for y in stream.flush().values())
+
+
+def test_layers_behind_one_long_padding_compute_each_step_once():
+    model = built(lambda n, x: n.padded_once(n.op("Pad", x, [0, 0, 1, 0, 0, 0])))
+    stream = cellfuse.compile(model, "numpy").stream(along="T")
+    stream.step(noise(1))
+    source = stream.stateful.source
+    graph = source.at(noise(1) | stream.state).graph
+    assert [x.outputs[0].shape[2] for x in graph.nodes if isinstance(x.op, Conv)] == [1, 1, 1]
+
+
+def test_in_int8_what_lies_outside_the_sequence_spoils_no_scale():
+    """The logarithm of the zeros there is infinite."""
+    n = Network()
+    wide = n.op("Log", n.op("Abs", n.op("Conv", "x", n.normal(64, WIDTH, 1))))
+    halved = n.op("MaxPool", "x", kernel_shape=[2], strides=[2])  # so the last block is filled up to a hop
+    model, feed = n.model(y := n.op("Conv", wide, n.normal(64, 64, 3) / 10), halved), noise(63)
+    stream = cellfuse.compile(model, "cpu", precision="int8").stream(along="T")
+    np.testing.assert_allclose(
+        stream.flush(feed)[y][..., stream.delay[y] :], whole(model, feed)[y], atol=0.15
+    )
+
+
+def test_sizes_that_the_first_trace_took_for_equal_may_differ():
+    model = built(lambda n, x: conv(n, n.conditioned(conv(n, x, pads=[1, 1])), pads=[2, 0]))
+    feed = noise(6, rows=2) | {"speaker": noise(1)["x"]}
+    stream = cellfuse.compile(model, "numpy").stream(along="T")
+    assert_rule(streamed(stream, feed, 2), stream.delay, whole(model, feed))
 
 
 def attend(n, x):

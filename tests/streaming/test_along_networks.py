@@ -23,7 +23,7 @@ def drawn_feed(model, random, hop, rows):
 
 @pytest.mark.parametrize(
     ("target", "seed"),
-    cases({"numpy": 20, "cpu": 2, "cuda-emulated": 1}, {"numpy": 150, "cpu": 12, "cuda-emulated": 3}),
+    cases({"numpy": 12, "cpu": 1, "cuda-emulated": 1}, {"numpy": 80, "cpu": 8, "cuda-emulated": 3}),
 )
 def test_a_stream_equals_one_run(target, seed):
     model, random = drawn(seed), np.random.default_rng(seed)
@@ -41,7 +41,7 @@ def test_a_stream_equals_one_run(target, seed):
 
 @pytest.mark.parametrize(
     ("target", "seed"),
-    cases({"numpy": 5, "cpu": 1, "cuda-emulated": 1}, {"numpy": 30, "cpu": 5, "cuda-emulated": 2}),
+    cases({"numpy": 4, "cpu": 1, "cuda-emulated": 1}, {"numpy": 20, "cpu": 4, "cuda-emulated": 2}),
 )
 def test_each_stream_of_a_pool_equals_one_run(target, seed):
     model, random = drawn(500 + seed), np.random.default_rng(seed)

@@ -65,6 +65,13 @@ class Network:
         y = self.op("Pad", x, [0, 0, before, 0, 0, 3 - before], 0.7, mode=mode)
         return self.op("Conv", self.op("Tanh", y), self.normal(WIDTH, WIDTH, 4))
 
+    def padded_once(self, x):
+        y = self.op("Pad", x, [0, 0, 7, 0, 0, 0], 0.2)
+        for dilation in (1, 4, 2):
+            z = self.op("Conv", y, self.normal(WIDTH, WIDTH, 2), self.normal(WIDTH), dilations=[dilation])
+            y = self.op("Add", self.op("Tanh", z), self.cut(y, dilation))
+        return y
+
     def same_pool(self, x):
         before = self.number(0, 2)
         kind = {"count_include_pad": self.number(0, 1)} if self.number(0, 1) else {}

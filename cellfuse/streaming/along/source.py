@@ -50,6 +50,7 @@ class AlongSource(ModelSource):
         whole, (name, axis) = self.model.signature, next(iter(axes.items()))
         self.label = str(time_labels(whole)[name][axis])
         self.key = key_of(self.model.note_key("along"), repr([axes, pairs]))
+        self._is_int8 = model.store.options.precision == "int8"
         self._traces = Recent["Traced"](MAX_TRACES)
         self.outline = found = Outline(
             *model.store.remembered(self.key, lambda: astuple(_outline(self._general)))
@@ -111,7 +112,7 @@ class AlongSource(ModelSource):
     def _trace(self, axes: Axes, pairs: Pairs | None, fixed: Mapping[str, Sequence[int]]) -> Traced:
         from cellfuse.streaming.along.tracing import Traced
 
-        return Traced(self.model, axes, self.label, pairs, fixed)
+        return Traced(self.model, axes, self.label, pairs, fixed, self._is_int8)
 
 
 def _outline(traced: Traced) -> Outline:

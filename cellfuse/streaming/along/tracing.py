@@ -31,14 +31,20 @@ _OTHER_SIZE = 2
 
 
 class Traced:
-    """The transformed model. `fixed` has the shapes that it is traced for, as far as not for any.
+    """The transformed model. It serves any sizes of the dynamic axes, but for the inputs in `fixed`.
 
     `state` has the type of all that is fed back: the model's own ports, what the transform keeps, and
     what a flush needs to know of the last block.
     """
 
     def __init__(
-        self, model: ModelSource, axes: Axes, label: str, pairs: Pairs | None, fixed: Shapes
+        self,
+        model: ModelSource,
+        axes: Axes,
+        label: str,
+        pairs: Pairs | None,
+        fixed: Shapes,
+        shares_scales: bool,
     ) -> None:
         self.label, self._fixed, self._axes, self.is_general = label, fixed, axes, True
         outputs = [info.name for info in model.outputs]
@@ -54,31 +60,33 @@ class Traced:
             if mentions((given.shape, made.shape), self.time) or not same_shape(given.shape, made.shape):
                 raise self._refusal(f"the state {names[x]!r} is {given.type}, but comes back as {made.type}")
         try:
-            self.block = streamed(graph, self.time, ports, [names.index(SEED)] if SEED in names else [])
+            self.block = streamed(
+                graph, self.time, ports, [names.index(SEED)] if SEED in names else [], shares_scales
+            )
         except NotStreamableError as error:
             raise self._refusal(error.args[1], error.args[0]) from None
-        self._fed = [x for x in names if x not in self.pairs.values()]
         shown = [n for n in range(len(outputs)) if n not in ports.values()] or range(len(outputs))
         self.outputs = {outputs[n]: self.block.outputs[n] for n in shown}
         inner = self.block.graph
-        own = [POSITION, ENDING, *(f"history {n}" for n in range(len(inner.parameters) - len(names) - 2))]
-        given_ = dict(zip(names + own, inner.parameters, strict=True))
-        following = {names[x]: inner.results[y] for x, y in ports.items()}
-        following |= dict(zip(own, inner.results[len(outputs) :], strict=True))
-        following |= {kept_name(x): given_[x] for x in self._fed if x not in self.axes and x != SEED}
-        open_axes = [
-            (x, n)
-            for x in self.axes
-            for n, size in enumerate(model.signature.inputs[x].labels())
-            if isinstance(size, str) and n != self.axes[x]
-        ]
-        if open_axes:
-            following[SIZES] = sizes([self.inputs[x].shape[n] for x, n in open_axes])
-        if clash := following.keys() & (set(self._fed) | set(own) & set(names)):
+        added = [POSITION, ENDING, *(f"history {n}" for n in range(len(inner.parameters) - len(names) - 2))]
+        self._given = dict(zip(names + added, inner.parameters, strict=True))
+        own = dict(zip(added, inner.results[len(outputs) :], strict=True)) | self._last_block(model)
+        if clash := own.keys() & names:
             raise self._refusal(f"the input {min(clash)!r} has the name of a part of the stream's state")
+        following = {names[x]: inner.results[y] for x, y in ports.items()} | own
         self.state = {name: x.type for name, x in following.items()}
-        self._given = given_
         self._graph = Graph(inner.parameters, (*(inner.results[n] for n in shown), *following.values()))
+
+    def _last_block(self, model: ModelSource) -> dict[str, Value]:
+        """The state from which a flush makes up a block: the inputs without time, and the others' sizes."""
+        untimed = (x for x in self.inputs if x not in (*self.axes, *self.pairs.values(), SEED))
+        dynamic = [
+            self.inputs[x].shape[n]
+            for x, axis in self.axes.items()
+            for n, label in enumerate(model.signature.inputs[x].labels())
+            if isinstance(label, str) and n != axis
+        ]
+        return {kept_name(x): self._given[x] for x in untimed} | ({SIZES: sizes(dynamic)} if dynamic else {})
 
     def sizes(self, shapes: Shapes) -> dict[Atom, Dim] | None:
         """The value of each symbol but time, or None if the trace does not serve these shapes."""
@@ -87,7 +95,7 @@ class Traced:
             for own, size in zip(self.inputs[name].shape, shapes[name], strict=True):
                 if own != self.time.expr:
                     own = known.setdefault(min(leaves(own)), size) if isinstance(own, Expr) else own
-                    if not equal(own, size, assume=True) or (size == 0 and leaves(own)):
+                    if not equal(own, size, assume=True):
                         return None
         guards = (replace(x, value=substitute(x.value, known)) for x in self._guards)
         holds = all(
@@ -115,14 +123,19 @@ class Traced:
         if hops == 0:
             return Graph(tuple(given.values()), tuple(self._idle(graph, given, types)))
         blocks = {x: ops.slice_axis(given[x], axis, 0, hops * hop) for x, axis in self.axes.items()}
-        results = closure.call(graph, [(given | blocks)[name] for name in self._given])
+        results = self._call(graph, given | blocks)
         return Graph(tuple(given.values()), tuple(results))
+
+    def _call(self, graph: Graph, given: Mapping[str, Value]) -> list[Value]:
+        """The graph may have a number where a call has a symbol that a guard ties to it."""
+        pairs = zip(self._given, graph.parameters, strict=True)
+        return closure.call(graph, [ops.reshape(given[name], x.shape) for name, x in pairs])
 
     def _idle(self, graph: Graph, given: Mapping[str, Value], types: Mapping[str, TensorType]) -> list[Value]:
         """The results of an empty block: no steps, and the other outputs as they would be at a flush."""
         fed = {**given, **{x: ops.full(types[x].shape, 0, types[x].dtype) for x in self.axes}}
         fed[ENDING] = given[POSITION] * self.block.hop + 1
-        results = closure.call(graph, [fed[name] for name in self._given])
+        results = self._call(graph, fed)
         pairs = zip(results, self.outputs.values(), strict=False)
         shown = [ops.slice_axis(y, timing.axis, 0, 0) if timing else y for y, timing in pairs]
         return [*shown, *(given[name] for name in self.state)]

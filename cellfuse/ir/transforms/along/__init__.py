@@ -13,29 +13,19 @@ from dataclasses import dataclass, replace
 
 from cellfuse.ir import closure, ops
 from cellfuse.ir.control import Scan
-from cellfuse.ir.folding import apply
 from cellfuse.ir.graph import Graph, Node, Value, following, originating_from
-from cellfuse.ir.passes import arithmetic, indexing, simplify, views
-from cellfuse.ir.passes.rewriting import rewrite
-from cellfuse.ir.primitives import Broadcast, Parameter, Reshape, Transpose
+from cellfuse.ir.passes import simplify
+from cellfuse.ir.primitives import Parameter
 from cellfuse.ir.scope import Guard
 from cellfuse.ir.symbolic import Symbol
-from cellfuse.ir.transforms.along.block import Block, Read, Span, Timing
+from cellfuse.ir.transforms.along.block import Block, Read, Timing
+from cellfuse.ir.transforms.along.building import Builder
 from cellfuse.ir.transforms.along.framewise import resized
 from cellfuse.ir.transforms.along.lengths import Lengths, NotStreamableError
 from cellfuse.ir.transforms.along.rules import Rule, Rules
+from cellfuse.ir.transforms.along.tidying import tidied
 
 __all__ = ["NotStreamableError", "Streamed", "Timing", "streamed"]
-
-# Makes indices and repeated values plain to see. Slices stay apart, as each tells the end it counts from.
-_tidy = rewrite(
-    views.drop_gradient_scale,
-    views.drop_idle_view,
-    replace(views.merge_views, op_types=(Reshape, Broadcast, Transpose)),
-    views.view_of_one_element,
-    *indexing.RULES,
-    *arithmetic.RULES,
-)
 
 
 @dataclass(frozen=True)
@@ -54,18 +44,25 @@ class Streamed:
     guards: list[Guard]  # on the whole length
 
 
-def streamed(graph: Graph, time: Symbol, ports: Mapping[int, int], once: Collection[int] = ()) -> Streamed:
+def streamed(
+    graph: Graph,
+    time: Symbol,
+    ports: Mapping[int, int],
+    once: Collection[int] = (),
+    shares_scales: bool = False,
+) -> Streamed:
     """The graph for blocks along the axes of size `time`. Raises `NotStreamableError`.
 
     `ports` has the parameters that the caller feeds back, each with the result that it gets.
     These count as they are in the first block, and so do the parameters `once`.
+    If a convolution `shares_scales` among its steps, as in int8, it sees zeros outside its sequence.
     """
     with _blaming("the model"):
         lengths = Lengths(graph, time)
-    graph, block = _tidy(lengths.graph), Block(lengths)
+    graph, block = tidied(lengths), Block(lengths)
     shown = [x for n, x in enumerate(graph.results) if n not in ports.values()] or graph.results
-    continued = _continued(graph, ports)
-    rules = Rules(block, set(following(shown, lambda x: x.inputs)), continued)
+    continued = _continued(graph, ports, lengths)
+    rules = Rules(block, set(following(shown, lambda x: x.inputs)), continued, shares_scales)
     parameters = tuple(
         ops.parameter(resized(x.type, lengths, block.hops.expr * lengths.hop)) for x in graph.parameters
     )
@@ -81,7 +78,8 @@ def streamed(graph: Graph, time: Symbol, ports: Mapping[int, int], once: Collect
     outputs = [_output(x, rules) for x in graph.results]
     with _blaming("the model"):
         longest = lengths.longest()
-    _build(graph, found, outputs, rules)
+    asked = ((x, timing.newest) for x, timing in zip(graph.results, outputs, strict=True) if timing)
+    Builder(block, found, rules.timings).build(asked)
     results = [_result(x, timing, block) for x, timing in zip(graph.results, outputs, strict=True)]
     position = block.position + block.hops.expr
     if longest is not None:
@@ -110,13 +108,13 @@ def _blaming(origin: str) -> Iterator[None]:
         raise NotStreamableError(origin or "the model", str(error)) from None
 
 
-def _continued(graph: Graph, ports: Mapping[int, int]) -> set[Value]:
+def _continued(graph: Graph, ports: Mapping[int, int], lengths: Lengths) -> set[Value]:
     """The final values of the carries that start from the ports, if each comes back through them unchanged.
 
     If there is none, or anything else reads a port, the stream keeps all state itself.
     """
     given = {graph.parameters[n]: graph.results[result] for n, result in ports.items()}
-    scans = [x for x in graph.nodes if isinstance(x.op, Scan)]
+    scans = [x for x in graph.nodes if isinstance(x.op, Scan) and lengths.varies(x.op.steps)]
     carries = {
         y: x
         for n in scans
@@ -147,41 +145,6 @@ def _output(x: Value, rules: Rules) -> Timing | None:
             return None
         timing = rules.plain(x)
         return replace(timing, delay=max(timing.steady_delay, rules.settled(timing)))
-
-
-def _build(
-    graph: Graph, found: Mapping[Node, Rule | None], outputs: list[Timing | None], rules: Rules
-) -> None:
-    """Goes back to find which steps of each sequence a block reads, and then forward to compute them."""
-    block, wanted, spans = rules.block, dict[Value, Span](), dict[Node, Span]()
-
-    def want(x: Value, span: Span) -> None:
-        wanted[x] = span.union(wanted.get(x, span))
-
-    for x, timing in zip(graph.results, outputs, strict=True):
-        if timing:
-            want(x, timing.newest)
-    for node, rule in reversed(list(found.items())):
-        asked = [wanted[x] for x in node.outputs if x in wanted]
-        if rule and (rule.timing.is_steady or rule.moment.ends):
-            spans[node] = rule.timing.newest
-        elif asked:
-            spans[node] = Span(asked[0].rate, min(x.start for x in asked), max(x.end for x in asked))
-        for read in rule.reads if rule and node in spans else ():
-            want(read.value, read.span(spans[node]))
-    for x in filter(wanted.__contains__, graph.parameters):
-        block.hold(x, block.images[x], rules.timings[x], rules.timings[x].newest, wanted[x])
-    for node, rule in found.items():
-        with originating_from(node.origin):
-            if not rule:
-                results = apply(node.op, [block.images[x] for x in node.inputs])
-                block.images.update(zip(node.outputs, results, strict=True))
-            elif span := spans.get(node):
-                parts = [block.read(read, span) for read in rule.reads]
-                for x, image in zip(node.outputs, rule.build(span, parts), strict=True):
-                    block.images[x] = image
-                    if x in wanted:
-                        block.hold(x, image, rules.timings[x], span, wanted[x])
 
 
 def _result(x: Value, timing: Timing | None, block: Block) -> Value:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Timing:
 
     @property
     def is_steady(self) -> bool:
-        """Whether each step is computed once, and kept. If not, a block computes all that it reads."""
+        """Whether each step comes in a block, so that a history which starts from zeros serves."""
         return self.delay == self.steady_delay
 
     @property
@@ -69,6 +70,7 @@ class Read:
     value: Value
     window: Window = Window(1)  # noqa: RUF009 (it is frozen)
     fill: Operand | None = None
+    is_strict: bool = False  # whether the fill also replaces steps outside that no result needs
 
     @property
     def passes_the_end(self) -> bool:
@@ -105,14 +107,30 @@ class Block:
 
     def __init__(self, lengths: Lengths) -> None:
         self.lengths, self.hops = lengths, lengths.time.scope.symbol("hops")
+        self.size, self.is_opening = self.hops.expr, False
         self.position, self.ending = (ops.parameter(TensorType(INT64, ())) for _ in range(2))
         self.total = ops.where(self.ending > 0, self.ending - 1, _ENDLESS)
         self.images: dict[Value, Value] = {}
         self.held: dict[Value, tuple[Timing, Span]] = {}  # the steps that a sequence's image has
         self.following: dict[Value, Value] = {}  # the next value of each state
 
+    @contextmanager
+    def opening(self) -> Iterator[None]:
+        """What is built inside belongs to a block of one hop before the first, and is then forgotten."""
+        own = dict(vars(self))
+        self.size, self.position, self.total = 1, ops.scalar(-1, INT64), ops.scalar(_ENDLESS, INT64)
+        self.images, self.held, self.is_opening = dict(self.images), {}, True
+        yield
+        vars(self).update(own)
+
+    def zeros(self, value: Value, timing: Timing, count: Dim) -> Value:
+        """That many steps of zeros, like those of a sequence."""
+        return ops.full(
+            with_size(value.shape, timing.axis, timing.outer * count * timing.inner), 0, value.dtype
+        )
+
     def count(self, span: Span) -> Dim:
-        return self.hops.expr * span.rate + span.end - span.start
+        return self.size * span.rate + span.end - span.start
 
     def first(self, span: Span) -> Value:
         """The number of the span's first step in the whole sequence."""
@@ -140,13 +158,24 @@ class Block:
         kept = self.state(initial.type)
         return kept, kept if is_zero(initial) else ops.where(self.first(span) > 0, kept, initial)
 
-    def hold(self, value: Value, image: Value, timing: Timing, span: Span, wanted: Span) -> None:
-        """Records the steps of a sequence in `span`. A history adds the earlier ones that are `wanted`."""
+    def hold(
+        self,
+        value: Value,
+        image: Value,
+        timing: Timing,
+        span: Span,
+        wanted: Span,
+        opened: Sequence[Value] | None = None,
+    ) -> None:
+        """Records the steps of a sequence in `span`. A history adds the earlier ones that are `wanted`.
+
+        If that does not start from zeros, `opened` has its state and its value in this block.
+        """
         if (past := span.start - wanted.start) > 0:
-            new, axis = _unfolded(image, timing, self.count(span)), _axis(timing)
-            history = self.state(TensorType(new.dtype, with_size(new.shape, axis, past)))
-            joined = ops.concat([history, new], axis)
-            self.following[history] = ops.slice_axis(joined, axis, self.count(span), past)
+            kept, history = opened or [self.state(self.zeros(value, timing, past).type)] * 2
+            count, axis = self.count(span), _axis(timing)
+            joined = ops.concat([_unfolded(history, timing, past), _unfolded(image, timing, count)], axis)
+            self.following[kept] = _folded(ops.slice_axis(joined, axis, count, past), timing)
             image, span = _folded(joined, timing), span._replace(start=wanted.start)
         self.images[value], self.held[value] = image, (timing, span)
 
@@ -158,14 +187,15 @@ class Block:
             return x
         fill = ops.scalar(self.images[read.fill] if isinstance(read.fill, Value) else read.fill, x.dtype)
         # Without a delay, all that lies before step 0 is the history's first zeros.
-        starts = read.before > 0 and not (timing.is_steady and timing.delay == 0 and is_zero(fill))
-        inside = self.inside(span, timing.length, starts, read.passes_the_end)
+        is_clean = timing.is_steady and timing.delay == 0 and is_zero(fill)
+        starts = (read.before > 0 or read.is_strict) and not is_clean
+        inside = self.inside(span, timing.length, starts, read.passes_the_end or read.is_strict)
         return x if inside is None else self.masked(x, timing, inside, fill)
 
     def inside(self, span: Span, length: Dim, starts: bool = True, ends: bool = True) -> Value | None:
         """Which steps lie in the sequence, as far as its start or its end is of concern."""
         steps = self.steps(span)
-        begun = steps >= 0 if starts and span.start < 0 else None
+        begun = steps >= 0 if starts and (span.start < 0 or self.is_opening) else None
         if not ends:
             return begun
         return steps < self.whole(length) if begun is None else begun & (steps < self.whole(length))

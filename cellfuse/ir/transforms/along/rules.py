@@ -55,7 +55,10 @@ class Rules:
     carries that the model's own ports bring back.
     """
 
-    def __init__(self, block: Block, exact: Collection[Value], continued: Collection[Value]) -> None:
+    def __init__(
+        self, block: Block, exact: Collection[Value], continued: Collection[Value], shares_scales: bool
+    ) -> None:
+        self.shares_scales = shares_scales
         self.block, self.exact, self.continued = block, exact, continued
         self.lengths: Lengths = block.lengths
         self.timings: dict[Value, Timing] = {}
@@ -202,7 +205,9 @@ class Rules:
         if at < 0 or self.lengths.varies(others):
             raise NotStreamableError(_OTHERWISE)
         window = replace(op.windows[at], before=self.lengths.fixed(op.windows[at].before))
-        read = Read(x, window, 0 if isinstance(op, p.Conv) else identity(op.function, x.dtype))
+        read = Read(
+            x, window, 0 if isinstance(op, p.Conv) else identity(op.function, x.dtype), self.shares_scales
+        )
 
         def build(span: Span, parts: Values) -> Values:
             given = (block.count(read.span(span)) - 1) * window.spread + 1 - read.offset(span)
@@ -272,6 +277,8 @@ class Rules:
             raise NotStreamableError(_OTHERWISE)
         if not lengths.varies(size):
             return self._some_steps(x, op, axis, lengths.fixed(size))
+        if lengths.growth(size) == 0:
+            raise NotStreamableError("the number of steps that it takes depends on the whole length")
         if step < 0:
             raise NotStreamableError("it reverses time, so its first step is the input's last")
         read = Read(x, p.Window(1, step, before=-lengths.fixed(start)))
