@@ -127,7 +127,7 @@ class Narrowing:
         zero = 0 if _is_never_negative(each.x.value) else (levels.start + levels.stop) // 2
         words, peaks = made[key] = made.get(key) or _bytes(each.x, levels, zero)
         weights, scale = _weight_levels(each)
-        total = ops.cast(each.of_bytes(operands, words, zero, weights), FLOAT32)
+        total = ops.cast(each.of_bytes(operands, words, zero, each.w.as_bytes(weights)), FLOAT32)
         return total * (scale / (levels[-1] - zero)) * each.x.aligned(peaks, total.rank)
 
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 import numpy as np
 
-from cellfuse.codegen.cpu.words import Product, Side, byte_words, bytes_for
+from cellfuse.codegen.cpu.words import ByteWeights, Product, Side, byte_words, bytes_for
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
 from cellfuse.ir.folding import apply, as_scalar, const
@@ -17,9 +18,12 @@ _BYTES = (np.uint8, np.int8)
 _LEAST_DEPTH = 16  # that pays for making words
 _ROUNDING = 2.0**-22  # of a level times its scale in float32, and of the scale that is worked out from those
 
+_Packed = tuple[ByteWeights, np.ndarray, np.ndarray | None]
+
 
 def byte_products(levels: range) -> Pass:
     """The pass for a processor whose instruction takes these 256 levels on the left."""
+    packed: dict[Hashable, _Packed | None] = {}  # layers may share their weights
 
     @rule(p.Dot, p.Conv)
     def multiply_bytes(value: Value, uses: Uses) -> Replacement:
@@ -33,22 +37,16 @@ def byte_products(levels: range) -> Pass:
         left, scale = _without_scale(left)
         if not (quantised := _as_bytes(left)) or not (each := Product.of(value)) or not each.takes_bytes:
             return None
-        weights, summed = right.op.array, each.w.summed
-        if weights.shape[summed[0]] < _LEAST_DEPTH:
+        if (key := (right, each.w.summed, scale is not None)) not in packed:
+            packed[key] = _packed(each.w, right.op.array, scale is not None)
+        if (found := packed[key]) is None:
             return None
+        weights, shift, steps = found
         if scale is not None:
-            if (steps := _steps(weights, summed)) is None:
-                return None
-            weights, scale = np.rint(weights / steps), each.per_column(const(steps, FLOAT32)) * scale
-        highest, lowest = weights.max(summed, keepdims=True), weights.min(summed, keepdims=True)
-        if not _spans_a_byte(highest, lowest) or not np.array_equal(
-            whole := weights.astype(INT32, copy=False), weights
-        ):
-            return None
-        shift = np.clip(0, highest - 127, lowest + 128).astype(INT32)
+            scale = each.per_column(const(steps, FLOAT32)) * scale
         x, zero = (part + levels.start if levels.start else part for part in quantised)
         words = byte_words(each.x.parts(x & 255 if levels.start else x, 4))
-        total = each.of_bytes(bytes_for(levels), words, zero, const(whole - shift if shift.any() else whole))
+        total = each.of_bytes(bytes_for(levels), words, zero, weights)
         if shift.any():
             total = total + _sums(each, x, words, zero, levels) * each.per_column(const(shift))
         return ops.cast(total, value.dtype) if scale is None else ops.cast(total, FLOAT32) * scale
@@ -56,14 +54,32 @@ def byte_products(levels: range) -> Pass:
     return rewrite(multiply_bytes)
 
 
+def _packed(side: Side, weights: np.ndarray, is_scaled: bool) -> _Packed | None:
+    """The weights as bytes, if they fit, with each column's shift and step."""
+    summed, steps = side.summed, None
+    if weights.shape[summed[0]] < _LEAST_DEPTH:
+        return None
+    if is_scaled:
+        if (steps := _steps(weights, summed)) is None:
+            return None
+        weights = np.rint(weights / steps)
+    highest, lowest = weights.max(summed, keepdims=True), weights.min(summed, keepdims=True)
+    if not _spans_a_byte(highest, lowest):
+        return None
+    whole = weights.astype(INT32, copy=False)
+    if whole is not weights and not np.array_equal(whole, weights):
+        return None
+    shift = np.clip(0, highest - 127, lowest + 128).astype(INT32)
+    return side.as_bytes(const(whole - shift if shift.any() else whole)), shift, steps
+
+
 def _sums(each: Product, x: Value, words: Value, zero: Value, levels: range) -> Value:
     """The sum of `x - zero` over all that each result reads."""
     if isinstance(each.op, p.Dot):
         return each.x.aligned(ops.sum(x, each.x.summed, keepdims=True), each.result.rank) - zero * each.depth
     ones = const(np.ones((1, *each.w.value.shape[1:]), INT32))
-    return replace(each, w=Side(ones, each.w.summed, each.w.kept)).of_bytes(
-        bytes_for(levels), words, zero, ones
-    )
+    side = Side(ones, each.w.summed, each.w.kept)
+    return replace(each, w=side).of_bytes(bytes_for(levels), words, zero, side.as_bytes(ones))
 
 
 def _without_scale(value: Value) -> tuple[Value, Value | None]:

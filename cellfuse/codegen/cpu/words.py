@@ -4,16 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
 
 from cellfuse.ir import ops
 from cellfuse.ir import primitives as p
-from cellfuse.ir.folding import apply
+from cellfuse.ir.folding import apply, as_array, const
 from cellfuse.ir.graph import INT32, Operand, Value
 from cellfuse.ir.narrow import BYTES, SIGNED_BYTES, NarrowConv, NarrowDot, Operands, Recode
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import ceildiv, nonnegative, product
 
 MAX_BYTE_DEPTH = 2**31 // 255**2  # terms that cannot overflow int32
+
+
+class ByteWeights(NamedTuple):
+    words: Value
+    sums: Value  # of each column
 
 
 @dataclass(frozen=True)
@@ -42,6 +50,16 @@ class Side:
         size = ceildiv(x.shape[axis], count)
         x = ops.pad(x, [(0, size * count - n if a == axis else 0) for a, n in enumerate(x.shape)])
         return [ops.slice_axis(x, axis, n * size, size) for n in range(count)]
+
+    def as_bytes(self, w: Value) -> ByteWeights:
+        """Packs weights in -128..127."""
+        parts = self.parts(ops.cast(w, np.dtype(np.uint8)), 4) if isinstance(w.op, p.Const) else ()
+        arrays = [array for x in parts if (array := as_array(x)) is not None]
+        if len(arrays) == 4:  # far quicker than folding the shifts
+            words = const(np.ascontiguousarray(np.stack(arrays, -1)).view("<i4")[..., 0], INT32)
+        else:
+            words = byte_words(self.parts(w & 255, 4))
+        return ByteWeights(words, ops.sum(w, self.summed, True))
 
 
 @dataclass(frozen=True)
@@ -100,18 +118,17 @@ class Product:
     def per_column(self, each: Value) -> Value:
         return self.w.aligned(each, self.result.rank)
 
-    def of_bytes(self, operands: Operands, x: Value, zero: Operand, w: Value) -> Value:
-        """The product of `x - zero` with `w`, in int32. `x` holds words, and `w` numbers in -128..127."""
-        words = byte_words(self.w.parts(w & 255, 4))
+    def of_bytes(self, operands: Operands, x: Value, zero: Operand, w: ByteWeights) -> Value:
+        """The product of `x - zero` with `w`, in int32. `x` holds words."""
         if isinstance(zero, int) and zero == 0:
-            return self.over(operands, x, words)
+            return self.over(operands, x, w.words)
         padded = self
         if isinstance(self.op, p.Conv):  # whose own padding would not be at the zero point
             windows = self.op.windows
             fill = (ops.scalar(zero, INT32) & 255) * 0x01010101
             x = ops.pad(x, [(0, 0), (0, 0), *((each.before, each.after) for each in windows)], fill)
             padded = replace(self, op=p.Conv(tuple(replace(each, before=0, after=0) for each in windows), 1))
-        return padded.over(operands, x, words) - self.per_column(ops.sum(w, self.w.summed, True)) * zero
+        return padded.over(operands, x, w.words) - self.per_column(w.sums) * zero
 
 
 def bytes_for(levels: range) -> Operands:

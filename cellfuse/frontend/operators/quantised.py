@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from cellfuse.ir.graph import FLOAT32, INT32, Value
 from cellfuse.ir.primitives import Const, require
 
 UINT8 = np.dtype(np.uint8)
+
+# Layers that share their weights share the wide copy too.
+_centred: WeakValueDictionary[tuple[Const, Const], np.ndarray] = WeakValueDictionary()
 
 
 def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
@@ -79,8 +83,11 @@ def quantise(
 def centred(x: Value, zero: Value | None) -> Value:
     if zero is None:
         return ops.cast(x, INT32)
-    if isinstance(x.op, Const) and (zeros := as_array(ops.broadcast(zero, x.shape))) is not None:
-        return const(np.subtract(x.op.array, zeros, dtype=INT32))  # spares two wide copies of the weights
+    if isinstance(x.op, Const) and x.rank and (zeros := as_array(zero)) is not None:
+        ops.broadcast(zero, x.shape)  # which must be possible
+        if (levels := _centred.get(key := (x.op, Const(zeros)))) is None:
+            levels = _centred[key] = np.subtract(x.op.array, zeros, dtype=INT32).reshape(x.op.array.shape)
+        return const(levels)
     return ops.cast(x, INT32) - ops.broadcast(ops.cast(zero, INT32), x.shape)
 
 
