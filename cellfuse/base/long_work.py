@@ -43,18 +43,20 @@ class _Collector:
 
     def __init__(self) -> None:
         self.lock, self.threads, self.usual = fork_safe_lock(), set[int](), gc.get_threshold()
-        self.new_bytes = 0
+        self.raised, self.new_bytes = self.usual, 0
 
     def enter(self) -> None:
         with self.lock:
             if not self.threads:
                 self.usual = first, second, third = gc.get_threshold()
                 gc.set_threshold(first and max(first, _RARE_COLLECTIONS), max(second, _RARE_SWEEPS), third)
+                self.raised = gc.get_threshold()
             self.threads.add(threading.get_ident())
 
     def leave(self, threads: set[int]) -> None:
         with self.lock:
-            if self.threads and self.threads <= threads:
+            # Thresholds that the program has set in the meantime stay.
+            if self.threads and self.threads <= threads and gc.get_threshold() == self.raised:
                 gc.set_threshold(*self.usual)
             self.threads -= threads
 
@@ -65,10 +67,15 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _collector.leave(set(_collector.threads)))
 
 
+def may_collect() -> bool:
+    """Whether the program allows collections. A first threshold of 0 also turns them off."""
+    return gc.isenabled() and gc.get_threshold()[0] > 0
+
+
 def note_array(size: int) -> None:
     """Counts the bytes of a new constant. Nodes form cycles, so only a collection frees unused ones."""
     _collector.new_bytes += size
-    if _collector.new_bytes > _MOST_NEW_BYTES and gc.isenabled():
+    if _collector.new_bytes > _MOST_NEW_BYTES and may_collect():
         _collector.new_bytes = 0
         gc.collect(0)
 

@@ -104,3 +104,30 @@ def test_an_entry_that_is_still_being_written_is_found(tmp_path, monkeypatch):
     monkeypatch.setattr(cache, "_SLOW_BYTES", 1 << 20)
     cache.write("a" * 64, b"head", memoryview(tail := bytes(range(256)) * 40_000))
     assert cache.read("a" * 64) == b"head" + tail
+
+
+def test_a_program_keeps_its_own_settings_of_the_collector(monkeypatch):
+    before, collections = gc.get_threshold(), []
+    monkeypatch.setattr(gc, "collect", lambda *given: collections.append(given))
+    try:
+        with long_work.long_work("tracing"):
+            gc.set_threshold(0, 5, 6)
+            long_work.note_array(1 << 30)
+        assert gc.get_threshold()[:2] == (0, 5) and not collections
+    finally:
+        gc.set_threshold(*before)
+
+
+def test_layers_that_share_quantised_weights_share_their_copies():
+    """The last layer has another zero point, so it shares nothing."""
+    rng = np.random.default_rng(0)
+    nodes = [node("MatMulInteger", f"x{n} w zero {zero}", f"y{n}") for n, zero in enumerate("aab")]
+    constants = {"w": rng.integers(0, 256, (70, 33), np.uint8)}
+    constants |= {"zero": np.uint8(3), "a": np.uint8(128), "b": np.uint8(9)}
+    inputs = {f"x{n}": (np.uint8, [5, 70]) for n in range(3)}
+    model = cellfuse.compile(make_model(nodes, inputs, ["y0", "y1", "y2"], constants), "cpu")
+    feed = {name: rng.integers(0, 256, (5, 70), np.uint8) for name in inputs}
+    for y, x, zero in zip(model.run(None, feed), feed.values(), (128, 128, 9), strict=True):
+        np.testing.assert_array_equal(y, (x.astype(int) - 3) @ (constants["w"].astype(int) - zero))
+    first, second, third = (y.inputs[1].op.array for y in model.dispatcher.source.declared().graph.results)
+    assert first is second and first is not third

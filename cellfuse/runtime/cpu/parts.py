@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
 
-from cellfuse.base.long_work import report_stage
+from cellfuse.base.long_work import may_collect, report_stage
 from cellfuse.codegen.cpu.machine import Machine
 from cellfuse.runtime.cpu import jit
 
@@ -27,7 +27,7 @@ class Parts(AbstractContextManager["Parts"]):
 
     def finish(self, rest: str) -> list[bytes]:
         """The object code of every part, and of the module that holds the rest."""
-        if gc.isenabled() and sum(1 for _, x in self._parts if x and not x.done()) > 1:
+        if may_collect() and sum(1 for _, x in self._parts if x and not x.done()) > 1:
             gc.collect()  # which is due after so long a compilation, and costs nothing while it waits
         codes = []
         for number, (source, future) in enumerate([*self._parts, (rest, None)], 1):
