@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from cellfuse.errors import InternalError, ModelError, UnsupportedError
@@ -13,7 +13,7 @@ from cellfuse.frontend.budget import Budget, evident_probes
 from cellfuse.frontend.probes import Prober
 from cellfuse.frontend.table import Lowering
 from cellfuse.ir import ops
-from cellfuse.ir.folding import const
+from cellfuse.ir.folding import as_array, const
 from cellfuse.ir.graph import FLOAT32, HALVES, Value, originating_from
 from cellfuse.ir.transforms.reroll import rerolled
 
@@ -55,6 +55,10 @@ class Importer:
             if not isinstance(result, Value) or result.dtype != declared:
                 actual = result.dtype if isinstance(result, Value) else "no tensor"
                 raise ModelError(f"the output {name!r} is declared as {declared}, but is {actual}. {REPAIR}")
+        if self.prober.run and self.prober.costly_probes:  # only its segments run, and each is re-rolled
+            known = [x for x in self._main_names.values() if type(x) is Value and as_array(x) is not None]
+            self.prober.cutter = replace(self.prober.cutter, known=known)
+            return results
         return self.rerolled(results)
 
     def rerolled(self, values: Sequence[Value]) -> list[Value]:

@@ -238,17 +238,21 @@ class Prober:
         if unhinted or any(name not in (self.arrays or {}) for name in reads):
             needed = [f"the value of {name!r}" for name in reads if name not in (self.arrays or {})]
             needed = needed or [f"the size of the axis {symbol.name!r}" for symbol in unhinted]
-            error = NeedsCallError(
-                f"its code depends on {' and '.join(needed)}. Fix: pin values with "
-                "constants= (-i NAME=VALUE) and sizes with shapes= (--shape NAME=1,576)."
-            )
+            fix = "pin values with constants= (-i NAME=VALUE) and sizes with shapes= (--shape NAME=1,576)"
+            if not small:
+                fix += ". If they are data, the model cannot be exported, but model.save works after a call"
+            error = NeedsCallError(f"its code depends on {' and '.join(needed)}. Fix: {fix}.")
             error.ends_segment = not small
             raise error
         graph = Graph(self.parameters, (ops.reshape(ops.cast(value, INT64), (value.size,)),))
         segment = None if small else self._cut(graph.results[0])
         if segment:
             sizes = {symbol: self.scope.hints[symbol] for symbol in self.scope.symbols}
-            numbers = (self.run or self._interpret)(segment, self.scope, sizes).tolist()
+            try:
+                numbers = (self.run or self._interpret)(segment, self.scope, sizes).tolist()
+            except InputError as failure:  # it names its own node, which is not the one being traced
+                failure.origin = ""  # type: ignore[attr-defined]
+                raise
         else:
             numbers = _on_host(graph, self.scope.hints, self.arrays or {}).tolist()
         expected = [self._generalise(number) if symbolic else number for number in numbers]

@@ -51,6 +51,7 @@ class Cutter:
     next_name: int = 0
     merged: Any = field(default_factory=merging)
     ended: int = -1  # the watermark of the last cut. Older nodes must stay, for `held` to be found among them
+    known: Sequence[Value] = ()  # constants, any of which may be an unrolled loop's first state
 
     def last(self, graph: Graph) -> Segment:
         """The segment that gives the graph's results."""
@@ -91,6 +92,7 @@ class Cutter:
         given = {value: ops.parameter(value.type) for value in self.held}
         nodes, _ = closure.cut(results, given.__contains__)
         images = closure.rebuild(nodes, dict(given)) if given else {}
-        graph = Graph((*inputs, *given.values()), tuple(rerolled([images.get(x, x) for x in results])))
-        known = forced_sizes(self.scope.guards, self.scope.symbols)
-        return with_sizes(graph, known) if known else graph
+        rolled = rerolled([images.get(x, x) for x in results], known=self.known)
+        graph = Graph((*inputs, *given.values()), tuple(rolled))
+        forced = forced_sizes(self.scope.guards, self.scope.symbols)
+        return with_sizes(graph, forced) if forced else graph

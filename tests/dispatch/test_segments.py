@@ -13,6 +13,7 @@ from cases.comparing import open_onnxruntime
 from cellfuse.ir.control import Scan, While
 from cellfuse.ir.graph import all_nodes
 from cellfuse.ir.primitives import Dot
+from cellfuse.ir.transforms.reroll.search import Search
 from cellfuse.runtime import targets
 from cellfuse.runtime.reference import ReferenceExecutable
 from tests.support import TARGETS, assert_matches, node, run_onnxruntime
@@ -278,3 +279,38 @@ def test_a_gradient_goes_back_through_a_cut():
     up, down = (model(FEEDS[0] | {"h0": FEEDS[0]["h0"] + x})["cut"].sum() for x in (step, -step))
     for each in results:
         assert each["h0_grad"][1, 2] == pytest.approx((up - down) / 2e-6, abs=1e-4)
+
+
+def test_steps_on_either_side_of_a_cut_are_rerolled_in_one_search(monkeypatch, work):
+    """The first state is a constant, so folding has changed the first step."""
+    nodes = []
+    for n in range(24):
+        nodes += [node("NonZero", "h0", "where")] * (n == 12)
+        nodes += [node("Gather", f"x at{n}", f"x{n}"), *cell(f"x{n}", f"s{n}", f"s{n + 1}")]
+    positions = {f"at{n}": np.int64(n) for n in range(24)}
+    inputs = {"x": floats(24, 2, 3), "h0": floats(2, 3)}
+    proto = model_of(nodes, "where s24", inputs, s0=weights(2, 3), **positions)
+    found, search = [], Search.run
+    monkeypatch.setattr(Search, "run", lambda self: found.append(places := search(self)) or places)
+    model, each = cellfuse.compile(proto, "numpy"), feed(0, 24)
+    assert_matches(model(each), run_onnxruntime(proto, each), 1e-4)
+    assert work["compiled"][Scan] == work["compiled"][Dot] == sum(map(bool, found)) == 1
+
+
+def test_saved_source_is_that_of_the_segments_on_any_target(tmp_path):
+    model = cellfuse.compile(cut_loop())
+    with pytest.raises(cellfuse.InputError, match=r"model\.save works after a call"):
+        model.sources("cuda")
+    model(FEEDS[0])
+    model.save(tmp_path / "saved")
+    assert {"model.cu", "segment1.model.cu"} <= {x.name for x in (tmp_path / "saved").iterdir()}
+    assert_matches(cellfuse.load(tmp_path / "saved")(FEEDS[0]), model(FEEDS[0]), 0)
+
+
+def test_a_bad_index_before_a_cut_gives_the_same_error_in_every_call():
+    nodes = [node("Cast", "h0", "at", to=TensorProto.INT64), node("Gather", "x at", "rows")]
+    model = cellfuse.compile(model_of([*nodes, node("NonZero", "rows", "where")], "where"), "numpy")
+    for _ in range(2):
+        with pytest.raises(cellfuse.InputError, match=r"^Gather node that makes 'rows': an index is 99"):
+            model(countdown(99))
+        model(countdown(1))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.dispatch.dispatcher import Dispatcher
@@ -17,6 +18,9 @@ from cellfuse.model.source import FileSource
 from cellfuse.runtime import targets
 from cellfuse.runtime.cache import digest, key_of, own_code
 from cellfuse.runtime.frozen import joined, split
+
+if TYPE_CHECKING:
+    from cellfuse.frontend.segments import Segment
 
 _LIKELY_BATCH = 4  # code tuned for few rows loses little on many, but not the other way round
 
@@ -53,8 +57,7 @@ def _sources(model: Dispatcher[FileSource], target: str) -> dict[str, str]:
     own = model.variants.of(target)
     if own and own[0].code and (texts := own[0].code.executable.sources()):
         for segment, code in own[0].earlier_codes.items():
-            prefix = f"segment{segment.position + 1}."
-            texts |= {prefix + name: text for name, text in code.executable.sources().items()}
+            texts |= _named_after(segment, code.executable.sources())
         return texts
     first = next((x for each in (target, *targets.TARGETS) for x in model.variants.of(each)), None)
     if first is None:
@@ -62,7 +65,15 @@ def _sources(model: Dispatcher[FileSource], target: str) -> dict[str, str]:
     else:
         values = HostCopies(Call(dict(first.conditions.values)))
         imported = first.imported or model.source.translate(first.conditions.pattern, values).imported
-    return targets.sources(imported.graph, imported.scope.symbols, target, model.store.options)
+    symbols, options = imported.scope.symbols, model.store.options
+    texts = targets.sources((imported.last_segment() or imported).graph, symbols, target, options)
+    for earlier in (probe.segment for probe in imported.probes if probe.segment):
+        texts |= _named_after(earlier, targets.sources(earlier.graph, symbols, target, options))
+    return texts
+
+
+def _named_after(segment: Segment, texts: Mapping[str, str]) -> dict[str, str]:
+    return {f"segment{segment.position + 1}.{name}": text for name, text in texts.items()}
 
 
 def files_of(
