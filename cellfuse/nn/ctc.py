@@ -122,14 +122,15 @@ def lattice(emissions: Value, may_skip: Value, lengths: Value | None) -> Values:
     """
 
     def step(carries: Values, inputs: Values) -> tuple[Values, Values]:
-        (in_blank, in_label), (blank, emission) = carries, inputs
-        before = _log_add(in_blank, _shifted(in_label, -math.inf))
-        return [before + blank, _log_add(in_label, ops.where(may_skip, before, in_blank)) + emission], []
+        (in_blank, in_label, in_previous), (blank, emission) = carries, inputs
+        before = _log_add(in_blank, in_previous)
+        in_label = _log_add(in_label, ops.where(may_skip, before, in_blank)) + emission
+        return [before + blank, in_label, _shifted(in_label, -math.inf)], []
 
     blanks = ops.slice_axis(emissions, 2, emissions.shape[2] - 1, 1)
     nowhere = ops.full(may_skip.shape, -math.inf, emissions.dtype)
     start = ops.where(ops.equal(ops.coordinates(may_skip.shape, 1), 0), 0, nowhere)
-    return closure.scan(step, [start, nowhere], [blanks, emissions], lengths=lengths)[0]
+    return closure.scan(step, [start, nowhere, nowhere], [blanks, emissions], lengths=lengths)[0][:2]
 
 
 def _shifted(x: Value, fill: float) -> Value:
