@@ -13,9 +13,11 @@ from cellfuse.errors import UnsupportedError
 from cellfuse.functions.arguments import Arguments
 from cellfuse.functions.backward import Backward
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
-from cellfuse.runtime.arrays.torch import as_tensor, readable
+from cellfuse.runtime.arrays.torch import as_tensor, may_have_saving_hooks, readable
 
 RunBackward = Callable[[Sequence[Any], Sequence[Any]], list[Any]]
+
+_NOTHING = np.empty(0, np.float32)
 
 
 def with_history(backward: Backward, run: RunBackward, arguments: Arguments, results: list[Any]) -> list[Any]:
@@ -29,19 +31,37 @@ def with_history(backward: Backward, run: RunBackward, arguments: Arguments, res
             return arguments.tensors[position]
         # Autograd notices a tensor that is changed before the backward pass, but not another array.
         array = arguments.arrays[position]
-        return as_tensor(array.copy()) if type(array) is np.ndarray else as_tensor(array).clone()
+        return array.copy() if type(array) is np.ndarray else as_tensor(array).clone()
 
-    outputs = results[: backward.outputs]
+    outputs = list(map(as_tensor, results[: backward.outputs]))
     if backward.differentiable:
         work = (
             run,
-            [kept(position) for position in backward.saved],
+            _to_save([kept(position) for position in backward.saved]),
             [outputs[n] for n in backward.differentiable],
         )
         tracked = _apply(work, *(arguments.tensors[n] for n in arguments.needing_gradients))
         for position, output in zip(backward.differentiable, tracked, strict=True):
             outputs[position] = output
     return outputs
+
+
+def _to_save(arrays: list[Any]) -> list[Any]:
+    """The tensors that autograd keeps until the backward pass, and then frees.
+
+    Making tensors is a large part of a small call. So NumPy's arrays hang on one empty tensor, unless a hook
+    has to see each, as a checkpoint's does.
+    """
+    if may_have_saving_hooks():
+        return list(map(as_tensor, arrays))
+    holder: Any = torch.from_numpy(_NOTHING)
+    holder.cellfuse_arrays = [x if type(x) is np.ndarray else None for x in arrays]
+    return [*(as_tensor(x) for x in arrays if type(x) is not np.ndarray), holder]
+
+
+def _from_saved(tensors: Sequence[Any]) -> list[Any]:
+    rest, held = map(readable, tensors), getattr(tensors[-1], "cellfuse_arrays", None) if tensors else None
+    return list(rest) if held is None else [next(rest) if x is None else x for x in held]
 
 
 class _Compiled(torch.autograd.Function):
@@ -65,7 +85,7 @@ class _Compiled(torch.autograd.Function):
             )
         if DYNAMO in sys.modules and is_watched():
             return unwatched(_Compiled.backward, context, *cotangents)
-        saved = [readable(x) for x in context.saved_tensors]
+        saved = _from_saved(context.saved_tensors)
         gradients = context.run(saved, [g if g is None else readable(g) for g in cotangents])
         tensors = (g if g is None else as_tensor(g) for g in gradients)
         return None, *(

@@ -24,10 +24,10 @@ def with_backward(traced: Traced, arguments: Arguments) -> Traced:
 
 
 def returned(traced: Traced, results: Sequence[Any], arguments: Arguments, plan: Plan, store: Store) -> Any:
-    if arguments.tensors:
-        results = list(map(as_tensor, results))
     if backward := traced.backward:
         from cellfuse.functions.autograd import with_history
 
         results = with_history(backward, partial(backward.run, store, plan), arguments, list(results))
+    elif arguments.tensors:
+        results = list(map(as_tensor, results))
     return traced.nested(results, arguments)

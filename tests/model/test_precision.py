@@ -11,6 +11,9 @@ from ml_dtypes import bfloat16
 
 import cellfuse
 from cellfuse.base.options import PRECISIONS
+from cellfuse.codegen import pipeline
+from cellfuse.ir.narrow import Recode
+from cellfuse.ir.passes.loops import Loop
 from cellfuse.runtime.cpu import jit
 from tests.support import commands, make_model, node, run_onnxruntime
 from tests.support.c_programs import Calls, run_calls, tools_for
@@ -111,6 +114,16 @@ def test_gradients_in_bfloat16():
     _, gradients = cellfuse.jit(cellfuse.value_and_grad(loss), precision="bfloat16")(weights, xs)
     _, expected = cellfuse.jit(cellfuse.value_and_grad(loss), target="numpy")(weights, xs)
     assert all(least <= error(gradients[x], expected[x]) < ERRORS["bfloat16"] for x in weights)
+
+
+@pytest.mark.parametrize("rows", [7, 32])
+def test_a_loop_rounds_its_weights_once(rows, monkeypatch):
+    lowered, original = [], pipeline.for_cpu
+    monkeypatch.setenv("CELLFUSE_CACHE", "")
+    monkeypatch.setattr(pipeline, "for_cpu", lambda *given: lowered.append(original(*given)) or lowered[-1])
+    cellfuse.jit(loss, precision="bfloat16")({"w": normal(47, 65), "r": normal(65, 65)}, normal(11, rows, 47))
+    (loop,) = (Loop(x) for x in lowered[0].graph.nodes if x.op.bodies)
+    assert loop.invariants().isdisjoint(x.outputs[0] for x in loop.op.body.nodes if isinstance(x.op, Recode))
 
 
 def test_check_allows_small_results_the_error_of_large_ones_but_not_that_of_a_mask():

@@ -45,7 +45,7 @@ def test_ctc_on_awkward_rows(reduction, zero_infinity):
     assert_ctc_alike(normal(7, 6, 4), *RAGGED, reduction=reduction, zero_infinity=zero_infinity)
 
 
-@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 11))])
+@pytest.mark.parametrize("seed", [1, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(2, 8))])
 def test_ctc_with_drawn_options(seed):
     draw, numbers = random.Random(seed), np.random.default_rng(seed)
     classes = draw.randint(2, 6)

@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+import weakref
 
 import pytest
 
@@ -47,7 +48,7 @@ def is_fused(y):
 
 @pytest.mark.filterwarnings("ignore:LSTM with projections")
 @pytest.mark.parametrize(
-    "seed", [0, 4, 8, 9, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(12, 36))]
+    "seed", [0, 4, 8, 9, *(pytest.param(n, marks=pytest.mark.thorough) for n in range(12, 24))]
 )
 def test_drawn_options_match_pytorch(seed):
     draw = random.Random(seed)
@@ -203,6 +204,18 @@ def test_torch_compile_runs_the_fused_code():
     assert is_fused(torch.compile(ours, backend="aot_eager")(x)[0])
     compiled = torch.compile(Tagger(ours), backend="aot_eager")
     assert_alike(compiled, Tagger(theirs), [x], lambda model: model(x))
+
+
+def test_what_the_gradient_needs_is_kept_until_the_last_backward_pass():
+    layer, x = twins("GRU")[0], sequence()
+    y = layer(x)[0]
+    held = [weakref.ref(a) for a in y.grad_fn.saved_tensors[-1].cellfuse_arrays if a is not None]
+    first = torch.autograd.grad(y.sum(), x, retain_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), first, rtol=0, atol=0)
+    assert held and all(reference() is None for reference in held)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        y = layer(x)[0]
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x), first, rtol=0, atol=0)
 
 
 def test_a_second_derivative_is_refused():

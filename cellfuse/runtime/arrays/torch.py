@@ -88,6 +88,12 @@ def is_recorded() -> bool:
     return _recording_test()()
 
 
+def may_have_saving_hooks() -> bool:
+    """Whether `saved_tensors_hooks` may be in force. An old PyTorch does not tell."""
+    hooks = getattr(sys.modules["torch"]._C._autograd, "_top_saved_tensors_default_hooks", None)
+    return hooks is None or hooks(True) is not None
+
+
 def unseen(name: str) -> UnsupportedError:
     return UnsupportedError(
         f"{name} comes from PyTorch's tracing, export, forward-mode autograd or torch.func, which cannot see "
