@@ -71,7 +71,8 @@ def generate(
             emitter.call_each(top, [step])
             waiting = list(itertools.islice(emitter.functions.items(), taken, None))
             if take_part and sum(len(text) for text, _ in waiting) > _PART_CHARACTERS:
-                take_part(_source(emitter, [_named(*x).replace("internal", "hidden", 1) for x in waiting]))
+                own = [_named(*x).replace("internal", "hidden", 1) for x in waiting]
+                take_part(_source(emitter, [*_declared(emitter, taken), *own]))
                 taken += len(waiting)
         if is_threaded:
             top.f.call("cellfuse_close", "void", top.pointers[POOL])
@@ -82,12 +83,17 @@ def generate(
         top.f.text(f"void @run({ARGUMENTS}) #0" + " optnone" * bool(schedule.code_price)),
     ]
     functions = list(itertools.starmap(_named, emitter.functions.items()))
-    elsewhere = [f"declare void @{name}(ptr, i64, i64)" for name in list(emitter.functions.values())[:taken]]
+    elsewhere = _declared(emitter, taken)
     sources = _source(emitter, [*functions, *last]), _source(emitter, [*elsewhere, *functions[taken:], *last])
     memory, timed = top.memory_plan, tuple(emitter.timed)
     work = schedule.work(steps), schedule.shared_work(steps)
     module = Module(*sources, memory.arena, bool(memory.symbols), *work, is_threaded, timed)
     return module, top.constants(allocate)
+
+
+def _declared(emitter: Emitter, taken: int) -> list[str]:
+    """The functions of earlier parts, which a later loop may call."""
+    return [f"declare void @{name}(ptr, i64, i64)" for name in list(emitter.functions.values())[:taken]]
 
 
 def _named(text: str, name: str) -> str:
