@@ -105,6 +105,20 @@ def test_ten_times_the_steps_take_at_most_four_times_the_memory_for_states():
     assert sizes[1] <= 4 * sizes[0]
 
 
+def test_the_gradients_of_a_cells_weights_are_summed_chunk_by_chunk():
+    def loss(w, r, xs, start):
+        def cell(h, x):
+            h = np.tanh(h @ r + np.tile(x, 32))
+            return h, h @ w
+
+        return (cellfuse.scan(cell, start, xs)[1] ** 2).sum()
+
+    shapes = (256, 2), (256, 256), (8192, 64, 8), (64, 256)
+    step = cellfuse.jit(cellfuse.value_and_grad(loss, (0, 1, 2)), threads=2)  # its loops share kernels
+    report = step.memory(*(np.zeros(shape, np.float32) for shape in shapes))
+    assert report.arena_bytes < 8192 * 64 * 256 * 4 / 4, report
+
+
 def test_a_cell_with_small_states_stores_them(monkeypatch):
     monkeypatch.setattr(scans, "from_checkpoints", None)
     monkeypatch.setattr(checkpoints, "MIN_BYTES_WITH_WEIGHTS", 0)

@@ -19,12 +19,24 @@ from cellfuse.ir.passes.views import source_axis
 _COSTLY = (p.Dot, p.Conv, p.Gather, p.Reduce, p.ReduceWindow, p.Cumulative, p.ArgSort)
 
 
+_LARGE_STACK = 8 << 20
+HUGE_STACK = 256 << 20  # bytes of all steps' values, from which memory matters more than larger products
 _MOST_DRAWN_IN = 16  # ops between a sequence and the smaller ones that it is made from
 
 
 def _is_far_less(few: Collection[Value], many: Collection[Value]) -> bool:
     fewer, more = (sum(scope.estimate(x.size) for x in values) for values in (few, many))
     return 2 * fewer <= more
+
+
+def _stacked_bytes(loop: Loop, values: Collection[Value]) -> int:
+    return sum(scope.estimate(loop.op.steps * x.size) * x.dtype.itemsize for x in values)
+
+
+def is_chunked(loop: Loop, values: Collection[Value]) -> bool:
+    """Whether to leave the values in a loop around another, where they come in large pieces already."""
+    is_nest = any(isinstance(node.op, Scan) for node in loop.op.body.nodes)
+    return is_nest and _stacked_bytes(loop, values) >= _LARGE_STACK
 
 
 def independent(loop: Loop, sources: Collection[Value], nodes: Collection[Node]) -> set[Value]:
@@ -51,7 +63,7 @@ def hoist(value: Value, uses: Uses) -> Replacement:
     free = independent(loop, loop.inner.xs, set(loop.op.body.nodes))
     costly = {x for x in free if isinstance(x.op, _COSTLY)}
     cuts = [x for x in loop.frontier(loop.op.body.results, costly)[1] if x in costly]
-    if not cuts:
+    if not cuts or is_chunked(loop, cuts):
         return None
     stacked = batch_nodes(reachable(cuts), loop.op.steps, loop.consts, loop.xs)
     carries, ys = loop.rebuilt(xs=loop.xs | {cut: stacked[cut] for cut in cuts})
@@ -79,9 +91,9 @@ def sink(value: Value, uses: Uses) -> Replacement:
         return None  # every version of a carry that is only edited would have to be kept
     products = [node for node in nodes if isinstance(node.op, p.Dot | p.Conv)]
     reuses_weights = not all(invariant.isdisjoint(node.inputs) for node in products)
-    is_chunked = any(isinstance(behind(x, p.View, p.Pad).op, Scan) for x in needed)  # so they are reused now
-    if (is_chunked or not reuses_weights) and _is_far_less(sunk, needed):
-        return None  # nothing would be gained, and a large state would be stored for each step
+    is_huge = is_chunked(loop, needed) or _stacked_bytes(loop, needed) >= HUGE_STACK
+    if (is_huge or not reuses_weights) and _is_far_less(sunk, needed):
+        return None  # storing a large state for each step would cost more than it gains
     kept = list(dict.fromkeys([*(y for y in loop.ys if y not in head), *needed]))
     carries, ys = loop.rebuilt(ys=kept)
     stacked = batch_nodes(nodes, loop.op.steps, loop.consts, loop.xs | dict(zip(kept, ys, strict=True)))

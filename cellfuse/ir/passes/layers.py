@@ -12,7 +12,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.control import Scan
 from cellfuse.ir.graph import Value, reachable
-from cellfuse.ir.passes.hoisting import independent
+from cellfuse.ir.passes.hoisting import independent, is_chunked
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Replacement, Uses, rule
 from cellfuse.ir.passes.views import like_view
@@ -107,6 +107,8 @@ def split_layers(value: Value, uses: Uses) -> Replacement:
         if any(isinstance(x.op, p.Dot | p.Conv) for x in independent(loop, {*early, *loop.xs}, later)):
             _, read = loop.frontier([*(loop.next[old] for old in rest), *loop.ys], early)
             passed = [x for x in read if x in early and x not in loop.xs]
+            if is_chunked(loop, passed):
+                continue
             finals, stacked = loop.rebuilt(
                 carries={x: loop.carries[x] for x in loop.carries if x in first}, ys=passed
             )

@@ -14,6 +14,7 @@ from cellfuse.ir import closure, ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
 from cellfuse.ir.graph import INT64, Graph, Node, Value
+from cellfuse.ir.passes.hoisting import HUGE_STACK
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.symbolic import Dim, total
 from cellfuse.ir.transforms.grad.backward import Contribution
@@ -22,8 +23,8 @@ from cellfuse.ir.transforms.grad.cotangents import Cotangent
 
 # The bytes of all steps' states from which they are computed again. Pointwise steps then get quicker, since
 # a chunk stays in the cache. Products with weights cost time, so those wait until memory matters.
-MIN_BYTES, MIN_BYTES_WITH_WEIGHTS = 16 << 20, 256 << 20
-MIN_RATIO = 4  # of a state to what a step stores anyway
+MIN_BYTES, MIN_BYTES_WITH_WEIGHTS = 16 << 20, HUGE_STACK
+MIN_RATIO = 4  # of a state to what a step reads and gives
 MIN_CHUNK = 4  # steps
 
 Cotangents = Sequence["Cotangent | None"]
@@ -34,18 +35,14 @@ def _bytes(values: Collection[Value]) -> Dim:
     return total(x.size * x.dtype.itemsize for x in values)
 
 
-def chunk_length(loop: Loop, ys: Collection[Value], parallel: Collection[Value]) -> int | None:
+def chunk_length(loop: Loop, ys: Collection[Value]) -> int | None:
     """The steps between checkpoints, or None to store every state. `ys` are those that have cotangents."""
     invariant, steps, state = loop.invariants(), loop.op.steps, _bytes(loop.carries)
-    products = [
-        node.outputs[0]
-        for node in loop.op.body.nodes
-        if isinstance(node.op, p.Dot | p.Conv) and sum(x in invariant for x in node.inputs) == 1
-    ]
-    stored = _bytes([*loop.xs, *ys, *(x for x in products if x in parallel)])
-    if scope.estimate(state) < MIN_RATIO * scope.estimate(stored):
+    if scope.estimate(state) < MIN_RATIO * scope.estimate(_bytes([*loop.xs, *ys])):
         return None
-    least = MIN_BYTES_WITH_WEIGHTS if products else MIN_BYTES
+    products = (node for node in loop.op.body.nodes if isinstance(node.op, p.Dot | p.Conv))
+    has_weights = any(sum(x in invariant for x in node.inputs) == 1 for node in products)
+    least = MIN_BYTES_WITH_WEIGHTS if has_weights else MIN_BYTES
     if not scope.favours(steps * state, least) or not scope.favours(steps, MIN_CHUNK**2):
         return None
     length = MIN_CHUNK

@@ -46,7 +46,7 @@ def scan(
         return _by_masking(node, gs, wanted)
     if is_used is not None:
         found = backward.cotangents(is_used)
-    elif length := chunk_length(backward.loop, [y for y, _ in backward.y_cotangents], backward.parallel):
+    elif length := chunk_length(backward.loop, [y for y, _ in backward.y_cotangents]):
         found = from_checkpoints(backward.loop, length, gs, backward.active, backward.used_steps(), scan)
     else:
         found = backward.cotangents(backward.used_steps())
