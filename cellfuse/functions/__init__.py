@@ -18,7 +18,7 @@ from cellfuse.frontend.python.repeating import changing_steps
 from cellfuse.frontend.python.trace import running
 from cellfuse.functions.arguments import Static, parameter_names
 from cellfuse.functions.programs import Programs
-from cellfuse.functions.surroundings import Surroundings
+from cellfuse.functions.surroundings import Surroundings, torch_random_states
 from cellfuse.runtime.arrays.dynamo import DYNAMO, is_watched, unwatched
 from cellfuse.runtime.targets import check_options
 
@@ -182,7 +182,7 @@ def _watch(step: Function) -> Callable[[], bool]:
 
     def may_change() -> bool:
         nonlocal surroundings, has_changed, torch_state
-        before, torch_state = torch_state, _torch_state() if surroundings.opaque else None
+        before, torch_state = torch_state, torch_random_states() if surroundings.opaque else None
         if surroundings.random_states() != states or before not in (None, torch_state):
             raise changing_steps("draws from a generator of random numbers")
         if surroundings.are_unchanged([step]):
@@ -193,13 +193,6 @@ def _watch(step: Function) -> Callable[[], bool]:
         return True
 
     return may_change
-
-
-def _torch_state() -> list[bytes]:
-    if (torch := sys.modules.get("torch")) is None:
-        return []
-    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
-    return [state.numpy().tobytes() for state in states]
 
 
 @lru_cache(MAX_UNJITTED)

@@ -35,7 +35,7 @@ MAX_PROGRAMS = 64  # for one function
 _RECOMPILING = (
     "cellfuse keeps compiling one function, because its Python code depends on sizes or numbers that keep "
     "changing. Fix: join a list of steps with np.concatenate rather than going through it, loop with "
-    "cellfuse.scan, and write x.shape[0] for len(x) and np.zeros(shape, like=x) for np.zeros(shape)."
+    "cellfuse.scan, and write x.shape[0] for len(x) and np.zeros_like(x, shape=s) for np.zeros(s)."
 )
 
 
@@ -119,11 +119,7 @@ class _Program:
 
     def look(self, arguments: Arguments) -> None:
         found = Surroundings(arguments.roots)
-        if found.compares_array_types:
-            raise InputError(
-                "the function compares type(x) with an array class, but a traced array is only a stand-in. "
-                "Fix: write isinstance(x, np.ndarray)."
-            )
+        found.check_array_types()
         if found.asks_types:  # which no stand-in can answer as a number does
             self.retracer.has_real_sizes = self.has_plain_numbers = True
         self.has_plain_numbers |= found.unrepeatable is not None  # so that no real number costs a second run

@@ -29,6 +29,7 @@ from typing import Any, Generic
 
 import numpy as np
 
+from cellfuse.errors import InputError
 from cellfuse.frontend.python.array import TracedArray
 from cellfuse.frontend.python.steps import TracedSteps
 from cellfuse.functions.bytecode import names_in
@@ -88,6 +89,13 @@ class Surroundings:
         except (AttributeError, LookupError, ValueError):  # an attribute or a cell that is now empty
             return False
 
+    def check_array_types(self) -> None:
+        if self.compares_array_types:
+            raise InputError(
+                "the function compares type(x) with an array class, but a traced array is only a stand-in. "
+                "Fix: write isinstance(x, np.ndarray)."
+            )
+
     def has_rebound(self) -> bool:
         """Whether a variable, an attribute or an item that held one number now holds another."""
         numbers = [
@@ -103,6 +111,13 @@ class Surroundings:
     def random_states(self) -> list[Any]:
         """The states of the random generators that the function can reach. A draw changes them."""
         return [repr(read()) for read in self._generators]
+
+
+def torch_random_states() -> list[bytes]:
+    if (torch := sys.modules.get("torch")) is None:
+        return []
+    states = [torch.get_rng_state(), *(torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else ())]
+    return [state.numpy().tobytes() for state in states]
 
 
 class _Walk:

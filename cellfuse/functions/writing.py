@@ -14,7 +14,7 @@ from cellfuse.frontend.onnx.writing import to_model
 from cellfuse.frontend.python import trees
 from cellfuse.frontend.python.trace import StartAgain
 from cellfuse.functions.arguments import Arguments
-from cellfuse.functions.surroundings import Surroundings
+from cellfuse.functions.surroundings import Surroundings, torch_random_states
 from cellfuse.functions.tracing import Invocation, Traced
 from cellfuse.ir import closure
 from cellfuse.ir.folding import const
@@ -44,9 +44,15 @@ def to_onnx(f: Callable[..., Any], *args: Any, dynamic_axes: DynamicAxes | None 
     inputs = dict(zip(arguments.names(), arguments.arrays, strict=True))
     labels = _labels({} if dynamic_axes is None else dynamic_axes, inputs)
     surroundings = Surroundings(arguments.roots)
-    states = surroundings.random_states()
+    surroundings.check_array_types()
+    if surroundings.asks_types and (labels or arguments.has_numbers):
+        raise UnsupportedError(
+            "the function may compare type(x) with int or float, but a dynamic size or a number argument is "
+            "only a stand-in. Fix: write isinstance(x, int)."
+        )
+    states = surroundings.random_states(), torch_random_states()
     traced, captured = _traced(arguments, labels)
-    if SEED in captured or surroundings.random_states() != states:
+    if SEED in captured or (surroundings.random_states(), torch_random_states()) != states:
         raise UnsupportedError(
             "the function draws random numbers, which a file would repeat in every call. "
             "Fix: turn dropout off, or pass the random numbers as an argument."
@@ -61,7 +67,7 @@ def to_onnx(f: Callable[..., Any], *args: Any, dynamic_axes: DynamicAxes | None 
             raise InputError(
                 f"the function works only where the axis {symbol} is {size}. Fix: leave that axis out of "
                 "dynamic_axes; or loop with cellfuse.scan, and write x.shape[0] for len(x) and "
-                "np.zeros(shape, like=x) for np.zeros(shape)."
+                "np.zeros_like(x, shape=s) for np.zeros(s)."
             )
     parameters = traced.graph.parameters[: len(inputs)]
     weights = [const(to_numpy(x)) for x in Arguments(f, tuple(captured.values()), True).arrays]

@@ -140,6 +140,19 @@ def test_tensors_that_it_closes_over_become_weights():
     weight, x = torch.nn.Parameter(torch.tensor(W)), normal(3, 4)
     proto = cellfuse.to_onnx(lambda x: x @ weight * 0.3, torch.tensor(x))
     np.testing.assert_allclose(run(proto, x)[0], x @ W * 0.3, atol=1e-6)
+    with pytest.raises(cellfuse.UnsupportedError, match="draws random numbers"):
+        cellfuse.to_onnx(lambda x: x + torch.randn(4), torch.tensor(x))
+
+
+def test_new_arrays_and_stacked_layers_follow_dynamic_axes():
+    ws, bs = [[normal(4, 4) / 3 for _ in range(8)]] * 2, [[normal(4)] * 8] * 2
+
+    def f(x):
+        h = np.zeros_like(x, shape=(2, x.shape[1], 4))
+        hy, cy, ys = nn.n_step_bilstm(1, h, h, ws, bs, x)
+        return hy, cy, np.concatenate(ys), np.ones(x.shape, like=x)
+
+    assert_written(f, [normal(5, 2, 4)], [normal(1, 3, 4)], axes=AXES)
 
 
 def test_a_file_fails_where_the_trace_does_not_hold():
@@ -162,6 +175,8 @@ def test_a_file_fails_where_the_trace_does_not_hold():
         (lambda x: x[x > 0], None, "depends on the value"),
         (lambda x: nn.dropout(x, 0.5), None, "draws random numbers"),
         (lambda x: x + RANDOM.random(), None, "draws random numbers"),
+        (lambda x: x + (type(x.shape[0]) is int), AXES, "write isinstance"),
+        (lambda x: x + (type(x) is np.ndarray), None, "write isinstance"),
         (lambda x: {"x": x + 1}, None, "would be named 'x'"),
         (lambda x: None, None, "returns no array"),
         (lambda x: x, {"y": {0: "T"}}, "no input named 'y'"),

@@ -56,7 +56,9 @@ def full_like(x: Value, fill_value: Any, dtype: Any = None, *, shape: Any = None
 
 
 for _name, _fill in {"zeros": 0.0, "ones": 1.0}.items():
-    gives_values(_name)(lambda shape, dtype=None, order="C", fill=_fill: full(shape, fill, dtype))
+    gives_values(_name)(
+        lambda shape, dtype=None, order="C", device=None, fill=_fill: full(shape, fill, dtype)
+    )
     of_values(f"{_name}_like")(lambda x, dtype=None, fill=_fill, **k: full_like(x, fill, dtype, **k))
 
 
