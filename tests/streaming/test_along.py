@@ -57,6 +57,14 @@ def unfolded(n, x):
     return n.op("MatMul", windows, n.normal(4))
 
 
+def tied(n, x):
+    """Layers that share their weights, which the importer rolls into a loop."""
+    weights = n.name(n.normal(WIDTH, WIDTH, 2) / 2)
+    for _ in range(40):
+        x = n.op("Tanh", n.op("Add", x, n.op("Conv", x, weights, pads=[1, 0])))
+    return x
+
+
 def looked_up(n, x):
     """Zeros from before the start would make an index that is out of range."""
     late = n.op("MaxPool", n.op("Add", n.op("Sigmoid", x), 20.0), kernel_shape=[3])
@@ -74,6 +82,7 @@ LAYERS = {
     "strided": (lambda n, x: conv(n, conv(n, x, strides=[2], pads=[2, 0]), strides=[3], pads=[2, 0]), 6, 0),
     "spectrogram": (frames, 4, 2),
     "unfolded": (unfolded, 2, 1),
+    "tied": (tied, 1, 0),
     "grouped": (grouped, 2, 0),
     "from the first": (lambda n, x: n.op("Sub", x, n.cut(x, 2, 3)), 1, 2),
     "looked up": (looked_up, 1, 2),

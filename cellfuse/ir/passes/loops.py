@@ -131,7 +131,13 @@ def unroll(value: Value, uses: Uses) -> Replacement:
         return None
     if (steps - 1) * len(op.body.nodes) > MAX_UNROLLED_NODES or (op.ragged and _checks_data(op.body)):
         return None
-    carries = list(loop.carries.values())
+    return unrolled(value.node, steps)
+
+
+def unrolled(node: Node, steps: int) -> list[Value]:
+    """The results of a scan of that many steps, from copies of its body."""
+    loop = Loop(node)
+    op, carries = loop.op, list(loop.carries.values())
     ys: dict[int, list[Value]] = {}
     for time in range(steps)[:: -1 if op.reverse else 1]:
         xs = [ops.index_axis(x, 0, time) for x in loop.xs.values()]
