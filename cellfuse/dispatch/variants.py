@@ -21,6 +21,7 @@ from cellfuse.dispatch.conditions import Conditions, Free, Pattern, free_axes, h
 from cellfuse.dispatch.plans import Plan, Progress, Record, Variant
 from cellfuse.dispatch.source import Source, Translation
 from cellfuse.errors import InternalError, UnsupportedError
+from cellfuse.ir.destination import tracing_for
 from cellfuse.ir.scope import Guard, Scope
 from cellfuse.runtime.executable import Sizes
 from cellfuse.runtime.frozen import freeze, thaw
@@ -188,7 +189,8 @@ class Variants:
         if is_exact and self.source.has_segments and self.source.is_large:
             return None
         try:
-            return self.source.translate_tightly(pattern, inputs, run)
+            with tracing_for(target):
+                return self.source.translate_tightly(pattern, inputs, run)
         except (UnsupportedError, _WorthGeneralCodeError):
             if not is_exact:
                 raise

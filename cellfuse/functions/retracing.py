@@ -29,6 +29,7 @@ from cellfuse.functions.axes import Axes
 from cellfuse.functions.results import returned, with_backward
 from cellfuse.functions.surroundings import Surroundings
 from cellfuse.functions.tracing import Invocation, Traced, may_need_real_numbers
+from cellfuse.ir.destination import tracing_for
 from cellfuse.ir.printer import graph_digest
 from cellfuse.ir.scope import Scope, forced_sizes
 from cellfuse.ir.substitution import with_sizes
@@ -85,7 +86,8 @@ class Retracer:
         progress = Progress(invocation.call.arrays)
         # Without `jit` a function may branch on data at every line, so its probes are only interpreted.
         run = partial(self._run_segment, invocation, progress) if surroundings else None
-        traced = self._trace(invocation, surroundings, run)
+        with tracing_for(target_for(self._target, invocation.call)):
+            traced = self._trace(invocation, surroundings, run)
         arguments.extend(invocation.captured.values())
         call = arguments.as_call([*names, *invocation.captured])
         traced = traced if run else replace(traced, cutter=None)
@@ -155,7 +157,8 @@ class Retracer:
                     known = forced_sizes(scope.guards, scope.symbols)
                     if known and not last:
                         traced = replace(traced, graph=with_sizes(traced.graph, known))
-                traced = with_backward(traced, arguments)
+                with tracing_for(target):
+                    traced = with_backward(traced, arguments)
                 last = traced.last_segment()
                 code = self._store.code((last or traced).graph, scope, target)
                 found = self._variants.put(key, (traced, code, last))

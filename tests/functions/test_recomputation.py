@@ -5,7 +5,9 @@ import pytest
 
 import cellfuse
 from cases.recurrences import selective_scan, selective_scan_inputs
+from cellfuse.codegen.kernels import Loop
 from cellfuse.ir.transforms.grad import checkpoints, scans
+from tests.support.cuda_graphs import program_of
 
 
 def selective_step(**options):
@@ -20,7 +22,7 @@ def both_ways(monkeypatch):
     def compare(f, *calls, target="numpy"):
         stored, lengths = cellfuse.jit(f, target="numpy"), []
         expected = [stored(*arrays) for arrays in calls]
-        for name in ("MIN_BYTES", "MIN_BYTES_WITH_WEIGHTS", "MIN_RATIO"):
+        for name in ("MIN_BYTES", "MIN_BYTES_WITH_WEIGHTS", "MIN_BYTES_ON_GPU", "MIN_RATIO"):
             monkeypatch.setattr(checkpoints, name, 0)
         original = scans.from_checkpoints
         monkeypatch.setattr(scans, "from_checkpoints", lambda *a: lengths.append(a[1]) or original(*a))
@@ -130,6 +132,12 @@ def test_a_cell_with_small_states_stores_them(monkeypatch):
     step = cellfuse.jit(cellfuse.value_and_grad(loss), target="numpy")
     assert step(r, xs)[1].shape == r.shape
     assert len(selective_step(target="numpy")(*selective_scan_inputs(50, 2, 8))[1]) == 6
+
+
+def test_a_gpu_keeps_its_one_loop_for_longer():
+    gradient = selective_step().__wrapped__
+    program = program_of(gradient, *selective_scan_inputs(400, 4, 256))
+    assert [x.steps for x in program.steps if isinstance(x, Loop)] == [400, 400]
 
 
 def test_memory_compiles_a_call_without_running_it():

@@ -13,6 +13,7 @@ from dataclasses import replace
 from cellfuse.ir import closure, ops, scope
 from cellfuse.ir import primitives as p
 from cellfuse.ir.closure import Values
+from cellfuse.ir.destination import is_for_gpu
 from cellfuse.ir.graph import INT64, Graph, Node, Value
 from cellfuse.ir.passes.hoisting import HUGE_STACK
 from cellfuse.ir.passes.loops import Loop
@@ -24,6 +25,7 @@ from cellfuse.ir.transforms.grad.cotangents import Cotangent
 # The bytes of all steps' states from which they are computed again. Pointwise steps then get quicker, since
 # a chunk stays in the cache. Products with weights cost time, so those wait until memory matters.
 MIN_BYTES, MIN_BYTES_WITH_WEIGHTS = 16 << 20, HUGE_STACK
+MIN_BYTES_ON_GPU = 1 << 30  # where one long loop has schedules that a loop over chunks lacks
 MIN_RATIO = 4  # of a state to what a step reads and gives
 MIN_CHUNK = 4  # steps
 
@@ -42,7 +44,7 @@ def chunk_length(loop: Loop, ys: Collection[Value]) -> int | None:
         return None
     products = (node for node in loop.op.body.nodes if isinstance(node.op, p.Dot | p.Conv))
     has_weights = any(sum(x in invariant for x in node.inputs) == 1 for node in products)
-    least = MIN_BYTES_WITH_WEIGHTS if has_weights else MIN_BYTES
+    least = MIN_BYTES_ON_GPU if is_for_gpu.get() else MIN_BYTES_WITH_WEIGHTS if has_weights else MIN_BYTES
     if not scope.favours(steps * state, least) or not scope.favours(steps, MIN_CHUNK**2):
         return None
     length = MIN_CHUNK
