@@ -64,3 +64,13 @@ def test_a_product_whose_rows_are_selected_by_any_mask():
         *([normal(3, n, 40), normal(40, 33), normal(3, n) > 0] for n in (9, 1)),
         axes=(".n.", "..", ".n"),
     )
+
+
+@pytest.mark.parametrize(("axes", "threads"), [((), 1), (("k.", "k.", ".."), 2)])
+def test_products_whose_rows_crowd_the_cache(axes, threads):
+    def products(a, b, w):
+        return [ops.dot(a, [0, 1], b, [0, 2], [1, 2]), a @ w]
+
+    lengths = (1000, 3, 129)[: None if axes else 1]
+    calls = [[normal(rows, 256) / 8, normal(rows, 512) / 8, normal(256, 512)] for rows in lengths]
+    check(products, *calls, axes=axes, threads=threads)

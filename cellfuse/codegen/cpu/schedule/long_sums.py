@@ -7,8 +7,9 @@ from __future__ import annotations
 
 from cellfuse.codegen import scalars
 from cellfuse.codegen.axes import row_major
-from cellfuse.codegen.cpu.machine import Machine
+from cellfuse.codegen.cpu.machine import CACHE_LINE, Machine
 from cellfuse.codegen.cpu.schedule.loops import over_pieces
+from cellfuse.codegen.cpu.schedule.nest import is_crowded
 from cellfuse.codegen.kernels import Kernel, Step, Store
 from cellfuse.codegen.scalars import Buffer, Fold, Load, Scalar, Substitution
 from cellfuse.ir.scope import estimate
@@ -32,16 +33,34 @@ def in_pieces(kernel: Kernel, machine: Machine) -> list[Step] | None:
     change = Substitution({k: piece.expr * size + term.expr})
     axes = tuple(term if axis is k else axis for axis in groups[0])
     stores, sums = [], dict[Scalar, Scalar]()
+    factors = dict.fromkeys(change(x) for fold in folds for x in fold.factors or () if axes == (term,))
+    copies = {x: copy for x in factors if (copy := _spaced_out(x, term, size, kernel))}
+    spaced = Substitution(
+        {}, {x: Load(y.stores[0].buffer, y.stores[0].offset, ()) for x, y in copies.items()}
+    )
     is_bare = all(store.value in folds and not store.when for store in kernel.stores)
     for fold in folds:
         temporary = Store(Buffer("temporary", fold.dtype, kernel.points), row_major(kernel.axes), fold)
         homes = [store for store in kernel.stores if store.value is fold] if is_bare else [temporary]
         so_far = scalars.load(homes[0].buffer, homes[0].offset, [piece.expr - 1])
-        total = scalars.apply("add", so_far, Fold("add", axes, change(fold.body)))
+        total = scalars.apply("add", so_far, Fold("add", axes, spaced(change(fold.body))))
         stores += [Store(home.buffer, home.offset, total) for home in homes]
         sums[fold] = scalars.load(homes[0].buffer, homes[0].offset)
-    loop = over_pieces(piece, [Kernel(kernel.axes, tuple(stores), kernel.origins)], kernel.origins)
+    loop = over_pieces(
+        piece, [*copies.values(), Kernel(kernel.axes, tuple(stores), kernel.origins)], kernel.origins
+    )
     return [loop] if is_bare else [loop, kernel.rewritten(Substitution({}, sums))]
+
+
+def _spaced_out(x: Scalar, term: Var, terms: int, kernel: Kernel) -> Kernel | None:
+    """Copies a piece of a crowded factor, with an odd number of cache lines from one row to the next."""
+    columns = [axis for axis in kernel.axes if axis in x.leaves]
+    if not is_crowded(x, term, estimate(volume([axis for axis in kernel.axes if axis not in columns]))):
+        return None
+    line = CACHE_LINE // x.dtype.itemsize
+    pitch = (2 * ceildiv(volume(columns), 2 * line) + 1) * line
+    store = Store(Buffer("temporary", x.dtype, terms * pitch), term.expr * pitch + row_major(columns), x)
+    return Kernel((term, *columns), (store,), kernel.origins)
 
 
 def _is_long(fold: Fold, k: Var, kernel: Kernel, machine: Machine) -> bool:

@@ -71,6 +71,12 @@ def lanes_for(extent: Dim, dtype: np.dtype, machine: Machine) -> int:
     return min(native, 1 << (extent - 1).bit_length()) if isinstance(extent, int) else native
 
 
+def is_crowded(x: s.Scalar, along: Var, uses: int) -> bool:
+    """Whether a load's steps compete for a few sets of the cache, and its `uses` would pay for a copy."""
+    step = stride(x.offset, along) if isinstance(x, s.Load) else None
+    return uses >= 128 and isinstance(step, int) and step > 0 and step * x.dtype.itemsize % 1024 == 0
+
+
 def has_long_lines(prefix: Prefix) -> bool:
     """Whether each line is a long run of memory. Vectors across such lines would fight over the cache."""
     return bounds(prefix.along.extent)[1] >= _LONG_LINE and stride(prefix.store.offset, prefix.along) in (

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from cellfuse.codegen import scalars as s
 from cellfuse.codegen.axes import indices_of
 from cellfuse.codegen.cpu.machine import CACHE_LINE, FAR_BYTES, SHUFFLED_STRIDE, VECTOR_DOUBLES, Machine
-from cellfuse.codegen.cpu.schedule.nest import Nest, Slide, Surroundings, lanes_for
+from cellfuse.codegen.cpu.schedule.nest import Nest, Slide, Surroundings, is_crowded, lanes_for
 from cellfuse.codegen.kernels import Kernel, Store
 from cellfuse.ir.functions import FLOATS, FUNCTIONS
 from cellfuse.ir.graph import FLOAT32, HALVES
@@ -284,7 +284,7 @@ class _Tiler:
             if self._is_tabulable(x) and (in_fold or cost > 0.5):
                 to_pack.append(x)
                 cost = 0.5
-            elif in_fold and 0.5 + (cost + _COPY) / uses < cost:
+            elif in_fold and (0.5 + (cost + _COPY) / uses < cost or self._is_crowded(x, uses)):
                 to_pack.append(x)
                 phase.copying += self.size(x) / lanes * (cost + _COPY) / self.around.repeats
                 cost = 0.5
@@ -298,6 +298,10 @@ class _Tiler:
         elif not in_fold and cost > 3 and is_plain and lane and stride(x.offset, lane) is not None:
             phase.strided.append((x, cost))
         phase.memory[x.leaves] += cost
+
+    def _is_crowded(self, load: s.Load, uses: int) -> bool:
+        is_large = self.size(load) * load.dtype.itemsize >= self.machine.l2_bytes // 4
+        return is_large and any(is_crowded(load, axis, uses) for axis in self.fold_axes)
 
     def _is_tabulable(self, load: s.Load) -> bool:
         fixed = all(
