@@ -13,6 +13,7 @@ import pytest
 import cellfuse
 from cellfuse import InputError, UnsupportedError
 from cellfuse.frontend.python import trees
+from cellfuse.functions.programs import Programs
 
 torch = pytest.importorskip("torch")
 rnn = torch.nn.utils.rnn
@@ -33,7 +34,7 @@ def sequence(*shape, dtype=torch.float32):
 def outcome(layer, leaves, call):
     """The results of a call, and the gradients of a loss that weighs each of their elements differently."""
     results = [x for x in trees.flatten(call(layer))[0] if x is not None]
-    loss = sum((y * sequence(*y.shape)).sum() for y in results if y.is_floating_point())
+    loss = sum((y.cpu() * sequence(*y.shape)).sum() for y in results if y.is_floating_point())
     return [*results, *torch.autograd.grad(loss, [*leaves, *layer.parameters()])]
 
 
@@ -78,6 +79,26 @@ def test_drawn_options_match_pytorch(seed):
             return layer(x, (tuple(states) if kind == "LSTM" else states[0]) if states else None)
 
         assert_alike(ours, theirs, [x, *states], call)
+
+
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param("cuda-emulated", marks=pytest.mark.thorough), pytest.param("cuda", marks=pytest.mark.gpu)],
+)
+def test_cuda_code_matches_pytorch(target, monkeypatch):
+    if target == "cuda-emulated":  # host tensors would choose the CPU
+        monkeypatch.setattr(cellfuse.torch, "Programs", lambda _, *rest: Programs(target, *rest))
+        monkeypatch.setattr(cellfuse.torch, "_compiled", cellfuse.torch._compiled.__wrapped__)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    device = "cuda" if target == "cuda" else "cpu"
+    ours, theirs = (layer.to(device) for layer in twins("LSTM", 3, 6, proj_size=4, bidirectional=True))
+    x = sequence(5, 3, 3)
+    assert_alike(
+        ours,
+        theirs,
+        [x],
+        lambda layer: layer(rnn.pack_padded_sequence(x.to(device), [2, 5, 3], False, False)),
+    )
 
 
 def test_accelerate_keeps_the_objects_and_leaves_subclasses():
