@@ -121,8 +121,10 @@ class Narrowing:
             return _in_pairs_of_taps(each, axis)
         key = (each.x.value, each.x.summed, operands)
         if operands is PAIRS:
-            made[key] = made.get(key) or (_pairs(each.x),)
-            return each.over(PAIRS, made[key][0], _pairs(each.w))
+            keys = key, (each.w.value, each.w.summed, operands)  # the gradients of weights share a factor
+            for known, side in zip(keys, (each.x, each.w), strict=True):
+                made[known] = made.get(known) or (_pairs(side),)
+            return each.over(PAIRS, *(made[known][0] for known in keys))
         levels = self.machine.byte_levels
         zero = 0 if _is_never_negative(each.x.value) else (levels.start + levels.stop) // 2
         words, peaks = made[key] = made.get(key) or _bytes(each.x, levels, zero)
