@@ -63,8 +63,8 @@ class _Fused(torch.nn.RNNBase):
         if not is_packed:
             return run((x, hx, weights, dropout), {})
         batch_sizes = input.batch_sizes.numpy()
-        order = np.arange(batch_sizes[:1].sum()) if input.sorted_indices is None else input.sorted_indices
-        y, state = run((x, hx, weights, dropout, batch_sizes, order), {})
+        orders = [np.arange(batch_sizes[:1].sum()) if order is None else order for order in input[2:]]
+        y, state = run((x, hx, weights, dropout, batch_sizes, *orders), {})
         return input._replace(data=y), state
 
     def __prepare_scriptable__(self) -> torch.nn.RNNBase:

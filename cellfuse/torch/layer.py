@@ -43,35 +43,44 @@ class Layer:
         return self.proj_size or self.hidden_size
 
     def __call__(
-        self, input: Any, hx: Any, weights: Any, dropout: Any, batch_sizes: Any = None, order: Any = None
+        self,
+        input: Any,
+        hx: Any,
+        weights: Any,
+        dropout: Any,
+        batch_sizes: Any = None,
+        sorted_indices: Any = None,
+        unsorted_indices: Any = None,
     ) -> tuple[Any, Any]:
-        """Gives the output and the final state. A packed input's `order` is its `sorted_indices`."""
+        """Gives the output and the final state. The last three arguments are a packed input's."""
         with named(self.mode.partition("_")[0], "cellfuse.torch"):
             dtype = floats(value_of(weights[0]), "the first weight").dtype
             x, ragged = self._read(input, "input", dtype), None
-            ranks = (2, 3) if order is None else (2,)
+            ranks = (2, 3) if batch_sizes is None else (2,)
             fits = x.rank in ranks and scope.equal(x.shape[-1], self.input_size, assume=True)
             require(
                 fits,
                 f"input is {list(x.shape)}, but must have {' or '.join(map(str, ranks))} axes, "
                 f"with input_size, {self.input_size}, as the last",
             )
-            is_batched, time = x.rank == 3 or order is not None, int(self.batch_first and x.rank == 3)
+            is_batched, time = x.rank == 3 or batch_sizes is not None, int(self.batch_first and x.rank == 3)
             require(x.shape[time] != 0, "input has no steps")
-            if order is None:
+            if batch_sizes is None:
                 x = ops.move_axis(x, time, 0) if is_batched else ops.unsqueeze(x, 1)
                 rows = x.shape[1]
             else:
-                (rows,) = value_of(order).shape
-                order = ops.bounded(value_of(order), 0, rows - 1, "one of input.sorted_indices", _REPACK)
+                (rows,) = value_of(sorted_indices).shape
                 ragged = Ragged(_counts(value_of(batch_sizes), x.shape[0]), x.shape[0], rows, "input")
             initial = self._initial(hx, rows, is_batched, dtype)
             if ragged and hx is not None:
-                initial = [ops.gather(state, [order], 1) for state in initial]
+                initial = [
+                    ops.gather(state, [_order(sorted_indices, "sorted_indices", rows)], 1)
+                    for state in initial
+                ]
             cells = list(self._cells(iter(weights), dtype))
             y, finals = run_stack(cells, self.directions, x, initial, _dropping(dropout), ragged)
             if ragged:
-                places = ops.scatter(ops.iota(rows), [order], ops.iota(rows))
+                places = _order(unsorted_indices, "unsorted_indices", rows)
                 finals = [ops.gather(state, [places], 1) for state in finals]
             elif is_batched:
                 y = ops.move_axis(y, 0, time)
@@ -127,6 +136,10 @@ class Layer:
 
 
 _REPACK = "make the input with pack_padded_sequence or pack_sequence"
+
+
+def _order(indices: Any, name: str, rows: Dim) -> Value:
+    return ops.bounded(value_of(indices), 0, rows - 1, f"one of input.{name}", _REPACK)
 
 
 def _counts(batch_sizes: Value, total: Dim) -> Value:

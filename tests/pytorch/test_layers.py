@@ -264,7 +264,7 @@ def packed(rows, batch_sizes, order=None):
         ("LSTM", [torch.zeros(5, 3), (torch.zeros(1, 4), torch.zeros(1, 5))], r"hx\[1\] is \[1, 5\]"),
         ("RNN", [packed(5, [2, 1, 2])], "one step of input"),
         ("RNN", [packed(5, [2, 1, 1])], "the sum of input.batch_sizes"),
-        ("RNN", [packed(5, [2, 2, 1], [0, 2])], "input.sorted_indices"),
+        ("RNN", [packed(5, [2, 2, 1], [0, 2])], "input.unsorted_indices"),
     ],
 )
 def test_errors_name_the_argument(kind, arguments, message):
