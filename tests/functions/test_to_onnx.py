@@ -119,6 +119,16 @@ def test_integers_wrap_and_divide_as_they_do_under_jit(dtype):
     assert_written(f, [a, b])
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint32", "int64", "uint64"])
+def test_sums_and_products_of_integers_are_exact(dtype):
+    x = np.iinfo(dtype).max - np.arange(0, 24, 2, dtype).reshape(4, 3)
+
+    def f(x):
+        return x.sum(), x.sum(0, dtype), x.prod(1), x.prod(dtype=dtype), (x > 0).sum(0)
+
+    assert_written(f, [x], [x[:1]], axes={"x": {0: "T"}})
+
+
 def test_a_scan_is_a_scan_and_ports_have_the_functions_names():
     def f(x, state, rate):
         return {"y": recurrence(x) * rate, "next": [state["h"], None]}

@@ -139,12 +139,23 @@ def _reduce(write: Writer, op: p.Reduce, x: Value) -> str | Value:
     is_extreme = op.function in ("max", "min")
     if _is_rare(x.dtype) and not (is_extreme and x.dtype == UINT64):
         return _in_int64(lambda wide: ops.reduce(op.function, wide, op.axes), x)
+    is_small = op.function == "add" and isinstance(x.op, p.Cast) and x.inputs[0].dtype.itemsize == 1
+    if x.dtype.kind != "f" and not (is_extreme or is_small):
+        return _last_of_running(op, x)
     result = write(_REDUCTIONS[op.function], x, op.axes, keepdims=0)
     if not is_extreme or x.dtype.kind != "f":
         return result
     # ONNX does not say that these pass a NaN on.
     nans = write("ReduceSum", write("Where", write("IsNaN", x), x, x.dtype.type(0)), op.axes, keepdims=0)
     return write("Add", result, nans)
+
+
+def _last_of_running(op: p.Reduce, x: Value) -> Value:
+    """onnxruntime reduces integers as doubles, which round and do not wrap. A running total is exact."""
+    for axis in sorted(op.axes, reverse=True):
+        padded = ops.pad(x, [(int(n == axis), 0) for n in range(x.rank)], identity(op.function, x.dtype))
+        x = ops.index_axis(ops.cumulative(op.function, padded, axis), axis, x.shape[axis])
+    return x
 
 
 @_spells(p.Cumulative)
