@@ -9,6 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
+from torch.nn.utils import parametrize
 from torch.nn.utils.rnn import PackedSequence
 
 from cellfuse.base.options import Options
@@ -50,7 +51,9 @@ class _Fused(torch.nn.RNNBase):
         if not isinstance(x, torch.Tensor):
             raise InputError(f"input is a {type(x).__name__}. Fix: give a tensor or a PackedSequence.")
         is_plain = _PLAIN_TENSORS.issuperset(map(type, [x, *weights])) and not x.is_complex()
-        if not is_plain or not (x.is_cpu or x.is_cuda):
+        # Results without rows are constants to the compiler, but the weights must get their zero gradients.
+        has_no_rows = x.ndim == 3 and not x.shape[0 if self.batch_first else 1]
+        if not is_plain or has_no_rows or not (x.is_cpu or x.is_cuda):
             return super().forward(input, hx)
         device = "cpu" if x.is_cpu else "cuda"
         run = _compiled(
@@ -70,7 +73,7 @@ class _Fused(torch.nn.RNNBase):
     def __prepare_scriptable__(self) -> torch.nn.RNNBase:
         """Gives TorchScript the original layer, with the same parameters."""
         original = copy.copy(self)
-        original.__class__ = self._original
+        _change_class(original, self._original)
         return original
 
 
@@ -102,6 +105,13 @@ def accelerate(module: M) -> M:
         raise InputError(f"module is a {type(module).__name__}. Fix: give accelerate a torch.nn.Module.")
     fused = {kind._original: kind for kind in (LSTM, GRU, RNN)}
     for layer in module.modules():
-        if type(layer) in fused:
-            layer.__class__ = fused[type(layer)]
+        if kind := fused.get(parametrize.type_before_parametrizations(layer)):
+            _change_class(layer, kind)
     return module
+
+
+def _change_class(layer: torch.nn.Module, kind: type[torch.nn.RNNBase]) -> None:
+    """A parametrisation lives in a subclass, which the layer's copies share. So that is made anew."""
+    if parametrize.is_parametrized(layer):
+        kind = type(type(layer).__name__, (kind,), dict(vars(type(layer))))
+    layer.__class__ = kind

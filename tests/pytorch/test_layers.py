@@ -120,6 +120,20 @@ def test_accelerate_keeps_the_objects_and_leaves_subclasses():
         accelerate([model])
 
 
+def test_a_parametrised_layer_is_accelerated_and_its_copy_is_not():
+    theirs, x = torch.nn.utils.parametrizations.weight_norm(twins()[1], "weight_hh_l0"), sequence()
+    ours = accelerate(copy.deepcopy(theirs))
+    assert is_fused(ours(x)[0]) and not is_fused(theirs(x)[0])
+    assert_alike(ours, theirs, [x], lambda layer: layer(x))
+    assert type(torch.nn.utils.parametrize.remove_parametrizations(ours, "weight_hh_l0")) is type(twins()[0])
+
+
+@pytest.mark.parametrize("shape", [(5, 0, 3), (0, 5, 3)])
+def test_a_batch_without_rows_gives_the_weights_zero_gradients(shape):
+    x = sequence(*shape)
+    assert_alike(*twins(batch_first=not shape[0]), [x], lambda layer: layer(x))
+
+
 def test_importing_cellfuse_does_not_import_pytorch():
     code = "import sys; from cellfuse import *; assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
