@@ -10,6 +10,7 @@ from cellfuse.batching.forms import Pairs
 from cellfuse.errors import as_flag
 from cellfuse.frontend.probes import Imported
 from cellfuse.ir.graph import reachable
+from cellfuse.ir.symbolic import leaves, substitute
 from cellfuse.streaming.copies import is_copy_of_inputs
 from cellfuse.streaming.names import Pair, describes_the_input, named_pairs, sounds_like_state
 from cellfuse.streaming.pairs import Finding, declared, may_feed
@@ -42,7 +43,7 @@ class Pairing:
             if may_feed(declared(result), declared(parameter))
         ]
         # Names that agree may also pair state that grows, or is expanded.
-        changing = named_pairs(alike)
+        changing = [(y, x) for y, x in named_pairs(alike) if not is_whole or self._may_grow(y, x)]
         self.possible = [
             (y, x)
             for y, result in self.outputs.items()
@@ -137,6 +138,17 @@ class Pairing:
             return self._depends(y, x) and (has_a_claim or bool(named_pairs([(y, x)])))
 
         return [pair for pair in self.possible if is_doubtful(*pair)]
+
+    def _may_grow(self, y: str, x: str) -> bool:
+        """Whether each size that changes is dynamic, and would not stay at 0 as a resampled one does."""
+        # A size that another input shares may be the frame's, to which the state is expanded.
+        shared = {n for name, other in self.inputs.items() if name != x for n in other.shape}
+        for old, new in zip(self.inputs[x].shape, self.outputs[y].shape, strict=True):
+            from_none = substitute(new, dict.fromkeys(leaves(old), 0))
+            stays_empty = old not in shared and isinstance(from_none, int) and from_none <= 0
+            if old != new and (isinstance(old, int) or stays_empty):
+                return False
+        return True
 
     def _depends(self, y: str, x: str) -> bool:
         return self.inputs[x] in self.structure.inputs_behind(self.outputs[y])

@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import onnx
+import onnx.parser
 import pytest
 
 import cellfuse
@@ -132,3 +133,21 @@ def test_a_growing_cache_is_not_exported(tmp_path):
     onnx.save(attention(3), tmp_path / "m.onnx")
     result = command("export", tmp_path / "m.onnx", "-o", tmp_path, "--stream", "--dim", "batch=1", code=2)
     assert "cache grows" in result.output
+
+
+@pytest.mark.parametrize(
+    ("shape", "node"),
+    [("1, 1, N", "AveragePool<kernel_shape = [2], strides = [2]>(far)"), ("1, 1, 1", "Mul(far, x)")],
+)
+def test_names_do_not_pair_an_input_that_cannot_grow_into_the_output(shape, node):
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 8, opset_import: ["": 17]>
+        echo (float[1, 1, T] x, float[{shape}] far, float[1] h) => (float[1, 1, M] far_out, float[1] h_out) {{
+            far_out = {node}
+            h_out = Cos(h)
+        }}
+    """)
+    stream = cellfuse.compile(model, "numpy").stream()
+    assert stream.pairs == {"h_out": "h"}
+    feed = {"x": np.ones((1, 1, 4), "f"), "far": np.full((1, 1, 8 if "N" in shape else 1), 3, "f")}
+    assert stream.step(feed)["far_out"].tolist() == [[[3] * 4]]
