@@ -156,6 +156,45 @@ def test_the_models_own_ports_are_fed_back_and_start_the_stream(kind):
     assert_rule([*parts, stream.flush()], stream.delay, expected)
 
 
+@pytest.mark.parametrize("kind", ["cell", "cache", "changed"])
+def test_a_port_that_is_changed_in_mid_stream_counts_or_is_refused(kind):
+    stream = cellfuse.compile(with_ports(kind), "numpy").stream(along="T")
+    stream.step(noise(3))
+    state = stream.state
+    usual = stream.step(noise(2))
+    stream.state = state
+    np.testing.assert_equal(stream.step(noise(2)), usual)
+    if kind == "cell":
+        stream.state = state | {"h": state["h"] + 1}
+        assert not any(np.allclose(y, usual[name]) for name, y in stream.step(noise(2)).items())
+    else:
+        with pytest.raises(cellfuse.InputError, match="'h' has been changed"):
+            stream.state = state | {"h": state["h"] + 1}
+
+
+def test_a_stream_that_has_had_no_steps_flushes_at_the_sizes_of_its_state():
+    compiled = cellfuse.compile(built(LAYERS["centred"][0]), "numpy")
+    pool, stream = compiled.pool(along="T"), compiled.stream(along="T")
+    busy, idle = pool.open(), pool.open()
+    pool.step([busy], {"x": noise(3, rows=2)["x"][None]})
+    pool.flush(busy)
+    stream.step(noise(0, rows=2))
+    for outputs in (pool.flush(idle), pool.flush(busy), stream.flush()):
+        assert [y.shape for y in outputs.values()] == [(2, WIDTH, 0)]
+
+
+def test_an_empty_block_leaves_a_value_so_far_as_it_was():
+    def layers(n, x):
+        y, last = gru(n, conv(n, x, size=5, pads=[2, 2]))
+        return n.op("Gather", y, -1, axis=2), last
+
+    stream = cellfuse.compile(built(layers), "numpy").stream(along="T")
+    for length in (1, 4):
+        so_far = stream.step(noise(length))
+        np.testing.assert_equal(stream.step(noise(0)), so_far)
+        assert all(y.any() == (length > 1) for y in so_far.values())  # zeros, until the first step is due
+
+
 def test_inputs_without_time_serve_the_flush_too_after_a_pickle():
     model = built(lambda n, x: conv(n, n.conditioned(conv(n, x, pads=[1, 1])), pads=[1, 1]))
     feed = noise(6, rows=2) | {"speaker": noise(1, rows=2)["x"]}

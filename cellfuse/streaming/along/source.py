@@ -104,6 +104,9 @@ class AlongSource(ModelSource):
             )
         return traced
 
+    def block_shapes(self, state: Shapes) -> dict[str, list[int]]:
+        return self._general.block_shapes(state)
+
     @cached_property
     def _general(self) -> Traced:
         return self._trace(self._axes, self._pairs, {})

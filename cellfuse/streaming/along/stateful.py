@@ -10,10 +10,12 @@ import numpy as np
 from cellfuse.batching.forms import Pairs
 from cellfuse.dispatch.call import Call, HostCopies
 from cellfuse.dispatch.dispatcher import Dispatcher
+from cellfuse.errors import InputError
 from cellfuse.ir.scope import estimate
 from cellfuse.runtime.arrays import HOST
 from cellfuse.streaming import finding
 from cellfuse.streaming.along.axes import Along, block_length, time_axes
+from cellfuse.streaming.along.parts import ENDING, POSITION, SIZES, kept_name
 from cellfuse.streaming.along.source import AlongSource
 from cellfuse.streaming.double_buffer import State
 from cellfuse.streaming.stateful import Recipient, Stateful
@@ -55,12 +57,19 @@ class StatefulAlong(Stateful):
             shapes = self._shapes({name: x.shape for name, x in ports.items()})
             added = (x for x in self.state if x not in self.pairs.values())
             state = {name: np.zeros(shapes[name], self.dtype(name)) for name in added} | ports
-        return super().checked(state)
+        if (checked := super().checked(state)) and checked[POSITION]:
+            for name in self.pairs.values():
+                if (kept := kept_name(name)) in checked and checked[name].tobytes() != checked[
+                    kept
+                ].tobytes():
+                    raise InputError(
+                        f"the state {name!r} has been changed, but this stream reads it only at its start. "
+                        f"Fix: to start anew from it, give a state with only {list(self.pairs.values())}."
+                    )
+        return checked
 
     def flush(self, state: State | None, last: Any, recipient: Recipient) -> dict[str, Any]:
         """Runs zeros after `last`, which the graph knows to lie past the end, and drops the surplus."""
-        from cellfuse.streaming.along.tracing import ENDING, POSITION
-
         if last is None:
             frame = self.frame.check(self._empty_block(state or self.initial(None, HOST)), is_run=False)
         else:
@@ -89,16 +98,17 @@ class StatefulAlong(Stateful):
 
     def _empty_block(self, state: State) -> dict[str, np.ndarray]:
         """A block of no steps, which is otherwise like the last."""
-        from cellfuse.streaming.along.tracing import SIZES, kept_name
-
         sizes, block = iter(state[SIZES].tolist() if SIZES in state else ()), {}
+        # Before the first block, only the shapes of the state tell of its sizes.
+        is_new = SIZES in state and not state[SIZES].any()
+        shapes = self.source.block_shapes({name: x.shape for name, x in state.items()}) if is_new else {}
         for name, info in self.frame.fed.items():
             if (axis := self.source.outline.axes.get(name)) is None:
                 block[name] = state[kept_name(name)]
             else:
                 labels = enumerate(info.labels())
                 shape = [0 if n == axis else x if isinstance(x, int) else next(sizes) or 1 for n, x in labels]
-                block[name] = np.zeros(shape, info.dtype)
+                block[name] = np.zeros(shapes.get(name, shape), info.dtype)
         return block
 
 

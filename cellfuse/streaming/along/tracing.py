@@ -13,16 +13,15 @@ from cellfuse.errors import InputError, UnsupportedError
 from cellfuse.frontend.probes import NeedsCallError
 from cellfuse.ir import closure, ops
 from cellfuse.ir.folding import mentions, sizes
-from cellfuse.ir.graph import Graph, TensorType, Value
-from cellfuse.ir.scope import Guard, at_least, equal, estimate, same_shape
+from cellfuse.ir.graph import INT64, Graph, TensorType, Value
+from cellfuse.ir.scope import Guard, at_least, equal, estimate, forced_sizes, same_shape
 from cellfuse.ir.substitution import with_sizes
 from cellfuse.ir.symbolic import Atom, Dim, Expr, Symbol, ceildiv, evaluate, leaves, substitute
 from cellfuse.ir.transforms.along import NotStreamableError, streamed
 from cellfuse.streaming.along.axes import Axes, block_length
+from cellfuse.streaming.along.parts import ENDING, POSITION, SIZES, kept_name
 from cellfuse.streaming.pairing import Pairing
 from cellfuse.streaming.pairs import declared, may_feed
-
-POSITION, ENDING, SIZES = "hops so far", "length plus one", "sizes of a block"
 
 # If the model asks about its sizes, it is traced at the first of these lengths that it takes.
 # They have many divisors, as a model may want a multiple of its hop.
@@ -70,7 +69,10 @@ class Traced:
         inner = self.block.graph
         added = [POSITION, ENDING, *(f"history {n}" for n in range(len(inner.parameters) - len(names) - 2))]
         self._given = dict(zip(names + added, inner.parameters, strict=True))
-        own = dict(zip(added, inner.results[len(outputs) :], strict=True)) | self._last_block(model)
+        self._for_flush = self._last_block(model)
+        own = dict(zip(added, inner.results[len(outputs) :], strict=True)) | self._for_flush
+        if not self.block.reads_ports:  # a copy shows if a caller has changed one, to no effect
+            own |= {kept_name(names[x]): inner.results[y] for x, y in ports.items()}
         if clash := own.keys() & names:
             raise self._refusal(f"the input {min(clash)!r} has the name of a part of the stream's state")
         following = {names[x]: inner.results[y] for x, y in ports.items()} | own
@@ -108,6 +110,14 @@ class Traced:
         known = dict.fromkeys(self.time.scope.symbols, 1) | (self.sizes(shapes) or {})
         return {name: [int(evaluate(n, known)) for n in x.shape] for name, x in self.state.items()}
 
+    def block_shapes(self, state: Shapes) -> dict[str, list[int]]:
+        """The shapes of an empty block that suits those of a state. An axis that they leave open is 1."""
+        sizes = (pair for name, x in self.state.items() for pair in zip(x.shape, state[name], strict=True))
+        symbols = self.time.scope.symbols
+        forced = forced_sizes((Guard(own - size, "==") for own, size in sizes), symbols)
+        known = dict.fromkeys(symbols, 1) | forced | {self.time: 0}
+        return {name: [int(evaluate(n, known)) for n in self.inputs[name].shape] for name in self.axes}
+
     def graph(self, shapes: Shapes) -> Graph:
         """The graph for a block and a state of these shapes. It gives the outputs, then the next state."""
         hop, known = self.block.hop, self.sizes(shapes)
@@ -132,13 +142,14 @@ class Traced:
         return closure.call(graph, [ops.reshape(given[name], x.shape) for name, x in pairs])
 
     def _idle(self, graph: Graph, given: Mapping[str, Value], types: Mapping[str, TensorType]) -> list[Value]:
-        """The results of an empty block: no steps, and the other outputs as they would be at a flush."""
+        """The results of an empty block: no steps, and the other outputs as they were."""
         fed = {**given, **{x: ops.full(types[x].shape, 0, types[x].dtype) for x in self.axes}}
-        fed[ENDING] = given[POSITION] * self.block.hop + 1
+        fed[ENDING] = ops.scalar(1, INT64)  # with a length of 0, no step counts
         results = self._call(graph, fed)
         pairs = zip(results, self.outputs.values(), strict=False)
         shown = [ops.slice_axis(y, timing.axis, 0, 0) if timing else y for y, timing in pairs]
-        return [*shown, *(given[name] for name in self.state)]
+        state = zip(self.state, results[len(shown) :], strict=True)
+        return [*shown, *(after if name in self._for_flush else given[name] for name, after in state)]
 
     def ending(self, shapes: Shapes, hops: int, length: int) -> tuple[int, dict[str, int]]:
         """The hops that a stream of this length needs after `hops`, and the steps left of each output."""
@@ -223,11 +234,6 @@ class Traced:
 
         shapes = model.declared_pattern().items()
         return {name: tuple(axis(name, *x) for x in enumerate(shape)) for name, shape in shapes}
-
-
-def kept_name(name: str) -> str:
-    """The name of the state that holds the last value of an input without time."""
-    return f"last {name}"
 
 
 def _holds(guard: Guard) -> bool:

@@ -42,6 +42,7 @@ class Streamed:
     outputs: list[Timing | None]  # None for a result without an axis of time
     ends: list[Timing]  # the sequences that must have passed before every result is whole
     guards: list[Guard]  # on the whole length
+    reads_ports: bool  # whether the ports count in later blocks too
 
 
 def streamed(
@@ -97,6 +98,7 @@ def streamed(
         outputs,
         [*filter(None, outputs), *(end for moment in moments for end in moment.ends)],
         list(dict.fromkeys(lengths.guards)),
+        bool(continued),
     )
 
 

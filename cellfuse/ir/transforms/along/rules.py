@@ -311,7 +311,7 @@ class Rules:
             index = ops.iota(size) * step + first - block.first(read.span(span))
             if is_latest:
                 seen = ops.minimum(block.whole(own.length), begin + block.count(span))
-                index, is_new = index + seen, (seen > begin) | ops.equal(block.position, 0)
+                index, is_new = index + seen, (seen > 0) & ((seen > begin) | ops.equal(block.position, 0))
             else:
                 is_new = on_axis((index >= 0) & (index < block.count(span)), axis, x.rank)
             found = ops.gather(part, _in_range(part, [index], axis), axis)
