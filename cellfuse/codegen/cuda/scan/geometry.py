@@ -213,10 +213,13 @@ class Fit:
     def register_quads(self) -> int:
         if 4 * self.quads <= self.spare_registers:
             return self.quads
-        # Some are always on their way from memory.
-        passing = max(d.passing_registers for d in self.divisions.values())
-        held = max(self.spare_registers - passing - 8, 0) // 4
+        held = max(self.spare_registers - self._passing_registers, 0) // 4
         return held if self.quads - held <= self._shared_room else max(held - 4, 0)
+
+    @property
+    def _passing_registers(self) -> int:
+        """Those for the weights that are on their way from memory, unless all stay in registers."""
+        return max(d.passing_registers for d in self.divisions.values()) + 8
 
     @property
     def _shared_room(self) -> int:
@@ -250,7 +253,8 @@ class Fit:
             for x in division.phase.products:  # padding terms must read zeros, not a neighbour's infinity
                 if x.length % (4 * g.slices) and x.start + x.length != cell.variables[x.source].size:
                     return False
-        return self.spare_registers >= 0 and self.state_bytes <= self.limits.shared_bytes
+        least = min(4 * self.quads, self._passing_registers) if g.tensor else 0
+        return self.spare_registers >= least and self.state_bytes <= self.limits.shared_bytes
 
     def teams(self, rows: int) -> int:
         return min(self.resident_teams, ceil_div(rows, self.geometry.tile_rows * self.geometry.tiles))
