@@ -126,6 +126,7 @@ def test_silero_at_both_rates_from_one_model(target, name):
     assert model.compilations == 2
 
 
+@pytest.mark.thorough
 @every_target
 def test_silero_marks_the_same_speech_as_onnxruntime(target):
     path = model_case("silero_vad_v62").path

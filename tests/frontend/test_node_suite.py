@@ -71,6 +71,7 @@ def test_every_case_is_right_or_refused_on_numpy():
     ] == []
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_supported_case_on_cpu(shard):
     assert all(passes(case, "cpu") for case in supported_cases()[shard::SHARDS])
@@ -87,6 +88,7 @@ def sample():
     return list(chosen.values())
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("shard", range(SHARDS))
 @pytest.mark.parametrize("target", ["cuda-emulated", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_case_of_each_operator_on_cuda(target, shard):

@@ -110,6 +110,7 @@ def stacked_layers(cell, layers, hidden=9, inputs=5):
     return module, with_loss(proto, [f"x{layers}", *(f"h{n}" for n in range(layers))]), as_onnx
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("cell", GATES)
 def test_stacked_bidirectional_ragged_layers_match_pytorch(target, cell):

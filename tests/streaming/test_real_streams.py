@@ -9,6 +9,7 @@ from cases.comparing import open_onnxruntime
 from tests.support import TARGETS, assert_matches, export_case, model_case
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("name", STREAMING)
 def test_steps_and_runs_in_any_chunking(name, target):

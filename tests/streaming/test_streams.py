@@ -233,6 +233,7 @@ def test_a_long_recording_needs_no_more_working_memory_than_a_short_one():
     assert working_bytes(3_600_000) <= working_bytes(6000) + 4096  # 10 hours and 1 minute, at 100 a second
 
 
+@pytest.mark.thorough
 def test_memory_stays_level_over_a_million_steps_and_many_streams():
     model, frame, frames = compiled_tagger("cpu"), {"tokens": ONE}, tagger().frames(10)
     stream, pool = model.stream(), model.pool()

@@ -58,6 +58,7 @@ def assert_no_spills(plan, architecture, candidates=1):
         assert len(left_out) <= 1, left_out
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", MODELS)
 def test_real_model(name, architecture, limits, plan_for):
     case = model_case(name)
