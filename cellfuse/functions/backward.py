@@ -9,11 +9,19 @@ from cellfuse.base.concurrency import fork_safe_lock
 from cellfuse.dispatch.call import Call
 from cellfuse.dispatch.plans import Plan
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import Graph
+from cellfuse.ir.folding import as_array
+from cellfuse.ir.graph import Graph, Value, is_float
 from cellfuse.ir.scope import Scope
 from cellfuse.ir.transforms.grad import influenced, vjp
 from cellfuse.ir.transforms.grad.absent import without_cotangents
 from cellfuse.runtime.store import Code, Store
+
+
+def _emptied(graph: Graph) -> set[Value]:
+    """The results that an empty argument may have made constants. Autograd expects zero gradients of them."""
+    if all(x.size != 0 for x in graph.parameters):
+        return set()
+    return {y for y in graph.results if is_float(y.dtype) and (y.size == 0 or as_array(y) is not None)}
 
 
 class Backward:
@@ -28,7 +36,8 @@ class Backward:
         wrt = [graph.parameters[position] for position in positions]
         varying = influenced(graph.nodes, wrt)
         self.outputs = len(graph.results)  # the function's own
-        self.differentiable = [n for n, y in enumerate(graph.results) if y in varying]
+        emptied = _emptied(graph)
+        self.differentiable = [n for n, y in enumerate(graph.results) if y in varying or y in emptied]
         chosen = [graph.results[n] for n in self.differentiable]
         cotangents = [ops.parameter(y.type) for y in chosen]
         needed, self._graph = closure.closed_over(cotangents, vjp(chosen, cotangents, wrt))
@@ -42,7 +51,7 @@ class Backward:
         for node in reversed(graph.nodes):
             if not used.isdisjoint(node.outputs):
                 used.update(varying.intersection(node.inputs))  # a stopped value is not among those
-        self._unused = [x not in used for x in wrt]
+        self._unused = [x not in used and not emptied for x in wrt]
         self._code: dict[tuple[bool, ...], tuple[Code, list[bool]]] = {}
         self._lock = fork_safe_lock()
 

@@ -51,9 +51,7 @@ class _Fused(torch.nn.RNNBase):
         if not isinstance(x, torch.Tensor):
             raise InputError(f"input is a {type(x).__name__}. Fix: give a tensor or a PackedSequence.")
         is_plain = _PLAIN_TENSORS.issuperset(map(type, [x, *weights])) and not x.is_complex()
-        # Results without rows are constants to the compiler, but the weights must get their zero gradients.
-        has_no_rows = x.ndim == 3 and not x.shape[0 if self.batch_first else 1]
-        if not is_plain or has_no_rows or not (x.is_cpu or x.is_cuda):
+        if not is_plain or not (x.is_cpu or x.is_cuda):
             return super().forward(input, hx)
         device = "cpu" if x.is_cpu else "cuda"
         run = _compiled(

@@ -131,7 +131,12 @@ def test_a_parametrised_layer_is_accelerated_and_its_copy_is_not():
 @pytest.mark.parametrize("shape", [(5, 0, 3), (0, 5, 3)])
 def test_a_batch_without_rows_gives_the_weights_zero_gradients(shape):
     x = sequence(*shape)
-    assert_alike(*twins(batch_first=not shape[0]), [x], lambda layer: layer(x))
+    h, layers = sequence(1, 0, 4), twins(batch_first=not shape[0])
+    assert_alike(*layers, [x], lambda layer: layer(x))
+    assert_alike(*layers, [x, h], lambda layer: layer(x, h))
+    weight = sequence(3, 2)
+    cellfuse.jit(lambda x, weight: (x @ weight).sum())(x, weight).backward()
+    assert weight.grad.tolist() == [[0, 0]] * 3
 
 
 def test_importing_cellfuse_does_not_import_pytorch():
