@@ -69,6 +69,8 @@ def export(
     own = jit.host().triple.removesuffix(jit.IN_PROCESS_FORMAT)
     platform = instruction_set(own if triple is None else triple, isa)
     model = compiled.source
+    if stateful:
+        _require_whole_hops(stateful)
     # State with a default is a parameter too, or it would restart in every call.
     pairs = stateful.pairs if stateful else declared_finding(compiled).pairs
     with_default = [x for x in pairs.values() if x in model.signature.optional]
@@ -106,6 +108,16 @@ def _object_code(source: str, machine: Machine) -> bytes:
             f"LLVM could not make this model's code for {machine.triple}. "
             "Fix: export for x86_64 or aarch64, and report this."
         ) from None
+
+
+def _require_whole_hops(stateful: Stateful) -> None:
+    for name, axis in (stateful.along or {}).items():
+        steps = stateful.signature.inputs[name].labels(axis + 1)[axis]
+        if isinstance(steps, int) and steps % stateful.hop:
+            raise InputError(
+                f"input {name!r} has {steps} steps, which is no multiple of the hop, {stateful.hop}. "
+                "Fix: give a multiple of the hop to --dim."
+            )
 
 
 def _streamed(model: ModelSource, declared: Imported, stateful: Stateful) -> tuple[Imported, Carried]:
