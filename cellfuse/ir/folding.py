@@ -260,10 +260,15 @@ def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
     return any(symbol in symbolic.leaves(size) for size in expressions_in(item))
 
 
+def _is_not_negative(size: Dim) -> bool:
+    """For those to whom 0 may have either sign. It is assumed, unless the size is never above 0."""
+    return not symbolic.nonnegative(-size) and scope.at_least(size, 0, assume=True)
+
+
 def _truncating_divide(a: Dim, b: Dim) -> Dim:
     if not scope.at_least(b, 1, assume=True):
         return 0 if scope.equal(b, 0) else -_truncating_divide(a, -b)
-    return a // b if scope.at_least(a, 0, assume=True) else -(-a // b)
+    return a // b if _is_not_negative(a) else -(-a // b)
 
 
 def _ceiling_divide(a: Dim, b: Dim) -> Dim:
@@ -271,9 +276,19 @@ def _ceiling_divide(a: Dim, b: Dim) -> Dim:
 
 
 def _remainder(a: Dim, b: Dim) -> Dim:
-    if scope.at_least(b, 1, assume=True) and scope.at_least(a, 0, assume=True):
+    if scope.at_least(b, 1, assume=True) and _is_not_negative(a):
         return a % b
     return 0 if scope.equal(b, 0) else a - b * _truncating_divide(a, b)
+
+
+def size_modulo(a: Value, b: Value) -> Value | None:
+    """Python's `%` of sizes by a positive number, as in `-length % hop`. It needs no guard on their signs."""
+    if a.dtype != INT64 or b.dtype != INT64 or b.shape not in ((), a.shape):
+        return None
+    dividends, divisor = as_sizes(a), as_scalar(b)
+    if dividends is None or divisor is None or divisor < 1 or not _has_symbols(tuple(dividends.flat)):
+        return None
+    return sizes(dividends % int(divisor)) if _is_exact(dividends, INT64) else None
 
 
 def _within(size: Dim, low: Dim, high: Dim) -> bool:

@@ -195,6 +195,19 @@ def test_an_empty_block_leaves_a_value_so_far_as_it_was():
         assert all(y.any() == (length > 1) for y in so_far.values())  # zeros, until the first step is due
 
 
+@pytest.mark.parametrize("strides", [1, 2])
+def test_padding_to_a_multiple_by_a_negated_length_serves_every_length(strides):
+    def layers(n, x):
+        x = conv(n, x, pads=[1, 1], strides=[strides])
+        missing = n.op("Mod", n.op("Neg", n.length(x)), 3)
+        return conv(n, n.op("Pad", x, n.op("Concat", [0] * 5, missing, axis=0)), strides=[3])
+
+    model = built(layers)
+    stream = cellfuse.compile(model, "numpy").stream(along="T")
+    for feed in map(noise, range(9, 15)):
+        assert_rule(streamed(stream, feed, stream.hop), stream.delay, whole(model, feed))
+
+
 def test_inputs_without_time_serve_the_flush_too_after_a_pickle():
     model = built(lambda n, x: conv(n, n.conditioned(conv(n, x, pads=[1, 1])), pads=[1, 1]))
     feed = noise(6, rows=2) | {"speaker": noise(1, rows=2)["x"]}

@@ -11,7 +11,7 @@ import numpy as np
 
 from cellfuse.frontend.table import DType, Flag, lowering
 from cellfuse.ir import ops
-from cellfuse.ir.folding import as_scalar
+from cellfuse.ir.folding import as_scalar, size_modulo
 from cellfuse.ir.graph import BOOL, FLOAT64, Operand, Value
 from cellfuse.ir.primitives import require
 
@@ -96,6 +96,8 @@ def falls_short(rest: Value, divisor: Value) -> Value:
 
 @lowering("Mod")
 def modulo(a: Value, b: Value, *, fmod: Flag = 0) -> Value:
+    if not fmod and (folded := size_modulo(a, b)) is not None:
+        return folded
     rest = ops.elementwise("rem", a, b)
     if fmod or a.dtype.kind == "u":
         return rest
