@@ -198,3 +198,12 @@ def test_a_file_fails_where_the_trace_does_not_hold():
 def test_what_a_file_cannot_hold_is_refused(f, axes, message):
     with pytest.raises(cellfuse.CellfuseError, match=message):
         cellfuse.to_onnx(f, normal(5, 3), dynamic_axes=axes)
+
+
+def test_axes_with_one_name_must_have_one_size():
+    four, two = np.ones(4, np.float32), np.ones(2, np.float32)
+    axes = {"a": {0: "A"}, "b": {0: "A"}}
+    model = cellfuse.to_onnx(lambda a, b: a.sum() / b.shape[0], four, four, dynamic_axes=axes)
+    assert run(model, two, two) == [1]
+    with pytest.raises(Exception, match="out of data bounds"):
+        run(model, four, two)

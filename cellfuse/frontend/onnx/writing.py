@@ -156,16 +156,20 @@ def to_model(
     """The model's inputs are named as the parameters are. It fails on sizes that break the scope's guards."""
     inputs = {x.op.name: x for x in graph.parameters if isinstance(x.op, p.Parameter)}
     file = _File(spellings, {*inputs, *outputs})
+    writer, broken = Writer(file, {x: label for label, x in inputs.items()}), []
     for label, x in inputs.items():
         for axis, size in enumerate(x.shape):
-            file.axes.setdefault(size, (label, axis))
-    writer = Writer(file, {x: label for label, x in inputs.items()})
+            # onnxruntime does not see to it that axes with one name have one size.
+            if file.axes.setdefault(size, (label, axis)) != (label, axis) and not isinstance(size, int):
+                own = writer("Gather", writer("Shape", label), np.int64(axis))
+                broken.append(writer("Not", writer("Equal", own, writer.size(size))))
     names = writer.write(graph.results)
-    if broken := [writer.breaks(guard) for guard in scope.guards if guard.is_needed]:
+    broken += [writer.breaks(guard) for guard in scope.guards if guard.is_needed]
+    if broken:
         zero = writer.zeros_unless(writer.folded("Or", broken))
         names = [writer("Reshape", x, writer("Add", writer("Shape", x), zero), allowzero=1) for x in names]
     writer.nodes += [helper.make_node("Identity", [x], [y]) for x, y in zip(names, outputs, strict=True)]
-    main = writer.graph(name, inputs, outputs, graph.results)
+    main = writer.graph(name or "function", inputs, outputs, graph.results)
     main.initializer.extend(numpy_helper.from_array(x.array, label) for x, label in file.constants.items())
     opsets = [helper.make_opsetid("", OPSET)]
     return helper.make_model(main, opset_imports=opsets, ir_version=IR_VERSION, producer_name="cellfuse")
