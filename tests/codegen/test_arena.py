@@ -9,6 +9,7 @@ import cellfuse
 from cellfuse.base.options import Options
 from cellfuse.codegen.arena import Arena, Block
 from cellfuse.codegen.cpu.emit.steps import Emitter
+from cellfuse.codegen.cpu.schedule.program import Schedule
 from cellfuse.codegen.cuda.grouping import steps_of
 from cellfuse.codegen.cuda.plan import LaunchPlan
 from cellfuse.codegen.kernels import Loop, all_steps, nested, touched
@@ -73,13 +74,15 @@ def test_the_arena_is_within_a_fifth_of_the_live_bytes(target, name, monkeypatch
     uses = []
 
     # These take the place of making code. All that one CUDA launch touches is live together.
-    def on_cpu(self, frame, steps):
+    def on_cpu(self, steps, planned=Schedule.uses):
         uses[:] = moments(steps)
+        return planned(self, steps)
 
     def on_cuda(self, module, units, enclosing):
         uses[:] = [set().union(*touched(steps_of(unit))) for unit in units]
 
-    monkeypatch.setattr(Emitter, "call_each", on_cpu)
+    monkeypatch.setattr(Schedule, "uses", on_cpu)
+    monkeypatch.setattr(Emitter, "call_each", lambda self, frame, steps: None)
     monkeypatch.setattr(LaunchPlan, "_actions", on_cuda)
     model = cellfuse.compile(model_case(name).path, target, threads=1)
     for shapes in [None, *OTHER_SIZES.get(name, [])]:
