@@ -107,7 +107,9 @@ class Locator:
                 why = "the nodes before it could not be compared"
                 if found := self._between_engines():
                     return self._describe(found, *self._changes(found.tap))
-                why = "no node differs once all are exposed, which points to onnxruntime's own rewrites"
+                why = "no node differs once all are exposed, which points to " + (
+                    "rounding that grows" if comparison.is_near_rounding else "onnxruntime's own rewrites"
+                )
         makers = (tap for tap in self.taps if not tap.site.outer and _tensor(tap) == name)
         if (tap := next(makers, None)) is None:
             return self.difference

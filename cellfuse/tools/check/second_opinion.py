@@ -1,7 +1,8 @@
-"""Asks onnxruntime how far it differs from itself on a quantised model, before a difference is believed.
+"""Asks onnxruntime how far it differs from itself, before a difference that may be rounding is believed.
 
-One value that rounds to another level can change all that follows it. Whether one does is luck, so the
-float64 reference cannot tell how large such differences get.
+The float64 reference shows one draw of each side's error, and two kinds of model make that a matter of luck.
+In a quantised one, a value that rounds to another level can change all that follows it. Others, such as
+voices, amplify errors in one direction only, and either side's may happen to have little of that direction.
 """
 
 from __future__ import annotations
@@ -18,7 +19,9 @@ from cellfuse.tools.check.oracle import Oracle, OracleError
 from cellfuse.tools.check.oracle_process import Arrays
 from cellfuse.tools.check.report import Comparison
 
-_NUDGES = (4, 4, 16, 16, 64, 64)  # units in the last place of float32, in each trial
+# Units in the last place of float32, in each trial. One is enough for every sum to round afresh.
+_NUDGES = (1,) * 6
+_QUANTISED_NUDGES = (4, 4, 16, 16, 64, 64)
 
 
 def reconsidered(
@@ -33,14 +36,23 @@ def reconsidered(
     Only outputs that onnxruntime gives for our own file are excused, so a change in another file never is.
     """
     found = {x.output: x for x in comparisons}
-    doubted = [x.output for x in comparisons if (x.diverges or not x.ok) and x.largest_difference is not None]
-    if not doubted or not is_quantised(matcher.model):
+    if is_quantised(matcher.model):
+        nudges: Sequence[int] = _QUANTISED_NUDGES
+        doubted = [
+            x.output for x in comparisons if (x.diverges or not x.ok) and x.largest_difference is not None
+        ]
+    else:
+        nudges, doubted = (
+            _NUDGES,
+            [x.output for x in comparisons if x.verdict == "differs" and x.is_near_rounding],
+        )
+    if not doubted:
         return list(comparisons)
     with Oracle(threads) as oracle, suppress(OracleError):
         oracle.load(matcher.model.proto)
         usual = oracle.run(matcher.feed)
         doubted = [x for x in doubted if x in usual and np.array_equal(usual[x], theirs[x], equal_nan=True)]
-        runs, plain = _plain_runs(oracle, matcher), Arrays()
+        runs, plain = _plain_runs(oracle, matcher, nudges), Arrays()
         while doubted and (results := next(runs, None)):
             plain = plain or results
             for name in list(doubted):
@@ -50,12 +62,12 @@ def reconsidered(
     return list(found.values())
 
 
-def _plain_runs(oracle: Oracle, matcher: Matcher) -> Iterator[Arrays]:
+def _plain_runs(oracle: Oracle, matcher: Matcher, nudges: Sequence[int]) -> Iterator[Arrays]:
     """Yields the results on one thread and without rewrites, and then those for nudged floats."""
     oracle.load(matcher.model.proto, is_plain=True)
     yield oracle.run(matcher.feed)
     rng = np.random.default_rng(0)
-    for most in _NUDGES:
+    for most in nudges:
         oracle.load(with_nudged_weights(matcher.model.proto, most, rng), is_plain=True)
         yield oracle.run({name: nudged(x, most, rng) for name, x in matcher.feed.items()})
 
