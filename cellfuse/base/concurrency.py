@@ -116,6 +116,10 @@ class Recent(Generic[T]):
             for key in [key for key, value in self._entries.items() if is_unwanted(value)]:
                 del self._entries[key]
 
+    def drop(self, key: Hashable) -> None:
+        with self._lock:
+            self._entries.pop(key, None)
+
     def put(self, key: Hashable, value: T) -> T:
         with self._lock:
             self._entries[key] = value

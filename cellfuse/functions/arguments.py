@@ -87,6 +87,7 @@ class Arguments:
     """
 
     has_numbers = False  # that are traced
+    owner: Any = None  # the object whose method the function is, if it can be referred to weakly
 
     def __init__(
         self, function: Callable[..., Any], tree: Any, any_object: bool, plain_numbers: bool = False
@@ -142,6 +143,7 @@ class Arguments:
         if (kind is not Static and not isinstance(leaf, _UNCHANGING)) or not _is_hashable(value):
             if self._is_reading_self():
                 self.roots.append(value)
+                self.owner = value if type(value).__weakrefoffset__ else None
                 return Static, id(value)
             raise InputError(
                 f"{self._name()} is a {type(value).__name__}. Fix: give arrays and numbers in lists, tuples "

@@ -80,6 +80,7 @@ class _Program:
             owner.kind == "library" and not (arguments.needing_gradients or self.on_gpu),
         )
         self.surroundings: Surroundings | None = None
+        self.death: weakref.ref[Any] | None = None  # of a method's object, which ends this program too
         if owner.kind != "library":
             self.look(arguments)
         if owner.kind == "unjitted":
@@ -118,7 +119,7 @@ class _Program:
         )
 
     def look(self, arguments: Arguments) -> None:
-        found = Surroundings(arguments.roots)
+        found = Surroundings(arguments.roots, arguments.owner)
         found.check_array_types()
         if found.asks_types:  # which no stand-in can answer as a number does
             self.retracer.has_real_sizes = self.has_plain_numbers = True
@@ -205,7 +206,11 @@ class Programs:
 
     def _new_program(self, key: Any, arguments: Arguments) -> _Program:
         with self._lock:
-            return self._programs.get(key) or self._programs.put(key, _Program(self, arguments))
+            if (program := self._programs.get(key)) is None:
+                program = self._programs.put(key, _Program(self, arguments))
+                if arguments.owner is not None:
+                    program.death = weakref.ref(arguments.owner, partial(_forget, weakref.ref(self), key))
+            return program
 
     def _rearrange(self, program: _Program, wish: StartAgain) -> None:
         with self._lock:
@@ -215,3 +220,9 @@ class Programs:
                 program.dispatcher = None
             if wish.seeded and program.dispatcher and not program.is_seeded:
                 program.dispatch_with(seed=True)
+
+
+def _forget(reference: weakref.ref[Programs], key: Any, _: Any) -> None:
+    if programs := reference():
+        programs._programs.drop(key)
+        programs._last = None

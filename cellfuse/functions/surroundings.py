@@ -12,6 +12,7 @@ import enum
 import operator
 import random
 import sys
+import weakref
 from abc import ABC
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, namedtuple
@@ -65,10 +66,14 @@ _MISSING = object()
 
 
 class Surroundings:
-    """All that `roots` can reach, with a quick test of whether any of it has changed."""
+    """All that `roots` can reach, with a quick test of whether any of it has changed.
 
-    def __init__(self, roots: Sequence[Any]) -> None:
-        self.roots = roots
+    `owner` is a root that must be free to die. No test may be made after it has.
+    """
+
+    def __init__(self, roots: Sequence[Any], owner: Any = None) -> None:
+        self._roots = [x for x in roots if x is not owner]  # so that no other object takes their ids
+        self._root_ids = list(map(id, roots))
         self.opaque: str | None = None  # the first thing whose changes could not be seen
         self.unrepeatable: str | None = None  # the first iterator, clock or source of entropy
         self.asks_types = self.compares_array_types = False
@@ -77,7 +82,7 @@ class Surroundings:
         self._bound: list[Any] = []
         self._contents: list[tuple[Callable[[], Any], Any]] = []
         self._generators: list[Callable[[], Any]] = []
-        _Walk(self).run()
+        _Walk(self, roots, owner).run()
 
     def are_unchanged(self, roots: Sequence[Any]) -> bool:
         try:
@@ -85,7 +90,9 @@ class Surroundings:
                 if read() != expected:
                     return False
             bound = map(operator.call, self._getters, self._keys)
-            return all(map(operator.is_, bound, self._bound)) and all(map(operator.is_, roots, self.roots))
+            return all(map(operator.is_, bound, self._bound)) and all(
+                map(operator.eq, map(id, roots), self._root_ids)
+            )
         except (AttributeError, LookupError, ValueError):  # an attribute or a cell that is now empty
             return False
 
@@ -123,8 +130,8 @@ def torch_random_states() -> list[bytes]:
 class _Walk:
     """Visits every object that the roots can reach, and records in `found` what has to stay as it is."""
 
-    def __init__(self, found: Surroundings) -> None:
-        self.found, self.pending = found, list(found.roots)
+    def __init__(self, found: Surroundings, roots: Sequence[Any], owner: Any) -> None:
+        self.found, self.pending, self.owner = found, list(roots), owner
         self.seen: dict[int, Any] = {}
         self.namespaces: dict[int, tuple[Any, set[str]]] = {}  # each with its attributes not yet followed
         self.attributes: set[str] = set()  # that some code names
@@ -178,6 +185,9 @@ class _Walk:
         found._keys.append(key)
         found._bound.append(value)
         return value
+
+    def held(self, item: Any) -> Any:
+        return weakref.proxy(item) if item is self.owner else item
 
     def compare(self, function: Callable[[Any], Any], item: Any) -> None:
         self.found._contents.append((partial(function, item), function(item)))
@@ -298,7 +308,7 @@ class _Walk:
                 self.callable_classes.add(base)
             for name, member in vars(base).items():
                 if instance is not None and type(member) is MemberDescriptorType:
-                    self.bind(lambda slot: getattr(instance, slot, _MISSING), name)
+                    self.bind(partial(_slot, self.held(instance)), name)
 
     def visit_object(self, item: Any) -> None:
         """Visits an instance. A library's is opaque, since it may hold more than its attributes."""
@@ -310,7 +320,7 @@ class _Walk:
             self.pending.append(item.value)
         if isinstance(item, _CONTAINERS):
             self.visit_container(item)
-        if hasattr(item, "__dict__") and self.pin(partial(getattr, item), "__dict__") is not None:
+        if hasattr(item, "__dict__") and self.pin(partial(getattr, self.held(item)), "__dict__") is not None:
             self.add_namespace(item)
 
     def visit_container(self, item: Any) -> None:
@@ -373,6 +383,10 @@ class _Walk:
         if name in _CONSTRUCTORS:
             return owner in self.callable_classes or self.calls_any_class or self.copies_objects
         return is_special or name in _DUCK_METHODS
+
+
+def _slot(instance: Any, name: str) -> Any:
+    return getattr(instance, name, _MISSING)
 
 
 def _is_library(owner: Any) -> bool:

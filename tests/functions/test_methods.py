@@ -1,5 +1,8 @@
 """`jit` on methods, whose object is read as a closure is."""
 
+import gc
+import os
+import weakref
 from dataclasses import dataclass
 
 import numpy as np
@@ -50,3 +53,37 @@ def test_the_parameters_of_a_module_join_autograd():
         x, parameters = torch.randn(4, 2), list(model.train(training).parameters())
         ys = model(x), model.inner(x).tanh() * (1 + training)
         torch.testing.assert_close(*([y, *torch.autograd.grad(y.sum(), parameters)] for y in ys))
+
+
+class Slotted:
+    __slots__ = ("__weakref__", "scale")
+
+    def __init__(self, scale):
+        self.scale = scale
+
+    @jit(target="numpy")
+    def apply(self, x):
+        return x * self.scale
+
+
+class Deciding(Scaler):
+    @jit(target="numpy")
+    def apply(self, x):
+        return (x * self.scale)[x > 0]
+
+
+class Opaque(Scaler):
+    @jit(target="numpy")
+    def apply(self, x):
+        return x * self.scale * next(iter([os.path.isdir(".")]))
+
+
+@pytest.mark.parametrize("kind", [Scaler, Slotted, Deciding, Opaque])
+def test_a_method_keeps_neither_its_object_nor_the_weights_alive(kind):
+    for n in range(3):  # a new object often has the address of a dead one
+        scaler = kind(n * X)
+        assert [scaler.apply(X)[0] for _ in range(3)] == [n] * 3
+        references = weakref.ref(scaler), weakref.ref(scaler.scale)
+        del scaler
+        gc.collect()
+        assert [x() is None for x in references] == [True, True]
