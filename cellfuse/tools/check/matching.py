@@ -31,6 +31,7 @@ MAX_FOREIGN_RATIO = 32
 _UNDECIDED_RATIO = 100  # once rounding errors grow at every step, their ratio is a matter of luck
 _LEAST_SLICE = 16  # elements, so that a slice is not accurate by chance
 _SPREAD = 32  # times the median of an output's magnitudes: the most that counts as its usual range
+_PEER_RATIO = 1000  # times the largest element that differs: beyond it, an element is of another kind
 _EPSILON = float(np.finfo(np.float32).eps)
 
 _DIVERGES = "float32 itself diverges from float64 here,"
@@ -64,17 +65,28 @@ def distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where((a == b) | (np.isnan(a) & np.isnan(b)), 0, np.where(np.isnan(gap), np.inf, gap))
 
 
+def _magnitudes(array: np.ndarray) -> np.ndarray:
+    """The absolute values, with 0 for those that are not finite."""
+    return np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0)
+
+
 def _peak(array: np.ndarray) -> float:
-    """The largest finite magnitude."""
-    return float(np.nan_to_num(np.abs(array.astype(np.float64)), posinf=0).max(initial=0))
+    return float(_magnitudes(array).max(initial=0))
+
+
+def peers_of_differing(values: np.ndarray, agree: np.ndarray) -> np.ndarray:
+    """Marks the elements whose rounding tells about that of the differing ones. A mask's -1e9 does not."""
+    sizes = _magnitudes(values)
+    return np.asarray((sizes / _PEER_RATIO <= sizes.max(initial=1, where=~agree)) | agree.all())
 
 
 def with_error(comparison: Comparison, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
     """Adds the root mean square of the differences, as a share of that of the expected values."""
     if ours.shape != theirs.shape or not is_float(ours.dtype):
         return comparison
-    size = np.linalg.norm(np.nan_to_num(theirs.astype(np.float64), posinf=0, neginf=0).ravel())
-    error = float(np.linalg.norm(distance(ours, theirs).ravel()) / (size or 1))
+    gap, sizes = distance(ours, theirs), _magnitudes(theirs)
+    peers = peers_of_differing(theirs, gap <= TOLERANCE * sizes)
+    error = float(np.linalg.norm(gap[peers]) / (np.linalg.norm(sizes[peers]) or 1))
     return replace(comparison, summary=f"error {error:.2g}, {comparison.summary}", error=error)
 
 
@@ -113,11 +125,12 @@ class Matcher:
         return default_tolerance(self.model)
 
     def _close(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        size = np.nan_to_num(np.abs(theirs.astype(np.float64)), posinf=0)
-        if self.is_rounded and size.any():
-            # A sum of rounded terms is no more exact for being small. A mask's huge values must not count.
-            size = np.maximum(size, min(size.max(), _SPREAD * np.median(size[size > 0])))
-        return np.asarray(distance(ours, theirs) <= self.atol + self.rtol * size)
+        gap, size = distance(ours, theirs), _magnitudes(theirs)
+        agree = np.asarray(gap <= self.atol + self.rtol * size)
+        if self.is_rounded and (usual := size[peers_of_differing(theirs, agree) & (size > 0)]).size:
+            # A sum of rounded terms is no more exact for being small.
+            agree |= gap <= self.atol + self.rtol * min(usual.max(), _SPREAD * np.median(usual))
+        return agree
 
     def agreeing(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         return self._close(ours, theirs) if is_float(ours.dtype) else np.asarray(ours == theirs)
@@ -173,14 +186,15 @@ class Matcher:
     ) -> Comparison:
         """Judges floats that differ by their distance from float64, since recurrences amplify rounding."""
         exact, rounded = self.exact[found.output], self.rounded[found.output]
-        errors, peak = distance(rounded, exact), _peak(exact)
-        own, other, plain = (float(distance(x, exact).max()) for x in (ours, theirs, rounded))
-        # What diverges late in a sequence is no excuse for a difference in the steps before.
-        worst = [
-            [x.max(1) for x in rows] for rows in slices(np.where(agree, 0, distance(ours, theirs)), errors)
-        ]
+        peers = peers_of_differing(exact, agree)
+        errors, sizes = (np.where(peers, x, 0) for x in (distance(rounded, exact), _magnitudes(exact)))
+        own, other, plain = (float(distance(x, exact)[peers].max()) for x in (ours, theirs, rounded))
+        # What diverges late in a sequence, or in a larger channel, is no excuse for a difference elsewhere.
+        gaps = np.where(agree, 0, distance(ours, theirs))
+        worst = [[x.max(1) for x in rows] for rows in slices(gaps, errors, sizes)]
         if not np.isfinite(own + other) or any(
-            (gaps > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * peak)).any() for gaps, noise in worst
+            (gap > MAX_ROUNDING_RATIO * np.maximum(noise, _EPSILON * size)).any()
+            for gap, noise, size in worst
         ):
             return _blamed(found, own, other)
         found = replace(found, is_near_rounding=max(own, other) <= MAX_FOREIGN_RATIO * plain)
@@ -190,7 +204,9 @@ class Matcher:
             return replace(found, summary=distances) if matches else _blamed(found, own, other)
         if not matches and max(own, other) > _UNDECIDED_RATIO * plain:
             return _blamed(found, own, other)
-        is_sharp = _UNDECIDED_RATIO * plain < peak or any((noise <= self.atol).any() for _, noise in worst)
+        is_sharp = _UNDECIDED_RATIO * plain < sizes.max() or any(
+            (noise <= self.atol).any() for _, noise, _ in worst
+        )
         return replace(
             found,
             verdict="matches" if matches else "undecided",

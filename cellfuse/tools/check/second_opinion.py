@@ -14,7 +14,14 @@ from dataclasses import replace
 import numpy as np
 
 from cellfuse.frontend.onnx.nudging import nudged, with_nudged_weights
-from cellfuse.tools.check.matching import ALLOWED_RATIO, Matcher, distance, is_quantised, slices
+from cellfuse.tools.check.matching import (
+    ALLOWED_RATIO,
+    Matcher,
+    distance,
+    is_quantised,
+    peers_of_differing,
+    slices,
+)
 from cellfuse.tools.check.oracle import Oracle, OracleError
 from cellfuse.tools.check.oracle_process import Arrays
 from cellfuse.tools.check.report import Comparison
@@ -77,9 +84,11 @@ def _excused(
 ) -> Comparison | None:
     if not ours.shape == plain.shape == again.shape:
         return None
+    agree, is_telling = matcher.agreeing(ours, plain), matcher.is_telling(plain)
+    peers = peers_of_differing(plain, agree)
+    ours, plain, again = (np.where(peers, x, np.zeros_like(x)) for x in (ours, plain, again))
     gap, spread = distance(ours, plain), distance(again, plain)
-    is_telling = matcher.is_telling(plain)
-    if matcher.agreeing(ours, plain).all():
+    if agree.all():
         why = f"{gap.max():.2g} once onnxruntime has one thread and rewrites nothing"
     elif _is_like_noise(gap, spread) and not _is_biased(ours, plain, again, matcher.atol):
         why = f"onnxruntime differs from itself by {spread.max():.2g} when the last bits of floats change"
