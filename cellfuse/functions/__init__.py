@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial, update_wrapper
+from operator import attrgetter
 from types import MethodType
 from typing import Any
 
@@ -105,8 +106,9 @@ class CompiledFunction:
 
     def __reduce__(self) -> Any:
         name = getattr(self, "__qualname__", "")
-        if getattr(sys.modules.get(self.__module__), name, None) is self:
-            return name
+        with suppress(AttributeError):  # the name leads nowhere
+            if attrgetter(name)(sys.modules.get(self.__module__)) is self:
+                return name
         return CompiledFunction, (self._function, self._static, *self._options)
 
 

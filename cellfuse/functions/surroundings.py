@@ -16,7 +16,7 @@ import weakref
 from abc import ABC
 from argparse import Namespace
 from collections import OrderedDict, defaultdict, namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import (
     BuiltinMethodType,
@@ -189,6 +189,10 @@ class _Walk:
     def held(self, item: Any) -> Any:
         return weakref.proxy(item) if item is self.owner else item
 
+    def variables(self, item: Any) -> Any:
+        """Like `vars(item)`. Those of the owner may lead back to it, and so are not held."""
+        return _Variables(self.held(item)) if item is self.owner else vars(item)
+
     def compare(self, function: Callable[[Any], Any], item: Any) -> None:
         self.found._contents.append((partial(function, item), function(item)))
 
@@ -320,7 +324,11 @@ class _Walk:
             self.pending.append(item.value)
         if isinstance(item, _CONTAINERS):
             self.visit_container(item)
-        if hasattr(item, "__dict__") and self.pin(partial(getattr, self.held(item)), "__dict__") is not None:
+        if not kind.__flags__ & _NATIVE_CLASS:
+            self.pin(partial(getattr, self.held(item)), "__class__")
+        if getattr(item, "__dict__", None) is not None:
+            if item is not self.owner:
+                self.pin(partial(getattr, item), "__dict__")
             self.add_namespace(item)
 
     def visit_container(self, item: Any) -> None:
@@ -347,7 +355,7 @@ class _Walk:
                 set(dir(owner) if _is_library(owner) else ()) | set(vars(owner)),
             )
             if not _is_library(owner) and type(owner) is not FunctionType:
-                self.compare(tuple, vars(owner))  # a new name may hide another, or answer `hasattr`
+                self.compare(tuple, self.variables(owner))  # a new name may hide another, or answer `hasattr`
 
     def follow(self, owner: Any, unvisited: set[str]) -> None:
         """Follows those attributes of a module, a class or an object that the code met so far can read."""
@@ -368,7 +376,7 @@ class _Walk:
                 or self.is_implied(owner, name, is_special)
             ):
                 unvisited.remove(name)
-                self.bind(vars(owner).get, name)
+                self.bind(self.variables(owner).get, name)
 
     def is_implied(self, owner: Any, name: str, is_special: bool) -> bool:
         """Whether Python or NumPy may call this method although no code names it."""
@@ -383,6 +391,19 @@ class _Walk:
         if name in _CONSTRUCTORS:
             return owner in self.callable_classes or self.calls_any_class or self.copies_objects
         return is_special or name in _DUCK_METHODS
+
+
+class _Variables:
+    """The `__dict__` that an object has at each moment."""
+
+    def __init__(self, proxy: Any) -> None:
+        self._proxy = proxy
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._proxy.__dict__)
+
+    def get(self, name: str) -> Any:
+        return self._proxy.__dict__.get(name)
 
 
 def _slot(instance: Any, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import weakref
 from dataclasses import dataclass
 
@@ -78,7 +79,12 @@ class Opaque(Scaler):
         return x * self.scale * next(iter([os.path.isdir(".")]))
 
 
-@pytest.mark.parametrize("kind", [Scaler, Slotted, Deciding, Opaque])
+class Circular(Scaler):
+    def __init__(self, scale):
+        self.scale, self.unread = scale, [self]
+
+
+@pytest.mark.parametrize("kind", [Scaler, Slotted, Deciding, Opaque, Circular])
 def test_a_method_keeps_neither_its_object_nor_the_weights_alive(kind):
     for n in range(3):  # a new object often has the address of a dead one
         scaler = kind(n * X)
@@ -87,3 +93,34 @@ def test_a_method_keeps_neither_its_object_nor_the_weights_alive(kind):
         del scaler
         gc.collect()
         assert [x() is None for x in references] == [True, True]
+
+
+class Training:
+    factor = 1
+
+    @jit(target="numpy")
+    def apply(self, x):
+        return x * self.factor
+
+    @staticmethod
+    @jit(target="numpy")
+    def doubled(x):
+        return 2 * x
+
+
+class Evaluating(Training):
+    factor = 3
+
+
+def test_an_object_may_change_its_class_or_all_its_attributes():
+    model = Training()
+    through_closure = jit(lambda x: x * model.factor, target="numpy")
+    for name, value, factor in ("unread", 0, 1), ("__class__", Evaluating, 3), ("__dict__", {"factor": 5}, 5):
+        setattr(model, name, value)
+        for function in model.apply, through_closure:
+            np.testing.assert_array_equal(function(X), factor * X)
+
+
+def test_methods_are_pickled_by_name():
+    for method in Training.apply, Training.doubled:
+        assert pickle.loads(pickle.dumps(method)) is method
