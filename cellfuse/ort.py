@@ -14,7 +14,7 @@ from numbers import Integral
 from typing import Any, NoReturn
 
 from cellfuse.base.concurrency import cached_property
-from cellfuse.errors import BackendError, InputError, UnsupportedError
+from cellfuse.errors import BackendError, InputError, ModelError, UnsupportedError
 from cellfuse.model import Model, ModelLike, compile
 
 __all__ = [
@@ -234,7 +234,7 @@ class InferenceSession:
             return declared
         traced = self._traced_shapes[position]
         if len(traced) != len(declared):
-            return list(traced)
+            return list(traced) or declared
         return [
             given if isinstance(given, int) or (given and not isinstance(found, int)) else found
             for given, found in zip(declared, traced, strict=True)
@@ -244,11 +244,14 @@ class InferenceSession:
     def _traced_shapes(self) -> list[Shape]:
         """Empty if they depend on a call."""
         source = self.__model.dispatcher.source
+        named = {axis for x in self.__model.get_inputs() for axis in x.shape}
         try:
             imported = source.translate(source.declared_pattern()).imported
-        except InputError:
+            if imported.scope.has_guessed:  # so the trace's sizes do not hold for every call
+                shapes = self.__model.file.onnx.inferred_output_shapes()
+                return [[n if isinstance(n, int) or n in named else None for n in shape] for shape in shapes]
+        except (InputError, ModelError):
             return []
-        named = {axis for x in self.__model.get_inputs() for axis in x.shape}
         names = {symbol.expr: symbol.name for symbol in imported.scope.symbols if symbol.name in named}
         return [[n if isinstance(n, int) else names.get(n) for n in x.shape] for x in imported.graph.results]
 

@@ -262,7 +262,7 @@ def mentions(item: Any, symbol: symbolic.Symbol) -> bool:
 
 def _is_not_negative(size: Dim) -> bool:
     """For those to whom 0 may have either sign. It is assumed, unless the size is never above 0."""
-    return not symbolic.nonnegative(-size) and scope.at_least(size, 0, assume=True)
+    return not symbolic.nonnegative(-size) and scope.guess_at_least(size, 0, tie_serves_both=True)
 
 
 def _truncating_divide(a: Dim, b: Dim) -> Dim:

@@ -6,10 +6,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 from cellfuse.ir import symbolic
 from cellfuse.ir.symbolic import MAX_SIZE, Atom, Dim, Symbol, Var, bounds, evaluate, leaves, substitute, terms
 
 TYPICAL_SIZE = 64  # stands in for a size that no call has shown yet, in cost estimates only
+_SAMPLE_SIZES = np.geomspace(16, 2**22, 512).round()  # floats, which cannot overflow
 
 Relation = Literal["==", "!=", ">="]
 
@@ -47,6 +50,7 @@ class Scope:
     symbols: list[Symbol] = field(default_factory=list)
     hints: dict[Symbol, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
+    has_guessed: bool = False  # whether the sizes rest on an answer of `guess_at_least` that may be wrong
 
     def symbol(self, name: str, hint: int | None = None, low: int = 1, high: int = MAX_SIZE) -> Symbol:
         symbol = Symbol(name, self, low, high)
@@ -121,6 +125,42 @@ def at_least(left: Dim, right: Dim, *, assume: bool = False) -> bool:
             if at_least(worst, 0, assume=True):
                 return True
     return _decide(Guard(difference, ">="), Guard(-difference - 1, ">="), assume)
+
+
+def guess_at_least(left: Dim, right: Dim, *, tie_serves_both: bool = False) -> bool:
+    """Whether `left >= right`, where the model is valid either way.
+
+    With no call to go by, it is, unless `left` exceeds `right` at none of many sample sizes.
+    If a `tie_serves_both` answers, the guard of a no lets equal sizes pass too.
+    """
+    difference = left - right
+    symbols = _symbols(difference)
+    if counters(difference) or all(x in x.scope.hints for x in symbols) or symbolic.nonnegative(difference):
+        return at_least(left, right, assume=True)
+    scope, samples = symbols[0].scope, _samples(difference)
+    if samples.size and samples.max() <= 0 and samples.min() < 0:
+        margin = int(not tie_serves_both)
+        answer = not at_least(-difference, margin, assume=True)
+        scope.has_guessed |= bool(samples.max() > -margin)
+    else:
+        answer = at_least(left, right, assume=True)
+        scope.has_guessed |= bool(not samples.size or samples.min() < 0)
+    return answer
+
+
+def _samples(value: Dim) -> np.ndarray:
+    """The value at sizes that pass the guards so far. Its symbols are equal in one half of them."""
+    sizes = {
+        x: x.scope.hints.get(x, np.concatenate([_SAMPLE_SIZES, np.roll(_SAMPLE_SIZES, 197 * n)]))
+        for n, x in enumerate(_symbols(value))
+    }
+    with np.errstate(all="ignore"):
+        samples = evaluate(value, sizes)
+        is_possible = np.isfinite(samples)
+        for guard in next(iter(sizes)).scope.guards:
+            if leaves(guard.value) <= sizes.keys():
+                is_possible &= guard.holds(sizes)
+    return np.asarray(samples[is_possible])
 
 
 def favours(left: Dim, right: Dim) -> bool:

@@ -24,7 +24,7 @@ from cellfuse.ir import ops
 from cellfuse.ir.folding import const
 from cellfuse.ir.graph import Graph, ShapeError, TensorType
 from cellfuse.ir.scope import Scope, UndecidedError
-from cellfuse.ir.symbolic import Dim, substitute
+from cellfuse.ir.symbolic import Dim, Symbol, substitute
 
 _LARGE_WEIGHT = 1 << 19  # bytes
 
@@ -47,7 +47,7 @@ class OnnxModel:
 
     def __init__(self, proto: onnx.ModelProto) -> None:
         self.proto, seeded = proto, with_seeds(proto)
-        self.body = parse(seeded)
+        self.body, self._without_weights = parse(seeded), b""
         declared = [_describe(value) for value in seeded.graph.input]
         self.inputs = [info for info in declared if info.name not in self.body.initializers]
         self.overridable = [info for info in declared if info.name in self.body.initializers]
@@ -77,6 +77,11 @@ class OnnxModel:
             if tensor.name in self._taken:
                 tensor.raw_data = self.body.initializers[tensor.name].tobytes()
         return proto
+
+    def inferred_output_shapes(self) -> list[Sequence[int | str | None]]:
+        """What ONNX's own inference finds. A shape is empty if not even its rank is known."""
+        proto = onnx.ModelProto.FromString(self._without_weights) if self._without_weights else self.proto
+        return [_describe(value).shape or () for value in _inferred_outputs(proto)]
 
     def validate(self) -> None:
         """A trial import at the declared shapes, which raises `ModelError` for what no call could mend.
@@ -133,6 +138,8 @@ class OnnxModel:
             pinned = {name: const(array) for name, array in (constants or {}).items()}
             results = Importer(prober, observer).run_model(self.body, parameters | pinned)
         except ShapeError as error:
+            if scope.has_guessed:
+                raise _needs_sizes([x for x in scope.symbols if x not in scope.hints]) from None
             given = ", ".join(
                 f"{name!r} {[substitute(size, scope.hints) for size in shape]}"
                 for name, shape in shapes.items()
@@ -143,20 +150,28 @@ class OnnxModel:
                 "can take; an axis that the file calls dynamic may have been traced at one size."
             ) from None
         except UndecidedError as error:
-            names = " and ".join(repr(symbol.name) for symbol in error.symbols)
-            raise NeedsCallError(
-                f"the code for this model depends on the size of the axis {names}. "
-                "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
-            ) from None
+            raise _needs_sizes(error.symbols) from None
 
         graph = Graph(tuple(parameters.values()), tuple(results))
         return Imported(graph, scope, tuple(prober.probes), cutter=prober.cutter)
+
+
+def _needs_sizes(symbols: Sequence[Symbol]) -> NeedsCallError:
+    names = " and ".join(repr(symbol.name) for symbol in symbols)
+    return NeedsCallError(
+        f"the code for this model depends on the size of the axis {names}. "
+        "Fix: pin it with shapes= (--shape NAME=1,576 or --dim NAME=4)."
+    )
 
 
 def _typed_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
     """The graph's outputs. One that was added by its bare name gets its type from ONNX's inference."""
     if all(value.type.tensor_type.elem_type for value in proto.graph.output):
         return proto.graph.output
+    return _inferred_outputs(proto)
+
+
+def _inferred_outputs(proto: onnx.ModelProto) -> Sequence[onnx.ValueInfoProto]:
     try:
         graph = onnx.shape_inference.infer_shapes(proto).graph
     except (

@@ -27,12 +27,14 @@ def _lesser(bound: Dim, limit: Dim, position: Dim) -> Dim:
         return minimum(bound, limit)
     if isinstance(position, int):
         return limit if scope.at_least(bound, limit, assume=True) else bound
-    return bound if scope.at_least(limit, bound, assume=True) else limit
+    if isinstance(limit, int):  # a table is meant to be long enough, however short it is
+        return bound if scope.at_least(limit, bound, assume=True) else limit
+    return bound if scope.guess_at_least(limit, bound, tie_serves_both=True) else limit
 
 
 def _slice_one_axis(x: Value, axis: int, start: Dim, end: Dim, step: int) -> Value:
     length = x.shape[axis]
-    first, stop = (at if scope.at_least(at, 0, assume=True) else at + length for at in (start, end))
+    first, stop = (at if scope.guess_at_least(at, 0) else at + length for at in (start, end))
     # A bound that is past the far side needs no clamp: the slice is then empty.
     if step > 0:
         first, stop = length - _lesser(length - first, length, start), _lesser(stop, length, end)
@@ -150,7 +152,7 @@ def pad(
     padding: list[tuple[Dim, Dim]] = [(0, 0)] * x.rank
     for axis, before, after in zip(axes, pads, pads[len(axes) :], strict=False):
         (length,) = checked_shape([before + x.shape[axis] + after])
-        first, last = (0 if scope.at_least(amount, 0, assume=True) else -amount for amount in (before, after))
+        first, last = (0 if scope.guess_at_least(n, 0, tie_serves_both=True) else -n for n in (before, after))
         kept = positive_or_zero(x.shape[axis] - first - last)
         x = ops.slice_axis(x, axis, first if kept != 0 else 0, kept)
         padding[axis] = (before + first, after + last) if kept != 0 else (length, 0)

@@ -79,6 +79,7 @@ def streamed(
     outputs = [_output(x, rules) for x in graph.results]
     with _blaming("the model"):
         longest = lengths.longest()
+        lengths.require_an_end()
     asked = ((x, timing.newest) for x, timing in zip(graph.results, outputs, strict=True) if timing)
     Builder(block, found, rules.timings).build(asked)
     results = [_result(x, timing, block) for x, timing in zip(graph.results, outputs, strict=True)]

@@ -93,17 +93,29 @@ class Lengths:
 
     def longest(self) -> int | None:
         """The most steps that the graph takes, as with a table of positions. Refuses other upper limits."""
-        limits = []
+        limits, phases = [], np.arange(self.hop)
         for guard in self.guards:
             growth = 0 if guard.relation == "!=" else self.growth(guard.value)
             if growth == 0 or (guard.relation == ">=" and nonnegative(growth)):
                 continue
             if guard.relation == "==" or leaves(guard.value) != {self.time}:
                 raise NotStreamableError(f"it takes only lengths for which {guard.value} {guard.relation} 0")
-            phases = np.arange(self.hop)
             hops = evaluate(guard.value, {self.time: phases}) // -growth
             limits.append(int(np.max(hops * self.hop + phases)))
         return min(limits, default=None)
+
+    def require_an_end(self) -> None:
+        """Refuses a graph whose periodic guards fail at every length. No flush could end its stream."""
+        can_end = np.ones(self.hop, bool)
+        for guard in self.guards:
+            if (
+                guard.relation != "!="
+                and leaves(guard.value) == {self.time}
+                and self.growth(guard.value) == 0
+            ):
+                can_end &= guard.holds({self.time: np.arange(self.hop)})
+        if not can_end.any():
+            raise NotStreamableError("how it treats the end of its input is not known until that end")
 
     def _rise(self, size: Dim, steps: int) -> Dim:
         return substitute(size, {self.time: self.time.expr + steps}) - size
