@@ -74,6 +74,7 @@ def export_command(
             options,
             shapes,
             constants | flags.parse_inputs(source.onnx, values),
+            pins_a_block=along is not None,
         )
         stateful, pairs = None, flags.parse_state(state)
         if stream or along is not None:

@@ -128,8 +128,12 @@ class Model:
         constants: Mapping[str, Any] | None = None,
         saved: Mapping[str, bytes] | None = None,
         seed: int | None = None,
+        pins_a_block: bool = False,
     ) -> None:
-        """`saved` are the entries of the store that the model was saved with."""
+        """`saved` are the entries of the store that the model was saved with.
+
+        If it `pins_a_block` of a stream, the shapes may be too short for a whole sequence.
+        """
         targets.check_options(target, options)
         self.file = file = file if isinstance(file, OnnxFile) else OnnxFile.of(file)
         self.target, self.signature = target, Signature(file, shapes, constants, options.float64, seed)
@@ -143,7 +147,10 @@ class Model:
                 self.dispatcher.variants.spare = source.validate()
             return True
 
-        store.remembered(source.note_key("valid"), validate)
+        if pins_a_block:
+            file.onnx.validate()
+        else:
+            store.remembered(source.note_key("valid"), validate)
         if target.startswith("cuda"):
             from cellfuse.runtime.cuda import open_device
 

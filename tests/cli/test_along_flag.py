@@ -101,3 +101,18 @@ def test_a_program_streams_deepfilternet(tmp_path, architecture, size):
     for result, wanted in zip(results, expected, strict=True):
         for name in wanted:
             np.testing.assert_allclose(result[name], wanted[name], rtol=1e-4, atol=1e-4, err_msg=name)
+
+
+def test_an_exported_block_may_be_shorter_than_a_window(tmp_path):
+    tools_for("x86_64")
+    n = Network()
+    source = n.model(n.op("Conv", "x", n.normal(WIDTH, WIDTH, 6), strides=[2]))
+    onnx.save(source, tmp_path / "m.onnx")
+    flags = "--along", "T", "--dim", "T=2", "--dim", "B=1", "--triple", "x86_64"
+    cellfuse("export", tmp_path / "m.onnx", "-o", tmp_path, *flags)
+    x = np.random.default_rng(0).normal(size=(1, WIDTH, 12)).astype("f")
+    ((name, y),) = whole(source, {"x": x}).items()
+    blocks = [{"x": part} for part in np.split(x, 6, 2)]
+    status, results = run_calls(tmp_path, "x86_64", Steps("m", blocks, [{name: y[..., :1]}] * 6))
+    assert status == 0
+    np.testing.assert_allclose(np.concatenate([part[name] for part in results[2:]], 2), y, atol=1e-5)
