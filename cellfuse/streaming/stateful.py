@@ -230,10 +230,15 @@ class Stateful:
             raise InputError(
                 f"the state lacks {missing[0]!r}. Fix: give all of {', '.join(map(repr, self.state))}."
             )
-        initial = self.initial(None, HOST)
-        given = initial | {
-            name: self.signature.convert(self.signature.accepted[name], state[name]) for name in state
+        initial, accepted = self.initial(None, HOST), self.signature.accepted
+        given = {name: self.signature.convert(accepted[name], state[name]) for name in state}
+        sizes = {
+            axis: n for name, x in given.items() for axis, n in accepted[name].named_sizes(x.shape).items()
         }
+        for name in initial.keys() - given.keys():
+            axes = zip(accepted[name].labels(initial[name].ndim), initial[name].shape, strict=True)
+            shape = [sizes.get(axis, n) if isinstance(axis, str) else n for axis, n in axes]
+            given[name] = finding.repeated(name, initial[name], shape)
         copies = {
             x: np.array(to_numpy(given[x]), self.dtype(x), order="C")
             for x in self.possible_state

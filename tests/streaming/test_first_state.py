@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import onnx
 import pytest
 
 import cellfuse
@@ -80,6 +81,22 @@ def test_an_lstm_whose_c_has_a_default(names, needs_a_call):
     stream.state = {h: first[h]}  # what has a default may be left out
     assert_matches(stream.run(frames), expected)
     assert_matches(stream.state, state)
+
+
+@pytest.mark.parametrize("along", [None, "T"])
+def test_a_default_that_a_given_state_leaves_out_serves_its_batch(along):
+    source = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        cell (float[T, B, 1] x, float[1, B, 1] h, float[1, B, 1] c)
+            => (float[T, 1, B, 1] y, float[1, B, 1] hn, float[1, B, 1] cn)
+        <float[1, 4, 1] W = {1, 2, 3, 4}, float[1, 4, 1] R = {1, -1, 1, 1}, float[1, 1, 1] c = {0.5}> {
+            y, hn, cn = LSTM<hidden_size = 1>(x, W, R, , , h, c)
+        }
+    """)
+    model, x, h = cellfuse.compile(source, "numpy"), weights(3, 2, 1), weights(1, 2, 1)
+    stream = model.stream(along=along)
+    stream.state = {"h": h}
+    np.testing.assert_allclose(stream.step({"x": x})["y"], model(x=x, h=h, c=np.full_like(h, 0.5))["y"], 1e-5)
 
 
 def test_saved_and_pickled_models_start_from_the_default(tmp_path):
