@@ -135,6 +135,29 @@ def test_a_large_softmax_runs_a_few_rows_at_a_time(shape, axes, threads):
         assert executable.memory({}).arena_bytes < normal(*shape).nbytes / 2
 
 
+ENDINGS = {
+    "in place": lambda scores, total: scores / total,
+    "reversed": lambda scores, total: ops.flip(scores, 1) / total,
+    "with its mirror image": lambda scores, total: (scores + ops.flip(scores, 1)) / total,
+    "of another type": lambda scores, total: ops.cast(scores / total, np.dtype(np.float64)),
+    "beside the scores": lambda scores, total: [scores / total, scores],
+    "in a longer row": lambda scores, total: ops.concat([scores / total, total], 1),
+}
+
+
+@pytest.mark.parametrize(("axes", "threads"), [("..", 1), ("r.", 3)])
+@pytest.mark.parametrize("name", ENDINGS)
+def test_the_last_kernel_of_long_rows_works_in_place_only_where_it_can(name, axes, threads):
+    def shares(x):
+        scores = ops.exp(x - ops.max(x, 1, keepdims=True))
+        return ENDINGS[name](scores, ops.sum(scores, 1, keepdims=True) / 500)
+
+    x = normal(20, 523)
+    executable = check(shares, [x], axes=[axes], machine=SMALL_CACHES, threads=threads)
+    if (name, threads) == ("in place", 1):
+        assert executable.memory({}).arena_bytes < x[0].nbytes
+
+
 @every_machine
 @pytest.mark.parametrize("axes", [["..."], ["abc"]], ids=["fixed", "symbolic"])
 def test_views_reductions_and_running_sums(axes, machine):

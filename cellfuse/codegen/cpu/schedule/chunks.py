@@ -240,6 +240,8 @@ class Chunker:
             threads, size = 1, maximum(size, self.enough)  # too few to deal out, so each kernel is shared
         piece, spans = self._spans(chain, units, size, threads)
         rings = self._rings(chain, units, size, threads)
+        if streamed and bounds(unit_bytes)[0] > self.machine.l1_bytes:
+            chain = _in_place(chain, rings)
         origins = dict.fromkeys(origin for link in chain for origin in link.step.origins)
         loop = self._over(piece, [_restricted(x, spans, rings) for x in chain], tuple(origins))
         if threads == self.threads:
@@ -316,6 +318,26 @@ def without_tails(steps: Sequence[Step]) -> list[Step]:
                 result[n : n + 2] = map(Kernel.rewritten, pair, cuts)
                 break
     return result
+
+
+def _in_place(chain: Sequence[_Link], rings: Rings) -> Sequence[_Link]:
+    """Puts a temporary where the last kernel stores, if that reads each element only to replace it.
+
+    The result's memory is then fetched while an earlier kernel computes, rather than by one that only waits.
+    """
+    (last,) = chain[-1].kernels
+    store, *others = last.stores
+    reads, writes = touched(link.step for link in chain[:-1])
+    result, loads = store.buffer, last.loads()
+    is_fresh = result not in (*reads, *writes, *(x.buffer for x in loads))
+    if others or store.when or last.folds() or last.points != result.size or not is_fresh:
+        return chain
+    for buffer in rings:
+        offsets = {x.offset for x in loads if x.buffer is buffer}
+        if (buffer.dtype, buffer.size, offsets) == (result.dtype, result.size, {store.offset}):
+            change = _Cut({}, {}, {buffer: (result, 0)})
+            return [replace(link, step=link.kernels[0].rewritten(change)) for link in chain]
+    return chain
 
 
 def _multiples(offset: Dim, size: Dim) -> Dim:
