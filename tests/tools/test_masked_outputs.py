@@ -66,3 +66,16 @@ def test_a_mask_hides_no_wrong_result_from_the_second_opinion(mask, is_rounded):
 def test_a_mask_does_not_shrink_the_reported_error():
     found = with_error(Comparison("y", "matches", ""), F32([-1e9, 3.03, 4.04]), F32([-1e9, 3, 4]))
     assert found.error == pytest.approx(0.01, rel=1e-4)
+
+
+def test_a_moderate_mask_widens_no_tolerance_under_a_precision(tmp_path):
+    (model, feed), (other, _) = (scores(MASKS["most classes"] * -1e4, scale) for scale in (10, -10))
+    assert cellfuse.check(model, inputs=feed, precision="bfloat16").ok
+    assert not cellfuse.check(model, saved(other, tmp_path), inputs=feed, precision="bfloat16").ok
+
+
+@pytest.mark.parametrize("signal", [32767 * np.sin(0.17 * np.arange(4000)), 1013 + weights(4000)])
+def test_a_loud_bin_raises_no_alarm_about_the_quiet_ones(signal):
+    constants = {"hop": np.int64(256), "window": F32(np.hanning(513)[:512])}
+    model = make_model([node("STFT", "x hop window", "y")], {"x": (F32, [1, 4000, 1])}, ["y"], constants)
+    assert cellfuse.check(model, inputs={"x": F32(signal).reshape(1, -1, 1)}, target="numpy").ok

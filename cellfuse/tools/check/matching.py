@@ -32,15 +32,19 @@ _UNDECIDED_RATIO = 100  # once rounding errors grow at every step, their ratio i
 _LEAST_SLICE = 16  # elements, so that a slice is not accurate by chance
 _SPREAD = 32  # times the median of an output's magnitudes: the most that counts as its usual range
 _PEER_RATIO = 1000  # times the largest element that differs: beyond it, an element is of another kind
+_ROUNDED_PEER_RATIO = 100  # less under a precision, since far more elements then differ
 _EPSILON = float(np.finfo(np.float32).eps)
 
 _DIVERGES = "float32 itself diverges from float64 here,"
 _KEEPS_VALUES = ("Cast", "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze")
 
 
+def _op_types(model: OnnxModel) -> set[str]:
+    return {node.op_type for graph in graphs(model.proto.graph) for node in graph.node}
+
+
 def is_quantised(model: OnnxModel) -> bool:
-    kinds = {node.op_type for graph in graphs(model.proto.graph) for node in graph.node}
-    return any("Quantize" in kind or kind.startswith(("QLinear", "QGemm")) for kind in kinds)
+    return any("Quantize" in kind or kind.startswith(("QLinear", "QGemm")) for kind in _op_types(model))
 
 
 def default_tolerance(model: OnnxModel, precision: str | None = None) -> float:
@@ -74,10 +78,10 @@ def _peak(array: np.ndarray) -> float:
     return float(_magnitudes(array).max(initial=0))
 
 
-def peers_of_differing(values: np.ndarray, agree: np.ndarray) -> np.ndarray:
+def peers_of_differing(values: np.ndarray, agree: np.ndarray, ratio: int = _PEER_RATIO) -> np.ndarray:
     """Marks the elements whose rounding tells about that of the differing ones. A mask's -1e9 does not."""
     sizes = _magnitudes(values)
-    return np.asarray((sizes / _PEER_RATIO <= sizes.max(initial=1, where=~agree)) | agree.all())
+    return np.asarray((sizes / ratio <= sizes.max(initial=1, where=~agree)) | agree.all())
 
 
 def with_error(comparison: Comparison, ours: np.ndarray, theirs: np.ndarray) -> Comparison:
@@ -127,7 +131,10 @@ class Matcher:
     def _close(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
         gap, size = distance(ours, theirs), _magnitudes(theirs)
         agree = np.asarray(gap <= self.atol + self.rtol * size)
-        if self.is_rounded and (usual := size[peers_of_differing(theirs, agree) & (size > 0)]).size:
+        if (
+            self.is_rounded
+            and (usual := size[peers_of_differing(theirs, agree, _ROUNDED_PEER_RATIO) & (size > 0)]).size
+        ):
             # A sum of rounded terms is no more exact for being small.
             agree |= gap <= self.atol + self.rtol * min(usual.max(), _SPREAD * np.median(usual))
         return agree
@@ -186,9 +193,12 @@ class Matcher:
     ) -> Comparison:
         """Judges floats that differ by their distance from float64, since recurrences amplify rounding."""
         exact, rounded = self.exact[found.output], self.rounded[found.output]
-        peers = peers_of_differing(exact, agree)
+        # An FFT spreads the rounding of its loudest bin over all. Only a negative value may then be a mask.
+        has_fft = not _op_types(self.model).isdisjoint(("DFT", "STFT"))
+        peers = peers_of_differing(exact, agree & (exact < 0) if has_fft else agree)
         errors, sizes = (np.where(peers, x, 0) for x in (distance(rounded, exact), _magnitudes(exact)))
         own, other, plain = (float(distance(x, exact)[peers].max()) for x in (ours, theirs, rounded))
+        sizes = np.full_like(sizes, sizes.max()) if has_fft else sizes
         # What diverges late in a sequence, or in a larger channel, is no excuse for a difference elsewhere.
         gaps = np.where(agree, 0, distance(ours, theirs))
         worst = [[x.max(1) for x in rows] for rows in slices(gaps, errors, sizes)]
