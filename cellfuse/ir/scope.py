@@ -12,7 +12,8 @@ from cellfuse.ir import symbolic
 from cellfuse.ir.symbolic import MAX_SIZE, Atom, Dim, Symbol, Var, bounds, evaluate, leaves, substitute, terms
 
 TYPICAL_SIZE = 64  # stands in for a size that no call has shown yet, in cost estimates only
-_SAMPLE_SIZES = np.geomspace(16, 2**22, 512).round()  # floats, which cannot overflow
+_SAMPLE_SIZES = np.r_[1:16, np.geomspace(16, 2**22, 512).round()]  # floats, which cannot overflow
+_LEAST_USUAL_SIZE = 16
 
 Relation = Literal["==", "!=", ">="]
 
@@ -50,6 +51,7 @@ class Scope:
     symbols: list[Symbol] = field(default_factory=list)
     hints: dict[Symbol, int] = field(default_factory=dict)
     guards: list[Guard] = field(default_factory=list)
+    choices: set[Dim] = field(default_factory=set)  # values of guards under whose opposite the model runs too
     has_guessed: bool = False  # whether the sizes rest on an answer of `guess_at_least` that may be wrong
 
     def symbol(self, name: str, hint: int | None = None, low: int = 1, high: int = MAX_SIZE) -> Symbol:
@@ -131,27 +133,30 @@ def guess_at_least(left: Dim, right: Dim, *, tie_serves_both: bool = False) -> b
     """Whether `left >= right`, where the model is valid either way.
 
     With no call to go by, it is, unless `left` exceeds `right` at none of many sample sizes.
-    If a `tie_serves_both` answers, the guard of a no lets equal sizes pass too.
+    If a `tie_serves_both` answers, the guard of a no passes it too. Otherwise tiny sizes do not count.
     """
     difference = left - right
     symbols = _symbols(difference)
-    if counters(difference) or all(x in x.scope.hints for x in symbols) or symbolic.nonnegative(difference):
+    if not symbols or counters(difference) or symbolic.nonnegative(difference):
         return at_least(left, right, assume=True)
-    scope, samples = symbols[0].scope, _samples(difference)
-    if samples.size and samples.max() <= 0 and samples.min() < 0:
-        margin = int(not tie_serves_both)
-        answer = not at_least(-difference, margin, assume=True)
+    scope, margin = symbols[0].scope, int(not tie_serves_both)
+    scope.choices |= {difference, -difference - 1, -difference - margin}
+    if all(x in scope.hints for x in symbols):
+        return at_least(left, right)
+    samples = _samples(difference, 1)
+    usual = samples if tie_serves_both else _samples(difference, _LEAST_USUAL_SIZE)
+    if usual.size and usual.max() <= 0 and usual.min() < 0:
         scope.has_guessed |= bool(samples.max() > -margin)
-    else:
-        answer = at_least(left, right, assume=True)
-        scope.has_guessed |= bool(not samples.size or samples.min() < 0)
-    return answer
+        return not at_least(-difference, margin, assume=True)
+    scope.has_guessed |= bool(not samples.size or samples.min() < 0)
+    return at_least(left, right, assume=True)
 
 
-def _samples(value: Dim) -> np.ndarray:
+def _samples(value: Dim, least: int) -> np.ndarray:
     """The value at sizes that pass the guards so far. Its symbols are equal in one half of them."""
+    pool = _SAMPLE_SIZES[least <= _SAMPLE_SIZES]
     sizes = {
-        x: x.scope.hints.get(x, np.concatenate([_SAMPLE_SIZES, np.roll(_SAMPLE_SIZES, 197 * n)]))
+        x: x.scope.hints.get(x, np.concatenate([pool, np.roll(pool, 197 * n)]))
         for n, x in enumerate(_symbols(value))
     }
     with np.errstate(all="ignore"):

@@ -91,8 +91,17 @@ def test_a_session_reports_no_size_that_rests_on_a_guess():
 
 
 def test_a_stream_that_no_flush_could_end_is_refused(monkeypatch):
-    monkeypatch.setattr(scope, "_samples", lambda value: np.ones(1))  # so that every guess is a yes
+    monkeypatch.setattr(scope, "_samples", lambda *_: np.ones(1))  # so that every guess is a yes
     n = Network()
     model = cellfuse.compile(n.model(padded_to_a_hop_and_cropped(n, "x")), "numpy")
     with pytest.raises(cellfuse.UnsupportedError, match="end of its input"):
         model.stream(along="T")
+
+
+def test_a_start_of_zero_is_not_taken_for_an_empty_slice():
+    n = Network()
+    source = n.model(cut(n, "x", n.op("Sub", [12], n.length("x")), [2**62]))  # all of 12 steps, 1 of 13
+    stream = cellfuse.compile(source, "numpy").stream(along="T")
+    assert_rule([stream.flush(noise(13))], stream.delay, whole(source, noise(13)))
+    with pytest.raises(cellfuse.InputError, match="cannot end after 12 steps"):
+        stream.flush(noise(12))

@@ -53,7 +53,10 @@ class Lengths:
         for guard in time.scope.guards:
             value = substitute(guard.value, known)
             if mentions(value, time):
-                self.guards.append(replace(guard, value=value + (guard.relation == ">=" and value in filled)))
+                may_be_empty = (
+                    guard.relation == ">=" and value in filled and guard.value not in time.scope.choices
+                )
+                self.guards.append(replace(guard, value=value + may_be_empty))
         periodic = (self.graph, *(guard.value for guard in self.guards if guard.relation != "!="))
         self.hop = math.lcm(*map(self._period, set(expressions_in(periodic))))
 
