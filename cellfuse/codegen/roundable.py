@@ -17,6 +17,7 @@ from cellfuse.ir.graph import BFLOAT16, FLOAT32, HALVES, Graph, Node, Value
 from cellfuse.ir.narrow import ROUNDABLE
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Image, replace_nodes
+from cellfuse.ir.passes.step_functions import cast_to_integers
 from cellfuse.ir.walks import reached_from
 
 _LEAST_WEIGHTS = 1 << 12  # of a product in a loop
@@ -36,10 +37,12 @@ class MarkRoundable:
     ) -> Graph:
         """For a loop's body, `steady` are the invariants, and `halves` the parameters that hold halves."""
         seen_wide = reached_from(graph.results, lambda x: () if x.dtype in HALVES else x.inputs)
+        exact = cast_to_integers(graph)
 
         def permits(each: Product) -> bool:
             if self.precision:
-                return bears(each.w, BFLOAT16)  # which has the same range as scaled float16
+                # bfloat16 has the same range as scaled float16.
+                return each.result not in exact and bears(each.w, BFLOAT16)
             is_of_halves = each.result not in seen_wide and _is_half(each.x.value, halves)
             return (ends_in_half or is_of_halves) and _is_half(each.w.value, halves)
 

@@ -19,6 +19,7 @@ from cellfuse.ir.graph import BFLOAT16, FLOAT16, FLOAT32, INT32, Graph, Node, Va
 from cellfuse.ir.narrow import INT8, PAIRS, WEIGHTS_ALONE, NarrowConv, NarrowDot, Operands
 from cellfuse.ir.passes.loops import Loop
 from cellfuse.ir.passes.rewriting import Image, replace_nodes
+from cellfuse.ir.passes.step_functions import cast_to_integers
 from cellfuse.ir.scope import estimate
 from cellfuse.ir.symbolic import Dim, nonnegative
 
@@ -51,11 +52,12 @@ class Narrowing:
                 if each := Product.of(node.outputs[0], left > right):
                     products.append(each)
                     work[each.x.value] += estimate(each.result.size) * each.depth
-        total = work.total()
+        total, exact = work.total(), cast_to_integers(graph) if self.precision else ()
         chosen = {
             x.result.node: (x, operands)
             for x in products
-            if (operands := self._choose(x, work[x.x.value], total, repeats if x.w.value in steady else 1))
+            if x.result not in exact
+            and (operands := self._choose(x, work[x.x.value], total, repeats if x.w.value in steady else 1))
         }
         bodies = {node: body for node in graph.nodes if (body := self._body(node))}
         made: _Made = {}

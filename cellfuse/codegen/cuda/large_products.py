@@ -35,6 +35,7 @@ from cellfuse.ir.symbolic import Dim, Var, ceildiv, leaves, stride, volume
 MIN_WORK = 1 << 28  # multiplications, below which the extra launches cost more than they save
 MIN_USES = 64  # of each element that is halved
 MAX_GROWTH = 5  # of the halves over what the kernel reads and writes, since windows overlap
+_MOST_EXACT = 2**23  # of the whole numbers that two float16 parts hold
 TILES = ((128, 128), (128, 64), (64, 64))
 # cuBLAS keeps its sums in the tensor cores, which truncate. Past this many terms that is worse than float32.
 LIBRARY_TERMS, MAX_LIBRARY_CALLS = 256, 8
@@ -87,6 +88,9 @@ def product_choice(
 def _gains(kernel: Kernel, tiling: Tiling) -> bool:
     if any(isinstance(x, s.Checked) for x in kernel.scalars()):
         return False  # noise could fail the check
+    tables = (x.buffer.data for x in kernel.loads() if x.buffer.feeds_step and x.dtype == FLOAT32)
+    if any(table is not None and abs(table).max() > _MOST_EXACT for table in tables):
+        return False  # an identifier that is looked up by a product would lose its last bit
     terms = likely(volume(tiling.folds[0].axes))
     halved = terms * sum(likely(volume(x.rows)) for side in _factors(tiling) for x in side.values())
     elements = sum(likely(buffer.size) for buffers in touched([kernel]) for buffer in buffers)

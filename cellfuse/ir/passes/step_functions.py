@@ -8,7 +8,7 @@ from cellfuse.ir import primitives as p
 from cellfuse.ir.control import crossings
 from cellfuse.ir.folding import as_scalar
 from cellfuse.ir.functions import FUNCTIONS
-from cellfuse.ir.graph import Graph, Node, Value, all_nodes, is_float
+from cellfuse.ir.graph import Graph, Node, Value, all_nodes, behind, is_float
 from cellfuse.ir.walks import reached_from
 
 _STEPS = ("floor", "ceil", "round", "rem")
@@ -49,6 +49,12 @@ def _rounds(node: Node) -> bool:
         case Node(p.Cast(dtype), [x]):
             return is_float(x.dtype) and not is_float(dtype)
     return isinstance(node.op, p.ArgSort)
+
+
+def cast_to_integers(graph: Graph) -> set[Value]:
+    """The floats that only stand in for integers, as a product that counts or looks up an index does."""
+    casts = (node.inputs[0] for node in graph.nodes if isinstance(node.op, p.Cast) and _rounds(node))
+    return {behind(x, p.View) for x in casts}
 
 
 def feeding_steps(graph: Graph) -> set[Value]:

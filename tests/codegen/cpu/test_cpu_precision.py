@@ -184,6 +184,11 @@ def test_what_is_left_wide(name):
     assert chosen(lambda x: x @ const(weights, FLOAT32), [normal(1, 256)], precision) == instead
 
 
+def test_a_product_that_is_cast_to_integers_is_left_wide():
+    assert chosen(lambda x: x @ const(W), [normal(1, 256)], "int8")
+    assert not chosen(lambda x: ops.cast(x @ const(W), np.dtype(np.int64)), [normal(1, 256)], "int8")
+
+
 def test_without_a_precision_only_bfloat16_operands_are_multiplied_as_such():
     x, w = normal(9, 256), W.astype(BFLOAT16).astype(FLOAT32)
     assert chosen(lambda x: ops.cast(x, FLOAT32) @ const(w), [x.astype(BFLOAT16)], None) == {"bfloat16"}

@@ -14,7 +14,8 @@ from cellfuse.codegen import pipeline
 from cellfuse.codegen.cuda import large_products, prelude
 from cellfuse.codegen.cuda.plan import choices
 from cellfuse.ir import closure, ops
-from cellfuse.ir.graph import FLOAT16, FLOAT32, INT64, Graph, all_nodes
+from cellfuse.ir.folding import const
+from cellfuse.ir.graph import FLOAT16, FLOAT32, INT64, Graph, TensorType, all_nodes
 from cellfuse.ir.interpreter import interpret
 from cellfuse.ir.narrow import NarrowDot
 from cellfuse.ir.primitives import Window
@@ -100,6 +101,16 @@ def test_custom_cell_and_its_gradient(target, cell, sizes, kind, use):
     graph, arrays = custom_cell(cell, sizes, batch=11)
     y, (x, _, *states) = graph.results[-1], graph.parameters
     check_graph(Graph(graph.parameters, (y, *grad(y * y, [x, *states]))), arrays, target, 1e-4)
+
+
+@pytest.mark.parametrize(("most", "precision"), [(2**24, None), (2**16, "float16")])
+def test_identifiers_that_a_product_looks_up_stay_exact(most, precision, monkeypatch):
+    monkeypatch.setattr(open_device("cuda-emulated"), "tunes", False)
+    table = np.random.default_rng(0).integers(0, most, (64, 128))
+    x = np.eye(64, dtype=FLOAT32)[np.arange(128) % 64]
+    parameter = ops.parameter(TensorType(FLOAT32, x.shape))
+    graph = Graph((parameter,), (ops.cast(parameter @ const(table, FLOAT32), INT64),))
+    np.testing.assert_array_equal(run(graph, [x], precision=precision)[0], np.tile(table, (2, 1)))
 
 
 def gated(x, w, u):
