@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import typer
-from typer.core import TyperGroup
+from typer.core import TyperCommand, TyperGroup
 
 from cellfuse.cli import output
 from cellfuse.cli.bench import bench_command
@@ -46,6 +46,17 @@ class _Commands(TyperGroup):
             raise
 
 
+class _Command(TyperCommand):
+    """Refuses a second file of arrays, which would silently take the place of the first."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        given = [flag for option in self.make_parser(ctx).parse_args(list(args))[2] for flag in option.opts]
+        for flag in ("--inputs", "--against"):
+            if given.count(flag) > 1:
+                raise _UsageError(f"{flag} is given twice, but takes only one file or folder.", ctx)
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     cls=_Commands,
     help="Compiles recurrent ONNX models to fused CUDA and CPU kernels.",
@@ -55,12 +66,12 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command("compile")(compile_command)
-app.command("run")(run_command)
-app.command("check")(check_command)
-app.command("bench")(bench_command)
-app.command("inspect")(inspect_command)
-app.command("export")(export_command)
+app.command("compile", cls=_Command)(compile_command)
+app.command("run", cls=_Command)(run_command)
+app.command("check", cls=_Command)(check_command)
+app.command("bench", cls=_Command)(bench_command)
+app.command("inspect", cls=_Command)(inspect_command)
+app.command("export", cls=_Command)(export_command)
 
 
 def main() -> None:

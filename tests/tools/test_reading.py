@@ -292,3 +292,42 @@ def test_a_pytorch_module_is_evaluated_and_left_as_it_was():
 def test_a_missing_extra_is_named(monkeypatch, missing, words, extra):
     monkeypatch.setitem(sys.modules, missing, None)
     assert f"pip install 'cellfuse[{extra}]'" in command(*words, "m.onnx", code=5).stderr
+
+
+def save_model(inputs, outputs, op_type="Identity", **attributes):
+    onnx.save(make_model([node(op_type, "x", "y", **attributes)], inputs, outputs), "m.onnx")
+
+
+@pytest.mark.parametrize("flag", ["--inputs", "--against"])
+def test_a_second_file_does_not_replace_the_first(flag):
+    np.savez("a.npz", **FEED, **EXPECTED)
+    check(flag, "a.npz")
+    assert f"{flag} is given twice" in check(flag, "a.npz", f"{flag}=a.npz", code=2)
+
+
+def test_equal_values_of_another_kind_are_a_difference():
+    save_model({"x": (np.float32, [2, 2])}, ["y"], "ArgMax", axis=1, keepdims=0)
+    np.save("y.npy", [1.0, 0.0])
+    assert "where float64 [2] is expected" in check("-i", "x=[[0,1],[1,0]]", "--against", "y.npy", code=1)
+
+
+def test_saved_bfloat16_inputs_reproduce_a_difference(folder):
+    save_model({"x": (ml_dtypes.bfloat16, [2])}, ["y"])
+    np.save("y.npy", [5.0, 5.0])
+    check("-i", "x=[1,2.5]", "--against", "y.npy", code=1)
+    (saved,) = folder.glob("m-inputs-*.npz")
+    assert "2 of 2 elements differ" in check("--inputs", saved, "--against", "y.npy", code=1)
+    np.save("x.npy", np.float32([1, 1.001]))
+    assert "float32" in run("-i", "x=x.npy", code=2)["message"]
+
+
+@pytest.mark.parametrize("text", ['{"shape": [2], "values": [1, 2]}', '{"0": 1, "1": 2}'])
+def test_one_expected_array_may_be_an_object(folder, text):
+    save_model({"x": (np.float32, [2])}, ["y"])
+    (folder / "y.json").write_text(text)
+    assert "matches" in check("-i", "x=[1,2]", "--against", "y.json")
+
+
+def test_an_empty_list_has_the_declared_inner_axes():
+    save_model({"x": (np.float32, ["boxes", 4])}, ["y"])
+    assert run("-i", "x=[]")["outputs"]["y"]["shape"] == [0, 4]

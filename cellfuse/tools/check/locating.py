@@ -113,7 +113,7 @@ class Locator:
         makers = (tap for tap in self.taps if not tap.site.outer and _tensor(tap) == name)
         if (tap := next(makers, None)) is None:
             return self.difference
-        wrong = ~self.matcher.agreeing(ours, theirs) if ours.shape == theirs.shape else None
+        wrong = ~self.matcher.agreeing(ours, theirs) if comparison.index is not None else None
         return self._describe(_Finding(tap, comparison, wrong), f"this node makes the output; {why}")
 
     def _survey(self, output: str) -> None:

@@ -17,6 +17,7 @@ import numpy as np
 from cellfuse.base.file_kinds import START_BYTES, kind_of
 from cellfuse.base.tensor_info import TensorInfo
 from cellfuse.errors import InputError
+from cellfuse.ir.graph import BFLOAT16, FLOAT32
 from cellfuse.tools.reading import json_text, zoo
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def read_array(path: Place, info: TensorInfo | None = None, mapped: bool = False
         array = zoo.read_tensor(Path(path))[1] if suffix == ".pb" else _from_numpy(path, mapped)
         if isinstance(array, dict):
             raise InputError("it is an archive, not one array. Fix: pass it with --inputs.")
-        return array
+        return _in_bfloat16(array, info)
 
 
 def read_arrays(path: Place, model: OnnxModel | OnnxFile) -> tuple[Arrays, Arrays]:
@@ -71,15 +72,15 @@ def read_arrays(path: Place, model: OnnxModel | OnnxFile) -> tuple[Arrays, Array
                 side, name = "out" if key in ports["out"] and key not in ports["in"] else "in", key
             if name in found[side]:
                 raise InputError(f"it gives {name!r} twice. Fix: keep one.")
-            is_json = suffix == ".json"
-            found[side][name] = json_text.as_array(value, ports[side].get(name)) if is_json else value
+            convert = json_text.as_array if suffix == ".json" else _in_bfloat16
+            found[side][name] = convert(value, ports[side].get(name))
     return found["in"], found["out"]
 
 
 def read_expected(path: Place, model: OnnxModel) -> tuple[Arrays, Arrays]:
     """As `read_arrays`, but the file may also be one array: the only output, or that which its name gives."""
     path, outputs = Path(path), {info.name: info for info in model.outputs}
-    if path.is_dir() or not _holds_one_array(path):
+    if path.is_dir() or not _holds_one_array(path, model):
         return read_arrays(path, model)
     numbered = {f"output_{n}": name for n, name in enumerate(outputs)}
     name = path.stem if path.stem in outputs else numbered.get(path.stem)
@@ -92,11 +93,20 @@ def read_expected(path: Place, model: OnnxModel) -> tuple[Arrays, Arrays]:
     return {}, {name: read_array(path, outputs[name])}
 
 
-def _holds_one_array(path: Path) -> bool:
+def _holds_one_array(path: Path, model: OnnxModel) -> bool:
     if path.suffix.lower() != ".json":
         return path.suffix.lower() in (".npy", ".pb")
     with _reading(path):
-        return not isinstance(json_text.parsed(path.read_bytes()), dict)
+        ports = {info.name for info in (*model.inputs, *model.overridable, *model.outputs)}
+        return json_text.is_one_array(json_text.parsed(path.read_bytes()), ports)
+
+
+def _in_bfloat16(array: np.ndarray, info: TensorInfo | None) -> np.ndarray:
+    """NumPy's files have no bfloat16, so float32 stands for it where that changes no value."""
+    if info and (info.dtype, array.dtype) == (BFLOAT16, FLOAT32):
+        narrow = array.astype(BFLOAT16)
+        return narrow if np.array_equal(narrow.astype(FLOAT32), array, equal_nan=True) else array
+    return array
 
 
 @contextmanager

@@ -73,6 +73,13 @@ def by_name(data: bytes, ports: Collection[str]) -> dict[str, Any]:
     return _unique(pairs)
 
 
+def is_one_array(value: Any, ports: Collection[str]) -> bool:
+    """Whether this is an array, as opposed to arrays by name."""
+    if not isinstance(value, dict):
+        return True
+    return (_is_record(value) or _is_numbered(value)) and not value.keys() <= set(ports)
+
+
 def _is_record(value: Any) -> bool:
     return isinstance(value, dict) and all(value.keys() & keys for keys in (_SHAPE_KEYS, _VALUE_KEYS))
 
@@ -112,6 +119,11 @@ def as_array(value: Any, info: TensorInfo | None) -> np.ndarray:
                 "Fix: make them agree."
             )
         return array.reshape(shape)
+    inner = (info.shape or ())[array.ndim :] if info else ()
+    if not array.size and all(
+        isinstance(size, int) for size in inner
+    ):  # an empty list cannot show those axes
+        return array.reshape([*array.shape, *(size for size in inner if isinstance(size, int))])
     return array.reshape(1) if info and not array.ndim and len(info.shape or ()) == 1 else array
 
 
