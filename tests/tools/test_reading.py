@@ -301,8 +301,9 @@ def save_model(inputs, outputs, op_type="Identity", **attributes):
 @pytest.mark.parametrize("flag", ["--inputs", "--against"])
 def test_a_second_file_does_not_replace_the_first(flag):
     np.savez("a.npz", **FEED, **EXPECTED)
-    check(flag, "a.npz")
-    assert f"{flag} is given twice" in check(flag, "a.npz", f"{flag}=a.npz", code=2)
+    each_once = ["--inputs", "a.npz", "--against", "a.npz"]
+    check(*each_once)
+    assert f"{flag} is given twice" in check(*each_once, f"{flag}=a.npz", code=2)
 
 
 def test_equal_values_of_another_kind_are_a_difference():
